@@ -1,0 +1,45 @@
+"""Get a notebook's kernel ready for a lab."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+from dataclasses import dataclass
+
+from labkit import machine
+from labkit.errors import UserError
+from labkit.ranks import server_client
+
+
+@dataclass(frozen=True)
+class Lab:
+    tier: str
+    gpus: int  # how many the lab may use: none at the cpu tier
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.gpus else "cpu"
+
+    def backend(self, world_size: int) -> str:
+        """NCCL if each rank can have a GPU of its own, else gloo."""
+        return "nccl" if self.gpus >= world_size else "gloo"
+
+
+def start(tier: str = "cpu") -> Lab:
+    """Check the tier, let `%%bash` cells find this kernel's programs, and warm up the fork server."""
+    tier = str(tier).strip().lower()
+    if tier not in machine.TIERS:
+        raise UserError(f"TIER must be one of {', '.join(machine.TIERS)}, not {tier!r}.")
+    # A kernel can run from an environment that was never activated, and then its programs are not on PATH.
+    ours = list(dict.fromkeys([os.path.dirname(sys.executable), sysconfig.get_path("scripts")]))
+    others = [entry for entry in os.environ.get("PATH", os.defpath).split(os.pathsep) if entry not in ours]
+    os.environ["PATH"] = os.pathsep.join(ours + others)
+    server_client.get()
+    if tier == "cpu":
+        return Lab(tier, 0)
+    gpus = machine.hardware()["gpus"]
+    if reason := machine.why_not(tier, gpus):
+        where = "the GPUs that it has" if gpus else "the CPU"
+        print(f"This machine is below the {tier} tier: {reason}. What fits will run on {where}.")
+    return Lab(tier, len(gpus))

@@ -1,0 +1,1 @@
+"""Start, watch and stop worker processes, and count their traffic."""

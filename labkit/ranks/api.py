@@ -1,0 +1,69 @@
+"""What notebooks call to use ranks."""
+
+from __future__ import annotations
+
+import inspect
+import numbers
+import pickle
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from labkit.errors import UserError
+from labkit.ranks import job
+
+if TYPE_CHECKING:
+    import torch
+
+MAX_RANKS = 64
+T = TypeVar("T")
+
+
+def spawn(
+    fn: Callable[..., T], *args: Any, world_size: int = 2, timeout: float = 60, backend: str = "gloo"
+) -> list[T]:
+    """Run `fn(rank, world_size, *args)` on fresh processes and return their results, by rank.
+
+    The processes have already joined one process group: gloo, or with `backend="nccl"` one GPU each. They get
+    copies of `args` and of whatever `fn` uses from the notebook. A failure, a disagreement between ranks, or
+    `timeout` seconds without a finish raises `RankError`.
+    """
+    _validate(fn, args, world_size, timeout, backend)
+    results = job.run(fn, args, world_size=int(world_size), timeout=timeout, backend=backend)
+    return [pickle.loads(result) for result in results]
+
+
+def device() -> torch.device:
+    """Inside a rank: where its tensors belong. That is its own GPU under NCCL, and the CPU otherwise."""
+    import torch
+    import torch.distributed as dist
+
+    if dist.is_initialized() and dist.get_backend() == "nccl":
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def _validate(fn: Any, args: tuple[Any, ...], world_size: Any, timeout: Any, backend: str) -> None:
+    if not callable(fn):
+        raise UserError(f"spawn needs a function, not {type(fn).__name__}: pass `train`, not `train(...)`.")
+    if not isinstance(world_size, numbers.Integral) or not 1 <= int(world_size) <= MAX_RANKS:
+        raise UserError(f"world_size must be a whole number from 1 to {MAX_RANKS}, not {world_size!r}.")
+    if not isinstance(timeout, numbers.Real) or not float(timeout) > 0:
+        raise UserError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    if backend not in ("gloo", "nccl"):
+        raise UserError(f"backend must be 'gloo' or 'nccl', not {backend!r}.")
+    if backend == "nccl":
+        import torch
+
+        if (cards := torch.cuda.device_count()) < int(world_size):
+            raise UserError(
+                f"NCCL needs one GPU for each of {world_size} ranks, and this machine has {cards}."
+            )
+    try:
+        inspect.signature(fn, follow_wrapped=False).bind(0, world_size, *args)
+    except TypeError as error:
+        name = getattr(fn, "__name__", "fn")
+        raise UserError(
+            f"spawn calls {name}(rank, world_size, *args), which does not fit it: {error}."
+        ) from None
+    except ValueError:
+        pass  # a built-in with no signature to look at

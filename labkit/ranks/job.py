@@ -1,0 +1,216 @@
+"""Run one function on a set of ranks and watch them until they return or one is at fault."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import selectors
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from labkit.machine import usable_cores
+from labkit.ranks import server_client, shipping, source
+from labkit.ranks.clock import FairClock
+from labkit.ranks.diagnosis import Diagnosis
+from labkit.ranks.faults import Fault, RankError
+from labkit.ranks.ledger import Ledger
+from labkit.ranks.recording import open_recordings
+from labkit.ranks.relay import Relay
+
+TICK = 0.02
+SETTLE = 1.0  # seconds that the other ranks get, after a fault, to reach the call that they will wait in
+STILL = 0.3  # seconds without an event before we trust that ledgers read one by one show a single moment
+
+
+def _printer(stream: str) -> Callable[[str], None]:
+    def write(text: str) -> None:
+        print(text, end="", file=getattr(sys, stream), flush=True)
+
+    return write
+
+
+class _Rank:
+    """The caller's ends of one rank's line, output pipes and ledger."""
+
+    def __init__(self, folder: Path, rank: int, capture: Callable[[str], None] | None) -> None:
+        self.ledger = Ledger(rank)
+        self.pid: int | None = None
+        self.connected = True
+        self.events = (folder / f"{rank}.ledger").open("w+b", buffering=0)
+        self.unread = b""
+        self.relays = [Relay(rank, capture or _printer(name)) for name in ("stdout", "stderr")]
+        self.line, self.ranks_end = socket.socketpair()
+
+    def start(self, server: server_client.ForkServer, folder: Path) -> None:
+        fds = [self.ranks_end.detach(), *(relay.ranks_end for relay in self.relays)]
+        try:
+            server.request(folder, self.ledger.rank, fds)
+        finally:
+            for fd in fds:
+                os.close(fd)
+
+    def hear(self) -> None:
+        try:
+            words = self.line.recv(4096).split()
+        except ConnectionError:
+            words = []
+        self.connected = bool(words)
+        for word, number in zip(words[::2], words[1::2], strict=False):
+            if word == b"pid":
+                self.pid = int(number)
+            elif word == b"exit":
+                self.ledger.exit_code = int(number)
+
+    def read(self) -> bool:
+        *lines, self.unread = (self.unread + self.events.read()).split(b"\n")
+        for line in lines:
+            self.ledger.apply(json.loads(line))
+        return bool(lines)
+
+    def close(self) -> None:
+        """Wait for the server's word that the process is gone."""
+        self.line.settimeout(10)
+        with contextlib.suppress(OSError):
+            while self.pid and self.connected and self.ledger.exit_code is None:
+                self.hear()
+        self.line.close()
+        self.events.close()
+        for relay in self.relays:
+            relay.pump(last=True)
+            os.close(relay.fd)
+
+
+def run(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    *,
+    world_size: int,
+    timeout: float,
+    backend: str = "gloo",
+    fair_clock: bool = False,
+    raw: bool = False,
+    capture: Callable[[str], None] | None = None,
+) -> list[bytes]:
+    """Each rank's result: pickled, or with `raw` the bytes that `function` returned."""
+    work, modules = shipping.pack((function, args), "The function, or a value that it uses,")
+    server = server_client.get(backend)
+    folder = Path(tempfile.mkdtemp(dir=server.root))
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    spec = {
+        "world_size": world_size,
+        "backend": backend,
+        "raw": raw,
+        "timed": bool(open_recordings.get()),
+        "preload": modules if backend == "gloo" else [],  # an import might start CUDA, which cannot fork
+        "threads": max(1, int(asked) if asked.isdigit() else usable_cores() // world_size),
+        "cwd": os.getcwd(),
+        "path": [str(entry) for entry in sys.path],
+        "env": dict(os.environ),
+    }
+    ranks: list[_Rank] = []
+    try:
+        (folder / "spec.json").write_text(json.dumps(spec))
+        (folder / "work.pickle").write_bytes(work)
+        for number in range(world_size):
+            ranks.append(_Rank(folder, number, capture))
+            ranks[-1].start(server, folder)
+        _Watch(server, folder, ranks, timeout, fair_clock).until_done()
+        return [(folder / f"{number}.result").read_bytes() for number in range(world_size)]
+    finally:
+        for rank in ranks:
+            with contextlib.suppress(OSError):
+                rank.line.shutdown(socket.SHUT_WR)  # the server kills a rank whose line closes
+        for rank in ranks:
+            rank.close()
+            for recording in open_recordings.get():
+                recording.add(rank.ledger)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+class _Watch:
+    def __init__(
+        self, server: server_client.ForkServer, folder: Path, ranks: list[_Rank], timeout: float, fair: bool
+    ) -> None:
+        self.server, self.folder, self.ranks, self.timeout = server, folder, ranks, timeout
+        self.fair = fair
+        self.ledgers = [rank.ledger for rank in ranks]
+        self.diagnosis = Diagnosis(self.ledgers)
+        self.last_event = time.monotonic()
+
+    def until_done(self) -> None:
+        while not all(rank.pid for rank in self.ranks):  # the server's imports are not the user's time
+            self.poll()
+        pids = [rank.pid for rank in self.ranks if rank.pid]
+        started, clock = time.monotonic(), FairClock()
+        while True:
+            if self.diagnosis.fault():
+                self.settle()
+                self.dump_stacks()
+                raise self.error(self.diagnosis.fault())
+            if all(ledger.returned for ledger in self.ledgers):
+                return
+            if time.monotonic() - self.last_event > STILL and (fault := self.diagnosis.deadlock()):
+                self.dump_stacks()
+                raise self.error(fault)
+            if (clock.tick(pids) if self.fair else time.monotonic() - started) > self.timeout:
+                self.dump_stacks()
+                raise self.error(self.diagnosis.overdue(self.timeout))
+            self.poll()
+
+    def poll(self) -> None:
+        with selectors.PollSelector() as selector:
+            for rank in self.ranks:
+                if rank.connected:
+                    selector.register(rank.line, selectors.EVENT_READ, rank)
+                for relay in rank.relays:
+                    if relay.open:
+                        selector.register(relay.fd, selectors.EVENT_READ)
+            for key, _ in selector.select(TICK):
+                if key.data:
+                    key.data.hear()
+        for rank in self.ranks:
+            for relay in rank.relays:
+                relay.pump()
+            if rank.read():
+                self.last_event = time.monotonic()
+        if self.server.process.poll() is not None:
+            words = self.server.last_words() or "it was killed"
+            raise RuntimeError(
+                f"The process that starts ranks has stopped; the next call restarts it: {words}"
+            )
+
+    def settle(self) -> None:
+        clock = FairClock()
+        pids = [rank.pid for rank in self.ranks if rank.pid]
+        deadline = time.monotonic() + 10 * SETTLE
+        self.poll()
+        while not self.diagnosis.at_rest() and clock.tick(pids) < SETTLE and time.monotonic() < deadline:
+            self.poll()
+
+    def dump_stacks(self) -> None:
+        """faulthandler answers SIGUSR1 even in C code that holds the GIL, and also reports a crash."""
+        files = [self.folder / f"{ledger.rank}.stack" for ledger in self.ledgers]
+        asked = []
+        for rank, file in zip(self.ranks, files, strict=True):
+            if rank.pid and not rank.ledger.stopped and file.exists():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(rank.pid, signal.SIGUSR1)
+                    asked.append(file)
+        deadline = time.monotonic() + SETTLE
+        while time.monotonic() < deadline and not all(b"<module>" in f.read_bytes() for f in asked):
+            time.sleep(0.005)
+        for ledger, file in zip(self.ledgers, files, strict=True):
+            if file.exists():
+                ledger.stack = source.parse_dump(file.read_text(errors="replace"))
+
+    def error(self, fault: Fault | None) -> RankError:
+        assert fault is not None  # ledgers only grow, so a fault once seen stays
+        return RankError.describing(fault, [self.diagnosis.state(ledger) for ledger in self.ledgers])

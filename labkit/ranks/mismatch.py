@@ -1,0 +1,114 @@
+"""Compare the ranks' sides of one collective, and choose whom to blame when they differ."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+
+from labkit.ranks import source
+from labkit.ranks.faults import Fault
+from labkit.ranks.ledger import Call
+
+_TIE = " No majority says which is right, so look at both."
+
+
+def compare(calls: list[Call], earlier: list[Call] | None) -> Fault | None:
+    """`calls` hold the same position on one group, in rank order; `earlier` hold the position before."""
+    number = f"collective number {calls[0].position + 1}"
+    if pair := _odd_one(calls, lambda call: call.kind):
+        odd, usual, tie = pair
+        if tie and _went_past(usual, odd):
+            odd, usual = usual, odd
+        if _went_past(odd, usual):
+            summary = (
+                f"rank {odd.rank} skipped {usual}, which rank {usual.rank} called, and went on to {odd}."
+            )
+            return Fault(odd.rank, "skipped", summary, usual.stack)
+        summary = (
+            f"rank {odd.rank} called {odd} as its {number}, where rank {usual.rank} called {usual}. "
+            "Every rank must call the same collectives in the same order."
+        )
+        return Fault(odd.rank, "order", summary + _TIE * tie, odd.stack)
+    if pair := _odd_one(calls, lambda call: (call.tensors, call.options)):
+        odd, usual, tie = pair
+        if tie and _went_past(usual, odd):
+            odd, usual, tie = usual, odd, False
+        what = "shape and type" if odd.tensors != usual.tensors else "reduction and root"
+        summary = (
+            f"rank {odd.rank} called {odd} as its {number}, where rank {usual.rank} called {usual}. "
+            f"Every rank must pass the same {what}, in the same order."
+        )
+        return Fault(odd.rank, "mismatch", summary + _TIE * tie, odd.stack)
+    return _unequal_splits(calls) or (_swapped(earlier, calls) if earlier else None)
+
+
+def compare_pair(send: Call, recv: Call) -> Fault | None:
+    """A receive buffer that is too small aborts gloo, and one that is too large keeps its old tail."""
+    if send.bytes == recv.bytes and send.tensors.partition("[")[0] == recv.tensors.partition("[")[0]:
+        return None
+    summary = (
+        f"rank {recv.rank} called {recv}, but rank {send.rank} sent {send.tensors}. "
+        "A receive buffer must have the size and type of the message."
+    )
+    return Fault(recv.rank, "mismatch", summary, recv.stack)
+
+
+def _odd_one(calls: list[Call], key: Callable[[Call], Hashable]) -> tuple[Call, Call, bool] | None:
+    """A call from the smallest camp, one from the largest, and whether they tie. Lower ranks win ties."""
+    camps = defaultdict(list)
+    for call in calls:
+        camps[key(call)].append(call)
+    if len(camps) == 1:
+        return None
+    ordered = sorted(camps.values(), key=lambda camp: (-len(camp), camp[0].rank))
+    return ordered[-1][0], ordered[0][0], len(ordered[-1]) == len(ordered[0])
+
+
+def _went_past(call: Call, missed: Call) -> bool:
+    """Whether `missed` sits in an `if` or a loop that the rank which made `call` has stepped around."""
+    for mine, theirs in zip(call.stack, missed.stack, strict=False):
+        if mine != theirs:
+            if (mine.file, mine.function) != (theirs.file, theirs.function):
+                return False
+            own, other = source.guards(mine), source.guards(theirs)
+            if {line for line, _ in own - other} & {line for line, _ in other - own}:
+                return False  # opposite branches of one `if`
+            return own < other or (mine.line > theirs.line and not other < own)
+    return False
+
+
+def _unequal_splits(calls: list[Call]) -> Fault | None:
+    members = calls[0].group[1]
+    tables = {members.index(c.rank): c for c in calls if c.splits}
+    for i, sender in tables.items():
+        for j, receiver in tables.items():
+            assert sender.splits and receiver.splits
+            sent, expected = sender.splits[0][j : j + 1], receiver.splits[1][i : i + 1]
+            if sent and expected and sent != expected:
+                summary = (
+                    f"rank {receiver.rank} expects {expected[0]} values from rank {sender.rank} in "
+                    f"all_to_all, but rank {sender.rank} sends it {sent[0]}."
+                )
+                return Fault(receiver.rank, "mismatch", summary, receiver.stack)
+    return None
+
+
+def _swapped(earlier: list[Call], calls: list[Call]) -> Fault | None:
+    """Two collectives of one shape, run in opposite orders, would mix their tensors without a word."""
+    if all(call.stack[-1:] == calls[0].stack[-1:] for call in calls):
+        return None
+
+    def text(call: Call) -> str:
+        return source.text_of(call.stack[-1]).partition("#")[0].strip() if call.stack else ""
+
+    orders = {b.rank: (text(a), text(b)) for a, b in zip(earlier, calls, strict=True)}
+    if pair := _odd_one(calls, lambda call: orders[call.rank]):
+        odd, usual, tie = pair
+        first, second = orders[odd.rank]
+        if first and second and orders[usual.rank] == (second, first):
+            summary = (
+                f"rank {odd.rank} ran `{first}` and then `{second}`, and rank {usual.rank} ran them in the "
+                "opposite order. Collectives pair up by order alone, so this mixes different tensors."
+            )
+            return Fault(odd.rank, "order", summary + _TIE * tie, odd.stack)
+    return None

@@ -1,0 +1,130 @@
+"""The fork server: a process that imports torch once and forks a fresh rank on request.
+
+Forking the notebook's kernel is unsafe once it has run threads or CUDA; this process never does either.
+Each rank has a socket to the caller, its line. When the caller closes that line, or dies, the rank is killed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import json
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+REQUEST_BYTES = 2048
+
+
+class Server:
+    def __init__(self, control: socket.socket, caller: int) -> None:
+        self.control = control
+        self.caller = caller
+        self.lines: dict[int, socket.socket] = {}  # by pid
+        self.killed: set[int] = set()
+        self.alarm, self.bell = socket.socketpair()
+
+    def serve(self) -> None:
+        self.bell.setblocking(False)
+        signal.set_wakeup_fd(self.bell.fileno())
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+        try:
+            while os.getppid() == self.caller:
+                live = {line: pid for pid, line in self.lines.items() if pid not in self.killed}
+                ready = select.select([self.control, self.alarm, *live], [], [], 0.5)[0]
+                for line in live.keys() & ready:
+                    self.kill(live[line])
+                if self.alarm in ready:
+                    self.alarm.recv(4096)
+                self.reap()
+                if self.control in ready and not self.accept():
+                    break
+        finally:
+            for pid in self.lines:
+                self.kill(pid)
+                os.waitpid(pid, 0)
+
+    def accept(self) -> bool:
+        message, fds, _, _ = socket.recv_fds(self.control, REQUEST_BYTES, 3)
+        if not message:
+            return False
+        request = json.loads(message)
+        folder = Path(request["folder"])
+        with contextlib.suppress(Exception):  # the rank meets the same error, and can report it
+            for module in json.loads((folder / "spec.json").read_text())["preload"]:
+                importlib.import_module(module)
+        gc.freeze()  # a collection in the rank would copy every page that holds an object
+        line = socket.socket(fileno=fds[0])
+        pid = os.fork()
+        if pid == 0:
+            self.become_rank(folder, request["rank"], line, fds[1], fds[2])
+        with contextlib.suppress(OSError):
+            os.setpgid(pid, pid)  # on both sides of the fork, so that it holds whichever runs first
+        os.close(fds[1])
+        os.close(fds[2])
+        self.lines[pid] = line
+        _tell(line, f"pid {pid}")
+        return True
+
+    def become_rank(self, folder: Path, rank: int, line: socket.socket, out: int, err: int) -> NoReturn:
+        try:
+            os.setpgid(0, 0)
+            if sys.platform == "linux":
+                ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: die with the server
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            for inherited in (self.control, self.alarm, self.bell, *self.lines.values()):
+                inherited.close()
+            os.dup2(out, 1)
+            os.dup2(err, 2)
+            importlib.import_module("labkit.ranks.worker").run(folder, rank, line)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+    def kill(self, pid: int) -> None:
+        self.killed.add(pid)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL)  # the whole group: a rank may have started data loaders
+        if pid in self.lines:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)  # it may have left its group
+
+    def reap(self) -> None:
+        for pid in list(self.lines):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                with self.lines.pop(pid) as line:
+                    self.kill(pid)
+                    self.killed.discard(pid)
+                    _tell(line, f"exit {os.waitstatus_to_exitcode(status)}")
+
+
+def _tell(line: socket.socket, message: str) -> None:
+    with contextlib.suppress(OSError):
+        line.sendall(message.encode() + b"\n")
+
+
+def main(control: int, caller: int, root: str) -> None:
+    try:
+        # DDP and the optimizers import torch._dynamo on first use, which would cost each rank a second.
+        for module in ("labkit.ranks.worker", "torch._dynamo"):
+            importlib.import_module(module)
+        importlib.import_module("labkit.ranks.tap").install()
+        Server(socket.socket(fileno=control), caller).serve()
+    except Exception:
+        traceback.print_exc()
+    finally:
+        shutil.rmtree(root, ignore_errors=True)
+        os._exit(0)

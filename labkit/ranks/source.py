@@ -1,0 +1,77 @@
+"""Find the user's own lines in a stack, and show them as the notebook numbers them."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Iterable
+
+from labkit.ranks.ledger import Frame
+
+_LIBRARIES = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    sysconfig.get_path("stdlib") + os.sep,
+    "<frozen",
+    "<string>",
+)
+_DUMPED_FRAME = re.compile(r'\s+File "(.*)", line (\d+) in (.*)')
+
+
+@functools.cache
+def is_users(file: str) -> bool:
+    return not (file.startswith(_LIBRARIES) or "site-packages" in file or "dist-packages" in file)
+
+
+def users_frames(stack: Iterable[Frame]) -> list[Frame]:
+    return [frame for frame in stack if is_users(frame.file)]
+
+
+def current_users_frames() -> list[Frame]:
+    """The user's part of the calling stack, outermost first."""
+    stack = []
+    frame = sys._getframe().f_back
+    while frame is not None:
+        if is_users(frame.f_code.co_filename):
+            stack.append(Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
+        frame = frame.f_back
+    return stack[::-1]
+
+
+def parse_dump(text: str) -> list[Frame]:
+    """The main thread's frames, outermost first, from faulthandler's output, which lists it last."""
+    last_thread = text.rpartition("(most recent call first):")[2]
+    found = (_DUMPED_FRAME.fullmatch(line) for line in last_thread.splitlines())
+    return [Frame(m[1], int(m[2]), m[3]) for m in found if m][::-1]
+
+
+def text_of(frame: Frame) -> str:
+    return linecache.getline(frame.file, frame.line).strip()
+
+
+def show(frame: Frame) -> str:
+    """For example `Cell In[4], line 3, in train: loss.backward()`."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    cell = shell.compile.format_code_name(frame.file) if shell else None
+    place = " ".join(cell) if cell else os.path.basename(frame.file)
+    text = text_of(frame)
+    return f"{place}, line {frame.line}, in {frame.function}" + (f": {text}" if text else "")
+
+
+def guards(frame: Frame) -> set[tuple[int, str]]:
+    """The branches and loop bodies that hold this line: the ways in which a rank could miss it."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(frame.file)))
+    except (SyntaxError, ValueError):
+        return set()
+    return {
+        (node.lineno, part)
+        for node in ast.walk(tree)
+        if isinstance(node, ast.If | ast.For | ast.While)
+        for part, block in (("body", node.body), ("else", node.orelse))
+        if block and block[0].lineno <= frame.line <= (block[-1].end_lineno or 0)
+    }

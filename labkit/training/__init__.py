@@ -1,0 +1,1 @@
+"""Fine-tuning: data, models, the trainer and its report."""

@@ -9,6 +9,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from labkit.checks import check as check
+    from labkit.checks import passed as passed
     from labkit.errors import UserError as UserError
     from labkit.notebook import start as start
     from labkit.ranks.api import device as device
@@ -22,6 +23,7 @@ _HOMES = {
     "UserError": "labkit.errors",
     "check": "labkit.checks",
     "device": "labkit.ranks.api",
+    "passed": "labkit.checks",
     "record": "labkit.ranks.recording",
     "span": "labkit.ranks.recording",
     "spawn": "labkit.ranks.api",

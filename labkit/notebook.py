@@ -7,7 +7,7 @@ import sys
 import sysconfig
 from dataclasses import dataclass
 
-from labkit import machine
+from labkit import machine, noise
 from labkit.errors import UserError
 from labkit.ranks import server_client
 
@@ -35,6 +35,7 @@ def start(tier: str = "cpu") -> Lab:
     ours = list(dict.fromkeys([os.path.dirname(sys.executable), sysconfig.get_path("scripts")]))
     others = [entry for entry in os.environ.get("PATH", os.defpath).split(os.pathsep) if entry not in ours]
     os.environ["PATH"] = os.pathsep.join(ours + others)
+    noise.hush()
     server_client.get()
     if tier == "cpu":
         return Lab(tier, 0)

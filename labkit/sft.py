@@ -7,8 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from labkit.arguments import run_command
-from labkit.ranks import loopback
-from labkit.training import conversations, runs
+from labkit.training import conversations, runs, startup
 from labkit.training.options import sft_parser
 
 
@@ -20,8 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         folder = runs.claim_folder(options.output_dir) if leader else None
         if leader:
             print("Loading the libraries and the model ...", flush=True)
-        loopback.stay_on_this_machine()
-        from labkit.training.trainer import train  # only now: bad input should not wait for these imports
+        with startup.heavy_imports():  # only now: bad input should not wait for them
+            from labkit.training.trainer import train
 
         train(options, data, folder)
         return 0

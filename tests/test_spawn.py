@@ -120,9 +120,7 @@ def test_calls_from_several_threads_do_not_mix():
         return x.item()
 
     results = {}
-    threads = [
-        threading.Thread(target=lambda v=v: results.update({v: labkit.spawn(work, v)})) for v in (1, 5, 9)
-    ]
+    threads = [threading.Thread(target=lambda v=v: results.update({v: labkit.spawn(work, v)})) for v in (1, 5, 9)]
     for thread in threads:
         thread.start()
     for thread in threads:
@@ -216,7 +214,5 @@ def test_fsdp2_runs_under_the_tap():
 
 
 def test_the_tap_knows_every_c10d_operator():
-    names = {
-        n.removeprefix("c10d::") for n in torch._C._dispatch_get_all_op_names() if n.startswith("c10d::")
-    }
+    names = {n.removeprefix("c10d::") for n in torch._C._dispatch_get_all_op_names() if n.startswith("c10d::")}
     assert names - {"check_for_nan", "monitored_barrier_"} == set(tap.OPERATORS)

@@ -18,9 +18,7 @@ def ddp(processes: int, device: str) -> str:
     if processes == 1:
         lines += ["distributed_type: 'NO'  # one process has nobody to average with"]
     elif device == "cpu":
-        lines += [
-            "distributed_type: MULTI_GPU  # on CPUs too: MULTI_CPU needs MPI, and without it runs one process"
-        ]
+        lines += ["distributed_type: MULTI_GPU  # on CPUs too: MULTI_CPU needs MPI, and without it runs one process"]
     else:
         lines += ["distributed_type: MULTI_GPU"]
     lines += [f"num_processes: {processes}  # the world size", "num_machines: 1"]
@@ -30,7 +28,9 @@ def ddp(processes: int, device: str) -> str:
     else:
         lines += ["mixed_precision: bf16  # compute in bf16, keep the weights in fp32"]
     if metadata.entry_points(group="torchrun.handlers", name="loopback"):
-        lines += ["rdzv_backend: loopback  # labkit's meeting point for ranks, closed to other machines"]
+        lines += ["mpirun_config:  # no MPI is used: accelerate passes on rdzv_backend only from a section"]
+        lines += ["  rdzv_backend: loopback  # where the ranks meet: closed to other machines"]
+        lines += ["  rdzv_endpoint: 127.0.0.1:0"]
     lines += ["main_process_port: 0  # any free port, so that two runs do not collide"]
     return "\n".join(lines) + "\n"
 

@@ -18,9 +18,7 @@ MAX_RANKS = 64
 T = TypeVar("T")
 
 
-def spawn(
-    fn: Callable[..., T], *args: Any, world_size: int = 2, timeout: float = 60, backend: str = "gloo"
-) -> list[T]:
+def spawn(fn: Callable[..., T], *args: Any, world_size: int = 2, timeout: float = 60, backend: str = "gloo") -> list[T]:
     """Run `fn(rank, world_size, *args)` on fresh processes and return their results, by rank.
 
     The processes have already joined one process group: gloo, or with `backend="nccl"` one GPU each. They get
@@ -55,15 +53,11 @@ def _validate(fn: Any, args: tuple[Any, ...], world_size: Any, timeout: Any, bac
         import torch
 
         if (cards := torch.cuda.device_count()) < int(world_size):
-            raise UserError(
-                f"NCCL needs one GPU for each of {world_size} ranks, and this machine has {cards}."
-            )
+            raise UserError(f"NCCL needs one GPU for each of {world_size} ranks, and this machine has {cards}.")
     try:
         inspect.signature(fn, follow_wrapped=False).bind(0, world_size, *args)
     except TypeError as error:
         name = getattr(fn, "__name__", "fn")
-        raise UserError(
-            f"spawn calls {name}(rank, world_size, *args), which does not fit it: {error}."
-        ) from None
+        raise UserError(f"spawn calls {name}(rank, world_size, *args), which does not fit it: {error}.") from None
     except ValueError:
         pass  # a built-in with no signature to look at

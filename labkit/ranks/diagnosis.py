@@ -13,6 +13,7 @@ from labkit.ranks.ledger import Call, Channel, Group, Ledger
 
 # What a rank raises because another rank went away.
 _ECHO = re.compile(r"closed by peer|reset by peer|Broken pipe|Read error|remote process exited", re.I)
+ADVICE_ON_TIME = "If that is no endless loop and the work needs longer, raise the timeout."
 _IN_TORCH = os.path.join("torch", "distributed", "")
 
 
@@ -24,20 +25,14 @@ class Diagnosis:
     def fault(self) -> Fault | None:
         """A fault that is certain now. Causes come first: a mismatch aborts a rank, a death breaks sockets."""
         return (
-            self._mismatch()
-            or self._raised(echo=False)
-            or self._died()
-            or self._skipped()
-            or self._raised(echo=True)
+            self._mismatch() or self._raised(echo=False) or self._died() or self._skipped() or self._raised(echo=True)
         )
 
     def at_rest(self) -> bool:
         """Whether waiting longer can tell us nothing more."""
         if self._raised(echo=True) and not any(ledger.exit_code is not None for ledger in self.ledgers):
             return False
-        return all(
-            ledger.stopped or (ledger.waiting and self.missing(ledger.waiting)) for ledger in self.ledgers
-        )
+        return all(ledger.stopped or (ledger.waiting and self.missing(ledger.waiting)) for ledger in self.ledgers)
 
     def missing(self, call: Call) -> list[int]:
         """The ranks that have not yet made the call which this one needs."""
@@ -82,14 +77,9 @@ class Diagnosis:
         late = min(running, key=lambda r: (self._blocked_in(r) is not None, self._inside_torch(r), r.rank))
         returned = [ledger.rank for ledger in self.ledgers if ledger.returned]
         if returned and self._inside_torch(late):
-            summary = (
-                f"rank {returned[0]} returned, and rank {late.rank} still waited for it after {seconds:g} s."
-            )
+            summary = f"rank {returned[0]} returned, and rank {late.rank} still waited for it after {seconds:g} s."
             return Fault(returned[0], "skipped", summary, late.stack)
-        summary = (
-            f"rank {late.rank} was still running after {seconds:g} s. "
-            "If that is no endless loop and the work needs longer, raise the timeout."
-        )
+        summary = f"rank {late.rank} was still running after {seconds:g} s. {ADVICE_ON_TIME}"
         return Fault(late.rank, "timeout", summary, late.stack)
 
     def state(self, ledger: Ledger) -> str:
@@ -158,11 +148,7 @@ class Diagnosis:
         return None
 
     def _raised(self, *, echo: bool) -> Fault | None:
-        found = [
-            (r.rank, r.raised)
-            for r in self.ledgers
-            if r.raised and bool(_ECHO.search(r.raised.message)) == echo
-        ]
+        found = [(r.rank, r.raised) for r in self.ledgers if r.raised and bool(_ECHO.search(r.raised.message)) == echo]
         if not found:
             return None
         rank, raised = min(found, key=lambda pair: pair[1].time)

@@ -24,9 +24,7 @@ class RankError(RuntimeError):
     skipped, mismatch, order, deadlock and timeout. `exception` is the name of the type raised, if any.
     """
 
-    def __init__(
-        self, message: str, rank: int = 0, reason: str = "exception", exception: str | None = None
-    ) -> None:
+    def __init__(self, message: str, rank: int = 0, reason: str = "exception", exception: str | None = None) -> None:
         super().__init__(message)
         self.rank, self.reason, self.exception = rank, reason, exception
 

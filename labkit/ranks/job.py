@@ -12,7 +12,7 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -98,6 +98,7 @@ def run(
     fair_clock: bool = False,
     raw: bool = False,
     capture: Callable[[str], None] | None = None,
+    preload: Sequence[str] = (),
 ) -> list[bytes]:
     """Each rank's result: pickled, or with `raw` the bytes that `function` returned."""
     work, modules = shipping.pack((function, args), "The function, or a value that it uses,")
@@ -109,7 +110,8 @@ def run(
         "backend": backend,
         "raw": raw,
         "timed": bool(open_recordings.get()),
-        "preload": modules if backend == "gloo" else [],  # an import might start CUDA, which cannot fork
+        # An import might start CUDA, which cannot fork.
+        "preload": [*modules, *preload] if backend == "gloo" else [],
         "threads": max(1, int(asked) if asked.isdigit() else usable_cores() // world_size),
         "cwd": os.getcwd(),
         "path": [str(entry) for entry in sys.path],
@@ -183,9 +185,7 @@ class _Watch:
                 self.last_event = time.monotonic()
         if self.server.process.poll() is not None:
             words = self.server.last_words() or "it was killed"
-            raise RuntimeError(
-                f"The process that starts ranks has stopped; the next call restarts it: {words}"
-            )
+            raise RuntimeError(f"The process that starts ranks has stopped; the next call restarts it: {words}")
 
     def settle(self) -> None:
         clock = FairClock()

@@ -20,9 +20,7 @@ def compare(calls: list[Call], earlier: list[Call] | None) -> Fault | None:
         if tie and _went_past(usual, odd):
             odd, usual = usual, odd
         if _went_past(odd, usual):
-            summary = (
-                f"rank {odd.rank} skipped {usual}, which rank {usual.rank} called, and went on to {odd}."
-            )
+            summary = f"rank {odd.rank} skipped {usual}, which rank {usual.rank} called, and went on to {odd}."
             return Fault(odd.rank, "skipped", summary, usual.stack)
         summary = (
             f"rank {odd.rank} called {odd} as its {number}, where rank {usual.rank} called {usual}. "

@@ -7,7 +7,6 @@ Each rank has a socket to the caller, its line. When the caller closes that line
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import gc
 import importlib
 import json
@@ -20,6 +19,8 @@ import sys
 import traceback
 from pathlib import Path
 from typing import NoReturn
+
+from labkit import noise, processes
 
 REQUEST_BYTES = 2048
 
@@ -78,8 +79,7 @@ class Server:
     def become_rank(self, folder: Path, rank: int, line: socket.socket, out: int, err: int) -> NoReturn:
         try:
             os.setpgid(0, 0)
-            if sys.platform == "linux":
-                ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: die with the server
+            processes.die_with_parent()
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -118,10 +118,13 @@ def _tell(line: socket.socket, message: str) -> None:
 
 def main(control: int, caller: int, root: str) -> None:
     try:
+        noise.hush()
+        gc.disable()  # collecting while torch is imported costs a second and frees nothing
         # DDP and the optimizers import torch._dynamo on first use, which would cost each rank a second.
         for module in ("labkit.ranks.worker", "torch._dynamo"):
             importlib.import_module(module)
         importlib.import_module("labkit.ranks.tap").install()
+        gc.enable()
         Server(socket.socket(fileno=control), caller).serve()
     except Exception:
         traceback.print_exc()

@@ -27,9 +27,7 @@ def ask(
         tokenize=False,
         enable_thinking=False,
     )
-    batch = tokenizer(
-        prompts, add_special_tokens=False, padding=True, padding_side="left", return_tensors="pt"
-    )
+    batch = tokenizer(prompts, add_special_tokens=False, padding=True, padding_side="left", return_tensors="pt")
     tokens = network.generate(
         **batch.to(device),
         max_new_tokens=max_new_tokens,

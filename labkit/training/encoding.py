@@ -71,9 +71,7 @@ def _place_of(turn: int, chat: Conversation, text: str, tokenizer: Any) -> tuple
     """Where a message stands in the rendered text. Searching for it could find the same words elsewhere."""
     marked = [*chat[:turn], {**chat[turn], "content": _MARK * 3}, *chat[turn + 1 :]]
     before, _, after = _render(marked, tokenizer).partition(_MARK * 3)
-    return len(os.path.commonprefix([before, text])), len(text) - len(
-        os.path.commonprefix([after[::-1], text[::-1]])
-    )
+    return len(os.path.commonprefix([before, text])), len(text) - len(os.path.commonprefix([after[::-1], text[::-1]]))
 
 
 def _render(chat: Conversation, tokenizer: Any) -> str:

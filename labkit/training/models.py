@@ -42,9 +42,7 @@ def pretrained_or_tiny(name: str = SMALL) -> str:
         try:
             huggingface_hub.model_info(name, timeout=10)  # fails fast, where a download would retry
             print(f"Downloading {name} ...", flush=True)
-            huggingface_hub.snapshot_download(
-                name, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja"]
-            )
+            huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja"])
         except Exception as error:  # each layer of the network has errors of its own
             print(f"Offline: {name} could not be downloaded ({type(error).__name__}).")
             print("This lab will use the tiny model, which starts from random weights.")
@@ -63,9 +61,7 @@ def is_cached(name: str) -> bool:
         return None
 
     index = find("model.safetensors.index.json")
-    weights = (
-        set(json.loads(Path(index).read_text())["weight_map"].values()) if index else {"model.safetensors"}
-    )
+    weights = set(json.loads(Path(index).read_text())["weight_map"].values()) if index else {"model.safetensors"}
     return all(find(file) for file in ("config.json", "tokenizer.json", "tokenizer_config.json", *weights))
 
 

@@ -31,9 +31,7 @@ def claim_folder(asked: str | None) -> Path:
 
 
 def write_report(folder: Path, report: dict[str, Any]) -> None:
-    files.write_whole(
-        folder / "report.json", json.dumps({"format_version": FORMAT_VERSION, **report}, indent=1)
-    )
+    files.write_whole(folder / "report.json", json.dumps({"format_version": FORMAT_VERSION, **report}, indent=1))
 
 
 def read_report(folder: str | Path) -> dict[str, Any]:

@@ -46,9 +46,7 @@ def _parquet(path: Path) -> Iterator[Row]:
     import pyarrow.parquet
 
     try:
-        rows = (
-            row for batch in pyarrow.parquet.ParquetFile(path).iter_batches() for row in batch.to_pylist()
-        )
+        rows = (row for batch in pyarrow.parquet.ParquetFile(path).iter_batches() for row in batch.to_pylist())
         yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
     except pyarrow.ArrowException as error:
         raise UserError(f"{path} is not a whole parquet file: {error}") from None
@@ -71,16 +69,10 @@ def _json(path: Path, text: str) -> Iterator[Row]:
         try:
             value, position = decoder.raw_decode(text, position)
         except json.JSONDecodeError as error:
-            raise UserError(
-                f"{path}, line {line}: the row that starts here is not valid JSON ({error.msg})."
-            ) from None
+            raise UserError(f"{path}, line {line}: the row that starts here is not valid JSON ({error.msg}).") from None
         except RecursionError:
             raise UserError(f"{path}, line {line}: this row is nested too deeply.") from None
-        wrapped = (
-            [value.get(key) for key in ("data", "rows", "train", "examples")]
-            if isinstance(value, dict)
-            else []
-        )
+        wrapped = [value.get(key) for key in ("data", "rows", "train", "examples")] if isinstance(value, dict) else []
         if rows := next((r for r in wrapped if isinstance(r, list) and r and isinstance(r[0], dict)), None):
             yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
         else:

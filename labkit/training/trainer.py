@@ -43,9 +43,7 @@ def train(options: argparse.Namespace, data: Data, folder: Path | None) -> None:
     if not encoded.rows:
         raise UserError(f"At --max-length {options.max_length} every example is cut off before its answer.")
     if encoded.truncated:
-        say(
-            f"{encoded.truncated} examples were cut short; {encoded.dropped} of them had nothing left to learn."
-        )
+        say(f"{encoded.truncated} examples were cut short; {encoded.dropped} of them had nothing left to learn.")
     frozen_in_bf16 = config.bf16 and options.variant != "full"
     model = models.load_model(
         options.model,
@@ -77,9 +75,7 @@ def train(options: argparse.Namespace, data: Data, folder: Path | None) -> None:
     trainable = sum(p.numel() for p in trainer.model.parameters() if p.requires_grad)
     total = sum(p.numel() for p in trainer.model.parameters())
     say(f"{options.model}: training {trainable:,} of {total:,} parameters on {len(encoded.rows):,} examples")
-    say(
-        f"{config.world_size} rank(s) on {config.device.type}, each taking {options.batch} examples at a time"
-    )
+    say(f"{config.world_size} rank(s) on {config.device.type}, each taking {options.batch} examples at a time")
     trainer.train()
     trainer.save_model(str(folder / "final"))
 

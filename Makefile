@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+BUILD := $(BIN)/python -m labkit.course.build
+# For `make executed LABS=02`: the start of the names of the labs to run again.
+LABS ?=
+
+.PHONY: setup lab test quick lint notebooks solved executed bench
+
+setup: .venv/installed
+
+.venv/installed: requirements.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "labkit needs Python 3.11 or newer: try make PYTHON=python3.11")'
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --disable-pip-version-check -r requirements.txt
+	$(BIN)/python -m pip install --disable-pip-version-check --no-deps -e .
+	touch $@
+
+lab: setup
+	$(BIN)/python -m labkit init work
+	PATH="$$PWD/$(BIN):$$PATH" $(BIN)/python -m jupyterlab --ip=127.0.0.1 --port=0 --notebook-dir=work $(ARGS)
+
+test: setup
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+quick: setup
+	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/python -m mypy
+
+notebooks: setup
+	$(BUILD) notebooks notebooks
+
+solved: setup
+	$(BUILD) solved build/solved
+
+executed: solved
+	rm -rf build/run
+	$(BIN)/python -m labkit run build/solved/$(LABS)*.ipynb --out build/run
+	$(BUILD) executed executed --runs build/run
+
+bench: setup
+	$(BIN)/python -m labkit bench $(ARGS)

@@ -1,0 +1,56 @@
+"""Benchmarks. Each times labkit and a peer in the same run, and reports the ratio."""
+
+from __future__ import annotations
+
+import importlib
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+# name: (module, function)
+BENCHMARKS = {
+    "spawn": ("ranks", "spawn"),
+    "ddp": ("ranks", "ddp"),
+}
+
+
+class Skipped(Exception):
+    """The benchmark cannot run here. The message says why."""
+
+
+@dataclass
+class Comparison:
+    what: str
+    ours: float
+    peer: float
+    peer_name: str
+    unit: str = "s"
+    at_most: float | None = None  # the target for ours / peer
+
+    @property
+    def ratio(self) -> float:
+        return self.ours / self.peer
+
+    @property
+    def met(self) -> bool | None:
+        return None if self.at_most is None else self.ratio <= self.at_most
+
+    def __str__(self) -> str:
+        target = "" if self.at_most is None else f" (target {self.at_most:.3g}: {'met' if self.met else 'MISSED'})"
+        sides = f"labkit {self.ours:.3g} {self.unit}, {self.peer_name} {self.peer:.3g} {self.unit}"
+        return f"{self.what}\n  {sides}; ratio {self.ratio:.3g}{target}"
+
+
+def median_seconds(action: Callable[[], object], repeats: int) -> float:
+    times = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        action()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+def run(name: str) -> list[Comparison]:
+    module, function = BENCHMARKS[name]
+    return getattr(importlib.import_module(f"{__name__}.{module}"), function)()

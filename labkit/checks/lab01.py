@@ -1,0 +1,146 @@
+"""Checks for lab 01."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from labkit.checks.catalogue import exercise
+from labkit.checks.compare import close, demand, same, same_on_all
+from labkit.checks.trial import Trial
+
+
+def _only_neighbours(trial: Trial, world_size: int) -> None:
+    for call in trial.recording.calls:
+        demand(call.point_to_point, f"Your answer calls {call.kind}. Build it from sends and receives alone.")
+        right = (call.rank + 1) % world_size
+        demand(
+            call.kind != "send" or call.peer == right,
+            f"Rank {call.rank} sent to rank {call.peer}. In the ring it sends only to its right, rank {right}.",
+        )
+
+
+@exercise(
+    {
+        "shards of equal length": ([5, 5],),
+        "unequal lengths, three ranks": ([2, 9, 40],),
+        "a rank with no values": ([60, 0],),
+    }
+)
+def global_mean(trial: Trial, lengths: list[int]) -> None:
+    shards = [trial.randn(length) + 3 * rank + 1 for rank, length in enumerate(lengths)]
+    got = trial.run(lambda answer, rank: answer(shards[rank]), len(lengths))
+    means = torch.stack([shard.mean() for shard in shards])
+    suspects = {
+        "That is this rank's own mean: nothing was combined.": means[0],
+        "That is the mean of the ranks' means. A rank with more values must count for more.": means.mean(),
+        "That is the sum of the ranks' means.": means.sum(),
+    }
+    demand(got[0] == got[0], "The result is NaN. An empty shard has no mean, but it has a sum and a count.")
+    same_on_all(got, torch.cat(shards).mean(), "The mean", suspects=suspects, tolerance=1e-6)
+    demand(trial.traffic() <= 32 * len(lengths), "The mean is right, but the values were sent. Two numbers are enough.")
+
+
+@exercise(
+    {"equal lengths": ([3, 3],), "unequal lengths, three ranks": ([4, 1, 6],), "a rank with no values": ([0, 5],)}
+)
+def gather_uneven(trial: Trial, lengths: list[int]) -> None:
+    shards = [trial.randn(length) for length in lengths]
+    shards[-1][-1] = 0  # a real zero, which must not be taken for padding
+    got = trial.run(lambda answer, rank: answer(shards[rank]), len(lengths))
+    want = torch.cat(shards)
+    suspects = {
+        "The padding is still there: cut each piece back to its own length.": torch.cat(
+            [torch.nn.functional.pad(shard, (0, max(lengths) - len(shard))) for shard in shards]
+        ),
+        "A real value of 0 was dropped. Remove padding by length, not by value.": want[:-1],
+    }
+    demand(not isinstance(got[0], list), "You returned a list: join the pieces into one tensor.")
+    same_on_all(got, want, "The joined values", suspects=suspects, tolerance=1e-6)
+
+
+@exercise({"two ranks": (2, 4), "three ranks": (3, 4), "a large message": (4, 200_000)})
+def pass_right(trial: Trial, world_size: int, length: int) -> None:
+    xs = [trial.randn(length) for _ in range(world_size)]
+    got = trial.run(lambda answer, rank: (answer(xs[rank]), xs[rank]), world_size)
+    for rank, (received, kept) in enumerate(got):
+        suspects = {
+            "That came from the right. Send to rank + 1 and receive from rank - 1.": xs[(rank + 1) % world_size],
+            "That is the rank's own tensor: return the buffer that you received into.": xs[rank],
+        }
+        same(received, xs[rank - 1], f"What rank {rank} returned", suspects=suspects)
+        demand(close(kept, xs[rank]), "x was overwritten while it was being sent: receive into a new tensor.")
+    _only_neighbours(trial, world_size)
+
+
+def _chunks_sent(trial: Trial, world_size: int, chunk_bytes: int, most: int) -> None:
+    _only_neighbours(trial, world_size)
+    sent = max(trial.traffic("send", rank=rank) for rank in range(world_size))
+    demand(
+        sent <= most * chunk_bytes,
+        f"The values are right, but a rank sent {sent:,} bytes where {most * chunk_bytes:,} are enough. "
+        f"Send one chunk at a time, {most} in all.",
+    )
+
+
+@exercise({"two ranks": (2,), "three ranks": (3,), "five ranks": (5,)})
+def ring_reduce_scatter(trial: Trial, world_size: int) -> None:
+    xs = [trial.randn(world_size * 6) for _ in range(world_size)]
+    got = trial.run(lambda answer, rank: answer(xs[rank]), world_size)
+    sums = torch.stack(xs).sum(0).chunk(world_size)
+    for rank in range(world_size):
+        suspects: dict[str, Any] = {
+            f"That is the finished chunk {other}, and rank r must end with chunk r.": sums[other]
+            for other in range(world_size)
+        }
+        suspects["That is the rank's own chunk: nothing was added to it."] = xs[rank].chunk(world_size)[rank]
+        overwritten = xs[(rank + 1) % world_size].chunk(world_size)[rank]
+        suspects["This chunk went round the ring, and nothing was added to it on the way."] = overwritten
+        same(got[rank], sums[rank], f"Rank {rank}'s chunk", suspects=suspects)
+    _chunks_sent(trial, world_size, sums[0].nbytes, world_size - 1)
+
+
+@exercise(
+    {
+        "two ranks": (2, (8,)),
+        "four ranks": (4, (24,)),
+        "a matrix keeps its shape": (3, (6, 4)),
+        "a length that the ranks do not divide": (3, (10,)),
+        "fewer values than ranks": (4, (2,)),
+    }
+)
+def ring_all_reduce(trial: Trial, world_size: int, shape: tuple[int, ...]) -> None:
+    xs = [trial.randn(*shape) for _ in range(world_size)]
+    got = trial.run(lambda answer, rank: answer(xs[rank]), world_size)
+    want = torch.stack(xs).sum(0)
+    chunk = -(-want.numel() // world_size)
+    padded = torch.nn.functional.pad(want.flatten(), (0, chunk * world_size - want.numel()))
+    for rank in range(world_size):
+        suspects = {
+            "Give the result the shape of x.": want.flatten(),
+            "Cut the padding off again.": padded,
+            "That is the mean; this exercise asks for the sum.": want / world_size,
+        }
+        if isinstance(got[rank], torch.Tensor) and close(
+            got[rank].flatten().sort().values, want.flatten().sort().values
+        ):
+            suspects["The sums are right, but in the wrong places: which chunk arrives at each step?"] = got[rank]
+        same(got[rank], want, f"The sum on rank {rank}", suspects=suspects)
+    _chunks_sent(trial, world_size, chunk * want.element_size(), 2 * (world_size - 1))
+
+
+@exercise({"two ranks": (2,), "eight ranks": (8,), "a thousand ranks": (1000,)})
+def ring_bytes_sent(trial: Trial, world_size: int) -> None:
+    chunk = trial.random.randint(100, 9999)
+    hops = len(range(1, world_size))  # a chunk reaches every other rank once while it is summed, and once after
+    same(
+        trial.call(chunk * world_size, world_size),
+        chunk * (hops + hops),
+        f"ring_bytes_sent({chunk * world_size}, {world_size})",
+        suspects={
+            "That is one half. Count the reduce-scatter and the all-gather.": chunk * hops,
+            "Each half has N - 1 steps, not N.": 2 * chunk * world_size,
+            "That is all ranks together, or the whole tensor at each step.": 2 * hops * chunk * world_size,
+        },
+    )

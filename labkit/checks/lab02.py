@@ -1,0 +1,232 @@
+"""Checks for lab 02."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DistributedSampler
+
+from labkit.checks import models
+from labkit.checks.catalogue import exercise
+from labkit.checks.compare import close, demand, same, same_on_all
+from labkit.checks.trial import Trial
+from labkit.ranks.recording import span
+
+_DDP = ("torch/nn/parallel/distributed.py",)
+_SUMMED = "Summed, not averaged?"
+_ALONE = "These are rank 0's own gradients: nothing from the other ranks reached p.grad."
+
+
+@exercise(
+    {"a size that divides": (2, 0, 0), "a later epoch": (2, 0, 3), "a size that does not divide": (4, 1, 0)},
+    forbidden=("torch/utils/data/distributed.py",),
+)
+def shard_indices(trial: Trial, world_size: int, left_over: int, epoch: int) -> None:
+    size = world_size * trial.random.randint(6, 12) + left_over
+    got = trial.run(lambda answer, _: [answer(size, rank, world_size, epoch) for rank in range(world_size)])[0]
+    got = [shard.tolist() if isinstance(shard, torch.Tensor) else shard for shard in got]
+
+    def library(rank: int, epoch: int) -> list[int]:
+        sampler: Any = DistributedSampler(range(size), world_size, rank)  # type: ignore[arg-type]
+        sampler.set_epoch(epoch)
+        return list(sampler)
+
+    lengths = [len(shard) for shard in got]
+    demand(len(set(lengths)) == 1, f"The ranks got {lengths} examples, so some would wait for ever. Pad the order.")
+    seen = {index for shard in got for index in shard}
+    demand(
+        len(seen) == size,
+        f"Only {len(seen)} of {size} examples were handed out. Shuffle alike on every rank, and pad, do not cut.",
+    )
+    order = [i for row in zip(*(library(rank, epoch) for rank in range(world_size)), strict=True) for i in row]
+    for rank in range(world_size):
+        suspects = {
+            "That is the order of epoch 0: seed the generator with the epoch.": library(rank, 0),
+            "Deal the indices like cards, not in blocks.": order[rank * lengths[0] : (rank + 1) * lengths[0]],
+            "The order is not shuffled.": list(range(rank, size, world_size)),
+        }
+        same(got[rank], library(rank, epoch), f"Rank {rank}'s indices", suspects=suspects)
+
+
+@exercise(
+    {"two ranks": (2, "plain"), "a frozen weight, three ranks": (3, "frozen"), "buffers": (2, "buffers")},
+    forbidden=_DDP,
+)
+def broadcast_state(trial: Trial, world_size: int, kind: str) -> None:
+    replicas = [models.mlp(kind) for _ in range(world_size)]
+    if kind == "buffers":
+        for replica in replicas:
+            replica.register_buffer("running_mean", trial.randn(4))
+
+    def observe(answer: Any, rank: int) -> Any:
+        answer(replicas[rank])
+        return dict(replicas[rank].state_dict())
+
+    got = trial.run(observe, world_size)
+    for rank in range(world_size):
+        for name, want in replicas[0].state_dict().items():
+            if name == "running_mean":
+                untouched = "It is a buffer, which model.parameters() does not list."
+            elif kind == "frozen" and name == "0.weight":
+                untouched = "A frozen weight never trains, so nothing else will ever make it equal."
+            else:
+                untouched = "It still has this rank's own values."
+            values = [replica.state_dict()[name] for replica in replicas]
+            suspects = {
+                untouched: values[rank],
+                "Copy rank 0's values; do not average.": torch.stack(values).mean(0),
+            }
+            suspects["The source must be rank 0."] = values[-1]
+            same(got[rank][name], want, f"{name} on rank {rank}", suspects=suspects)
+
+
+@exercise(
+    {
+        "two ranks": (2, "plain"),
+        "tied weights, three ranks": (3, "tied"),
+        "a frozen weight": (2, "frozen"),
+        "a layer that only one rank used": (2, "unused"),
+    },
+    forbidden=_DDP,
+)
+def average_gradients(trial: Trial, world_size: int, kind: str) -> None:
+    model, xs = models.mlp(kind), models.batches(world_size)
+
+    def loss(network: nn.Sequential, rank: int) -> torch.Tensor:
+        return models.loss(network[:-2] if kind == "unused" and rank == 1 else network, xs[rank])
+
+    def observe(answer: Any, rank: int) -> Any:
+        loss(model, rank).backward()
+        answer(model)
+        return models.gradients(model)
+
+    def alone(ranks: range, scale: float) -> Any:
+        network = copy.deepcopy(model)
+        for rank in ranks:
+            (scale * loss(network, rank)).backward()
+        return models.gradients(network)
+
+    got = trial.run(observe, world_size)
+    demand(kind != "frozen" or got[0]["0.weight"] is None, "A frozen weight was given a gradient: skip it.")
+    suspects = {_SUMMED: alone(range(world_size), 1), _ALONE: alone(range(1), 1)}
+    same_on_all(got, alone(range(world_size), 1 / world_size), "The gradients", suspects=suspects)
+
+
+@exercise(
+    {
+        "equal sizes": ([4, 4, 4, 4, 4, 4], 8, None),
+        "a bucket that is not full": ([3, 2, 6, 1, 5, 2], 8, None),
+        "a parameter larger than the cap": ([2, 3, 30, 1, 20], 8, None),
+        "a frozen parameter": ([4, 4, 4, 4, 4], 8, 3),
+    }
+)
+def make_buckets(trial: Trial, lengths: list[int], cap: int, frozen: int | None) -> None:
+    unit = trial.random.randint(2, 9)
+    parameters = [nn.Parameter(torch.zeros(n, unit), requires_grad=i != frozen) for i, n in enumerate(lengths)]
+
+    def observe(answer: Any, rank: int) -> Any:
+        places = {id(p): i for i, p in enumerate(parameters)}
+        return [[places[id(p)] for p in bucket] for bucket in answer(list(parameters), cap * unit * 4)]
+
+    got = trial.run(observe)[0]
+    told = f"With parameters of {[n * unit * 4 for n in lengths]} bytes and a cap of {cap * unit * 4}, you made {got}. "
+    flat, want = [i for bucket in got for i in bucket], [i for i in reversed(range(len(lengths))) if i != frozen]
+    demand(frozen not in flat, told + "A frozen parameter gets no gradient, so its bucket would never fill.")
+    demand(sorted(flat) == sorted(want), told + "Each parameter belongs in exactly one bucket: is the last one kept?")
+    demand(flat == want, told + "Backward reaches the last parameter first, so go in reverse.")
+    demand(all(got), told + "One bucket is empty.")
+    sizes = [sum(lengths[i] for i in bucket) for bucket in got]
+    for bucket, size in zip(got, sizes, strict=True):
+        demand(size <= cap or len(bucket) == 1, told + f"{bucket} is over the cap: count bytes, not elements.")
+    for size, following in zip(sizes, got[1:], strict=False):
+        demand(
+            size + lengths[following[0]] > cap,
+            told + f"Parameter {following[0]} still fitted in the bucket before.",
+        )
+
+
+@exercise(
+    {
+        "the gradients are averaged": (2, "plain", 1, "values"),
+        "tied weights, three ranks, two steps": (3, "tied", 2, "values"),
+        "one all_reduce for each bucket": (2, "plain", 1, "count"),
+        "buckets leave during backward, and nobody waits": (2, "plain", 1, "overlap"),
+    },
+    forbidden=_DDP,
+)
+def overlapped_averager(trial: Trial, world_size: int, kind: str, steps: int, aspect: str) -> None:
+    model, data = models.mlp(kind), [models.batches(world_size) for _ in range(steps)]
+    backwards = list(model.parameters())[::-1]
+    buckets = [backwards[:2], backwards[2:3], backwards[3:]]
+
+    def observe(answer: Any, rank: int) -> Any:
+        averager, seen = answer(buckets), []
+        for xs in data:
+            model.zero_grad()
+            loss = models.loss(model, xs[rank])
+            with span("backward"):
+                loss.backward()
+            averager.finish()
+            seen.append(models.gradients(model))
+        return seen
+
+    got = trial.run(observe, world_size)
+    for step, xs in enumerate(data):
+        own = models.mean_gradients(model, xs[:1])
+        demand(not (step and close(got[0][step], own)), "Step 2 was not averaged: reset your counters in finish().")
+        suspects = {_SUMMED: models.mean_gradients(model, xs, world_size), _ALONE + " Did you copy them back?": own}
+        same_on_all(
+            [seen[step] for seen in got],
+            models.mean_gradients(model, xs),
+            f"Step {step + 1}'s gradients",
+            suspects=suspects,
+        )
+    sizes = sorted(call.bytes for call in trial.calls())
+    if aspect == "count":
+        want = sorted(sum(p.nbytes for p in bucket) for bucket in buckets)
+        demand(
+            sizes == want,
+            f"You sent messages of {sizes} bytes, and the buckets hold {want}. Send each as one tensor.",
+        )
+    if aspect == "overlap":
+        early, end = (
+            trial.calls(within="backward"),
+            next(s.end for s in trial.recording.spans if s.rank == 0 and s.name == "backward"),
+        )
+        demand(len(early) == len(sizes), "Some buckets left only in finish(). Send each from the hook, as it fills.")
+        blocked = [call for call in early if call.waited is not None and call.waited < end]
+        demand(not blocked, "backward() waited for an all_reduce. Pass async_op=True, and wait in finish().")
+
+
+@exercise(
+    {
+        "equal numbers of tokens": ([6, 6],),
+        "unequal numbers, three ranks": ([2, 11, 5],),
+        "a rank with no tokens": ([7, 0],),
+    },
+)
+def token_weighted_loss(trial: Trial, counts: list[int]) -> None:
+    world_size = len(counts)
+    logits = [trial.randn(12, 5).requires_grad_() for _ in counts]
+    labels = [torch.where(torch.randperm(12) < count, torch.randint(5, (12,)), -100) for count in counts]
+
+    def observe(answer: Any, rank: int) -> Any:
+        loss = answer(logits[rank], labels[rank])
+        loss.backward()
+        return loss, logits[rank].grad
+
+    got = trial.run(observe, world_size)
+    demand(all(loss.isfinite() for loss, _ in got), "The loss is NaN: a mean over no tokens is 0/0. Sum, then divide.")
+    averaged = torch.cat([gradient for _, gradient in got]) / world_size  # as DDP would
+    want = torch.cat(torch.autograd.grad(nn.functional.cross_entropy(torch.cat(logits), torch.cat(labels)), logits))
+    own = [sum(counts) / max(count, 1) / world_size for count in counts]
+    suspects = {
+        "DDP will divide by the world size once more: make up for that.": want / world_size,
+        "Each rank divides by its own count, so a token weighs more on a rank with few.": want
+        * torch.tensor(own, dtype=torch.float64).repeat_interleave(12)[:, None],
+        "Padding (label -100) was counted among the tokens.": want * sum(counts) / (12 * world_size),
+    }
+    same(averaged, want, "The gradient after DDP's averaging", suspects=suspects, tolerance=1e-6)

@@ -1,0 +1,57 @@
+"""The part of a check that runs beside the answer, inside a rank. It observes, and never judges."""
+
+from __future__ import annotations
+
+import io
+import numbers
+import pickle
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+
+Probe = Callable[[Any, int], Any]  # (answer, rank)
+
+
+def run(rank: int, world_size: int, answer: bytes, probe: Probe, forbidden: tuple[str, ...], seed: int) -> bytes:
+    torch.set_num_threads(1)
+    torch.manual_seed(seed + rank)
+    loaded = pickle.loads(answer)
+    borrowed: list[str] = []
+
+    def watch(frame: FrameType, event: str, _: Any) -> None:
+        if event == "call" and not borrowed and any(part in frame.f_code.co_filename for part in forbidden):
+            borrowed.append(f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}")
+
+    if forbidden:
+        sys.setprofile(watch)
+    try:
+        result = probe(loaded, rank)
+    finally:
+        sys.setprofile(None)
+    file = io.BytesIO()
+    torch.save({"result": plain(result), "borrowed": borrowed}, file)
+    return file.getvalue()
+
+
+def plain(value: Any) -> Any:
+    """Only what `torch.load(weights_only=True)` reads, so that loading it runs none of the answer's code."""
+    if isinstance(value, torch.Tensor):
+        value = value.to_local() if hasattr(value, "to_local") else value
+        return value.detach().as_subclass(torch.Tensor).cpu().clone()
+    if isinstance(value, np.ndarray | np.generic):
+        return plain(value.tolist())
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, dict):
+        return {key if type(key) in (str, int) else str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [plain(item) for item in value]
+    return f"<{type(value).__name__}>"

@@ -1,0 +1,78 @@
+"""What a check found, as text, HTML and data."""
+
+from __future__ import annotations
+
+import html
+from dataclasses import asdict, dataclass
+from typing import Any
+
+MIME = "application/vnd.labkit.check+json"
+_GREEN, _RED, _GREY = "#009E73", "#D55E00", "#888888"
+
+
+@dataclass
+class CaseResult:
+    name: str
+    passed: bool
+    hint: str = ""
+    printed: str = ""  # what the answer printed, kept for a case that failed
+
+
+@dataclass(repr=False)
+class Verdict:
+    exercise: str
+    cases: list[CaseResult]
+    attempted: bool = True
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Verdict:
+        return cls(data["exercise"], [CaseResult(**case) for case in data["cases"]], data["attempted"])
+
+    @property
+    def score(self) -> int:
+        return sum(case.passed for case in self.cases)
+
+    @property
+    def passed(self) -> bool:
+        return self.score == len(self.cases)
+
+    @property
+    def headline(self) -> str:
+        if not self.attempted:
+            return f"{self.exercise}: not attempted"
+        return f"{self.exercise}: {self.score} of {len(self.cases)} cases pass"
+
+    def _lines(self) -> list[tuple[CaseResult, str]]:
+        """Each case and its explanation. A hint is spelt out once, and so is what the answer printed."""
+        lines: list[tuple[CaseResult, str]] = []
+        printed = False
+        for number, case in enumerate(self.cases if self.attempted else []):
+            text = case.hint
+            if text and number and text == self.cases[number - 1].hint:
+                text = "As above."
+            if case.printed and not printed:
+                text, printed = f"{text}\nYour code printed:\n{case.printed.rstrip()}", True
+            lines.append((case, text))
+        return lines
+
+    def __repr__(self) -> str:
+        lines = [self.headline]
+        for case, text in self._lines():
+            lines.append(f"  {'pass' if case.passed else 'FAIL'}  {case.name}")
+            lines += [f"        {line}" for line in text.splitlines()]
+        return "\n".join(lines)
+
+    def to_html(self) -> str:
+        colour = _GREEN if self.passed else _RED if self.attempted else _GREY
+        rows = []
+        for case, text in self._lines():
+            mark = f'<b style="color:{_GREEN if case.passed else _RED}">{"✓" if case.passed else "✗"}</b>'
+            rows.append(f"<div>{mark} {html.escape(case.name)}</div>")
+            if text:
+                style = "margin:2px 0 6px 1.3em;white-space:pre-wrap;overflow-wrap:anywhere"
+                rows.append(f'<pre style="{style}">{html.escape(text)}</pre>')
+        box = f"border-left:4px solid {colour};padding:4px 12px;line-height:1.5"
+        return f'<div style="{box}"><b>{html.escape(self.headline)}</b>{"".join(rows)}</div>'
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        return {"text/plain": repr(self), "text/html": self.to_html(), MIME: asdict(self)}

@@ -1,0 +1,128 @@
+"""From a lab's source to its solved, student and published notebooks: `python -m labkit.course.build`."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jupytext
+import nbformat
+
+from labkit import files
+from labkit.arguments import Parser, run_command
+from labkit.course import labs, reading
+from labkit.errors import UserError
+
+_SOLUTION = re.compile(r"^( *)### BEGIN SOLUTION\n.*?### END SOLUTION *$", re.M | re.S)
+_LOCAL_PATH = re.compile(r"(?<![\w.])/(home|Users|root|work|tmp|usr|opt|var)/|site-packages")
+
+
+def solved(source: Path) -> Any:
+    notebook = jupytext.reads(files.read_text(source, reading.LIMIT).replace("\r\n", "\n"), fmt="py:percent")
+    notebook.metadata = nbformat.from_dict(
+        {
+            "kernelspec": reading.KERNEL,
+            "language_info": {"name": "python"},
+            "labkit": {"format_version": reading.FORMAT_VERSION, "lab": source.name[:2]},
+        }
+    )
+    notebook.nbformat_minor = 5
+    answers, checks, ids = [], [], set()
+    for cell in notebook.cells:
+        answer, check = reading.answer_id(cell), reading.CHECK.fullmatch(cell.source.strip())
+        cell.metadata = nbformat.from_dict({"tags": cell.metadata.tags} if "tags" in cell.metadata else {})
+        cell.id = hashlib.sha256(cell.source.encode()).hexdigest()[:8]
+        if bool(answer) != bool(_SOLUTION.search(cell.source)) or "SOLUTION" in _SOLUTION.sub("", cell.source):
+            raise UserError(
+                f"{source.name}: an answer cell needs both nbgrader metadata and a marked solution: {cell.source[:60]!r}"
+            )
+        if answer or check:
+            name = answer or f"check-{check[1] if check else ''}"
+            flags = {"solution": bool(answer), "locked": not answer, "grade": False, "task": False}
+            cell.metadata["nbgrader"] = nbformat.from_dict({"schema_version": 3, "grade_id": name, **flags})
+            cell.id = name
+            answers += [answer] if answer else []
+            checks += [check[1]] if check else []
+        while cell.id in ids:
+            cell.id += "x"
+        ids.add(cell.id)
+    if answers != checks:
+        raise UserError(f"{source.name}: the answers are {answers}, but the checks are {checks}.")
+    return notebook
+
+
+def without_answers(notebook: Any) -> Any:
+    notebook = copy.deepcopy(notebook)
+    for cell in notebook.cells:
+        cell.source = _SOLUTION.sub(r"\1# YOUR CODE HERE\n\1raise NotImplementedError", cell.source)
+    return notebook
+
+
+def published(executed: Any, source: Path) -> Any:
+    """A run of the solved lab, with its outputs and without its answers or anything of the machine that ran it."""
+    notebook = without_answers(solved(source))
+    ran = {cell.id: cell for cell in executed.cells}
+    for cell in notebook.cells:
+        if cell.cell_type != "code":
+            continue
+        cell.execution_count = ran[cell.id].execution_count
+        for output in ran[cell.id].outputs:
+            output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)
+            text = output.get("text", "") + output.get("data", {}).get("text/plain", "")
+            if output.get("name") == "stderr" or _LOCAL_PATH.search(text):
+                raise UserError(
+                    f"{source.name}: cell {cell.execution_count} shows a warning or a local path: {text[:300]!r}"
+                )
+            if output.output_type == "stream" and cell.outputs and cell.outputs[-1].output_type == "stream":
+                cell.outputs[-1].text += output.text
+            else:
+                cell.outputs.append(output)
+    return notebook
+
+
+def load_answers(source: Path, edit: Callable[[str], str] = str) -> dict[str, Any]:
+    """Each exercise's reference answer, for tests and benchmarks. `edit` may change the code first."""
+    cells = [cell for cell in solved(source).cells if cell.cell_type == "code"]
+    needed = [c for c in cells if reading.answer_id(c) or {"parameters", "setup"} & set(c.metadata.get("tags", ()))]
+    names: dict[str, Any] = {"__name__": "__main__"}
+    exec(
+        compile(edit("\n".join(cell.source for cell in needed)), f"<{source.stem}>", "exec", dont_inherit=True),
+        names,
+    )
+    checks = (reading.CHECK.fullmatch(cell.source.strip()) for cell in cells)
+    return {check[1]: names[check[2]] for check in checks if check}
+
+
+def text(notebook: Any) -> str:
+    nbformat.validate(notebook)
+    return nbformat.writes(notebook) + "\n"
+
+
+def _build(what: str, folder: Path, runs: Path | None) -> int:
+    for source in labs.sources().values():
+        name = f"{source.stem}.ipynb"
+        if what == "executed":
+            if runs is None or not (runs / name).is_file():
+                continue
+            notebook = published(nbformat.read(runs / name, as_version=4), source)
+        else:
+            notebook = solved(source) if what == "solved" else without_answers(solved(source))
+        files.write_whole(folder / name, text(notebook))
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser(prog="labkit.course.build", description=__doc__)
+    parser.add_argument("what", choices=["notebooks", "solved", "executed"])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--runs", type=Path, help="for executed: where `labkit run` left the solved labs")
+    return run_command(parser.prog, lambda: _build(**vars(parser.parse_args(argv))))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

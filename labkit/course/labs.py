@@ -1,0 +1,31 @@
+"""Where the labs are."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from labkit.errors import UserError
+
+_PACKAGE = Path(__file__).parents[1]
+CHECKOUT = _PACKAGE.parent  # meaningful only where labkit runs from a clone
+
+
+def student_notebooks() -> dict[str, Path]:
+    """By lab number. A wheel carries them inside the package, and a clone beside it."""
+    folder = _PACKAGE / "notebooks" if (_PACKAGE / "notebooks").is_dir() else CHECKOUT / "notebooks"
+    return {path.name[:2]: path for path in sorted(folder.glob("[0-9][0-9]_*.ipynb"))}
+
+
+def sources() -> dict[str, Path]:
+    """The labs with their answers, by number. Only a clone has them."""
+    return {path.name[:2]: path for path in sorted((CHECKOUT / "instructor").glob("[0-9][0-9]_*.py"))}
+
+
+def number(name: str) -> str:
+    """ "02" for 2, 02, 02_data_parallel or data_parallel."""
+    known = student_notebooks()
+    wanted = name.strip().lower().removesuffix(".ipynb")
+    for key, path in known.items():
+        if wanted in (key, str(int(key)), path.stem, path.stem[3:]):
+            return key
+    raise UserError(f"There is no lab or notebook named {name!r}; the labs are {', '.join(known)}.")

@@ -1,0 +1,90 @@
+"""Read a notebook as editors, mail programs and merges leave it."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import nbformat
+
+from labkit import files
+from labkit.errors import UserError
+
+FORMAT_VERSION = 1  # of labkit's entries in a notebook's metadata
+LIMIT = 200_000_000  # bytes
+CHECK = re.compile(r'labkit\.check\("(\w+)", (\w+)\)')  # a check cell: the exercise, and the answer's name
+KERNEL = {"name": "python3", "display_name": "Python 3 (ipykernel)", "language": "python"}
+
+
+def read(path: Path) -> Any:
+    files.require(path, LIMIT)
+    return parse(path.read_bytes(), str(path))
+
+
+def parse(data: bytes, name: str) -> Any:
+    """A valid notebook without outputs, whose cells have distinct ids."""
+    text = files.decode(data).strip()
+    if not text:
+        raise UserError(f"{name} is empty.")
+    if text.startswith(("<", "%PDF")):
+        raise UserError(
+            f"{name} is {'an HTML page' if text[0] == '<' else 'a PDF'}, not a notebook: save it as .ipynb."
+        )
+    try:
+        raw = json.loads(text, strict=False)
+    except (ValueError, RecursionError) as error:
+        if not text.startswith("{"):
+            raise UserError(f"{name} is not a notebook: it does not hold JSON.") from None
+        if re.search(r"^<{7} ", text, re.M):
+            raise UserError(f"{name} holds the markers of an unfinished git merge.") from None
+        raise UserError(
+            f"{name} is truncated or damaged: its JSON breaks off at line {getattr(error, 'lineno', 1)}."
+        ) from None
+    if not isinstance(raw, dict) or not isinstance(raw.get("cells"), list):
+        raise UserError(f"{name} is not a notebook of nbformat 4: it has no list of cells.")
+    ours = _dict(_dict(raw.get("metadata")).get("labkit"))
+    if isinstance(ours.get("format_version"), int) and ours["format_version"] > FORMAT_VERSION:
+        raise UserError(f"{name} comes from a newer labkit: upgrade to read it.")
+    metadata = {"kernelspec": KERNEL, "language_info": {"name": "python"}, **({"labkit": ours} if ours else {})}
+    ids: set[str] = set()
+    cells = [_cell(cell, number, ids) for number, cell in enumerate(raw["cells"]) if isinstance(cell, dict)]
+    return nbformat.from_dict({"nbformat": 4, "nbformat_minor": 5, "metadata": metadata, "cells": cells})
+
+
+def _dict(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _cell(raw: dict[str, Any], number: int, ids: set[str]) -> dict[str, Any]:
+    source = raw.get("source") or ""
+    source = "".join(map(str, source)) if isinstance(source, list) else str(source)
+    given, tags = str(raw.get("id")), _dict(raw.get("metadata")).get("tags")
+    metadata: dict[str, Any] = {"tags": list(dict.fromkeys(map(str, tags)))} if isinstance(tags, list) else {}
+    if nbgrader := _dict(_dict(raw.get("metadata")).get("nbgrader")):
+        metadata["nbgrader"] = nbgrader
+    cell: dict[str, Any] = {
+        "id": given
+        if "id" in raw and re.fullmatch(r"[A-Za-z0-9_-]{1,64}", given) and given not in ids
+        else f"renumbered-{number}",
+        "cell_type": raw.get("cell_type") if raw.get("cell_type") in ("code", "markdown") else "raw",
+        "metadata": metadata,
+        "source": re.sub(r"\r\n?", "\n", source).encode(errors="replace").decode(),
+    }
+    ids.add(cell["id"])
+    if cell["cell_type"] == "code":
+        cell.update(execution_count=None, outputs=[])
+    elif _dict(raw.get("attachments")):
+        cell["attachments"] = raw["attachments"]
+    return cell
+
+
+def tagged(cell: Any, tag: str) -> bool:
+    return tag in cell.metadata.get("tags", ())
+
+
+def answer_id(cell: Any) -> str | None:
+    """The exercise that this cell answers, by nbgrader's metadata."""
+    nbgrader = cell.metadata.get("nbgrader", {})
+    return str(nbgrader["grade_id"]) if nbgrader.get("solution") and "grade_id" in nbgrader else None

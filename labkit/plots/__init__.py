@@ -1,0 +1,6 @@
+"""The course's figures. Each function shows the data that it is given and returns a matplotlib Figure."""
+
+from labkit.plots.charts import bars, differences, heatmap, lines
+from labkit.plots.ranks import before_after, ring, timeline
+
+__all__ = ["bars", "before_after", "differences", "heatmap", "lines", "ring", "timeline"]

@@ -1,0 +1,37 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from conftest import ROOT, command
+
+from labkit.course import labs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_an_installed_copy_hands_out_labs_that_run(route, tmp_path):
+    clone, site = tmp_path / "clone", tmp_path / "site"
+    for name in ("labkit", "notebooks"):
+        shutil.copytree(ROOT / name, clone / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, clone)
+    if route == "wheel":
+        command("python", "-m", "build", "--outdir", tmp_path / "dist", clone)
+        (source,) = (tmp_path / "dist").glob("*.whl")
+    else:
+        script = "git init -q && git add -A && git -c user.name=t -c user.email=t@example.org commit -qm t"
+        subprocess.run(script, shell=True, cwd=clone, check=True)
+        source = f"git+{clone.as_uri()}"
+    command("python", "-m", "pip", "install", "--no-deps", "--target", site, source)
+    shutil.rmtree(clone)
+
+    def python(*words):
+        return command(sys.executable, *words, cwd=tmp_path, env={"PYTHONPATH": str(site)}).stdout
+
+    assert python("-c", "import labkit; print(labkit.__file__)").startswith(str(site))
+    python("-m", "labkit", "init", "course")
+    assert len(list((tmp_path / "course").glob("*.ipynb"))) == len(labs.sources())
+    report = json.loads(python("-m", "labkit", "run", "course/02_data_parallel.ipynb", "--out", "out", "--json"))
+    assert report["notebooks"][0]["checks_not_attempted"] == 6

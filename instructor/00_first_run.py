@@ -139,7 +139,8 @@ labkit.check("steps_per_epoch", steps_per_epoch)
 # %% [markdown]
 r"""
 Every exercise works like this. A check makes up new inputs each time, scores each case, and names the likely
-mistake. Try a wrong answer on purpose to see it.
+mistake. Try a wrong answer on purpose to see it. Before you hand a lab in, save it and run
+`!labkit grade 00_first_run.ipynb` in a new cell: that prints the report that your instructor will get.
 
 ## 4. Train
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 from pathlib import Path
 
@@ -44,3 +45,13 @@ def hand_out(folder: Path, contents: dict[str, str]) -> dict[str, str]:
         receipts[name] = hashlib.sha256(data).hexdigest()
     files.write_whole(folder / RECEIPTS, json.dumps({"format_version": 1, "sha256": receipts}, indent=1))
     return outcome
+
+
+def replace(path: Path, text: str) -> Path | None:
+    """Write a file that must be current. If the user has edited the old one, returns where that now is."""
+    aside = None
+    if not is_ours(path) and not (path.is_file() and path.read_bytes() == text.encode(errors="replace")):
+        names = (path.with_name(f"{path.stem}.edited-{n}{path.suffix}") for n in itertools.count(1))
+        aside = path.rename(next(name for name in names if not name.exists()))
+    hand_out(path.parent, {path.name: text})
+    return aside

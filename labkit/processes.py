@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import resource
 import signal
 import sys
 
@@ -12,13 +13,26 @@ import psutil
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
-def die_with_parent() -> None:
+def die_with_parent(by: int = signal.SIGKILL) -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(by))
+
+
+def limit(memory: int, file_size: int = 10**9) -> None:
+    """From now on this process may take `memory` more bytes. Past that, allocations fail. Linux only."""
+    if sys.platform == "linux":
+        held = psutil.Process().memory_info().data
+        for kind, most in [
+            (resource.RLIMIT_DATA, held + memory),
+            (resource.RLIMIT_FSIZE, file_size),
+            (resource.RLIMIT_CORE, 0),
+        ]:
+            with contextlib.suppress(ValueError):  # a lower limit is in force already
+                resource.setrlimit(kind, (most, most))
 
 
 def adopt_orphans() -> None:
-    """Descendants that detach themselves stay our descendants, so `end_descendants` finds them."""
+    """Descendants that detach themselves stay our descendants, so that `descendants` finds them."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
 

@@ -12,7 +12,10 @@ from dataclasses import dataclass
 BENCHMARKS = {
     "spawn": ("ranks", "spawn"),
     "ddp": ("ranks", "ddp"),
+    "grading": ("grading", "class_of_30"),
+    "grading-300": ("grading", "class_of_300"),
 }
+ON_REQUEST = ("grading-300",)  # too long to run unasked
 
 
 class Skipped(Exception):

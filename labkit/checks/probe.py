@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import numbers
+import os
 import pickle
 import sys
 from collections.abc import Callable
@@ -13,10 +14,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from labkit import processes
+
+MEMORY = 1_500_000_000  # bytes that an answer may take in each rank
 Probe = Callable[[Any, int], Any]  # (answer, rank)
 
 
 def run(rank: int, world_size: int, answer: bytes, probe: Probe, forbidden: tuple[str, ...], seed: int) -> bytes:
+    processes.limit(MEMORY)
+    sys.path.append(os.getcwd())  # as in a notebook, for modules that the student has written
     torch.set_num_threads(1)
     torch.manual_seed(seed + rank)
     loaded = pickle.loads(answer)

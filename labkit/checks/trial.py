@@ -16,19 +16,19 @@ from labkit.checks.compare import Wrong
 from labkit.checks.verdicts import CaseResult, Verdict
 from labkit.ranks import job
 from labkit.ranks.diagnosis import ADVICE_ON_TIME
-from labkit.ranks.faults import RankError
+from labkit.ranks.faults import RankError, ServerStopped
 from labkit.ranks.ledger import Call
 from labkit.ranks.recording import Recording, record
 
 SECONDS = 10  # for one case, on a clock that stops while a busy machine keeps the ranks waiting
-TIME_OUTS = 2  # after this many, the exercise's other cases are not tried
 PRINTED = 2000  # characters of the answer's output that are kept
 
 
 class Trial:
     """One case's source of random inputs, and its way to run the answer."""
 
-    def __init__(self, exercise: Exercise, answer: bytes, seed: int, preload: Sequence[str]) -> None:
+    def __init__(self, exercise: Exercise, answer: bytes, seed: int, preload: Sequence[str], seconds: float) -> None:
+        self.seconds = seconds
         self.exercise, self.answer, self.seed, self.preload = exercise, answer, seed, preload
         self.random = random.Random(seed)
         self.recording = Recording()
@@ -48,7 +48,7 @@ class Trial:
                 probe.run,
                 (self.answer, observe, self.exercise.forbidden, self.seed),
                 world_size=world_size,
-                timeout=SECONDS,
+                timeout=self.seconds,
                 fair_clock=True,
                 raw=True,
                 capture=keep,
@@ -72,15 +72,18 @@ class Trial:
         return sum(call.bytes for call in self.calls(*kinds, rank=rank, within=within))
 
 
-def judge(exercise: Exercise, answer: bytes, seed: int, *, preload: Sequence[str] = ()) -> Verdict:
+def judge(
+    exercise: Exercise, answer: bytes, seed: int, *, preload: Sequence[str] = (), seconds: float | None = None
+) -> Verdict:
     """`answer` is a pickle, which only the ranks load. The same seed gives the same inputs."""
     results: list[CaseResult] = []
-    time_outs = 0
+    seconds = seconds or SECONDS
+    time_outs, most_time_outs = 0, 2 if seconds <= SECONDS else 1
     for name, arguments in exercise.cases.items():
-        if time_outs == TIME_OUTS:
+        if time_outs == most_time_outs:
             results.append(CaseResult(name, False, "Not tried, because earlier cases ran out of time."))
             continue
-        trial = Trial(exercise, answer, zlib.crc32(f"{seed}/{exercise.name}/{name}".encode()), preload)
+        trial = Trial(exercise, answer, zlib.crc32(f"{seed}/{exercise.name}/{name}".encode()), preload, seconds)
         hint = None
         try:
             with torch.random.fork_rng(devices=[]), torch.enable_grad():
@@ -93,6 +96,8 @@ def judge(exercise: Exercise, answer: bytes, seed: int, *, preload: Sequence[str
                 return unanswered(exercise, "Not attempted.", attempted=False)
             time_outs += error.reason == "timeout"
             hint = str(error).replace(ADVICE_ON_TIME, "Look for a loop that never ends.")
+        except ServerStopped:
+            hint = "Your answer ended the process that starts ranks."
         except Exception as error:  # an answer can return anything at all
             hint = f"Your answer's result does not have the form asked for ({type(error).__name__}: {error})."
         results.append(CaseResult(name, hint is None, (hint or "")[:PRINTED], trial.printed if hint else ""))

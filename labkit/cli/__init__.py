@@ -15,6 +15,7 @@ COMMANDS = {
     "init": "copy the student notebooks into a folder",
     "run": "run notebooks without a browser",
     "verify": "prove the collectives and data parallelism on this machine",
+    "grade": "grade a notebook, a folder of them, or a Canvas or Moodle zip",
     "bench": "time labkit against its peers",
 }
 

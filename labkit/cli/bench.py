@@ -14,7 +14,9 @@ from labkit.ranks.anywhere import output_to_stderr
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("names", metavar="NAME", nargs="*", help=f"any of {', '.join(bench.BENCHMARKS)} (default: all)")
+    parser.add_argument(
+        "names", metavar="NAME", nargs="*", help=f"any of {', '.join(bench.BENCHMARKS)} (default: all but the longest)"
+    )
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
 
 
@@ -23,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
         if name not in bench.BENCHMARKS:
             raise UserError(f"There is no benchmark named {name!r}{did_you_mean(name, bench.BENCHMARKS)}.")
     report: dict[str, Any] = {"format_version": 1, "results": [], "skipped": {}}
-    for name in args.names or bench.BENCHMARKS:
+    for name in args.names or [name for name in bench.BENCHMARKS if name not in bench.ON_REQUEST]:
         print(f"running {name} ...", file=sys.stderr, flush=True)
         try:
             with output_to_stderr():

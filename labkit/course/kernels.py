@@ -19,6 +19,7 @@ from nbclient.exceptions import CellTimeoutError, DeadKernelError
 
 from labkit import processes
 
+DIED = "the kernel died"
 logging.getLogger("papermill").setLevel(logging.CRITICAL)  # we report failures ourselves
 
 
@@ -76,7 +77,7 @@ def execute(
         except CellTimeoutError:
             problem = "a cell ran out of time"
         except DeadKernelError:
-            problem = "the kernel died"
+            problem = DIED
         finally:
             kernel.end()
             with contextlib.suppress(Exception):

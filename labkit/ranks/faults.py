@@ -40,3 +40,7 @@ class RankError(RuntimeError):
     def _render_traceback_(self) -> list[str]:
         """IPython shows this in place of a traceback through labkit, which would not help."""
         return f"\x1b[31mRankError\x1b[0m: {self}".splitlines()
+
+
+class ServerStopped(RuntimeError):
+    """The fork server ended in the middle of a job."""

@@ -20,7 +20,7 @@ from labkit.machine import usable_cores
 from labkit.ranks import server_client, shipping, source
 from labkit.ranks.clock import FairClock
 from labkit.ranks.diagnosis import Diagnosis
-from labkit.ranks.faults import Fault, RankError
+from labkit.ranks.faults import Fault, RankError, ServerStopped
 from labkit.ranks.ledger import Ledger
 from labkit.ranks.recording import open_recordings
 from labkit.ranks.relay import Relay
@@ -99,8 +99,12 @@ def run(
     raw: bool = False,
     capture: Callable[[str], None] | None = None,
     preload: Sequence[str] = (),
+    join: bool = True,
 ) -> list[bytes]:
-    """Each rank's result: pickled, or with `raw` the bytes that `function` returned."""
+    """Each rank's result: pickled, or with `raw` the bytes that `function` returned.
+
+    Without `join` there is no process group, and so no thread: the process may itself fork.
+    """
     work, modules = shipping.pack((function, args), "The function, or a value that it uses,")
     server = server_client.get(backend)
     folder = Path(tempfile.mkdtemp(dir=server.root))
@@ -109,6 +113,7 @@ def run(
         "world_size": world_size,
         "backend": backend,
         "raw": raw,
+        "join": join,
         "timed": bool(open_recordings.get()),
         # An import might start CUDA, which cannot fork.
         "preload": [*modules, *preload] if backend == "gloo" else [],
@@ -185,7 +190,7 @@ class _Watch:
                 self.last_event = time.monotonic()
         if self.server.process.poll() is not None:
             words = self.server.last_words() or "it was killed"
-            raise RuntimeError(f"The process that starts ranks has stopped; the next call restarts it: {words}")
+            raise ServerStopped(f"The process that starts ranks has stopped; the next call restarts it: {words}")
 
     def settle(self) -> None:
         clock = FairClock()

@@ -49,6 +49,10 @@ def parse_dump(text: str) -> list[Frame]:
     return [Frame(m[1], int(m[2]), m[3]) for m in found if m][::-1]
 
 
+def is_cell(file: str) -> bool:
+    return "ipykernel_" in file
+
+
 def text_of(frame: Frame) -> str:
     return linecache.getline(frame.file, frame.line).strip()
 
@@ -57,7 +61,7 @@ def show(frame: Frame) -> str:
     """For example `Cell In[4], line 3, in train: loss.backward()`."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     cell = shell.compile.format_code_name(frame.file) if shell else None
-    place = " ".join(cell) if cell else os.path.basename(frame.file)
+    place = " ".join(cell) if cell else "Your code" if is_cell(frame.file) else os.path.basename(frame.file)
     text = text_of(frame)
     return f"{place}, line {frame.line}, in {frame.function}" + (f": {text}" if text else "")
 

@@ -37,7 +37,8 @@ def run(folder: Path, rank: int, line: socket.socket) -> None:
     outcome: Event = {"event": "returned"}
     try:
         _adopt_callers_world(spec, rank)
-        _join_group(folder, spec, rank)
+        if spec["join"]:
+            _join_group(folder, spec, rank)
         recording.listeners[write] = spec["timed"]
         function, args = pickle.loads((folder / "work.pickle").read_bytes())
         result = function(rank, spec["world_size"], *args)

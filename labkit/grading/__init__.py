@@ -1,0 +1,1 @@
+"""Notebooks in, grades out. Nothing here knows any one lab."""

@@ -1,0 +1,149 @@
+"""Take a student's code into a clean copy of the lab.
+
+Cell ids, order, types and metadata do not survive every editor, so none of them is trusted. An answer is found by the
+name that it defines. With it comes every statement that it depends on, wherever that stands, and nothing else: no
+demonstration, scratch work or check cell.
+"""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+
+from labkit.course import labs, reading
+from labkit.grading import statements
+from labkit.grading.statements import ANYTHING, Statement
+
+SOURCE_LIMIT = 200_000  # characters in a cell; a longer one is pasted data, not code
+
+
+@dataclass
+class Question:
+    exercise: str
+    name: str  # of the function or class that answers it
+    brief: str  # the text that asks it
+
+
+@dataclass
+class Lab:
+    stem: str
+    title: str
+    questions: list[Question]
+    statements: list[Statement]
+    placeholders: set[str]
+    texts: set[str]
+
+
+@functools.cache
+def clean(number: str) -> Lab:
+    path = labs.student_notebooks()[number]
+    cells = reading.read(path).cells
+    lab = Lab(path.stem, cells[0].source.partition("\n")[0], [], [], set(), set())
+    brief = ""
+    for index, cell in enumerate(cells):
+        if cell.cell_type != "code":
+            lab.texts.add(cell.source.strip())
+            brief = cell.source[max(0, cell.source.rfind("### Exercise")) :]
+        elif check := reading.CHECK.fullmatch(cell.source.strip()):
+            lab.questions.append(Question(check[1], check[2], brief))
+        else:
+            found = statements.split(cell.source, index)
+            lab.statements += found
+            lab.placeholders |= {s.key for s in found if reading.answer_id(cell) and "NotImplementedError" in s.source}
+    return lab
+
+
+def recognise(notebook: Any) -> str | None:
+    """The lab whose answers, checks and text this notebook holds most of."""
+    sources = [cell.source.strip() for cell in notebook.cells if len(cell.source) <= SOURCE_LIMIT]
+    everything = "\n".join(sources)
+
+    def evidence(number: str) -> int:
+        lab = clean(number)
+        answers = sum(bool(re.search(rf"(def|class) {q.name}\b", everything)) for q in lab.questions)
+        checks = sum(f'"{q.exercise}"' in everything for q in lab.questions)
+        return 3 * answers + checks + len(lab.texts.intersection(sources))
+
+    best = max(labs.student_notebooks(), key=evidence)
+    return best if evidence(best) >= 3 else None
+
+
+class _Pool:
+    """Where a name may be defined, best place first."""
+
+    def __init__(self, notebook: Any, lab: Lab) -> None:
+        code: list[Statement] = []
+        retyped: list[Statement] = []
+        for index, cell in enumerate(notebook.cells):
+            if len(cell.source) > SOURCE_LIMIT or cell.source.strip() in lab.texts:
+                continue
+            if cell.cell_type == "code":
+                code += statements.split(cell.source, index)
+            else:
+                retyped += [s for s in statements.split(statements.unfence(cell.source), index) if not s.broken]
+        self.code = code
+        own = [s for s in code if s.key not in lab.placeholders]
+        self.places = [
+            [s for s in own if not s.broken],
+            [s for s in own if s.broken],
+            [s for s in retyped if s.key not in lab.placeholders],
+            lab.statements,
+        ]
+
+    def checked_at(self, question: Question) -> float:
+        pattern = re.compile(rf"""check\(\s*["']{question.exercise}["']""")
+        return max((s.cell for s in self.code if pattern.search(s.source)), default=float("inf"))
+
+    def defining(self, name: str, before: float) -> list[Statement]:
+        """What gave the name its value by the time of the check, as Run All would have it."""
+        for place in self.places:
+            if found := [s for s in place if name in s.sets]:
+                if place is self.places[0] and any(s.cell <= before for s in found):
+                    place, found = [s for s in place if s.cell <= before], [s for s in found if s.cell <= before]
+                if found[-1].imports:  # `import a.b` and `import a.c` both set a, and both count
+                    return list({s.key: s for s in found if s.imports}.values())
+                fresh = [s for s in found if name not in s.reads or re.match(r"@|def |class ", s.source)]
+                chain = place[place.index((fresh or found)[-1 if fresh else 0]) :]
+                return list({s.key: s for s in chain if name in s.sets or name in s.changes}.values())
+        if hasattr(builtins, name) or name.endswith(".py"):
+            return []
+        return [s for s in self.places[0] if ANYTHING in s.sets]
+
+
+def assemble(notebook: Any, number: str) -> Any:
+    """A notebook with, for each exercise: its brief, a cell for each statement needed, and its check cell."""
+    lab = clean(number)
+    pool = _Pool(notebook, lab)
+    cells = [new_markdown_cell(lab.title)]
+    current: dict[str, list[str]] = {}  # the statements that gave each name the value that it has now
+
+    def need(name: str, before: float, exercise: str, seen: set[str]) -> None:
+        if name in seen:
+            return
+        seen.add(name)
+        chain = pool.defining(name, before)
+        for other in sorted({other for statement in chain for other in statement.reads}):
+            need(other, before, exercise, seen)
+        if current.get(name) != (keys := [statement.key for statement in chain]):
+            for statement in chain:
+                notes = {"exercise": exercise, "imports": statement.imports}
+                cells.append(new_code_cell(statement.source, metadata={"labkit": notes}))
+                current.update(dict.fromkeys(statement.sets, [statement.key]))  # noqa: RUF024
+            current[name] = keys
+
+    for question in lab.questions:
+        cells.append(new_markdown_cell(question.brief))
+        need(question.name, pool.checked_at(question), question.exercise, set())
+        notes = {"exercise": question.exercise, "answer": question.name}
+        cells.append(new_code_cell(f'labkit.check("{question.exercise}", {question.name})', metadata={"labkit": notes}))
+    for index, cell in enumerate(cells):
+        cell.id = f"cell-{index}"
+    ours = {"format_version": reading.FORMAT_VERSION, "lab": number}
+    return new_notebook(
+        cells=cells, metadata={"kernelspec": reading.KERNEL, "language_info": {"name": "python"}, "labkit": ours}
+    )

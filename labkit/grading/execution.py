@@ -1,0 +1,74 @@
+"""Run an assembled notebook with papermill, in a forked process, and stop any cell that misbehaves."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from labkit.course import kernels
+from labkit.grading import forked_kernel, hand_in
+from labkit.ranks.clock import FairClock
+
+FLOOD = 200_000_000  # bytes that one cell's output may fill in this process
+KEPT = 20_000  # characters of one cell's output that are kept
+IMPORT_SECONDS = 120  # an import of a large library is slow through no fault of the student
+
+
+def run(rank: int, world_size: int, notebook: Any, skip: list[int], seconds: float) -> bytes:
+    """JSON: each cell's text and error, and the cell that was stopped, if one was."""
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        del os.environ[name]  # this is a notebook, not a rank
+    kernel, folder = forked_kernel.fork(), Path.cwd()
+    for index, cell in enumerate(notebook.cells):
+        notes = cell.metadata.get("labkit", {})
+        if index in skip:
+            cell.source = ""
+        elif "answer" in notes:
+            cell.source = hand_in.CALL.format(folder=str(folder), **notes)
+    watch = _Watch(kernel, notebook, seconds)
+    threading.Thread(target=watch.run, daemon=True).start()
+    done, problem = kernels.execute(notebook, folder, kernel=kernel, on_cell=watch.begin, allow_errors=True)
+    cells = [_summary(cell) for cell in done.cells if not _is_banner(cell)]
+    stopped = None
+    if watch.reason or problem == kernels.DIED:
+        stopped = [watch.index, watch.reason or "This code crashed the kernel."]
+    return json.dumps({"cells": cells, "stopped": stopped}).encode()
+
+
+def _is_banner(cell: Any) -> bool:
+    return "papermill-error-cell-tag" in cell.metadata.get("tags", ())
+
+
+def _summary(cell: Any) -> dict[str, Any]:
+    """Text only: HTML or a script in a student's output must not reach the instructor's browser."""
+    outputs = cell.get("outputs", ())
+    text = "".join(str(o.get("text") or o.get("data", {}).get("text/plain", ""))[:KEPT] for o in outputs[:1000])
+    errors = [[str(o.ename)[:200], str(o.evalue)[:1000]] for o in outputs if o.output_type == "error"]
+    return {"text": text[:KEPT], "error": errors[0] if errors else None}
+
+
+class _Watch:
+    def __init__(self, kernel: kernels.Kernel, notebook: Any, seconds: float) -> None:
+        self.kernel, self.notebook, self.seconds = kernel, notebook, seconds
+        self.index, self.reason = -1, ""
+        self.clock, self.memory = FairClock(), 0
+
+    def begin(self, index: int) -> None:
+        if not self.reason:
+            self.index, self.clock, self.memory = index, FairClock(), psutil.Process().memory_info().rss
+
+    def run(self) -> None:
+        while not self.reason and not threading.Event().wait(0.1):
+            if self.index < 0 or not self.kernel.pid:
+                continue
+            imports = self.notebook.cells[self.index].metadata.get("labkit", {}).get("imports")
+            if self.clock.tick([self.kernel.pid, os.getpid()]) > max(self.seconds, IMPORT_SECONDS if imports else 0):
+                self.reason = f"This code was still running after {self.seconds:g} s, and was stopped."
+            elif psutil.Process().memory_info().rss - self.memory > FLOOD:
+                self.reason = "This code printed without end, and was stopped."
+        self.kernel.end()

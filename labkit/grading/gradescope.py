@@ -1,0 +1,92 @@
+"""Gradescope: the autograder's zip, and the results.json that it writes."""
+
+from __future__ import annotations
+
+import io
+import json
+import re
+import zipfile
+from importlib import metadata
+from pathlib import Path
+
+import labkit
+from labkit.course import labs
+from labkit.grading.gradebook import Row
+
+SETUP = """#!/usr/bin/env bash
+# Gradescope runs this once, to build the image. AUTOGRADER and LABKIT_PYTHON are for trying it elsewhere.
+set -euo pipefail
+cd "${AUTOGRADER:-/autograder}/source"
+if [ -n "${LABKIT_PYTHON:-}" ]; then
+    echo "$LABKIT_PYTHON" > python-path
+else
+    python=python3
+    if ! python3 -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))'; then
+        python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' || python=python3.11
+        apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y "$python" "$python-venv"
+    fi
+    "$python" -m venv venv
+    venv/bin/python -m pip install --no-cache-dir -r requirements.txt
+    echo "$PWD/venv/bin/python" > python-path
+fi
+"$(cat python-path)" -m labkit verify
+"""
+
+RUN = """#!/usr/bin/env bash
+set -euo pipefail
+root="${{AUTOGRADER:-/autograder}}"
+cd "$root/source"
+"$(cat python-path)" -m labkit grade "$root/submission" --lab {lab} --jobs 1 --timeout {seconds:g} {seed} \\
+    --gradescope-results "$root/results/results.json"
+"""
+
+
+def autograder(lab: str, seconds: float, seed: int | None) -> bytes:
+    """Holds this labkit and the student notebooks, and so no answer."""
+    package, file = Path(labkit.__file__).parent, io.BytesIO()
+    run = RUN.format(lab=lab, seconds=seconds, seed="" if seed is None else f"--seed {seed}")
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in {"setup.sh": SETUP, "run_autograder": run}.items():
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = 0o100755 << 16
+            archive.writestr(entry, text)
+        archive.writestr("requirements.txt", _requirements())
+        for path in sorted(package.rglob("*")):
+            if path.is_file() and not {"__pycache__", "notebooks"} & set(path.relative_to(package).parts):
+                archive.write(path, f"labkit/{path.relative_to(package)}")
+        for path in labs.student_notebooks().values():
+            archive.write(path, f"labkit/notebooks/{path.name}")
+    return file.getvalue()
+
+
+def _requirements() -> str:
+    """The versions installed here, so that Gradescope grades as this machine does."""
+    lines = []
+    for requirement in metadata.requires("labkit") or []:
+        name = re.split(r"[^\w.-]", requirement)[0]
+        if ("extra" not in requirement or "sharding" in requirement) and name != "jupyterlab":
+            try:
+                lines.append(f"{name}=={metadata.version(name).partition('+')[0]}\n")
+            except metadata.PackageNotFoundError:
+                lines.append(f"{name}\n")
+    return "".join(lines)
+
+
+def results(rows: list[Row], problem: str = "") -> str:
+    """Everything in a Gradescope submission is one student's, so the best notebook counts."""
+    best = max((row.result for row in rows if row.graded), key=lambda result: result.score, default=None)
+    tests = [
+        {
+            "name": verdict.exercise,
+            "score": verdict.score,
+            "max_score": len(verdict.cases),
+            "output": repr(verdict),
+            "output_format": "text",
+            "visibility": "visible",
+        }
+        for verdict in (best.verdicts if best else [])
+    ]
+    output = f"Graded {best.submission.path}." if best else problem or " ".join(row.notes for row in rows)
+    return json.dumps(
+        {"score": best.score if best else 0, "output": output, "output_format": "text", "tests": tests}, indent=1
+    )

@@ -1,0 +1,73 @@
+"""Whose file is this? From the LMS's name for it, else its sub-folder, else its stem."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+_MOODLE = re.compile(r"(?P<name>.+?)_(?P<id>\d+)_assignsubmission_file(_.*)?")
+_CANVAS_ANONYMOUS = re.compile(r"(?P<late>late_)?(?P<name>anon_[^\W_]+)_((?P<upload>\d+)_)?.+", re.I)
+_CANVAS = re.compile(r"(?P<name>[^\W\d][^/]*?)_(?P<late>late_)?(?P<id>\d+)_(?P<upload>\d+)_.+", re.I)
+_WRAPPER = re.compile(r"submission|download|assignment|hand-?in|class|(?<![a-z])lab(?![a-z])", re.I)
+
+
+@dataclass(frozen=True)
+class Owner:
+    name: str
+    lms_id: str = ""
+    late: bool = False
+    upload: int = 0  # Canvas numbers its uploads in order
+
+
+def _from_lms(parts: Sequence[str]) -> Owner | None:
+    for part in parts:
+        if found := _MOODLE.fullmatch(part):
+            return Owner(found["name"].strip(), found["id"])
+    for part in parts:
+        # A student's own `lab_02_01_final.ipynb` has the same shape, but no id starts with a zero.
+        found = _CANVAS_ANONYMOUS.fullmatch(part) or _CANVAS.fullmatch(part)
+        if found and "." in part and not found.groupdict().get("id", "").startswith("0"):
+            return Owner(found["name"], found.groupdict().get("id", ""), bool(found["late"]), int(found["upload"] or 0))
+    return None
+
+
+def owners(paths: Sequence[PurePosixPath], container: str) -> list[Owner]:
+    """`paths` are relative to the folder or archive whose stem is `container`."""
+    everyone = [tuple(unicodedata.normalize("NFC", part) for part in path.parts) for path in paths]
+    while _has_wrapper(everyone, container):
+        everyone = [parts[1:] for parts in everyone]
+    return [
+        _from_lms(parts) or Owner(parts[0].removesuffix(".zip") if parts[1:] else PurePosixPath(parts[0]).stem)
+        for parts in everyone
+    ]
+
+
+def _has_wrapper(everyone: list[tuple[str, ...]], container: str) -> bool:
+    """Whether one folder holds everything, and is not itself a student's."""
+    tops = {parts[0] for parts in everyone}
+    if len(tops) != 1 or any(len(parts) < 2 for parts in everyone) or _from_lms(list(tops)):
+        return False
+    top, below = everyone[0][0], {parts[1] for parts in everyone}
+    unlike_labs = [
+        name
+        for name in below
+        if not re.match(r"\d|lab|untitled", name, re.I) and PurePosixPath(name).suffix.lower() in ("", ".ipynb")
+    ]
+    return (top == container and len(below) > 1) or bool(_WRAPPER.search(top)) or len(unlike_labs) > 1
+
+
+def folder_name(student: str) -> str:
+    """Safe on any file system, and distinct for distinct students."""
+    plain = re.sub(r"[^\w-]+", "_", student).strip("_-")[:60]
+    if plain == student and student.islower() and student.isascii():
+        return plain
+    return f"{plain or 'student'}-{hashlib.sha256(student.encode(errors='replace')).hexdigest()[:6]}"
+
+
+def comparable(name: str) -> str:
+    """Equal for "Núñez, Ana" and "nunezana"."""
+    return "".join(c for c in unicodedata.normalize("NFKD", name).casefold() if c.isalnum())

@@ -1,0 +1,93 @@
+"""What is taken from a notebook, however it arrives."""
+
+import json
+import random
+
+import pytest
+from classroom import answering, cell, code, solved, untouched
+from hypothesis import given
+from hypothesis import strategies as st
+
+from labkit.course import labs, reading
+from labkit.grading import assembly, statements
+
+
+def taken(notebook):
+    data = notebook if isinstance(notebook, bytes) else json.dumps(notebook).encode()
+    parsed = reading.parse(data, "x")
+    return [c.source for c in assembly.assemble(parsed, assembly.recognise(parsed)).cells if c.cell_type == "code"]
+
+
+def answer(notebook, name="steps_per_epoch"):
+    names = {}
+    exec("\n".join(source for source in taken(notebook) if not source.startswith("labkit.check")), names)
+    return names[name]
+
+
+@pytest.mark.parametrize("lab", labs.sources())
+def test_every_lab_is_recognised_and_sheds_its_demonstrations(lab):
+    notebook = solved(lab)
+    notebook["metadata"] = {}
+    assert assembly.recognise(reading.parse(json.dumps(notebook).encode(), "x")) == lab
+    assert not [source for source in taken(notebook) if "labkit.spawn" in source or "get_ipython" in source]
+
+
+@given(
+    st.randoms(use_true_random=True),
+    st.sets(st.sampled_from(["shuffle", "double", "blank", "strip", "retype", "ids", "windows"])),
+)
+def test_damage_changes_nothing(rng: random.Random, damage):
+    notebook = solved()
+    clean, cells = taken(notebook), notebook["cells"]
+    if "double" in damage:
+        cells += json.loads(json.dumps(rng.sample(cells, 20)))
+    if "retype" in damage:
+        for some in rng.sample(cells, 25):
+            some["cell_type"] = rng.choice(["markdown", "raw"]) if some["cell_type"] == "code" else "code"
+    if "blank" in damage:
+        cells += untouched()["cells"]
+    if "shuffle" in damage:
+        rng.shuffle(cells)
+    for some in cells:
+        if "strip" in damage:
+            some["metadata"] = {}
+        if "ids" in damage:
+            some["id"] = rng.choice(["same", None, "shard_indices"])
+        if "windows" in damage:
+            some["source"] = "".join(some["source"]).replace("\n", "\r\n")
+    notebook.update(nbformat_minor=rng.randint(0, 9), metadata={"kernelspec": {"name": "conda-env"}})
+    data = json.dumps(notebook, indent=1).encode()
+    assert taken(b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n") if "windows" in damage else data) == clean
+
+
+def test_helpers_come_along_and_scratch_work_does_not():
+    notebook = answering(
+        solved("00"), steps_per_epoch="@twice\ndef steps_per_epoch():\n    return TABLE['a'] + floor(Box().n)\n1 / 0"
+    )
+    notebook["cells"][2:2] = [
+        code("%pip install nothing\nfrom math import *\nimport sys; sys.exit(0)"),
+        code("%%time\nTABLE = {}\nTABLE['a'] = 1\nwhile True: pass"),
+        code("def twice(f):\n    return lambda: 2 * f()"),
+        code("SIZE = 1.5\nSIZE += 1\nclass Box:\n    n = SIZE"),
+    ]
+    notebook["cells"].append(code("SIZE = 100"))  # after the check, so the check never saw it
+    assert answer(notebook)() == 6
+
+
+def test_an_answer_in_a_new_cell_counts_and_the_latest_version_wins():
+    notebook = untouched("00")
+    notebook["cells"] += [code("def steps_per_epoch(): return 1"), code("def steps_per_epoch(): return 2")]
+    assert answer(notebook)() == 2
+
+
+def test_a_fenced_answer_in_a_text_cell_counts():
+    notebook = untouched("00")
+    cell(notebook, "steps_per_epoch").update(
+        cell_type="markdown", source="```python\ndef steps_per_epoch(): return 3\n```"
+    )
+    assert answer(notebook)() == 3
+
+
+@given(st.text(st.sampled_from("def x():\n =%!?'\"\\#@\0é\t,*"), max_size=40))
+def test_any_text_can_be_split(text):
+    assert all(statement.cell == 7 for statement in statements.split(text, 7))

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from labkit.checks import passed as passed
     from labkit.errors import UserError as UserError
     from labkit.notebook import start as start
+    from labkit.planner import plan as plan
     from labkit.ranks.api import device as device
     from labkit.ranks.api import spawn as spawn
     from labkit.ranks.faults import RankError as RankError
@@ -24,6 +25,7 @@ _HOMES = {
     "check": "labkit.checks",
     "device": "labkit.ranks.api",
     "passed": "labkit.checks",
+    "plan": "labkit.planner",
     "record": "labkit.ranks.recording",
     "span": "labkit.ranks.recording",
     "spawn": "labkit.ranks.api",

@@ -39,6 +39,15 @@ def positive(text: str) -> float:
     raise argparse.ArgumentTypeError(f"must be a positive number, not {text!r}")
 
 
+def not_negative(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be 0 or more, not {text!r}")
+
+
 def run_command(name: str, command: Callable[[], int]) -> int:
     """The exit status of a command: 2, after one sentence, for a user's mistake."""
     try:

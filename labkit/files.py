@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import itertools
 import os
 import uuid
 from pathlib import Path
@@ -50,3 +51,9 @@ def write_whole(path: Path, content: str | bytes) -> None:
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def free_name(path: Path) -> Path:
+    """The path, or the first of `name-2`, `name-3` and so on that does not exist."""
+    names = (path.with_name(f"{path.stem}-{n}{path.suffix}") if n > 1 else path for n in itertools.count(1))
+    return next(name for name in names if not name.exists())

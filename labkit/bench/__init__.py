@@ -12,6 +12,7 @@ from dataclasses import dataclass
 BENCHMARKS = {
     "spawn": ("ranks", "spawn"),
     "ddp": ("ranks", "ddp"),
+    "planner": ("planner", "against_peers"),
     "grading": ("grading", "class_of_30"),
     "grading-300": ("grading", "class_of_300"),
 }

@@ -16,6 +16,10 @@ COMMANDS = {
     "run": "run notebooks without a browser",
     "verify": "prove the collectives and data parallelism on this machine",
     "grade": "grade a notebook, a folder of them, or a Canvas or Moodle zip",
+    "plan": "say whether a run will fit in memory",
+    "measure": "measure the memory, time and traffic of each way to shard",
+    "configs": "write accelerate and DeepSpeed configs",
+    "data": "show what a model would learn from a data file",
     "bench": "time labkit against its peers",
 }
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import sys
 from typing import Any
 
 from ipykernel.kernelapp import IPKernelApp
@@ -51,6 +52,7 @@ def fork() -> Kernel:
             processes.die_with_parent()
             if connection_file := os.read(listen, 4096).decode():
                 processes.limit(MEMORY)
+                sys.path.append(os.getcwd())  # for modules that the notebook writes
                 IPKernelApp.launch_instance(["-f", connection_file, "--HistoryManager.enabled=False", "--quiet"])
         finally:
             os._exit(0)

@@ -59,8 +59,8 @@ def _execute(notebook: Any, seconds: float) -> dict[str, str]:
                 join=False,
                 capture=lambda text: None,
             )
-        except (RankError, ServerStopped) as error:
-            why = f"The notebook could not be run to its end: {str(error).splitlines()[0]}"
+        except (RankError, ServerStopped) as failure:
+            why = f"The notebook could not be run to its end: {str(failure).splitlines()[0]}"
             return {cell.metadata["labkit"]["exercise"]: why for cell in notebook.cells if "labkit" in cell.metadata}
         run = json.loads(raw)
         if not run["stopped"] or run["stopped"][0] in stopped:

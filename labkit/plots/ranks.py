@@ -89,7 +89,8 @@ def timeline(recording: Recording, title: str = "") -> Picture:
     if not ranks:
         raise UserError("The recording is empty: call labkit.spawn inside the `with labkit.record()` block.")
     figure, (ax,) = style.canvas(title, 1.3 + 0.62 * len(ranks))
-    origin, colours = recording.origin, {}
+    origin = recording.origin
+    colours: dict[str, Any] = {}
     for span in sorted(recording.spans, key=lambda span: span.start):
         colours.setdefault(span.name, _SPANS[len(colours) % len(_SPANS)])
         box = (1000 * (span.start - origin), 1000 * (span.end - span.start))

@@ -44,7 +44,7 @@ OPERATORS = {
     "recv_": ("recv", "tensors", "tensors"),
     "recv_any_source_": ("recv", "tensors", "tensors"),
 }
-_REDUCTIONS = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_REDUCTIONS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
 _ids = itertools.count()
 _call_of: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()

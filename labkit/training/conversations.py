@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
+import functools
+import hashlib
 import itertools
 import json
+import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -18,7 +22,7 @@ from labkit.training.orders import Conversation
 Example = Conversation | str
 
 # format: the sets of columns that mark it, tried in this order
-_LAYOUTS = {
+_LAYOUTS: dict[str, list[tuple[str, ...]]] = {
     "messages": [("messages",), ("conversation",)],
     "sharegpt": [("conversations",)],
     "alpaca": [("instruction", "output"), ("instruction", "response")],
@@ -35,21 +39,59 @@ class Data:
     format: str
     examples: list[Example]
 
+    @functools.cached_property
+    def sha256(self) -> str:
+        """Equal for the same content, in any layout or kind of file."""
+        digest = hashlib.sha256()
+        for example in self.examples:
+            digest.update(json.dumps(example, sort_keys=True).encode() + b"\n")
+        return digest.hexdigest()
 
-def load(source: str | None, *, max_examples: int | None = None, seed: int = 0) -> Data:
-    """The built-in task for None, else a file."""
-    if source in (None, "builtin"):
-        return Data("messages", list(orders.training(max_examples, seed)))
-    assert source is not None
-    rows = tables.read(Path(source).expanduser(), _KNOWN)
-    return normalise(itertools.islice(rows, max_examples), source)
+
+def from_options(options: argparse.Namespace) -> Data:
+    columns = {
+        name: given
+        for name in ("prompt", "completion", "messages", "text")
+        if (given := getattr(options, f"{name}_column"))
+    }
+    return load(options.dataset, max_examples=options.max_examples, split=options.split, columns=columns)
 
 
-def normalise(rows: Iterable[tables.Row], source: str) -> Data:
+def load(
+    source: str | None, *, max_examples: int | None = None, split: str = "train", columns: dict[str, str] | None = None
+) -> Data:
+    """The built-in task for None, else a file or a Hub id. `columns` maps our names to the user's."""
+    if source is None or (source == "builtin" and not Path(source).exists()):
+        return Data("messages", list(orders.training(max_examples)))
+    path, columns = (
+        Path(source).expanduser(),
+        {ours: tables.column_name(theirs) for ours, theirs in (columns or {}).items()},
+    )
+    if columns and set(columns) not in ({"prompt", "completion"}, {"messages"}, {"text"}):
+        raise UserError("Name the prompt and completion columns together, or only the messages or the text column.")
+    if (
+        not path.exists()
+        and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)
+        and path.suffix.lower() not in tables.SUFFIXES
+    ):
+        rows = tables.from_hub(source, split)
+    else:
+        rows = tables.read(path, set(columns.values()) or _KNOWN)
+    return normalise(itertools.islice(rows, max_examples), source, columns)
+
+
+def normalise(rows: Iterable[tables.Row], source: str, chosen: dict[str, str]) -> Data:
     data = Data("", [])
     for place, value in rows:
         try:
             row = _as_row(value)
+            if absent := [name for name in chosen.values() if name not in row]:
+                raise UserError(f"there is no column {absent[0]}; there are {', '.join(row)[:200]}.")
+            row = (
+                {ours: row[theirs] for ours, theirs in chosen.items()} | {"system": row.get("system")}
+                if chosen
+                else row
+            )
             format, columns = _layout(row)
             data.format = data.format or format
             data.examples.append(_example(format, columns, row))
@@ -74,7 +116,9 @@ def _layout(row: dict[str, Any]) -> tuple[str, tuple[str, ...]]:
             if all(column in row for column in columns):
                 return format, columns
     known = "; ".join(" + ".join(choices[0]) for choices in _LAYOUTS.values())
-    raise UserError(f"its columns ({', '.join(row)[:200]}) fit no known layout ({known}).")
+    raise UserError(
+        f"its columns ({', '.join(row)[:200]}) fit no known layout ({known}): name them with --prompt-column and --completion-column."
+    )
 
 
 def _example(format: str, columns: tuple[str, ...], row: dict[str, Any]) -> Example:

@@ -24,10 +24,10 @@ class Encoded:
 
 def encode_all(examples: list[Example], tokenizer: Any, max_length: int) -> Encoded:
     encoded = Encoded([], [], 0, 0)
-    stops = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+    stops = _stops(tokenizer)
     for number, example in enumerate(examples, 1):
         try:
-            ids, labels = _encode(example, tokenizer, stops | {tokenizer.eos_token_id})
+            ids, labels = _encode(example, tokenizer, stops)
         except UserError as error:
             raise UserError(f"Example {number}: {error}") from None
         encoded.lengths.append(len(ids))
@@ -37,6 +37,15 @@ def encode_all(examples: list[Example], tokenizer: Any, max_length: int) -> Enco
         else:
             encoded.dropped += 1
     return encoded
+
+
+def encode(example: Example, tokenizer: Any) -> tuple[list[int], list[int]]:
+    """One example's tokens and labels, uncut."""
+    return _encode(example, tokenizer, _stops(tokenizer))
+
+
+def _stops(tokenizer: Any) -> set[int]:
+    return {i for i, token in tokenizer.added_tokens_decoder.items() if token.special} | {tokenizer.eos_token_id}
 
 
 def _encode(example: Example, tokenizer: Any, stops: set[int]) -> tuple[list[int], list[int]]:

@@ -96,8 +96,6 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Any:
 
 def load_model(name: str, *, dtype: Any = "float32", trust_remote_code: bool = False, **options: Any) -> Any:
     """A causal language model. For a folder that holds an adapter, its base model with the adapter on."""
-    from transformers import AutoModelForCausalLM
-
     if name in tiny.NAMES:
         return tiny.model(name)
     if (adapter := Path(name) / "adapter_config.json").is_file():
@@ -107,6 +105,14 @@ def load_model(name: str, *, dtype: Any = "float32", trust_remote_code: bool = F
         base = str(beside) if beside.is_dir() else json.loads(adapter.read_text())["base_model_name_or_path"]
         model = load_model(base, dtype=dtype, trust_remote_code=trust_remote_code, **options)
         return PeftModel.from_pretrained(model, name)
+    return load_base(name, dtype=dtype, trust_remote_code=trust_remote_code, **options)
+
+
+def load_base(name: str, *, dtype: Any = "float32", trust_remote_code: bool = False, **options: Any) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    if (Path(name) / "adapter_config.json").is_file():
+        raise UserError(f"{name} holds an adapter, not a model: merge it first, with PEFT's merge_and_unload().")
     with _loading(name):
         return AutoModelForCausalLM.from_pretrained(
             name,

@@ -14,6 +14,7 @@ from labkit import files
 from labkit.errors import UserError
 
 LIMIT = 1_000_000_000  # bytes; a file is read into memory whole
+SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".txt", ".md")
 Row = tuple[str, Any]  # such as ("line 3", {"prompt": ..., "completion": ...})
 _SPACE = re.compile(r"[\s,]*")
 
@@ -39,6 +40,19 @@ def read(path: Path, known_columns: set[str]) -> Iterator[Row]:
     if suffix in (".txt", ".md") and _header(text, known_columns, at_least=2) is None:
         return ((f"line {n}", {"text": line}) for n, line in enumerate(text.split("\n"), 1) if line.strip())
     return _csv(path, text, known_columns)
+
+
+def from_hub(name: str, split: str) -> Iterator[Row]:
+    """Streamed, so that `--max-examples` downloads no more than it needs."""
+    import datasets
+
+    try:
+        for number, row in enumerate(datasets.load_dataset(name, split=split, streaming=True), 1):
+            yield f"row {number}", row
+    except Exception as error:  # each layer of the network has errors of its own
+        raise UserError(
+            f"{name} is not a file, and could not be read from the Hub: {' '.join(str(error).split())[:200]}"
+        ) from None
 
 
 def _parquet(path: Path) -> Iterator[Row]:

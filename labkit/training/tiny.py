@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
+from labkit.planner.sources import presets
 from labkit.training import orders
 
-NAMES = ("tiny",)
+NAMES = ("tiny", "tiny-moe", "tiny-mixtral")
 _SPECIAL = ["<|pad|>", "<|im_start|>", "<|im_end|>"]
 _TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-VOCABULARY = 512
 
 
 def tokenizer() -> Any:
@@ -33,28 +34,19 @@ def tokenizer() -> Any:
     )
 
 
-def config(name: str) -> Any:
-    from transformers import Qwen3Config
-
-    return Qwen3Config(
-        vocab_size=VOCABULARY,
-        hidden_size=64,
-        intermediate_size=192,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        head_dim=16,
-        max_position_embeddings=4096,
-        pad_token_id=0,
-        eos_token_id=2,
-    )
-
-
-def model(name: str) -> Any:
-    """The same weights on every call, as a downloaded model would have."""
+def model(name: str, **changes: Any) -> Any:
+    """The same weights on every call, as a downloaded model would have. `changes` override its config."""
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
+    config = AutoConfig.for_model(
+        **presets()[name]["config"] | {"pad_token_id": 0, "eos_token_id": 2, "bos_token_id": None} | changes
+    )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return AutoModelForCausalLM.from_config(config(name))
+        return AutoModelForCausalLM.from_config(config)
+
+
+def save(name: str, folder: str | Path) -> None:
+    model(name).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)

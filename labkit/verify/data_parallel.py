@@ -48,7 +48,7 @@ def train(rank: int, world_size: int, way: str, steps: int, seed: int) -> dict[s
         for parameter in model.parameters():
             dist.broadcast(parameter.detach(), src=0)
     elif way != "control":
-        network = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=BUCKET_MB)  # type: ignore[arg-type]
+        network = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=BUCKET_MB)
     optimizer, trace = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9), []
     for x in _shard(data.to(device()), rank, world_size, seed):
         optimizer.zero_grad()

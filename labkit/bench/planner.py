@@ -1,0 +1,68 @@
+"""The planner's time and error, against `accelerate estimate-memory` and DeepSpeed's estimator."""
+
+from __future__ import annotations
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from labkit import noise, planner
+from labkit.bench import Comparison, median_seconds
+from labkit.planner import Plan, published
+
+
+def _accelerate(plan: Plan) -> float:
+    """Its "Training using Adam" column, for 16 bits. It knows neither adapters nor sharding."""
+    from accelerate.commands.estimate import estimate_training_usage
+
+    return max(estimate_training_usage(plan.total_params * 4, "float16").values())
+
+
+def _deepspeed(plan: Plan) -> float:
+    """For ZeRO-3, which FSDP resembles. It counts the parameters that it is given as trained."""
+    from deepspeed.runtime.zero.stage3 import estimate_zero3_model_states_mem_needs
+
+    largest = plan.shape.embedding_params
+    options = {"num_gpus_per_node": plan.setup.gpus, "cpu_offload": False, "cpu_offload_params": False}
+    return estimate_zero3_model_states_mem_needs(plan.total_params, largest, **options)[1]
+
+
+def against_peers() -> list[Comparison]:
+    noise.hush()
+
+    def seconds(*words: str, repeats: int = 3) -> float:
+        return median_seconds(
+            lambda: subprocess.run([sys.executable, *words], check=True, capture_output=True), repeats
+        )
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(
+            json.dumps(planner.config_of("Qwen3-8B") | {"architectures": ["Qwen3ForCausalLM"]})
+        )
+        ours = seconds("-m", "labkit", "plan", folder, "--gpus", "8", repeats=9)
+        peer = seconds(
+            "-m", "accelerate.commands.accelerate_cli", "estimate-memory", folder, "--library_name", "transformers"
+        )
+    found = [Comparison("Plan Qwen3-8B, the whole command", ours, peer, "accelerate estimate-memory", at_most=1 / 10)]
+    estimators = {"accelerate estimate-memory": _accelerate}
+    if sys.platform == "linux":
+        call = "from deepspeed.runtime.zero.stage3 import estimate_zero3_model_states_mem_needs_all_cold as f; f(8.19e9, 6.2e8, 8)"
+        found.append(Comparison("The same", ours, seconds("-c", call), "DeepSpeed's estimator"))
+        estimators["DeepSpeed's estimator"] = _deepspeed
+    # The peers have no notion of a frozen model, so they are also judged on the full fine-tunes alone.
+    for what, runs in [
+        ("published", published.runs()),
+        ("full fine-tuning", [r for r in published.runs() if r[0].setup.method == "full"]),
+    ]:
+        error = statistics.median(100 * abs(plan.peak_bytes / measured - 1) for plan, measured in runs)
+        for name, estimate in estimators.items():
+            theirs = statistics.median(100 * abs(estimate(plan) / measured - 1) for plan, measured in runs)
+            found.append(Comparison(f"Median error on {len(runs)} {what} runs", error, theirs, name, "%"))
+    from labkit.widgets import MemoryPlanner
+
+    widget, turns = MemoryPlanner("Qwen3-32B", gpu="24GB"), iter(range(1000))
+    redraw = median_seconds(lambda: setattr(widget.controls["batch"], "value", 2 ** (1 + next(turns) % 5)), 25)
+    return [*found, Comparison("Redraw the widget, with the search for a change", redraw, 0.1, "the budget", at_most=1)]

@@ -1,0 +1,156 @@
+"""Checks for lab 03."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from labkit import planner
+from labkit.checks.catalogue import exercise
+from labkit.checks.compare import Wrong, demand, same
+from labkit.checks.trial import Trial
+from labkit.errors import UserError
+from labkit.ranks import memory
+
+_PLANNER = ("labkit/planner/", "transformers/")
+
+
+@exercise({f"stage {stage}": (stage,) for stage in range(4)}, forbidden=_PLANNER)
+def zero_bytes(trial: Trial, stage: int) -> None:
+    gpus = trial.random.choice([8, 16, 64])
+    params = trial.random.randint(1, 70) * 10**9
+
+    def states(stage: int, **options: Any) -> float:
+        return planner.plan(params, gpus=gpus, strategy=f"zero{stage}" if stage else "ddp", **options).model_state_bytes
+
+    suspects = {f"That is stage {other}.": states(other) for other in range(4)}
+    suspects["The optimizer also keeps an fp32 master copy: 12 bytes, not 8."] = states(stage, optimizer="sgd")
+    same(
+        trial.call(params, gpus, stage), states(stage), f"zero_bytes({params:.1e}, {gpus}, {stage})", suspects=suspects
+    )
+
+
+def _config(trial: Trial, preset: str, **changes: Any) -> dict[str, Any]:
+    """A real config, at a depth and width that nobody can look up."""
+    sizes = {"num_hidden_layers": trial.random.randint(3, 40), "hidden_size": 128 * trial.random.randint(9, 30)}
+    return {"tie_word_embeddings": False, **planner.config_of(preset), **sizes, **changes}
+
+
+@exercise(
+    {
+        "a head for each key": ({"num_key_value_heads": 32},),
+        "grouped keys and values": ({},),
+        "a tied head": ({"tie_word_embeddings": True},),
+    },
+    forbidden=_PLANNER,
+)
+def count_dense(trial: Trial, changes: dict[str, Any]) -> None:
+    config = _config(trial, "Qwen3-8B", **changes)
+
+    def count(**wrong: Any) -> int:
+        return planner.load_shape(config | wrong).total_params
+
+    layers = config["num_hidden_layers"]
+    suspects = {
+        "k_proj and v_proj have num_key_value_heads heads.": count(num_key_value_heads=config["num_attention_heads"]),
+        "The head is a second matrix only when it is not tied.": count(
+            tie_word_embeddings=not config["tie_word_embeddings"]
+        ),
+        "Each layer also has q_norm and k_norm.": count() - 2 * layers * config["head_dim"],
+        "There is one more norm, after the last layer.": count() - config["hidden_size"],
+        "The MLP has three matrices.": count() - layers * config["hidden_size"] * config["intermediate_size"],
+    }
+    same(trial.call(config), count(), "The count", suspects=suspects, tolerance=1e-14)
+
+
+@exercise({"total parameters": (0,), "active parameters": (1,)}, forbidden=_PLANNER)
+def count_moe(trial: Trial, which: int) -> None:
+    config = _config(trial, "Qwen3-30B-A3B", num_experts=trial.random.randint(16, 200))
+    shape, got = planner.load_shape(config), trial.call(config)
+    demand(isinstance(got, list) and len(got) == 2, "Return two numbers: the total, and the active.")
+    want, per_layer = (
+        (shape.total_params, shape.active_params)[which],
+        config["num_hidden_layers"] * config["hidden_size"],
+    )
+    suspects = {
+        "Each layer has a router, and every token uses it.": want - per_layer * config["num_experts"],
+        "The experts replace the dense MLP.": want + 3 * per_layer * config["intermediate_size"],
+        "Attention and the embeddings are always active; only the experts are chosen.": shape.total_params
+        * config["num_experts_per_tok"]
+        / config["num_experts"],
+    }
+    same(got[which], want, ("The total", "The active count")[which], suspects=suspects, tolerance=1e-14)
+
+
+@exercise(
+    {
+        "training, bf16": (torch.bfloat16, True),
+        "training, fp32": (torch.float32, True),
+        "frozen weights": (torch.bfloat16, False),
+    }
+)
+def mlp_activation_bytes(trial: Trial, dtype: torch.dtype, trained: bool) -> None:
+    tokens, hidden, inner = trial.random.randint(3, 20), trial.random.randint(8, 30), trial.random.randint(40, 90)
+    gate, up, down = (
+        torch.zeros(shape, dtype=dtype, requires_grad=trained)
+        for shape in [(hidden, inner), (hidden, inner), (inner, hidden)]
+    )
+    x, saved = torch.zeros(tokens, hidden, dtype=dtype, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.detach()), lambda _: x):
+        (torch.nn.functional.silu(x @ gate) * (x @ up)) @ down
+    weights = [w.detach() for w in (gate, up, down)]
+    want = memory.bytes_in(saved, weights) - memory.bytes_in(weights)
+    wide, narrow = tokens * inner * dtype.itemsize, x.nbytes
+    suspects = {
+        "One tensor of the inner width is missing. What does SiLU need, and what does the product need?": want - wide,
+        "gate_proj and up_proj read the same x, which is kept once.": want + narrow * trained,
+        "A linear layer keeps its input only for the gradient of its weight.": want + (wide + narrow) * (not trained),
+        "The input x is kept too.": want - narrow * trained,
+    }
+    what = f"mlp_activation_bytes({tokens}, {hidden}, {inner}, {dtype.itemsize}, {trained})"
+    same(trial.call(tokens, hidden, inner, dtype.itemsize, trained), want, what, suspects=suspects)
+
+
+def _budget(trial: Trial, model: str, sequences: int, most_sent: float | None, **fixed: Any) -> planner.Plan:
+    """The answer's plan, if it keeps to the brief and fits."""
+    got = trial.call()
+    demand(isinstance(got, dict), "Return a dict of the planner's options.")
+    fixed |= {"offload": False, "precision": "mixed", "expert_layout": "fused", "ep_size": 1}
+    for name in fixed.keys() & got.keys():
+        demand(got[name] == fixed[name], f"The brief fixes {name} at {fixed[name]}.")
+    try:
+        plan = planner.plan(model, **got | fixed)
+    except UserError as error:
+        raise Wrong(str(error)) from None
+    taken = plan.setup.gpus * plan.setup.batch * plan.setup.grad_accum
+    demand(taken == sequences, f"A step must take {sequences} sequences, and GPUs x batch x grad_accum is {taken}.")
+    part = max(plan.peak.parts, key=lambda name: plan.peak.parts[name])
+    demand(plan.fits, f"It does not fit: {plan.needed_bytes / 1e9:.1f} GB with headroom. The largest part is {part}.")
+    if most_sent:
+        sent = plan.traffic_bytes / 1e9
+        demand(
+            sent <= most_sent, f"It fits, but each GPU sends {sent:.0f} GB in a step, and the budget is {most_sent:g}."
+        )
+    return plan
+
+
+@exercise(
+    {"it fits": (False, None), "without checkpointing": (True, None), "within the traffic budget too": (True, 80)}
+)
+def budget_8b(trial: Trial, fast: bool, most_sent: float | None) -> None:
+    plan = _budget(trial, "Qwen3-8B", 32, most_sent, gpus=8, gpu="80GB", seq_len=4096, method="full")
+    demand(not (fast and plan.setup.checkpointing), "It fits, but checkpointing is still on.")
+
+
+@exercise({"it fits": (None,), "within the traffic budget too": (20,)})
+def budget_32b(trial: Trial, most_sent: float | None) -> None:
+    _budget(trial, "Qwen3-32B", 8, most_sent, gpus=2, gpu="24GB", seq_len=2048, lora_targets="", lora_rank=16)
+
+
+@exercise({"it fits": (None,), "within the traffic budget too": (200,)})
+def budget_moe(trial: Trial, most_sent: float | None) -> None:
+    plan = _budget(
+        trial, "Qwen3-30B-A3B", 16, most_sent, gpus=4, gpu="24GB", seq_len=2048, lora_targets="", lora_rank=16
+    )
+    demand(plan.setup.method == "moe-lora", "It fits, but the experts learn nothing: only attention has adapters.")

@@ -1,0 +1,103 @@
+"""A model's weights, as far as memory depends on them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """The weight of a linear map. `role` is attention, mlp, router or expert; an expert's exists once for each expert."""
+
+    name: str
+    inputs: int
+    outputs: int
+    role: str
+    copies: int = 1
+    closes: bool = False  # it writes back into the residual stream, as o_proj and down_proj do
+
+    @property
+    def params(self) -> int:
+        return self.inputs * self.outputs * self.copies
+
+
+@dataclass(frozen=True)
+class Layer:
+    matrices: tuple[Matrix, ...]
+    norms: tuple[int, ...]  # the values that each norm handles for one token
+    other_params: int  # norms' weights, biases and the like
+    attention_width: int  # queries, keys and values of one token, together
+    top_k: int = 0
+    score_bytes: int = 0  # kept for each pair of tokens, where the family's attention must form its scores
+
+    @cached_property
+    def params(self) -> int:
+        return sum(matrix.params for matrix in self.matrices) + self.other_params
+
+    def of(self, role: str) -> list[Matrix]:
+        return [matrix for matrix in self.matrices if matrix.role == role]
+
+    @cached_property
+    def experts(self) -> int:
+        return max((matrix.copies for matrix in self.of("expert")), default=0)
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    hidden: int
+    vocabulary: int
+    tied: bool  # the output head is the embedding
+    layers: tuple[tuple[Layer, int], ...]  # runs of equal layers, first to last
+    other_params: int  # outside the layers, the embedding and the head
+    expert_bias_params: int = 0
+    idle_params: int = 0  # those of `other_params` that text never passes through: a vision tower
+    fp32_norms: bool = False  # the norms multiply by their weight before leaving fp32, as Gemma's do
+    capped_logits: bool = False
+    layer_class: str = ""
+    bare: bool = False  # only its size was given, and the rest is that of a typical model
+
+    @property
+    def embedding_params(self) -> int:
+        return self.hidden * self.vocabulary
+
+    @cached_property
+    def total_params(self) -> int:
+        ends = self.embedding_params * (1 if self.tied else 2)
+        return ends + self.other_params + sum(layer.params * count for layer, count in self.layers)
+
+    @cached_property
+    def expert_params(self) -> int:
+        return self.expert_bias_params + sum(
+            m.params * count for layer, count in self.layers for m in layer.of("expert")
+        )
+
+    @property
+    def experts(self) -> int:
+        return max(layer.experts for layer, _ in self.layers)
+
+    @property
+    def active_params(self) -> int:
+        """Those that one token passes through, embeddings included."""
+        top_k = max(layer.top_k for layer, _ in self.layers)
+        unused = self.expert_params * (self.experts - top_k) // self.experts if self.experts else 0
+        return self.total_params - self.idle_params - unused
+
+
+def typical(total: int, name: str) -> Shape:
+    """A dense model of exactly this size with Llama's proportions: 128 hidden values for each layer."""
+    hidden = max(64, round((total * 128 / 14) ** (1 / 3) / 64) * 64)
+    vocabulary, depth = min(128_256, total // (8 * hidden)), max(1, hidden // 128)
+    attention = 2 * hidden * (hidden + hidden // 4)
+    inner = max(1, ((total - 2 * hidden * vocabulary) // depth - attention) // (3 * hidden))
+    sizes = {"q_proj": hidden, "k_proj": hidden // 4, "v_proj": hidden // 4}
+    matrices = (
+        *(Matrix(name, hidden, outputs, "attention") for name, outputs in sizes.items()),
+        Matrix("o_proj", hidden, hidden, "attention", closes=True),
+        *(Matrix(name, hidden, inner, "mlp") for name in ("gate_proj", "up_proj")),
+        Matrix("down_proj", inner, hidden, "mlp", closes=True),
+    )
+    layer = Layer(matrices, (hidden, hidden), 0, sum(sizes.values()))
+    rest = total - 2 * hidden * vocabulary - depth * layer.params
+    return Shape(name, hidden, vocabulary, False, ((layer, depth),), rest, bare=True)

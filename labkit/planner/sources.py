@@ -1,0 +1,111 @@
+"""From what the user typed to a model's shape."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from labkit import files
+from labkit.errors import UserError, did_you_mean
+from labkit.planner import families, shapes
+from labkit.planner.shapes import Shape
+
+LIMIT = 5_000_000  # bytes of a config.json
+MAX_LAYERS = 10_000
+_SIZE = re.compile(r"([-+]?[\d_]*\.?\d+(?:e[-+]?\d+)?)\s*([kmbt]?)", re.I)
+_POSITIVE = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
+_WHOLE = re.compile(r"(intermediate|hidden|vocab)_size$|^(num|n)_.*(heads|layers|experts|tok)$|_dim$|_lora_rank$")
+
+
+@functools.cache
+def presets() -> dict[str, dict[str, Any]]:
+    """Sizes from each model's config.json on the Hub. `hub` lists the repositories that have these sizes."""
+    return json.loads(Path(__file__).with_name("presets.json").read_text())
+
+
+def load_shape(model: Any) -> Shape:
+    if isinstance(model, Shape):
+        return model
+    if (
+        not isinstance(model, dict)
+        and (size := _SIZE.fullmatch(str(model).strip().replace(",", "_")))
+        and not Path(str(model)).exists()
+    ):
+        total = float(size[1].replace("_", "")) * {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}[size[2].lower()]
+        if not (math.isfinite(total) and 1e6 <= total <= 1e15):
+            raise UserError(f"A size must be from 1M to 1000T parameters, such as 7.5B or 8e9, not {model}.")
+        return shapes.typical(round(total), str(model))
+    config, name = config_of(model), "the config" if isinstance(model, dict) else str(model)
+    if (shape := families.shape_of(config, name)) is None:
+        from labkit.planner import meta
+
+        shape = meta.shape_of(config, name)
+    if any(layer.top_k > layer.experts for layer, _ in shape.layers):
+        raise UserError(f"{name} routes each token to more experts than it has.")
+    return shape
+
+
+def config_of(model: Any) -> dict[str, Any]:
+    """The config.json of a preset, a file, a folder or a Hub id."""
+    if isinstance(model, dict):
+        return _checked(model, "the config")
+    text = str(model).strip()
+    path = Path(text).expanduser()
+    if not (text and path.exists()):
+        for name, preset in presets().items():
+            if text.lower() in (name.lower(), *(hub.lower() for hub in preset["hub"])):
+                return json.loads(json.dumps(preset["config"]))
+        if text.lower().endswith(".json") or text.startswith((".", "/", "~")):
+            raise UserError(f"{text} does not exist.")
+        path = _download(text)
+    if path.is_dir():
+        path = next((p for p in path.iterdir() if p.name.lower() == "config.json"), path / "config.json")
+    try:
+        return _checked(json.loads(files.read_text(path, LIMIT)), text)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({error}).") from None
+
+
+def _download(name: str) -> Path:
+    unknown = f"{name!r} is not a preset{did_you_mean(name, presets())}, a file or a size"
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+        raise UserError(f"{unknown}, and a Hub id has the form owner/name.")
+    import huggingface_hub
+
+    try:
+        if not isinstance(found := huggingface_hub.try_to_load_from_cache(name, "config.json"), str):
+            huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, "config.json"))  # fails fast offline
+            found = huggingface_hub.hf_hub_download(name, "config.json")
+        return Path(found)
+    except huggingface_hub.errors.GatedRepoError:
+        raise UserError(f"{name} is gated: accept its terms on its Hub page, and run `hf auth login`.") from None
+    except Exception as error:  # each layer of the network has errors of its own
+        raise UserError(
+            f"{unknown}, and its config could not be fetched from the Hub ({type(error).__name__})."
+        ) from None
+
+
+def _checked(config: Any, name: str) -> dict[str, Any]:
+    if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
+        raise UserError(f"{name} is not a language model's config: it has no model_type.")
+    config = {**config, "model_type": config["model_type"].strip()}
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"] = _numbers(config["text_config"], name, config["model_type"] == "gemma3")
+    return _numbers(config, name, config["model_type"] in families.FAMILIES)
+
+
+def _numbers(config: dict[str, Any], name: str, strict: bool) -> dict[str, Any]:
+    config = dict(config)
+    for key, value in config.items():
+        if _WHOLE.search(key) and re.fullmatch(r"\d+(\.0)?", str(value)):
+            config[key] = value = int(float(value))
+        unset = value is None and ("head" in key or "lora" in key) and key not in _POSITIVE
+        if strict and _WHOLE.search(key) and not unset and (type(value) is not int or value < (key in _POSITIVE)):
+            raise UserError(f"In {name}, {key} must be a positive whole number, not {value!r}.")
+    if isinstance(depth := config.get("num_hidden_layers"), int) and depth > MAX_LAYERS:
+        raise UserError(f"{name} has {depth:,} layers, and the limit is {MAX_LAYERS:,}.")
+    return config

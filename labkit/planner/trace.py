@@ -1,0 +1,148 @@
+"""Run one training step of the real model on fake tensors, and follow its memory. No GPU and no weights are needed."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from labkit.errors import UserError
+from labkit.planner import activations, adapters, meta
+from labkit.planner.plans import Plan
+from labkit.ranks import memory
+
+
+def peak_bytes(config: dict[str, Any], plan: Plan) -> int:
+    setup = plan.setup
+    if setup.strategy not in ("ddp", "fsdp2", "hsdp") or setup.method == "qlora" or setup.offload or setup.ep_size > 1:
+        raise UserError("--trace covers ddp, fsdp2 and hsdp, without QLoRA, offload or expert parallelism.")
+    if setup.optimizer == "adamw-8bit" or (
+        plan.shape.experts and (setup.expert_layout != "fused" or activations.stream_bytes(setup) == 4)
+    ):
+        raise UserError("--trace cannot follow 8-bit AdamW, or experts that are separate or computed in fp32.")
+    with torch.device("meta"):
+        model = _model(config, plan)
+    with _fake_ranks(setup.gpus), _fake_tensors(mesh_shape=(setup.gpus // setup.group, setup.group)) as meshes:
+        _leave_meta(model)
+        if setup.fsdp:
+            _shard(model, plan, meshes["both" if setup.strategy == "hsdp" else "shard"])
+        trained = [p for p in model.parameters() if p.requires_grad]
+        # DDP's reducer reads real values, so its buckets are stood in for: they are one copy of the gradients.
+        buckets = [torch.empty_like(p) for p in trained if setup.strategy == "ddp" and setup.gpus > 1]
+        if setup.optimizer == "sgd":
+            optimizer: Any = torch.optim.SGD(trained, momentum=0.9, foreach=True)
+        else:  # one tensor at a time stands in for the fused kernel, which needs a GPU
+            optimizer = torch.optim.AdamW(trained, foreach=setup.optimizer == "adamw")
+        _step(model, optimizer, plan)  # the first step makes the optimizer's state, and fills DTensor's caches
+        with memory.Tracker(model, optimizer, buckets) as tracker:
+            _step(model, optimizer, plan)
+        return tracker.peak
+
+
+@contextlib.contextmanager
+def _fake_ranks(world_size: int) -> Iterator[None]:
+    """Private API: a process group whose collectives do nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    if dist.is_initialized():
+        raise UserError("A trace cannot run inside a rank.")
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def _fake_tensors(mesh_shape: tuple[int, int]) -> Iterator[Any]:
+    """Private API: tensors with a shape and no values. transformers cannot tell that they hold no packed documents."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    mesh = dist.init_device_mesh("cpu", mesh_shape, mesh_dim_names=("replicate", "shard"))
+    meshes = {"both": mesh, "shard": mesh["shard"]}
+    with (
+        mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None),
+        FakeTensorMode(allow_non_fake_inputs=True),
+    ):
+        yield meshes
+
+
+def _model(config: dict[str, Any], plan: Plan) -> Any:
+    setup = plan.setup
+    fp32 = setup.precision == "fp32" or (setup.precision == "mixed" and setup.method == "full")
+    options = {"experts_implementation": "grouped_mm"} if plan.shape.experts else {}
+    model = meta.build(config, plan.shape.name, dtype=torch.float32 if fp32 else torch.bfloat16, **options)
+    if setup.checkpointing:
+        model.activation_checkpointing_enable()
+    if setup.loss == "fused":
+        from trl.trainer.utils import add_fused_lm_head
+
+        add_fused_lm_head(model)
+    if setup.method != "full":
+        from peft import get_peft_model
+
+        from labkit.training.adapters import lora_config
+
+        names = {m.name for layer, _ in plan.shape.layers for m, _ in adapters.in_layer(layer, setup)}
+        targets = sorted(names) if setup.lora_targets else None
+        model = get_peft_model(model, lora_config(model, setup.method, setup.lora_rank, 32, targets)).base_model.model
+    return model.train()
+
+
+def _leave_meta(model: Any) -> None:
+    """To fake CPU tensors: on the meta device, attention would keep its whole matrix of scores."""
+    twins: dict[torch.Tensor, torch.Tensor] = {}
+    for module in model.modules():
+        for name, old in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            new = torch.empty(old.shape, dtype=old.dtype)
+            new = torch.nn.Parameter(new, old.requires_grad) if isinstance(old, torch.nn.Parameter) else new
+            setattr(module, name, twins.setdefault(old, new))
+
+
+def _shard(model: Any, plan: Plan, mesh: Any) -> None:
+    """Each layer, and then as accelerate does: the embedding, and the final norm with the head."""
+    half = torch.bfloat16 if plan.setup.precision == "mixed" else None
+    options: dict[str, Any] = {"mesh": mesh, "mp_policy": MixedPrecisionPolicy(half, half)}
+    for layer in meta.decoder_layers(model):
+        fully_shard(layer, reshard_after_forward=plan.setup.reshard, **options)
+    if plan.setup.ends_in_root:
+        fully_shard(model, **options)
+        return
+    tail = [model.get_decoder().norm, model.get_output_embeddings()]
+    if plan.shape.tied:
+        tail.insert(1, model.get_input_embeddings())
+    else:
+        fully_shard(model.get_input_embeddings(), reshard_after_forward=plan.setup.reshard, **options)
+    fully_shard(tail, reshard_after_forward=False, **options)
+    fully_shard(model, **options)
+
+
+def _step(model: Any, optimizer: Any, plan: Plan) -> None:
+    setup = plan.setup
+    tokens = torch.zeros(setup.batch, setup.seq_len, dtype=torch.long)
+    options = {"fused_lm_head": True} if setup.loss == "fused" else {}
+    for _ in range(min(setup.grad_accum, 2)):
+        with (
+            torch.autocast("cpu", torch.bfloat16, enabled=setup.precision == "mixed" and not setup.fsdp),
+            _fused_kernel(setup.loss),
+        ):
+            output = model(input_ids=tokens, labels=tokens, use_cache=False, **options)
+        with _fused_kernel(setup.loss):
+            output.loss.backward()
+        del output
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+@contextlib.contextmanager
+def _fused_kernel(loss: str) -> Iterator[None]:
+    """Private API: on a GPU, TRL folds each tile of logits in place. Its CPU stand-ins make copies, so we leave them out."""
+    with contextlib.ExitStack() as stack:
+        for name in ("_forward_tile", "_backward_tile", "_addmm_fp32") * (loss == "fused"):
+            stack.enter_context(mock.patch(f"trl.kernels.chunked_logprob.{name}", lambda *args, **kwargs: None))
+        yield

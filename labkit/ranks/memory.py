@@ -1,0 +1,95 @@
+"""Count the bytes that tensors hold, on any device. A storage counts once, however many tensors view it."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+def tensors_in(value: Any, seen: set[int] | None = None) -> Iterator[torch.Tensor]:
+    """This rank's tensors in a module, an optimizer, a container or any plain object; gradients included."""
+    seen = set() if seen is None else seen
+    if id(value) in seen or isinstance(value, type | str | int | float):
+        return
+    seen.add(id(value))
+    if isinstance(value, torch.Tensor):
+        yield value._local_tensor if isinstance(value, DTensor) else value
+        if value.is_leaf and value.grad is not None:
+            yield from tensors_in(value.grad, seen)
+    elif isinstance(value, dict | list | tuple | set):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item, seen)
+    elif isinstance(value, torch.nn.Module):
+        for item in (*value.parameters(), *value.buffers()):
+            yield from tensors_in(item, seen)
+    elif hasattr(value, "__dict__") and not callable(value) and not hasattr(value, "__spec__"):
+        yield from tensors_in(vars(value), seen)
+
+
+def bytes_in(*values: Any) -> int:
+    """The memory behind these tensors. A slice counts as the whole tensor that it keeps alive."""
+    storages = [tensor.untyped_storage() for tensor in tensors_in(values)]
+    return sum({id(storage): storage.nbytes() for storage in storages}.values())
+
+
+class Tracker(TorchDispatchMode):
+    """`with Tracker(model, optimizer) as t:` follows what exists already in those, and every tensor made in the block.
+
+    Private API: a dispatch mode is the only way to see each new tensor on a CPU. It slows every operator.
+    """
+
+    def __init__(self, *existing: Any) -> None:
+        super().__init__()
+        self.current = self.peak = 0
+        self.history: list[int] = []  # `current` after each change
+        self._sizes: dict[int, int] = {}
+        self._closed = False
+        self._lock = threading.RLock()
+        for tensor in tensors_in(existing):
+            self._see(tensor.untyped_storage())
+
+    def _see(self, storage: torch.UntypedStorage) -> None:
+        if id(storage) not in self._sizes:
+            weakref.finalize(storage, self._resize, id(storage), None)
+        self._resize(id(storage), storage.nbytes())
+
+    def _resize(self, key: int, size: int | None) -> None:
+        with self._lock:
+            change = (size or 0) - self._sizes.pop(key, 0)
+            if size is not None:
+                self._sizes[key] = size
+            if change and not self._closed:
+                self.current += change
+                self.peak = max(self.peak, self.current)
+                self.history.append(self.current)
+
+    def __enter__(self) -> Tracker:
+        self._plain_resize = plain = torch.UntypedStorage.resize_
+
+        def resize(storage: torch.UntypedStorage, size: int) -> Any:  # how FSDP frees and restores a layer
+            result = plain(storage, size)
+            self._see(storage)
+            return result
+
+        torch.UntypedStorage.resize_ = resize  # type: ignore[method-assign, assignment]
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        torch.UntypedStorage.resize_ = self._plain_resize  # type: ignore[method-assign]
+        self._closed = True
+        super().__exit__(*error)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented  # it comes back as operators on the local shards
+        result = func(*args, **(kwargs or {}))
+        for value in result if isinstance(result, list | tuple) else (result,):
+            if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
+                self._see(value.untyped_storage())
+        return result

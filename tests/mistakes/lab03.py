@@ -1,0 +1,30 @@
+MISTAKES = {
+    "zero_bytes": [
+        ("optimizer = 12 /", "optimizer = 8 /", "master copy"),
+        ("stage >= 2 else", "stage > 2 else", "That is stage 1"),
+    ],
+    "count_dense": [
+        ('config["num_key_value_heads"] * head', 'config["num_attention_heads"] * head', "num_key_value_heads"),
+        ("2 * hidden + 2 * head", "2 * hidden", "q_norm and k_norm"),
+    ],
+    "count_moe": [
+        ("(router + experts * expert)", "(experts * expert)", "has a router"),
+        ('{"intermediate_size": 0}', "{}", "replace the dense MLP"),
+    ],
+    "mlp_activation_bytes": [
+        ("values = 3 * inner", "values = 2 * inner", "inner width is missing"),
+        ("if trained:", "if True:", "only for the gradient"),
+    ],
+    "budget_8b": [
+        ('"strategy": "zero2"', '"strategy": "zero1"', "does not fit"),
+        ('"strategy": "zero2"', '"strategy": "fsdp2"', "the budget is 80"),
+    ],
+    "budget_32b": [
+        ('"method": "qlora"', '"method": "lora"', "largest part is weights"),
+        ('"batch": 4}', '"batch": 4, "gpus": 8}', "fixes gpus"),
+    ],
+    "budget_moe": [
+        ('"method": "moe-lora"', '"method": "qlora"', "experts learn nothing"),
+        ('"batch": 2, "grad_accum": 2', '"batch": 2', "must take 16"),
+    ],
+}

@@ -6,6 +6,7 @@ import codecs
 import itertools
 import os
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 
 from labkit.errors import UserError
@@ -53,7 +54,7 @@ def write_whole(path: Path, content: str | bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def free_name(path: Path) -> Path:
+def free_name(path: Path, taken: Callable[[Path], bool] = Path.exists) -> Path:
     """The path, or the first of `name-2`, `name-3` and so on that does not exist."""
     names = (path.with_name(f"{path.stem}-{n}{path.suffix}") if n > 1 else path for n in itertools.count(1))
-    return next(name for name in names if not name.exists())
+    return next(name for name in names if not taken(name))

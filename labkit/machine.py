@@ -17,9 +17,9 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def versions() -> dict[str, str | None]:
-    found: dict[str, str | None] = {"python": platform.python_version()}
-    for name in ("labkit", *_LIBRARIES):
+def versions(names: tuple[str, ...] = ("labkit", *_LIBRARIES)) -> dict[str, str | None]:
+    found: dict[str, str | None] = {"python": platform.python_version()} if "labkit" in names else {}
+    for name in names:
         try:
             found[name] = metadata.version(name)
         except metadata.PackageNotFoundError:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+import shlex
 import sys
 import sysconfig
 from dataclasses import dataclass
+from typing import Any
 
-from labkit import machine, noise
+from labkit import configs, machine, noise, planner
+from labkit.configs import handover
 from labkit.errors import UserError
 from labkit.ranks import server_client
 
@@ -20,6 +23,30 @@ class Lab:
     @property
     def device(self) -> str:
         return "cuda" if self.gpus else "cpu"
+
+    def device_for(self, world_size: int) -> str:
+        """cuda if each rank can have a GPU of its own, else cpu."""
+        return "cuda" if self.gpus >= world_size else "cpu"
+
+    def at_scale(self, tier: str, model: str, **options: Any) -> None:
+        """Print the plan and the command of a run that needs `tier`. If it can run here, put the command in $LAUNCH.
+
+        `options` are the planner's, and name the cards that the run is meant for.
+        """
+        plan = planner.plan(model, **options)
+        folder = f"configs/{plan.setup.gpus}-gpus"
+        configs.write(folder, **handover.config_options(plan))
+        command = shlex.join([*handover.launch_words(plan, folder), "--max-steps", "20"])
+        print(f"{model} on {plan.setup.gpus} x {plan.setup.gpu}. {planner.verdict(plan)}\n\n{command}\n")
+        reason = None
+        if machine.TIERS.index(self.tier) < machine.TIERS.index(tier):
+            reason = f'it belongs to TIER = "{tier}"'
+        elif (
+            roomy := sum(card["memory_bytes"] >= plan.needed_bytes for card in machine.hardware()["gpus"])
+        ) < plan.setup.gpus:
+            reason = f"it needs {plan.setup.gpus} GPUs with {plan.needed_bytes / 1e9:.0f} GB each, and this machine has {roomy}"
+        os.environ["LAUNCH"] = "" if reason else command
+        print(f"Not run here: {reason}." if reason else "The next cell runs it.")
 
     def backend(self, world_size: int) -> str:
         """NCCL if each rank can have a GPU of its own, else gloo."""

@@ -6,14 +6,13 @@ import sys
 from collections.abc import Sequence
 
 from labkit.arguments import run_command
-from labkit.training import conversations, launch, preflight, runs, startup
+from labkit.training import conversations, launch, runs, startup
 from labkit.training.options import sft_parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     def command() -> int:
         options = sft_parser().parse_args(argv)
-        preflight.check(options)
         if options.resume is not None and (done := runs.finished(options.output_dir, options.resume)):
             launch.say(f"{done} has finished already, so there is nothing to resume.")
             return 0

@@ -13,6 +13,7 @@ BENCHMARKS = {
     "spawn": ("ranks", "spawn"),
     "ddp": ("ranks", "ddp"),
     "planner": ("planner", "against_peers"),
+    "sft": ("sft", "against_plain_trl"),
     "grading": ("grading", "class_of_30"),
     "grading-300": ("grading", "class_of_300"),
 }

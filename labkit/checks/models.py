@@ -11,9 +11,9 @@ from torch import nn
 WIDTH = 7  # a prime, so that no world size divides a weight evenly
 
 
-def mlp(kind: str = "plain", layers: int = 3) -> nn.Sequential:
+def mlp(kind: str = "plain", layers: int = 3, width: int = WIDTH) -> nn.Sequential:
     """`kind` is plain, frozen (the first weight does not train) or tied (two layers share one weight)."""
-    linears = [nn.Linear(WIDTH, WIDTH, dtype=torch.float64) for _ in range(layers)]
+    linears = [nn.Linear(width, width, dtype=torch.float64) for _ in range(layers)]
     if kind == "frozen":
         linears[0].weight.requires_grad_(False)
     if kind == "tied":
@@ -21,8 +21,8 @@ def mlp(kind: str = "plain", layers: int = 3) -> nn.Sequential:
     return nn.Sequential(*[part for linear in linears for part in (linear, nn.Tanh())])
 
 
-def batches(count: int, rows: int = 3) -> list[torch.Tensor]:
-    return [torch.randn(rows, WIDTH, dtype=torch.float64) for _ in range(count)]
+def batches(count: int, rows: int = 3, width: int = WIDTH) -> list[torch.Tensor]:
+    return [torch.randn(rows, width, dtype=torch.float64) for _ in range(count)]
 
 
 def loss(model: nn.Module, x: torch.Tensor) -> torch.Tensor:

@@ -20,6 +20,7 @@ COMMANDS = {
     "measure": "measure the memory, time and traffic of each way to shard",
     "configs": "write accelerate and DeepSpeed configs",
     "data": "show what a model would learn from a data file",
+    "doctor": "check this environment, or find what is wrong in a config",
     "bench": "time labkit against its peers",
 }
 

@@ -29,8 +29,7 @@ def build(config: dict[str, Any], name: str, **options: Any) -> Any:
             type(settings) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
             or getattr(settings, "is_encoder_decoder", False)
             or "MaskedLM" in architectures
-            or (getattr(settings, "is_decoder", None) is False
-            and hasattr(settings, "type_vocab_size"))
+            or (getattr(settings, "is_decoder", None) is False and hasattr(settings, "type_vocab_size"))
         ):
             raise UserError(f"{name} is a {family} model, not a causal language model.")
         return transformers.AutoModelForCausalLM.from_config(settings, **options)

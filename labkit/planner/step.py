@@ -120,13 +120,16 @@ class _Step:
                     temporaries=head_copy,
                 )
             )
-            made = dict(logits=2 * a * logits, temporaries=head_copy + self.stream + full * a * shape.embedding_params)
+            made = {
+                "logits": 2 * a * logits,
+                "temporaries": head_copy + self.stream + full * a * shape.embedding_params,
+            }
         else:
             # One tile of logits, and fp32 sums for the gradients of the hidden states and of the head.
             tile = a * min(setup.tokens, TILE_TOKENS) * min(shape.vocabulary, TILE_WORDS)
             summed = setup.tokens * shape.hidden + full * shape.embedding_params
             found.append(self.at("loss", activations=kept, logits=tile, gathered=gathered, temporaries=cast))
-            made = dict(logits=tile, temporaries=summed * (4 + 2 * (activations.stream_bytes(setup) == 2)))
+            made = {"logits": tile, "temporaries": summed * (4 + 2 * (activations.stream_bytes(setup) == 2))}
         return [*found, self.at("backward, head", activations=kept, gathered=gathered + ahead, **made)]
 
     def layer_moments(self, index: int) -> list[Moment]:

@@ -39,12 +39,16 @@ def output_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def run(fn: Callable[..., Any], *args: Any, world_size: int, timeout: float = 1800) -> list[Any] | None:
+def run(
+    fn: Callable[..., Any], *args: Any, world_size: int, timeout: float = 3600, gpus: bool = True
+) -> list[Any] | None:
     """Every rank's result; under torchrun, None on all ranks but the first. Uses NCCL if each can have a GPU."""
     import torch
     import torch.distributed as dist
 
-    backend = "nccl" if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", world_size)) else "gloo"
+    backend = (
+        "nccl" if gpus and torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", world_size)) else "gloo"
+    )
     with output_to_stderr():
         if not launched():
             return api.spawn(fn, *args, world_size=world_size, timeout=timeout, backend=backend)

@@ -54,6 +54,10 @@ class Tracker(TorchDispatchMode):
         for tensor in tensors_in(existing):
             self._see(tensor.untyped_storage())
 
+    def reset_peak(self) -> int:
+        self.peak = self.current
+        return self.current
+
     def _see(self, storage: torch.UntypedStorage) -> None:
         if id(storage) not in self._sizes:
             weakref.finalize(storage, self._resize, id(storage), None)
@@ -93,3 +97,19 @@ class Tracker(TorchDispatchMode):
             if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
                 self._see(value.untyped_storage())
         return result
+
+
+class CudaTracker:
+    """`Tracker`'s figures from CUDA's own allocator, which costs nothing."""
+
+    @property
+    def current(self) -> int:
+        return torch.cuda.memory_allocated()
+
+    @property
+    def peak(self) -> int:
+        return torch.cuda.max_memory_allocated()
+
+    def reset_peak(self) -> int:
+        torch.cuda.reset_peak_memory_stats()
+        return self.current

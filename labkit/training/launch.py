@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 from pathlib import Path
@@ -69,6 +70,6 @@ def launcher_options() -> dict[str, str]:
         words = psutil.Process(os.getppid()).cmdline()
         if "ACCELERATE_MIXED_PRECISION" in os.environ and any("accelerate" in word for word in words[:3]):
             words = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
-            pairs = zip(words, words[1:], strict=False)
+            pairs = itertools.pairwise(words)
             return {name[2:].replace("-", "_"): value for name, value in pairs if name.startswith("--")}
     return {}

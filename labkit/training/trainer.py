@@ -24,6 +24,7 @@ from labkit.training import (
     launch,
     libraries,
     models,
+    preflight,
     reporting,
     runs,
     settings,
@@ -42,6 +43,7 @@ def train(options: argparse.Namespace, data: Data, folder: Path | None, checkpoi
     """`folder` and `checkpoint` are given on rank 0, which tells the others."""
     models.quieten()
     datasets.disable_progress_bars()
+    preflight.check(options)
     settings.resolve(options)
     strategy, world_size = launch.strategy(), launch.world_size()
     tokenizer = models.load_tokenizer(options.model, trust_remote_code=options.trust_remote_code)

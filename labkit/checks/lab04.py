@@ -1,0 +1,209 @@
+"""Checks for lab 04."""
+
+from __future__ import annotations
+
+import copy
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from labkit.checks import models
+from labkit.checks.catalogue import exercise
+from labkit.checks.compare import demand, same, same_on_all
+from labkit.checks.trial import Trial
+from labkit.ranks import memory
+from labkit.ranks.recording import span
+
+_LIBRARY = ("torch/distributed/fsdp/", "torch/distributed/optim/", "torch/nn/parallel/distributed.py", "deepspeed/")
+_RATE = 0.01
+
+
+def _shards(tensor: torch.Tensor, world_size: int) -> torch.Tensor:
+    """[world_size, values]"""
+    padded = tensor.new_zeros(math.ceil(tensor.numel() / world_size) * world_size)
+    padded[: tensor.numel()] = tensor.detach().flatten()
+    return padded.view(world_size, -1)
+
+
+@exercise(
+    {"a size that divides": (2, (4, 6)), "a size that does not": (3, (5, 5)), "fewer values than ranks": (4, (2,))}
+)
+def take_shard(trial: Trial, world_size: int, shape: tuple[int, ...]) -> None:
+    whole = trial.randn(*shape)
+
+    def observe(answer: Any, rank: int) -> Any:
+        shard = answer(whole)
+        return shard, memory.bytes_in(shard)
+
+    got, want = trial.run(observe, world_size), _shards(whole, world_size)
+    lengths = [shard.numel() for shard, _ in got]
+    demand(len(set(lengths)) == 1, f"The shards have {lengths} values. Collectives need equal sizes: pad with zeros.")
+    for rank, (shard, held) in enumerate(got):
+        same(shard, want[rank], f"Rank {rank}'s shard")
+        demand(
+            held == shard.nbytes,
+            f"The values are right, but they keep {held} bytes alive. A slice is a view of the whole: clone it.",
+        )
+
+
+def _train(trial: Trial, world_size: int, kind: str, *, layers: int = 3, width: int = 7) -> tuple[list[Any], int, int]:
+    """Three steps, held against one process. Returns what each rank held, and the bytes of the model and of one shard."""
+    model, data = models.mlp(kind, layers, width), [models.batches(world_size, 1, width) for _ in range(3)]
+
+    def observe(answer: Any, rank: int) -> Any:
+        with memory.Tracker(model) as tracker:
+            optimizer = answer(model.parameters(), _RATE)
+            for xs in data:
+                with span("step"):
+                    dist.barrier()  # gloo lets go of a message only as it begins the next
+                    resting = tracker.reset_peak()
+                    models.loss(model, xs[rank]).backward()
+                    in_backward = tracker.peak - resting
+                    optimizer.step()
+                    optimizer.zero_grad()
+        return {"weights": dict(model.named_parameters()), "resting": resting, "in_backward": in_backward}
+
+    def alone(scale: float, ranks: int) -> Any:
+        network = copy.deepcopy(model)
+        optimizer = torch.optim.AdamW(network.parameters(), _RATE, eps=0.1)
+        for xs in data:
+            optimizer.zero_grad()
+            (scale * models.loss(network, torch.cat(xs[:ranks]))).backward()
+            optimizer.step()
+        return dict(network.named_parameters())
+
+    got = trial.run(observe, world_size)
+    suspects = {
+        "The weights never changed: copy the gathered values into each parameter.": dict(model.named_parameters()),
+        "The gradients were summed, not averaged.": alone(world_size, world_size),
+    }
+    same_on_all(
+        [seen["weights"] for seen in got], alone(1, world_size), "The weights after three steps", suspects=suspects
+    )
+    weights = list(model.parameters())
+    return got, sum(p.nbytes for p in weights), sum(_shards(p, world_size)[0].nbytes for p in weights)
+
+
+def _within(trial: Trial, budget: int, advice: str) -> None:
+    moved = (trial.traffic(within="step") + trial.traffic("all_reduce", within="step")) / 3
+    demand(
+        moved <= budget,
+        f"A step moves {moved:,.0f} bytes, counting an all_reduce twice, and {budget:,} are enough. {advice}",
+    )
+
+
+_RIGHT = {
+    "two ranks": (2, "plain", ""),
+    "three ranks, tied weights": (3, "tied", ""),
+    "a frozen weight": (2, "frozen", ""),
+}
+
+
+@exercise(_RIGHT | {"bytes held": (4, "plain", "held"), "bytes sent": (2, "plain", "sent")}, forbidden=_LIBRARY)
+def zero1(trial: Trial, world_size: int, kind: str, aspect: str) -> None:
+    got, whole, shard = _train(trial, world_size, kind, width=31 if aspect else 7)
+    if aspect == "held":
+        extra = got[0]["resting"] - whole
+        demand(
+            extra <= 3 * shard + whole / 2,
+            f"Between steps a rank holds {extra / whole:.1f} times the model beside the model. Its shard and two means make {3 * shard / whole:.2f}.",
+        )
+    if aspect == "sent":
+        _within(trial, 3 * shard * world_size, "Average each gradient once, and gather each weight once.")
+
+
+@exercise(_RIGHT | {"bytes held": (4, "plain", "held"), "bytes sent": (2, "plain", "sent")}, forbidden=_LIBRARY)
+def zero2(trial: Trial, world_size: int, kind: str, aspect: str) -> None:
+    got, whole, shard = _train(trial, world_size, kind, layers=16 if aspect == "held" else 3, width=31 if aspect else 7)
+    if aspect == "held":
+        peak = got[0]["in_backward"]
+        demand(
+            peak < 0.85 * whole,
+            f"In backward a rank holds {peak / whole:.1f} times a whole set of gradients. Free each p.grad in the hook.",
+        )
+    if aspect == "sent":
+        _within(trial, 2 * shard * world_size, "Use reduce_scatter: no rank needs the whole average.")
+
+
+@exercise(
+    {
+        "outputs and gradients": (2, True, ""),
+        "three ranks, a size that does not divide": (3, True, ""),
+        "the weight is freed after forward": (2, True, "held"),
+        "two gathers and one reduce-scatter": (2, True, "sent"),
+        "a frozen weight sends no gradient": (2, False, "sent"),
+    },
+    forbidden=_LIBRARY,
+)
+def zero3(trial: Trial, world_size: int, trained: bool, aspect: str) -> None:
+    weight, xs = trial.randn(13, 11).requires_grad_(), [trial.randn(2, 11).requires_grad_() for _ in range(world_size)]
+    shards = _shards(weight, world_size)
+
+    def observe(answer: Any, rank: int) -> Any:
+        shard, saved = shards[rank].clone().requires_grad_(trained), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):  # type: ignore[func-returns-value]
+            y = answer.apply(xs[rank], shard, weight.shape)
+        held = memory.bytes_in(saved, vars(y.grad_fn))
+        y.square().sum().backward()
+        return y, xs[rank].grad, shard.grad, held
+
+    got = trial.run(observe, world_size)
+    ys = [x @ weight.T for x in xs]
+    *x_grads, summed = torch.autograd.grad(torch.cat(ys).square().sum(), [*xs, weight])
+    for rank, (y, x_grad, shard_grad, held) in enumerate(got):
+        same(y, ys[rank], f"The output on rank {rank}")
+        same(x_grad, x_grads[rank], f"The gradient of x on rank {rank}")
+        if trained:
+            own = _shards(2 * ys[rank].T @ xs[rank], world_size)[rank]
+            suspects = {
+                "Summed, not averaged?": _shards(summed, world_size)[rank],
+                "That is cut from this rank's own gradient.": own,
+            }
+            same(
+                shard_grad,
+                _shards(summed / world_size, world_size)[rank],
+                f"The shard's gradient on rank {rank}",
+                suspects=suspects,
+            )
+        if aspect == "held":
+            demand(
+                held < weight.nbytes,
+                "The whole weight is kept for backward, so nothing is saved. Keep the shard, and gather again.",
+            )
+    if aspect == "sent":
+        kinds, want = sorted(call.kind for call in trial.calls()), ["all_gather"] * 2 + ["reduce_scatter"] * trained
+        demand(
+            kinds == want, f"You called {kinds}, and it takes {want}." + " See ctx.needs_input_grad." * (not trained)
+        )
+
+
+@exercise(
+    {"a gradient that is too large": (2, 0.5), "three ranks": (3, 0.1), "a gradient that is small enough": (2, 2.0)}
+)
+def clip_sharded(trial: Trial, world_size: int, share: float) -> None:
+    whole = [torch.nn.Parameter(trial.randn(*shape)) for shape in [(5, 7), (7,), (1,)]]
+    for p in whole:
+        p.grad = p.detach().clone()
+    limit = share * torch.cat([p.detach().flatten() for p in whole]).norm().item()
+    mine = [[_shards(p, world_size)[rank].clone() for p in whole] for rank in range(world_size)]
+    got = trial.run(lambda answer, rank: (answer(mine[rank], limit), mine[rank]), world_size)
+    norms = torch.stack([torch.cat(shards).norm() for shards in mine])
+    suspects = {
+        "That is the norm of this rank's shards alone.": norms[0],
+        "Norms do not add; their squares do.": norms.sum(),
+    }
+    same_on_all(
+        [norm for norm, _ in got],
+        torch.nn.utils.clip_grad_norm_(whole, limit),
+        "The norm",
+        suspects=suspects,
+        tolerance=1e-6,
+    )
+    for rank, (_, shards) in enumerate(got):
+        want = torch.cat([_shards(p.grad, world_size)[rank] for p in whole if p.grad is not None])
+        before = torch.cat(mine[rank])
+        suspects = {"Scale the shards in place.": before, "Clipping only ever shrinks a gradient.": before * share}
+        same(torch.cat(shards), want, f"Rank {rank}'s gradients", suspects=suspects, tolerance=1e-5)
+    demand(trial.traffic() <= 64, "The result is right, but gradients were sent. One number is enough.")

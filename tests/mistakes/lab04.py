@@ -1,0 +1,44 @@
+MISTAKES = {
+    "take_shard": [
+        ("[dist.get_rank()].clone()", "[dist.get_rank()]", "clone it"),
+        (
+            "padded(tensor).chunk(dist.get_world_size())[dist.get_rank()]",
+            "tensor.flatten().tensor_split(dist.get_world_size())[dist.get_rank()]",
+            "pad with zeros",
+        ),
+    ],
+    "zero1": [
+        ("dist.all_reduce(p.grad, dist.ReduceOp.AVG)", "dist.all_reduce(p.grad)", "summed, not averaged"),
+        ("p.copy_(gather_whole(shard, p.shape))", "p = gather_whole(shard, p.shape)", "never changed"),
+        (
+            "        self.optimizer.step()\n",
+            "        self.optimizer.step()\n        self.spare = [p.clone() for p in self.parameters]\n",
+            "beside the model",
+        ),
+    ],
+    "zero2": [
+        (
+            "        shard.grad = scatter_average(p.grad)\n        p.grad = None",
+            "        shard.grad = scatter_average(p.grad)",
+            "Free each p.grad",
+        ),
+        (
+            "shard.grad = scatter_average(p.grad)",
+            "dist.all_reduce(p.grad, dist.ReduceOp.AVG); shard.grad = take_shard(p.grad)",
+            "Use reduce_scatter",
+        ),
+    ],
+    "zero3": [
+        (
+            "        ctx.shape = shape\n",
+            "        ctx.shape, ctx.weight = shape, gather_whole(shard, shape)\n",
+            "whole weight is kept",
+        ),
+        ("scatter_average(grad_y.T @ x)", "take_shard(grad_y.T @ x)", "own gradient"),
+        (" if ctx.needs_input_grad[1] else None", "", "needs_input_grad"),
+    ],
+    "clip_sharded": [
+        ("dist.all_reduce(squares)", "pass", "shards alone"),
+        ("min(1.0, max_norm / norm)", "max_norm / norm", "only ever shrinks"),
+    ],
+}

@@ -289,6 +289,9 @@ if all(labkit.passed(name) for name in ["zero1", "zero2", "zero3"]):
 
 # %% [markdown]
 r"""
+In fp32 the formulas give 16, 10, 7 and 4 bytes. Stages 1 and 2 lie a little above them, because your shards are copies that
+live beside the whole weights. Each stage also has one whole layer in flight.
+
 ## 5. Clipping
 
 Most trainers **clip** the gradient: if its norm (its length, with all parameters taken as one vector) is over a limit, they

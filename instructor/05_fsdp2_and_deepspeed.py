@@ -135,6 +135,7 @@ ranks take 4 each. We ask for fp32, so that rounding cannot excuse a difference.
 """
 
 # %% language="bash"
+# set -e -o pipefail
 # COMMON="--max-steps 60 --save-steps 60 --precision fp32"
 # python -m labkit.sft $COMMON --batch 8 --output-dir "$RUNS/one" | tail -n 2
 # for STRATEGY in fsdp2 zero3; do
@@ -315,6 +316,7 @@ r"""
 """
 
 # %% language="bash"
+# set -o pipefail
 # accelerate launch --config_file configs/lab05/four/fsdp2.yaml -m labkit.sft \
 #     --max-steps 60 --save-steps 20 --precision fp32 --batch 2 --output-dir "$RUNS/killed" --resume | grep -v '^step'
 

@@ -201,7 +201,14 @@ def load_sharded(trial: Trial, world_size: int) -> None:
         got = trial.run(resume, world_size)
     optimizer = torch.optim.AdamW(first.parameters(), 0.1)
     other.load_state_dict(step(first, optimizer, xs[0]))
-    forgetful = step(other, torch.optim.AdamW(other.parameters(), 0.1), xs[1])
+    emptied = torch.optim.AdamW(other.parameters(), 0.1)
+    for p in other.parameters():  # as get_state_dict leaves a fresh optimizer
+        emptied.state[p] = {
+            "step": torch.tensor(1.0),
+            "exp_avg": torch.zeros_like(p),
+            "exp_avg_sq": torch.zeros_like(p),
+        }
+    forgetful = step(other, emptied, xs[1])
     suspects = {"The weights were restored, but AdamW's running means were not.": forgetful}
     same(
         got[0], step(first, optimizer, xs[1]), "The weights one step after resuming", suspects=suspects, tolerance=1e-6

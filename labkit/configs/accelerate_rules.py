@@ -13,7 +13,17 @@ from labkit.errors import did_you_mean
 _RAISES, _IGNORED = "The launch fails.", "accelerate ignores it without a word."
 _SECTIONS = {"fsdp_config": "FSDP", "deepspeed_config": "DEEPSPEED"}
 # accelerate refuses these beside a DeepSpeed file (DeepSpeedPlugin._deepspeed_config_checks).
-OWNED_BY_JSON = ["gradient_accumulation_steps", "gradient_clipping", "zero_stage", "offload_optimizer_device", "offload_param_device", "offload_param_nvme_path", "offload_optimizer_nvme_path", "zero3_save_16bit_model", "mixed_precision"]
+OWNED_BY_JSON = [
+    "gradient_accumulation_steps",
+    "gradient_clipping",
+    "zero_stage",
+    "offload_optimizer_device",
+    "offload_param_device",
+    "offload_param_nvme_path",
+    "offload_optimizer_nvme_path",
+    "zero3_save_16bit_model",
+    "mixed_precision",
+]
 # FSDP1's keys, and the value with which each says only what FSDP2 does anyway.
 _FSDP1_ONLY = {
     "sharding_strategy": None,
@@ -51,7 +61,9 @@ def _choices(key: str) -> list[str] | None:
         "offload_param_device": ["none", "cpu", "nvme"],
         "deepspeed_multinode_launcher": constants.DEEPSPEED_MULTINODE_LAUNCHERS,
     }
-    is_switch = key.startswith("zero3_") or (key.startswith("fsdp_") and _launcher_options()[key].default in switch)
+    is_switch = key.startswith("zero3_") or (
+        key.startswith("fsdp_") and getattr(_launcher_options().get(key), "default", None) in switch
+    )
     return known.get(key, switch if is_switch else None)
 
 

@@ -56,10 +56,11 @@ def _common(launch: Launch, title: str, kind: str) -> list[str]:
         ]
     lines += ["main_process_port: 0  # any free port, so that two runs do not collide"]
     if metadata.entry_points(group="torchrun.handlers", name="loopback"):
-        lines += ["mpirun_config:  # no MPI is used: accelerate passes these two on only from a section"]
+        lines += ["mpirun_config:  # no MPI is used: accelerate passes these on only from a section"]
         lines += [
             "  rdzv_backend: loopback  # where the ranks meet: closed to other machines",
             "  rdzv_endpoint: 127.0.0.1:0",
+            "  quiet: true  # when a rank fails, show its message and not the launcher's traceback",
         ]
     return lines
 

@@ -55,6 +55,16 @@ def run(
     return found
 
 
+def _weight_bytes(model: nn.Module) -> int:
+    return memory.bytes_in([p.detach() for p in model.parameters()])
+
+
+def _bytes_in_layers(model: nn.Module) -> int:
+    """FSDP1's parameters are flat shards. What it has gathered shows only on the layers themselves."""
+    layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    return memory.bytes_in([tensor.detach() for layer in layers for tensor in (layer.weight, layer.bias)])
+
+
 def _count(rank: int, mode: str, work: Workload, group: int) -> dict[str, Any]:
     on_gpu = device().type == "cuda"
     with contextlib.nullcontext(memory.CudaTracker()) if on_gpu else memory.Tracker() as tracker:
@@ -66,7 +76,7 @@ def _count(rank: int, mode: str, work: Workload, group: int) -> dict[str, Any]:
             steady = tracker.reset_peak()
             with record() as recording:
                 loss = loss_of(model, work.rows(step, rank).to(device()))
-                after_forward = memory.bytes_in([p.detach() for p in model.parameters()])
+                after_forward = max(_weight_bytes(model), _bytes_in_layers(model))
                 loss.backward()
                 optimizer.step()
         peak = tracker.peak
@@ -77,7 +87,7 @@ def _count(rank: int, mode: str, work: Workload, group: int) -> dict[str, Any]:
         if value.dim()
     ]
     local = {
-        "parameter_bytes": memory.bytes_in([p.detach() for p in model.parameters()]),
+        "parameter_bytes": _weight_bytes(model),
         "parameter_bytes_after_forward": after_forward,
         "gradient_bytes": memory.bytes_in([p.grad for p in model.parameters()]),
         "optimizer_bytes": memory.bytes_in(moments),

@@ -53,6 +53,7 @@ class Tracker(TorchDispatchMode):
         self._lock = threading.RLock()
         for tensor in tensors_in(existing):
             self._see(tensor.untyped_storage())
+        self.history = [self.current]
 
     def reset_peak(self) -> int:
         self.peak = self.current

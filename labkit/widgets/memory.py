@@ -22,7 +22,7 @@ _SLIDERS = {
     "grad_accum": ("accumulation", _POWERS[:7]),
     "lora_rank": ("LoRA rank", _POWERS[:9]),
     "ep_size": ("EP size", _POWERS[:7]),
-    "shard_size": ("HSDP group", [None, *_POWERS[1:7]]),
+    "shard_size": ("HSDP group", [0, *_POWERS[1:7]]),
 }
 _SWITCHES = {"checkpointing": "checkpointing", "reshard": "reshard after forward", "offload": "offload to the CPU"}
 
@@ -33,7 +33,7 @@ class MemoryPlanner(w.VBox):
     def __init__(self, model: Any = "Qwen3-8B", **options: Any) -> None:
         self.plan = planner.plan(model, **{"gpus": 8, "gpu": "H100", "strategy": "fsdp2"} | options)
         self._shapes = {self.plan.shape.name: self.plan.shape}
-        start = asdict(self.plan.setup) | {"model": self.plan.shape.name}
+        start = asdict(self.plan.setup) | {"model": self.plan.shape.name, "shard_size": self.plan.setup.shard_size or 0}
         look = {"style": {"description_width": "90px"}, "layout": w.Layout(width="255px")}
         menus = {"model": list(sources.presets()), "gpu": ["24GB", "48GB", "80GB", *cards.CARDS], **setups.CHOICES}
         self.controls: dict[str, Any] = {}
@@ -46,7 +46,7 @@ class MemoryPlanner(w.VBox):
             ",".join(start["lora_targets"]), placeholder="all linear layers", description="LoRA targets", **look
         )
         for name, (label, values) in _SLIDERS.items():
-            stops = [(str(v or "auto"), v) for v in sorted({*values, start[name]}, key=lambda v: v or 0)]  # type: ignore[misc]
+            stops = [(str(v or "auto"), v) for v in sorted({*values, start[name]})]
             self.controls[name] = w.SelectionSlider(options=stops, value=start[name], description=label, **look)
         for name, label in _SWITCHES.items():
             self.controls[name] = w.Checkbox(start[name], description=label, **look)
@@ -58,6 +58,7 @@ class MemoryPlanner(w.VBox):
 
     def _redraw(self, _: Any = None) -> None:
         options = {name: control.value for name, control in self.controls.items()}
+        options["shard_size"] = options["shard_size"] or None
         model, problem = options.pop("model"), None
         try:
             self.plan = planner.plan(self._shapes.get(model, model), **asdict(self.plan.setup) | options)

@@ -1,0 +1,238 @@
+"""Each error is found, and each is shown to break or mislead the installed libraries."""
+
+import contextlib
+import json
+import os
+import socket
+from unittest import mock
+
+import pytest
+import yaml
+from conftest import shared
+from hypothesis import given
+from hypothesis import strategies as st
+
+from labkit import UserError, configs
+from labkit.configs import doctor, templates
+
+FSDP = {"distributed_type": "FSDP", "num_processes": 4, "mixed_precision": "bf16"}
+V2 = {"fsdp_version": 2, "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}
+ZERO = {"distributed_type": "DEEPSPEED", "num_processes": 4}
+JSON = {"train_micro_batch_size_per_gpu": 2, "zero_optimization": {"stage": 2}}
+
+
+def write(folder, config):
+    path = folder / ("a.yaml" if config.keys() & {"distributed_type", "num_processes"} else "a.json")
+    path.write_text(yaml.safe_dump(config) if path.suffix == ".yaml" else json.dumps(config))
+    return path
+
+
+def errors(path, **options):
+    return [finding for finding in doctor.examine(path, **options) if finding.level == "error"]
+
+
+def in_effect(path):
+    """What the libraries make of a file, short of starting ranks. Raises where they raise."""
+    if path.suffix == ".json":
+        from accelerate.utils import DeepSpeedPlugin
+        from deepspeed.runtime.config import DeepSpeedConfig
+
+        DeepSpeedPlugin(hf_ds_config=str(path))
+        with mock.patch("deepspeed.runtime.config.dist", get_rank=lambda: 0, get_world_size=lambda: 4):
+            found = DeepSpeedConfig(json.loads(path.read_text()))
+        return {
+            "clip": found.gradient_clipping,
+            "overlap": found.zero_config.overlap_comm,
+            "save": found.zero_config.gather_16bit_weights_on_model_save,
+        }
+    from accelerate import PartialState
+    from accelerate.commands import launch
+    from accelerate.utils import DeepSpeedPlugin, FullyShardedDataParallelPlugin, ParallelismConfig
+
+    seen = {"ranks": 1}
+
+    def ranks_start(args):
+        seen.update(
+            ranks=int(args.nproc_per_node) * int(getattr(args, "nnodes", 1)),
+            port=args.main_process_port,
+            fsdp=args.use_fsdp,
+        )
+        if args.use_fsdp:
+            PartialState()
+            with mock.patch.dict(os.environ, FSDP_SYNC_MODULE_STATES="false", FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
+                plugin = FullyShardedDataParallelPlugin()
+            seen.update(
+                reshard=plugin.reshard_after_forward,
+                prefetch=plugin.backward_prefetch,
+                offload=str(plugin.cpu_offload),
+                sharding=plugin.sharding_strategy,
+            )
+        if args.use_parallelism_config:
+            ParallelismConfig()._validate_accelerator(mock.Mock(num_processes=seen["ranks"]))
+        if args.use_deepspeed:
+            seen["save"] = DeepSpeedPlugin().zero3_save_16bit_model
+
+    with (
+        mock.patch.object(launch, "_run_torchrun", ranks_start),
+        mock.patch.object(launch, "simple_launcher"),
+        mock.patch.dict(os.environ),
+        mock.patch("accelerate.utils.launch.is_port_in_use", return_value=False),
+    ):
+        launch.launch_command(launch.launch_command_parser().parse_args(["--config_file", str(path), "x.py"]))
+    return seen
+
+
+def fsdp(**keys):
+    return FSDP | {"fsdp_config": V2 | {f"fsdp_{key}": value for key, value in keys.items()}}
+
+
+RAISES = None
+# (config, words of the finding, what the libraries end up with in spite of the file)
+CASES = [
+    (FSDP | {"num_proceses": 2}, "did you mean num_processes", RAISES),
+    (FSDP | {"fsdp_version": 2}, "indent it under fsdp_config", RAISES),
+    (FSDP | {"distributed_type": "fsdp"}, "did you mean FSDP", RAISES),
+    (FSDP | {"num_processes": "four"}, "whole number", RAISES),
+    (FSDP | {"mixed_precision": "bfloat16"}, "not one of its values", RAISES),
+    ({"num_processes": 2}, "It is missing", RAISES),
+    (fsdp(reshard_after_forward="FULL_SHARD"), "value of FSDP1", RAISES),
+    (fsdp(state_dict_type="LOCAL_STATE_DICT"), "value of FSDP1", RAISES),
+    (fsdp(auto_wrap_policy="TRANSFORMER_WRAP"), "did you mean TRANSFORMER_BASED_WRAP", RAISES),
+    (fsdp(version=1, sync_module_states=False, cpu_ram_efficient_loading=True), "RAM-efficient", RAISES),
+    (fsdp(sharding_strategy="SHARD_GRAD_OP"), "belongs to FSDP1", {"reshard": True}),
+    (fsdp(backward_prefetch="BACKWARD_PRE"), "belongs to FSDP1", {"prefetch": None}),
+    (fsdp(version=1, reshard_after_forward=False), "FSDP2's setting", {"reshard": None}),
+    (fsdp(reshard_after_foward=False), "did you mean fsdp_reshard_after_forward", {"reshard": True}),
+    (fsdp() | {"distributed_type": "MULTI_GPU"}, "section is ignored", {"fsdp": False}),
+    (fsdp() | {"parallelism_config": {"parallelism_config_dp_shard_size": 3}}, "multiply to 3", RAISES),
+    (fsdp() | {"num_machines": 3, "main_process_ip": "127.0.0.1"}, "does not divide", {"ranks": 3}),
+    ({"distributed_type": "MULTI_CPU", "num_processes": 2}, "one process", {"ranks": 1}),
+    ({"distributed_type": "MULTI_GPU", "num_processes": 2, "gpu_ids": "0"}, "names 1 GPU", RAISES),
+    (ZERO | {"deepspeed_config": {"deepspeed_config_file": "ok.json", "zero_stage": 2}}, "owns this setting", RAISES),
+    (
+        ZERO | {"deepspeed_config": {"deepspeed_config_file": "ok.json"}, "mixed_precision": "bf16"},
+        "owns this setting",
+        RAISES,
+    ),
+    (ZERO | {"deepspeed_config": {"deepspeed_config_file": "absent.json"}}, "does not exist", RAISES),
+    (ZERO | {"deepspeed_config": {"zero_stage": 3}}, "writes no weights", {"save": False}),
+    (JSON | {"zero_optimization": {"stage": 4}}, "less than or equal to 3", RAISES),
+    (JSON | {"zero_optimization": {"stage": 2, "overlap_com": True}}, "did you mean overlap_comm", RAISES),
+    (JSON | {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "ram"}}}, "is refused", RAISES),
+    (JSON | {"zero_optimization": {"stage": 2, "allgather_bucket_size": "big"}}, "is refused", RAISES),
+    (JSON | {"zero_optimization": {"stage": 3}}, "writes no weights", {"save": False}),
+    (JSON | {"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "both on", RAISES),
+    (JSON | {"train_batch_size": 20, "gradient_accumulation_steps": 2}, "20 is not 2 x 2 x 4", RAISES),
+    (JSON | {"gradient_cliping": 0.5}, "did you mean gradient_clipping", {"clip": mock.ANY}),
+    (JSON | {"overlap_comm": True}, "outside its section", {"overlap": False}),
+    ({"train_batch_size": 8}, "section is missing", RAISES),
+]
+
+
+@pytest.mark.parametrize(("config", "words", "outcome"), CASES, ids=[case[1] for case in CASES])
+def test_an_error_is_found_and_is_real(config, words, outcome, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "ok.json").write_text(json.dumps(JSON))
+    path = write(tmp_path, config)
+    assert words in " ".join(map(str, errors(path, gpus=4)))
+    with (
+        pytest.raises((ValueError, TypeError, AssertionError, KeyError))
+        if outcome is RAISES
+        else contextlib.nullcontext()
+    ):
+        found = in_effect(path)
+    if outcome is not RAISES:
+        assert found.get("clip") != 0.5 and {key: found[key] for key in outcome} == outcome
+
+
+@pytest.mark.parametrize("config", [fsdp(), fsdp(version=1), JSON, ZERO | {"deepspeed_config": {"zero_stage": 2}}])
+def test_the_files_that_those_cases_start_from_are_sound(config, tmp_path):
+    assert not errors(write(tmp_path, config)) and in_effect(write(tmp_path, config))
+
+
+def test_findings_that_need_the_model_or_the_run(tmp_path):
+    from accelerate.utils import FullyShardedDataParallelPlugin
+
+    from labkit.training import tiny
+
+    path = write(tmp_path, fsdp(transformer_layer_cls_to_wrap="LlamaDecoderLayer"))
+    assert "write Qwen3DecoderLayer" in str(errors(path, model="tiny")[0]) and not errors(path, model="Llama-2-7B")
+    plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2, auto_wrap_policy="TRANSFORMER_BASED_WRAP", transformer_cls_names_to_wrap=["LlamaDecoderLayer"]
+    )
+    with pytest.raises(ValueError, match="LlamaDecoderLayer"):
+        plugin.set_auto_wrap_policy(tiny.model("tiny"))
+    path = write(tmp_path, fsdp(activation_checkpointing=True))
+    assert "on twice" in str(errors(path, checkpointing=True)[0]) and not errors(path)
+    assert "stay whole" in str(errors(path, quant_storage="uint8")[0])  # test_sft.py measures that they do
+    assert "out of memory" in str(errors(path, model="Qwen3-32B", gpu="24GB")[0]) and not errors(
+        path, model="Qwen3-8B", gpu="H100"
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"processes": 1},
+        {"processes": 4, "offload": True},
+        {"processes": 16, "nodes": 2, "device": "cuda", "reshard": False},
+    ],
+)
+def test_our_own_configs_pass(options, tmp_path, cli):
+    configs.write(tmp_path, **{"device": "cpu"} | options)
+    assert (tmp_path / "hsdp.yaml").exists() == (options["processes"] >= 4)
+    assert cli("doctor", *tmp_path.glob("*.yaml"), *tmp_path.glob("z*.json"))[0] == 0
+
+
+def test_published_configs_pass_and_nothing_is_contacted(cli, monkeypatch):
+    paths = [path for path in shared("launch_configs").iterdir() if path.suffix in (".yaml", ".json")]
+    for name in ("connect", "connect_ex"):
+        monkeypatch.setattr(socket.socket, name, lambda *_: pytest.fail("the doctor opened a connection"))
+    status, out, _ = cli("doctor", *paths, "--json")
+    assert len(paths) == 10 and status == 0 and json.loads(out)["ok"]
+
+
+def test_exit_statuses(tmp_path, cli):
+    (tmp_path / "windows.YML").write_bytes(yaml.safe_dump(fsdp()).replace("\n", "\r\n").encode("utf-8-sig"))
+    (tmp_path / "cut.json").write_text('{"zero_optimization": {')
+    (tmp_path / "twice.yaml").write_text("distributed_type: FSDP\nnum_processes: 2\nnum_processes: 4")
+    assert [cli("doctor", tmp_path / name)[0] for name in ("windows.YML", "twice.yaml", "cut.json", "absent")] == [
+        0,
+        1,
+        2,
+        2,
+    ]
+
+
+VALUES = st.sampled_from([None, True, -1, 0, 3, 2.5, "", "auto", "x", "2", [1], {"a": 1}])
+
+
+@given(st.data())
+def test_no_value_crashes_the_doctor(tmp_path_factory, data):
+    launch = templates.Launch(4, "cuda")
+    config = data.draw(
+        st.sampled_from(
+            [
+                yaml.safe_load("\n".join(templates.hsdp(launch))),
+                templates.deepspeed(launch, 3),
+                ZERO | {"deepspeed_config": {"zero_stage": 3, "deepspeed_config_file": None}},
+            ]
+        )
+    )
+    config = json.loads(json.dumps(config))
+    for _ in range(2):
+        part = data.draw(
+            st.sampled_from([config, *(value for value in config.values() if isinstance(value, dict) and value)])
+        )
+        part[data.draw(st.sampled_from(sorted(part)))] = json.loads(json.dumps(data.draw(VALUES)))
+    with contextlib.suppress(UserError):
+        assert all(
+            f.key and f.consequence and f.fix
+            for f in doctor.examine(write(tmp_path_factory.mktemp("d"), config), model="tiny", gpu=24)
+        )
+
+
+def test_the_environment(cli):
+    status, out, _ = cli("doctor", "--json")
+    report = json.loads(out)
+    assert status == 0 and report["two_ranks"]["ok"] and report["tiers"]["cpu"]["runs"]

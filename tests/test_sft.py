@@ -1,0 +1,202 @@
+"""Every variant under every strategy, against one process."""
+
+import functools
+import os
+import socket
+
+import psutil
+import pytest
+import torch
+from conftest import command, eventually, gone
+from launching import same_curve, start, train, words
+
+from labkit import UserError, processes
+from labkit.training import checkpoints, runs
+
+pytestmark = pytest.mark.slow
+VARIANTS = {
+    "full": (),
+    "lora": ("--variant", "lora"),
+    "qlora": ("--variant", "qlora"),
+    "moe-lora": ("--variant", "moe-lora", "--model", "tiny-moe"),
+}
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    return functools.cache(lambda *options: train(tmp_path_factory.mktemp("alone"), "single", *options))
+
+
+def reload(folder, variant):
+    from peft import AutoPeftModelForCausalLM
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    loader = AutoModelForCausalLM if variant == "full" else AutoPeftModelForCausalLM
+    return loader.from_pretrained(folder / "final", **({"quantization_config": nf4} if variant == "qlora" else {}))
+
+
+def gap(model, report):
+    with torch.no_grad():
+        logits = model.train()(torch.tensor([report["sample"]["input_ids"]])).logits[0, -1, :32]
+    return (logits - torch.tensor(report["sample"]["last_logits"])).abs().max()
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2", "zero3"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_table(variant, strategy, alone, tmp_path):
+    report = train(tmp_path, strategy, *VARIANTS[variant])
+    same_curve(report, alone(*VARIANTS[variant]))
+    assert (report["strategy"], report["world_size"]) == (strategy, 2)
+    assert report["trainable_params"] == report["plan"]["trainable_params"]
+    assert [rank["local_params"] for rank in report["ranks"]] == [
+        report["total_params"] // (1 if strategy == "ddp" else 2)
+    ] * 2
+    model = reload(tmp_path / "out", variant)
+    assert gap(model, report) < 1e-5
+    if variant != "full":
+        assert all(p.any() for name, p in model.named_parameters() if "lora_B" in name)
+        with model.disable_adapter():
+            untrained = gap(model, report)
+        assert untrained > 1e-2
+        # Merging into NF4 rounds the sum to 4 bits again.
+        assert gap(model.merge_and_unload(), report) < (untrained if variant == "qlora" else 1e-5)
+    if variant == "qlora":
+        assert report["quantization"] == {
+            "storage": "float32",
+            "quantized_params": 98_304,
+            "sharded": strategy != "ddp",
+        }
+
+
+@pytest.mark.parametrize(
+    ("strategy", "settings"),
+    [
+        ("zero1", {"accumulate": 2}),
+        ("zero2", {"offload": True}),
+        ("hsdp", {"ranks": 4, "accumulate": 2, "reshard": False}),
+    ],
+)
+def test_the_other_strategies(strategy, settings, alone, tmp_path):
+    report = train(tmp_path, strategy, "--checkpointing", **settings)
+    same_curve(report, alone())
+    assert report["strategy"] == strategy and gap(reload(tmp_path / "out", "full"), report) < 1e-5
+
+
+def test_packed_examples_do_not_see_each_other(tmp_path):
+    """All eight fit in one row, so one packed row is the same batch as eight padded ones."""
+    few = ("--max-examples", 8)
+    same_curve(
+        train(tmp_path, "single", *few, "--packing", "--batch", 1, out="packed"), train(tmp_path, "single", *few)
+    )
+
+
+def test_mixed_precision_qlora_shards_and_stays_near_fp32(alone, tmp_path):
+    report = train(tmp_path, "fsdp2", "--variant", "qlora", "--precision", "mixed")
+    same_curve(report, alone(*VARIANTS["qlora"]), 0.1)
+    assert report["quantization"]["storage"] == "bfloat16" and report["quantization"]["sharded"]
+
+
+def test_uint8_storage_is_reported_as_unsharded(tmp_path):
+    report = train(tmp_path, "fsdp2", "--variant", "qlora", "--quant-storage", "uint8")
+    assert not report["quantization"]["sharded"] and report["ranks"][0]["local_params"] > 0.7 * report["total_params"]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "variant", "ranks"),
+    [("fsdp2", "full", 4), ("fsdp2", "qlora", 2), ("zero3", "moe-lora", 2), ("ddp", "moe-lora", 1)],
+)
+def test_a_run_killed_while_saving_resumes_on_its_curve(strategy, variant, ranks, alone, tmp_path):
+    options, out = (*VARIANTS[variant], "--save-steps", 2), tmp_path / "out"
+    launcher = start(words(tmp_path, strategy, *options), cwd=tmp_path)
+    try:
+        eventually(lambda: (out / "checkpoint-2").exists() or launcher.poll(), 600)
+        below = processes.descendants(launcher.pid)
+        addresses = {
+            c.laddr.ip
+            for p in [psutil.Process(launcher.pid), *below]
+            for c in p.net_connections()
+            if c.status == "LISTEN"
+        }
+        eventually(lambda: (out / "checkpoint-4").exists())
+    finally:
+        launcher.kill()
+        launcher.wait()
+    eventually(lambda: all(gone(process.pid) for process in below))
+    assert addresses == {"127.0.0.1"}
+    for late in checkpoints.whole(out)[1:]:  # if the kill came late, leave what an earlier one would have
+        (late / checkpoints.SEAL).unlink()
+    (out / "report.json").unlink(missing_ok=True)
+    report = train(tmp_path, "single" if ranks == 1 else strategy, *options, "--resume", ranks=ranks)
+    assert report["resumed_from"].endswith("checkpoint-2")
+    same_curve(report, alone(*VARIANTS[variant]))
+    with pytest.raises(UserError, match="global_batch 8"):
+        checkpoints.require_same_run(out / "checkpoint-2", {"global_batch": 16})
+
+
+def test_two_nodes_through_the_sbatch_script(alone, tmp_path):
+    """Stand-ins for Slurm's two commands start both launchers here, on loopback."""
+    tools = {"scontrol": "echo 127.0.0.1", "srun": 'shift; SLURM_NODEID=1 "$@" & SLURM_NODEID=0 "$@"; wait $!'}
+    for name, script in tools.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    argv = words(tmp_path, "fsdp2", nodes=2)
+
+    def free(port):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) != 0
+
+    job = next(number for number in range(os.getpid() % 9000, 10_000) if free(20_000 + number))
+    env = {
+        "SLURM_JOB_NODELIST": "x",
+        "SLURM_JOB_ID": str(job),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "PATH": f"{tmp_path}:{argv[0].parent}:{os.environ['PATH']}",
+    }
+    command("bash", argv[3].with_name("train.sbatch"), argv[3], *argv[6:], cwd=tmp_path, env=env)
+    same_curve(runs.read_report(tmp_path / "out"), alone())
+
+
+@pytest.mark.parametrize(
+    ("strategy", "edit", "options", "message"),
+    [
+        ("ddp", ("MULTI_GPU", "MULTI_CPU"), (), "silently has one rank"),
+        ("zero3", ("", ""), ("--variant", "qlora", "--quant-storage", "uint8"), "only as float32"),
+    ],
+)
+def test_a_run_that_would_mislead_is_refused(strategy, edit, options, message, tmp_path):
+    argv = words(tmp_path, strategy, *options)
+    argv[3].write_text(argv[3].read_text().replace(*edit))
+    done = command(*argv, cwd=tmp_path, ok=False)
+    assert done.returncode and message in done.stderr and not (tmp_path / "out" / "final").exists()
+
+
+@pytest.mark.skipif(
+    not os.environ.get("LABKIT_TEST_GRANITE"), reason="set LABKIT_TEST_GRANITE=1: it downloads 2.7 GB and needs 12 GB"
+)
+def test_a_real_mixture_of_experts(tmp_path):
+    from safetensors.torch import load_file
+
+    report = train(
+        tmp_path,
+        "single",
+        "--model",
+        "ibm-granite/granite-3.1-1b-a400m-instruct",
+        "--variant",
+        "moe-lora",
+        "--batch",
+        1,
+        "--max-steps",
+        4,
+        "--learning-rate",
+        1e-3,
+    )
+    assert (
+        report["trainable_params"] == report["plan"]["trainable_params"] and report["losses"][-1] < report["losses"][0]
+    )
+    moved = [
+        tensor.any()
+        for name, tensor in load_file(tmp_path / "out/final/adapter_model.safetensors").items()
+        if "experts" in name and "lora_B" in name
+    ]
+    assert len(moved) == 48 and all(moved)

@@ -116,7 +116,7 @@ CASES = [
     ),
     (ZERO | {"deepspeed_config": {"deepspeed_config_file": "absent.json"}}, "does not exist", RAISES),
     (ZERO | {"deepspeed_config": {"zero_stage": 3}}, "writes no weights", {"save": False}),
-    (JSON | {"zero_optimization": {"stage": 4}}, "less than or equal to 3", RAISES),
+    (JSON | {"zero_optimization": {"stage": 4}}, "4 is refused", RAISES),
     (JSON | {"zero_optimization": {"stage": 2, "overlap_com": True}}, "did you mean overlap_comm", RAISES),
     (JSON | {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "ram"}}}, "is refused", RAISES),
     (JSON | {"zero_optimization": {"stage": 2, "allgather_bucket_size": "big"}}, "is refused", RAISES),

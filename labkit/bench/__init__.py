@@ -14,6 +14,7 @@ BENCHMARKS = {
     "ddp": ("ranks", "ddp"),
     "planner": ("planner", "against_peers"),
     "sft": ("sft", "against_plain_trl"),
+    "experts": ("experts", "against_transformers"),
     "grading": ("grading", "class_of_30"),
     "grading-300": ("grading", "class_of_300"),
 }

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import statistics
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
-from labkit import noise, planner
-from labkit.bench import Comparison, median_seconds
+from labkit import noise
+from labkit.bench import Comparison, Skipped, median_seconds
 from labkit.planner import Plan, published
 
 
@@ -38,18 +35,18 @@ def against_peers() -> list[Comparison]:
             lambda: subprocess.run([sys.executable, *words], check=True, capture_output=True), repeats
         )
 
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(
-            json.dumps(planner.config_of("Qwen3-8B") | {"architectures": ["Qwen3ForCausalLM"]})
-        )
-        ours = seconds("-m", "labkit", "plan", folder, "--gpus", "8", repeats=9)
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    ours = seconds("-m", "labkit", "plan", model, "--gpus", "8", repeats=9)
+    try:
         peer = seconds(
-            "-m", "accelerate.commands.accelerate_cli", "estimate-memory", folder, "--library_name", "transformers"
+            "-m", "accelerate.commands.accelerate_cli", "estimate-memory", model, "--library_name", "transformers"
         )
-    found = [Comparison("Plan Qwen3-8B, the whole command", ours, peer, "accelerate estimate-memory", at_most=1 / 10)]
+    except subprocess.CalledProcessError:
+        raise Skipped("accelerate estimate-memory needs the Hub") from None
+    found = [Comparison("Plan SmolLM2, the whole command", ours, peer, "accelerate estimate-memory", at_most=1 / 10)]
     estimators = {"accelerate estimate-memory": _accelerate}
     if sys.platform == "linux":
-        call = "from deepspeed.runtime.zero.stage3 import estimate_zero3_model_states_mem_needs_all_cold as f; f(8.19e9, 6.2e8, 8)"
+        call = "from deepspeed.runtime.zero.stage3 import estimate_zero3_model_states_mem_needs_all_cold as f; f(1.35e8, 2.8e7, 8)"
         found.append(Comparison("The same", ours, seconds("-c", call), "DeepSpeed's estimator"))
         estimators["DeepSpeed's estimator"] = _deepspeed
     # The peers have no notion of a frozen model, so they are also judged on the full fine-tunes alone.

@@ -21,7 +21,7 @@ from labkit.ranks import job, source
 from labkit.ranks.faults import RankError, ServerStopped
 
 ANSWER_LIMIT = 200_000_000  # bytes of a pickled answer
-_PRELOAD = re.compile(r"(torch|transformers|pandas)(\.[A-Za-z]\w*)*")
+_PRELOAD = re.compile(r"(torch|transformers|accelerate|pandas)(\.[A-Za-z]\w*)*")
 
 
 def mark(data: bytes, name: str, *, lab: str | None, seed: int, seconds: float) -> tuple[dict[str, Any], Any]:

@@ -26,11 +26,11 @@ def peak_bytes(config: dict[str, Any], plan: Plan) -> int:
     ):
         raise UserError("--trace cannot follow 8-bit AdamW, or experts that are separate or computed in fp32.")
     with torch.device("meta"):
-        model = _model(config, plan)
+        model = build(config, plan)
     with _fake_ranks(setup.gpus), _fake_tensors(mesh_shape=(setup.gpus // setup.group, setup.group)) as meshes:
         _leave_meta(model)
         if setup.fsdp:
-            _shard(model, plan, meshes["both" if setup.strategy == "hsdp" else "shard"])
+            shard(model, plan, meshes["both" if setup.strategy == "hsdp" else "shard"])
         trained = [p for p in model.parameters() if p.requires_grad]
         # DDP's reducer reads real values, so its buckets are stood in for: they are one copy of the gradients.
         buckets = [torch.empty_like(p) for p in trained if setup.strategy == "ddp" and setup.gpus > 1]
@@ -38,9 +38,9 @@ def peak_bytes(config: dict[str, Any], plan: Plan) -> int:
             optimizer: Any = torch.optim.SGD(trained, momentum=0.9, foreach=True)
         else:  # one tensor at a time stands in for the fused kernel, which needs a GPU
             optimizer = torch.optim.AdamW(trained, foreach=setup.optimizer == "adamw")
-        _step(model, optimizer, plan)  # the first step makes the optimizer's state, and fills DTensor's caches
+        step(model, optimizer, plan)  # the first step makes the optimizer's state, and fills DTensor's caches
         with memory.Tracker(model, optimizer, buckets) as tracker:
-            _step(model, optimizer, plan)
+            step(model, optimizer, plan)
         return tracker.peak
 
 
@@ -72,7 +72,7 @@ def _fake_tensors(mesh_shape: tuple[int, int]) -> Iterator[Any]:
         yield meshes
 
 
-def _model(config: dict[str, Any], plan: Plan) -> Any:
+def build(config: dict[str, Any], plan: Plan) -> Any:
     setup = plan.setup
     fp32 = setup.precision == "fp32" or (setup.precision == "mixed" and setup.method == "full")
     options = {"experts_implementation": "grouped_mm"} if plan.shape.experts else {}
@@ -104,7 +104,7 @@ def _leave_meta(model: Any) -> None:
             setattr(module, name, twins.setdefault(old, new))
 
 
-def _shard(model: Any, plan: Plan, mesh: Any) -> None:
+def shard(model: Any, plan: Plan, mesh: Any) -> None:
     """Each layer, and then as accelerate does: the embedding, and the final norm with the head."""
     half = torch.bfloat16 if plan.setup.precision == "mixed" else None
     options: dict[str, Any] = {"mesh": mesh, "mp_policy": MixedPrecisionPolicy(half, half)}
@@ -122,13 +122,13 @@ def _shard(model: Any, plan: Plan, mesh: Any) -> None:
     fully_shard(model, **options)
 
 
-def _step(model: Any, optimizer: Any, plan: Plan) -> None:
+def step(model: Any, optimizer: Any, plan: Plan) -> None:
     setup = plan.setup
-    tokens = torch.zeros(setup.batch, setup.seq_len, dtype=torch.long)
+    tokens = torch.zeros(setup.batch, setup.seq_len, dtype=torch.long, device=model.device)
     options = {"fused_lm_head": True} if setup.loss == "fused" else {}
     for _ in range(min(setup.grad_accum, 2)):
         with (
-            torch.autocast("cpu", torch.bfloat16, enabled=setup.precision == "mixed" and not setup.fsdp),
+            torch.autocast(tokens.device.type, torch.bfloat16, enabled=setup.precision == "mixed" and not setup.fsdp),
             _fused_kernel(setup.loss),
         ):
             output = model(input_ids=tokens, labels=tokens, use_cache=False, **options)

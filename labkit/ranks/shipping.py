@@ -13,7 +13,7 @@ import cloudpickle
 from labkit.errors import UserError
 
 # Slow to import and safe to fork. The fork server imports these once, when a job first needs them.
-_PRELOADABLE = ("torch", "transformers", "pandas", "labkit")
+_PRELOADABLE = ("torch", "transformers", "accelerate", "pandas", "labkit")
 
 
 class _Pickler(cloudpickle.Pickler):

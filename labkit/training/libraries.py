@@ -30,3 +30,13 @@ def unpin_offload(accelerator: Any) -> None:
     policy = accelerator.state.fsdp_plugin.cpu_offload
     if hasattr(policy, "pin_memory"):
         policy.pin_memory = False
+
+
+def shard_with_zero3(model: Any) -> None:
+    """Inside a CPU rank: leave the model's weights as ZeRO-3 keeps them between uses."""
+    prepare_deepspeed_for_cpu()
+    import deepspeed
+
+    deepspeed.zero.Init(
+        module=model, config_dict_or_path={"train_micro_batch_size_per_gpu": 1}, dtype=next(model.parameters()).dtype
+    )

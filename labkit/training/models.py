@@ -66,7 +66,8 @@ def is_cached(name: str) -> bool:
 
 
 @contextlib.contextmanager
-def _loading(name: str) -> Iterator[None]:
+def loading(name: str) -> Iterator[None]:
+    """Turn the libraries' errors about this model into one sentence."""
     if not Path(name).is_dir() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise UserError(f"The model {name!r} is not a folder, a Hub id, or one of {', '.join(tiny.NAMES)}.")
     try:
@@ -85,7 +86,7 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Any:
 
     if name in tiny.NAMES:
         return tiny.tokenizer()
-    with _loading(name):
+    with loading(name):
         tokenizer = AutoTokenizer.from_pretrained(
             name, trust_remote_code=trust_remote_code, local_files_only=is_cached(name)
         )
@@ -113,7 +114,7 @@ def load_base(name: str, *, dtype: Any = "float32", trust_remote_code: bool = Fa
 
     if (Path(name) / "adapter_config.json").is_file():
         raise UserError(f"{name} holds an adapter, not a model: merge it first, with PEFT's merge_and_unload().")
-    with _loading(name):
+    with loading(name):
         return AutoModelForCausalLM.from_pretrained(
             name,
             dtype=dtype,

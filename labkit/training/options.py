@@ -7,12 +7,13 @@ import argparse
 from labkit.arguments import Parser, not_negative, positive, whole
 from labkit.planner.setups import CHOICES
 from labkit.training import tiny
+from labkit.training.experts import rungs
 
 
 def add_reading(parser: argparse.ArgumentParser) -> None:
     """What decides how a data file is read and tokenized."""
     add = parser.add_argument
-    add("--model", default="tiny", help="tiny (default), tiny-moe, tiny-mixtral, a Hub id or a folder")
+    add("--model", default="tiny", help="tiny, tiny-moe, tiny-mixtral, a Hub id or a folder (default: %(default)s)")
     add("--trust-remote-code", action="store_true", help="let the model's repository run its own code")
     add("--split", default="train", help="of a Hub data set (default: train)")
     add("--max-examples", type=whole(1), help="use only the first N rows")
@@ -41,6 +42,15 @@ def _shared(prog: str, description: str) -> argparse.ArgumentParser:
     add("--checkpointing", action=argparse.BooleanOptionalAction, help="recompute activations (default: on GPUs)")
     add("--seed", type=whole(0, 2**32 - 1), default=0, help="default: 0")
     add("--output-dir", help="a folder with no run in it (default: the next free runs/sft-N)")
+    add("--save-steps", type=whole(1), default=250, help="save a checkpoint every N steps (default: 250)")
+    add("--keep-checkpoints", metavar="N", type=whole(1), help="delete all but the newest N (default: keep all)")
+    add(
+        "--resume",
+        nargs="?",
+        const="",
+        metavar="FROM",
+        help="go on from the last whole checkpoint in --output-dir, or in FROM",
+    )
     return parser
 
 
@@ -62,16 +72,19 @@ def sft_parser() -> argparse.ArgumentParser:
         help="default: as the config says, else mixed on a GPU and fp32 on a CPU",
     )
     add("--optimizer", choices=CHOICES["optimizer"], default="adamw", help="default: adamw")
-    add("--save-steps", type=whole(1), default=250, help="save a checkpoint every N steps (default: 250)")
-    add("--keep-checkpoints", metavar="N", type=whole(1), help="delete all but the newest N (default: keep all)")
-    add(
-        "--resume",
-        nargs="?",
-        const="",
-        metavar="FROM",
-        help="go on from the last whole checkpoint in --output-dir, or in FROM",
-    )
     add("--report-to", nargs="+", default=["none"], help="TRL's loggers, such as tensorboard or wandb")
+    return parser
+
+
+def expert_parser() -> argparse.ArgumentParser:
+    parser = _shared(
+        "labkit.expert_sft", "Fine-tune a Mixtral or Qwen3-MoE in full, with its experts spread over ranks."
+    )
+    parser.set_defaults(model="tiny-moe")
+    add = parser.add_argument
+    add("--ep-size", type=whole(1), default=1, help="the ranks over which the experts are spread (default: 1)")
+    add("--experts", choices=rungs.EXPERTS, default="grouped", help="how they are computed (default: grouped)")
+    add("--precision", choices=rungs.PRECISIONS, help="default: bf16 on a GPU, and fp32 on a CPU")
     return parser
 
 

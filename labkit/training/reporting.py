@@ -25,10 +25,15 @@ def ranks(**facts: Any) -> list[dict[str, Any]]:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         method = "the process's peak resident memory, which includes Python and the libraries"
     mine = {"rank": dist.get_rank() if dist.is_initialized() else 0, **facts, "peak_bytes": peak, "peak_method": method}
-    everyone = [mine] * launch.world_size()
+    return everyones(mine)
+
+
+def everyones(value: Any) -> list[Any]:
+    """Each rank's value, by rank."""
+    values = [value] * launch.world_size()
     if dist.is_initialized():
-        dist.all_gather_object(everyone, mine)
-    return everyone
+        dist.all_gather_object(values, value)
+    return values
 
 
 def prediction(

@@ -11,7 +11,6 @@ from typing import Any
 import datasets
 import torch
 import torch.distributed as dist
-from accelerate.utils import broadcast_object_list
 from transformers import PrinterCallback
 from trl import SFTTrainer
 
@@ -71,7 +70,7 @@ def train(options: argparse.Namespace, data: Data, folder: Path | None, checkpoi
             ):  # an adapter is useless without its base, and this one is on no hub
                 tiny.save(options.model, folder / "base")
         config = settings.trainer_config(options, steps)
-        folder, checkpoint = broadcast_object_list([folder, checkpoint])
+        folder, checkpoint = reporting.everyones((folder, checkpoint))[0]
         assert folder is not None
         config.output_dir = str(folder)
         model = models.load_base(source, **settings.model_options(options))
@@ -162,7 +161,7 @@ def _save(trainer: Any, options: argparse.Namespace, folder: Path) -> list[str]:
         with runs.final_folder(folder) as draft:
             trainer.accelerator.unwrap_model(trainer.model).save_pretrained(draft, state_dict=state)
             trainer.processing_class.save_pretrained(draft)
-    return [rank["fingerprint"] for rank in reporting.ranks(fingerprint=fingerprint)]
+    return reporting.everyones(fingerprint)
 
 
 def _sample(trainer: Any, input_ids: list[int]) -> dict[str, Any]:

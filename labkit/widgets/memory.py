@@ -24,7 +24,7 @@ _SLIDERS = {
     "ep_size": ("EP size", _POWERS[:7]),
     "shard_size": ("HSDP group", [0, *_POWERS[1:7]]),
 }
-_SWITCHES = {"checkpointing": "checkpointing", "reshard": "reshard after forward", "offload": "offload to the CPU"}
+_SWITCHES = {"checkpointing": "checkpointing", "reshard": "reshard", "offload": "offload to the CPU"}
 
 
 class MemoryPlanner(w.VBox):

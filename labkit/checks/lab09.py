@@ -1,0 +1,136 @@
+"""Checks for lab 09."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from labkit.checks.catalogue import exercise
+from labkit.checks.compare import demand, same
+from labkit.checks.trial import Trial
+from labkit.training.experts import dispatch
+
+_LIBRARY = ("/torchao/", "labkit/training/")
+E4M3 = torch.float8_e4m3fn
+
+
+class _Casts(TorchFunctionMode):
+    """Notes whether any tensor of an 8-bit float type is made."""
+
+    seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.seen = self.seen or (isinstance(result, torch.Tensor) and "float8" in str(result.dtype))
+        return result
+
+
+def _exact(got: Any, want: torch.Tensor, x: torch.Tensor, advice: str) -> None:
+    demand(isinstance(got, torch.Tensor) and got.shape == want.shape, "Return a tensor of the input's shape.")
+    if len(wrong := (got.float() != want).flatten().nonzero()):
+        given, ours, theirs = (tensor.flatten()[wrong[0]].item() for tensor in (x, got, want))
+        demand(False, f"{given:.6g} became {ours:.6g}, and should become {theirs:.6g}. {advice}")
+
+
+@exercise(
+    {
+        "ordinary values": ("ordinary", "Three mantissa bits make 8 steps from one power of two to the next."),
+        "values halfway between two": ("ties", "A tie goes to the even step, as torch.round has it."),
+        "tiny values and zero": ("tiny", "Below 2**-6 the step stays at 2**-9."),
+        "values past the largest": ("huge", "Clamp to 448."),
+    },
+    forbidden=_LIBRARY,
+)
+def round_e4m3(trial: Trial, kind: str, advice: str) -> None:
+    levels = torch.arange(8, 127, dtype=torch.uint8).view(E4M3).float()
+    sizes = {
+        "ordinary": 2 ** (14 * torch.rand(500) - 6),
+        "ties": (levels[1:] + levels[:-1]) / 2,
+        "huge": 449 + 9000 * torch.rand(50),
+    }
+    x = sizes.get(kind, torch.cat([torch.rand(200) / 64, torch.zeros(1)]))
+    x = x * (torch.randint(2, x.shape) * 2 - 1)
+
+    def observe(answer: Any, rank: int) -> Any:
+        with _Casts() as casts:
+            return answer(x.clone()), casts.seen
+
+    got, cast = trial.run(observe)[0]
+    demand(not cast, "Your answer casts to float8. That is the library's own rounding: build it yourself.")
+    _exact(got, x.clamp(-448, 448).to(E4M3).float(), x, advice)
+
+
+@exercise({"small gradients": (1e-5,), "large activations": (1e4,), "all zeros": (0,)}, forbidden=_LIBRARY)
+def scale_per_tensor(trial: Trial, size: float) -> None:
+    x = size * trial.randn(8, 32, dtype=torch.float32)
+    x[0, 0] = -6 * size
+    values, scale = trial.call(x)
+    demand(
+        torch.as_tensor(values * scale).isfinite().all(),
+        "The result holds NaN: a tensor of zeros must not be divided by 0.",
+    )
+    if size:
+        suspects = {
+            "Take the largest absolute value.": x.max() / 448,
+            "That is the inverse: x should be about values * scale.": 448 / x.abs().max(),
+        }
+        same(scale, x.abs().max() / 448, "The scale", suspects=suspects, tolerance=1e-6)
+    nearest = (x / (x.abs().max() / 448 if size else 1)).clamp(-448, 448).to(E4M3).float()
+    demand((values != nearest).float().mean() < 0.01, "The values are not x / scale, rounded to E4M3.")
+
+
+@exercise(
+    {"ordinary values": ("plain",), "blocks of very different sizes": ("spread",), "a block of zeros": ("zeros",)},
+    forbidden=_LIBRARY,
+)
+def mx_quantize(trial: Trial, kind: str) -> None:
+    from torchao.prototype.mx_formats.config import ScaleCalculationMode
+    from torchao.prototype.mx_formats.mx_tensor import to_mx
+
+    x = trial.randn(12, 32, dtype=torch.float32) * (10.0 ** torch.randint(-8, 8, (12, 1)) if kind == "spread" else 1)
+    x[0, 0], x[5] = 7.9 * 2.0 ** x[0].abs().max().log2().ceil(), x[5] * (kind != "zeros")
+    x = x.view(4, 96)
+
+    def theirs(mode: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        scales, values = to_mx(x, E4M3, 32, mode)
+        return values.float(), scales.view(torch.uint8).flatten().long() - 127
+
+    (values, exponents), (want_values, want_exponents) = trial.call(x), theirs(ScaleCalculationMode.FLOOR)
+    demand(exponents.isfinite().all(), "An exponent is infinite: a block of zeros takes the lowest, -127.")
+    suspects = {
+        "Subtract 8, so that the block's largest value lands near the top of E4M3.": want_exponents + 8,
+        "Round the logarithm down, not up.": theirs(ScaleCalculationMode.CEIL)[1],
+    }
+    same(exponents.flatten(), want_exponents, "The exponents", suspects=suspects)
+    _exact(values.reshape(x.shape), want_values, x, "Divide by the block's scale, and round to E4M3.")
+
+
+@exercise(
+    {
+        "blocks of 32": (32, False),
+        "blocks of 256": (256, False),
+        "experts with no rows, and with just enough": (16, True),
+    },
+    forbidden=_LIBRARY,
+)
+def aligned_layout(trial: Trial, alignment: int, edges: bool) -> None:
+    counts = [alignment * trial.random.randint(0, 2) + trial.random.randint(1, alignment - 1) for _ in range(5)]
+    if edges:
+        counts[1:3] = 0, 2 * alignment
+    places, sizes = trial.call(torch.tensor(counts), alignment)
+    shifts, want = dispatch.layout([counts], alignment)
+    suspects = {
+        "A count that is a multiple already, or 0, needs no padding.": [
+            (count // alignment + 1) * alignment for count in counts
+        ]
+    }
+    same(sizes, want, f"The sizes for {counts}", suspects=suspects)
+    rows = torch.arange(sum(counts))
+    same(
+        places,
+        rows + torch.tensor(shifts).repeat_interleave(torch.tensor(counts)),
+        "The places",
+        suspects={"Each expert starts after the padding of those before it.": rows},
+    )

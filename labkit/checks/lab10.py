@@ -1,0 +1,226 @@
+"""Checks for lab 10."""
+
+from __future__ import annotations
+
+import copy
+import importlib.util
+import tempfile
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DistributedSampler
+
+from labkit.checks import models
+from labkit.checks.catalogue import exercise
+from labkit.checks.compare import demand, same, same_on_all
+from labkit.checks.trial import Trial
+from labkit.training import libraries, tiny
+
+
+def _alone(model: nn.Module, shards: list[list[torch.Tensor]], divisor: int | None = None) -> dict[str, torch.Tensor]:
+    """The clinic's training loop in one process: each step takes the next batch of every rank that has one."""
+    model = copy.deepcopy(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(max(map(len, shards))):
+        losses = [model(shard[step]).square().mean() for shard in shards if step < len(shard)]
+        optimizer.zero_grad()
+        (torch.stack(losses).sum() / (divisor or len(losses))).backward()
+        optimizer.step()
+    return dict(model.state_dict())
+
+
+def _trained(trial: Trial, model: nn.Module, shards: list[list[torch.Tensor]]) -> list[Any]:
+    def observe(answer: Any, rank: int) -> Any:
+        answer(model, shards[rank])
+        return dict(model.state_dict())
+
+    return trial.run(observe, len(shards))
+
+
+@exercise({"two ranks": (2,), "three ranks": (3,)})
+def train_together(trial: Trial, world_size: int) -> None:
+    model, shards = models.mlp(), [models.batches(3) for _ in range(world_size)]
+    suspects = {
+        "Rank 0 has learned from its own data alone: the call must go through the DDP wrapper.": _alone(
+            model, shards[:1]
+        ),
+        "Nothing was trained.": dict(model.state_dict()),
+    }
+    same_on_all(_trained(trial, model, shards), _alone(model, shards), "The weights", suspects=suspects)
+
+
+@exercise({"one batch fewer": ([3, 2],), "three ranks, and rank 0 runs out first": ([1, 4, 2],)})
+def train_uneven(trial: Trial, counts: list[int]) -> None:
+    model, shards = models.mlp(), [models.batches(count) for count in counts]
+    suspects = {
+        "The extra batches were dropped.": _alone(model, [shard[: min(counts)] for shard in shards]),
+        "The last steps are divided by all the ranks, not by those that had a batch.": _alone(
+            model, shards, len(counts)
+        ),
+    }
+    same_on_all(_trained(trial, model, shards), _alone(model, shards), "The weights", suspects=suspects)
+
+
+@exercise({"two ranks": (2,), "three ranks": (3,)})
+def epoch_orders(trial: Trial, world_size: int) -> None:
+    data = trial.random.sample(range(1000), 12 * world_size)
+
+    def order(rank: int, epoch: int) -> list[int]:
+        sampler: Any = DistributedSampler(data, world_size, rank)  # type: ignore[arg-type]
+        sampler.set_epoch(epoch)
+        return [data[i] for i in sampler]
+
+    for rank, got in enumerate(trial.run(lambda answer, rank: answer(data, 3), world_size)):
+        suspects = {
+            "Every epoch has the same order: the sampler does not know which epoch it is.": [order(rank, 0)] * 3,
+            "The first two epochs are alike: tell the sampler before the epoch, not after.": [
+                order(rank, epoch) for epoch in (0, 0, 1)
+            ],
+        }
+        same(got, [order(rank, epoch) for epoch in range(3)], f"Rank {rank}'s examples", suspects=suspects)
+
+
+@exercise({"two ranks": (2,), "three ranks": (3,)})
+def save_whole(trial: Trial, world_size: int) -> None:
+    model = models.mlp()
+    with tempfile.TemporaryDirectory() as folder:
+
+        def observe(answer: Any, rank: int) -> Any:
+            from torch.distributed.fsdp import fully_shard
+
+            answer(fully_shard(model, mesh=dist.init_device_mesh("cpu", (world_size,))), f"{folder}/model.pt")
+            dist.barrier()
+            return torch.load(f"{folder}/model.pt", weights_only=False)
+
+        saved = trial.run(observe, world_size)[0]
+    demand(len(saved["0.weight"]) == models.WIDTH, "The file holds only rank 0's shard of each weight.")
+    same(saved, dict(model.state_dict()), "The saved weights")
+
+
+@exercise({"two ranks": (2,), "three ranks": (3,)})
+def learning_rates(trial: Trial, world_size: int) -> None:
+    steps = trial.random.randint(6, 12)
+
+    def falling(pace: float) -> list[float]:
+        return [max(0.0, 1 - pace * step / steps) for step in range(steps)]
+
+    suspects = {
+        f"The schedule runs {world_size} times too fast.": falling(world_size),
+        "Now it runs too slowly: correct for the ranks once.": falling(1 / world_size),
+    }
+    suspects["The schedule is right for two ranks only."] = falling(world_size / 2)
+    got = trial.run(lambda answer, rank: answer(steps), world_size, preload=["accelerate"])
+    same_on_all(got, falling(1), "The learning rates", suspects=suspects, tolerance=1e-6)
+
+
+@exercise(
+    {
+        "an expert is idle on one rank": ([[0, 1, 2], [0, 0, 1]],),
+        "and on every rank": ([[0, 0, 1], [1, 1, 0], [0, 0, 0]],),
+    }
+)
+def busy_experts(trial: Trial, choices: list[list[int]]) -> None:
+    layers, xs, chosen = nn.ModuleList(models.mlp()[::2]), models.batches(len(choices)), torch.tensor(choices)
+
+    def observe(answer: Any, rank: int) -> Any:
+        model = DistributedDataParallel(answer(layers))
+        for _ in range(2):
+            model.zero_grad()
+            model(xs[rank], chosen[rank]).square().mean().backward()
+        return models.gradients(layers)
+
+    got = trial.run(observe, len(choices))
+    torch.stack(
+        [layers[int(e)](row) for e, row in zip(chosen.flatten(), torch.cat(xs), strict=True)]
+    ).square().mean().backward()
+    same_on_all(
+        got,
+        {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in layers.named_parameters()},
+        "The gradients",
+    )
+
+
+@exercise({"padding is the stop token": (2,), "padding has a token of its own": (0,)})
+def padded_labels(trial: Trial, pad: int) -> None:
+    examples = [[*trial.random.sample(range(3, 99), length), 2] for length in (3, 7, 1)]
+    ids, labels = trial.call(examples, pad)
+    want = torch.tensor([example + [-100] * (8 - len(example)) for example in examples])
+    same(ids, want.masked_fill(want == -100, pad), "The input ids")
+    suspects = {
+        "The real stop tokens are masked too. Mask by position, not by value.": want.masked_fill(want == pad, -100),
+        "The padding carries loss.": ids,
+    }
+    same(labels, want, "The labels", suspects=suspects)
+
+
+@exercise({"two documents": ([5, 3],), "four documents": ([2, 6, 1, 4],)})
+def packed_logits(trial: Trial, lengths: list[int]) -> None:
+    model, documents = tiny.model("tiny"), [trial.random.sample(range(3, 512), length) for length in lengths]
+
+    def observe(answer: Any, rank: int) -> Any:
+        calls: list[Any] = []
+        model.model.embed_tokens.register_forward_hook(lambda _, inputs, output: calls.append(list(inputs[0].shape)))
+        return answer(model, documents), calls
+
+    got, calls = trial.run(observe, preload=["transformers.models.qwen3.modeling_qwen3"])[0]
+    want, leaky = (
+        torch.cat([model(torch.tensor([d])).logits[0] for d in documents]),
+        model(torch.tensor([[t for d in documents for t in d]])).logits[0],
+    )
+    positions = torch.cat([torch.arange(length) for length in lengths])[None]
+    masked = model(
+        torch.tensor([[t for d in documents for t in d]]),
+        position_ids=positions,
+        attention_mask=torch.ones_like(positions),
+    ).logits[0]
+    suspects = {
+        "The documents still see each other.": leaky,
+        "The positions restart, but a mask or a cache still hides the boundaries from transformers.": masked,
+    }
+    same(got, want, "The logits", suspects=suspects, tolerance=1e-4)
+    demand(
+        calls == [[1, sum(lengths)]], "The logits are right, but nothing is packed: call the model once, on one row."
+    )
+
+
+@exercise({"small steps add up": (1e-4, 400), "large steps still work": (0.05, 10)})
+def descend(trial: Trial, rate: float, steps: int) -> None:
+    weight, target = (1 + torch.rand(50) / 2).bfloat16(), 3 + torch.rand(50)
+
+    def observe(answer: Any, rank: int) -> Any:
+        types = set()
+
+        def gradient_of(w: torch.Tensor) -> torch.Tensor:
+            types.add(str(w.dtype))
+            return w - target.to(w.dtype)
+
+        return answer(weight.clone(), gradient_of, rate, steps), sorted(types)
+
+    got, types = trial.run(observe)[0]
+    want = target + (weight.float() - target) * (1 - rate) ** steps
+    same(got, want, "The weight", suspects={"It has not moved: each update is rounded away.": weight}, tolerance=0.008)
+    demand(
+        types == ["torch.bfloat16"],
+        "The gradient must still be computed from bf16 weights. Only the update needs fp32.",
+    )
+
+
+@exercise({"the adapter is whole": (2,)})
+def adapter_state(trial: Trial, world_size: int) -> None:
+    demand(importlib.util.find_spec("deepspeed"), "This exercise needs DeepSpeed, which runs on Linux.")
+    model = models.mlp("frozen").float()
+
+    def observe(answer: Any, rank: int) -> Any:
+        libraries.shard_with_zero3(model)
+        return answer(model)
+
+    got, want = trial.run(observe, world_size)[0], {name: p for name, p in model.named_parameters() if p.requires_grad}
+    demand(set(got) == set(want), "Return the trainable parameters, and only those, by name.")
+    demand(
+        all(tensor.numel() for tensor in got.values()),
+        "The tensors are empty. Gather each, and copy it before it is freed again.",
+    )
+    same(got, want, "The adapter")

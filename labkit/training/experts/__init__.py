@@ -1,0 +1,1 @@
+"""Expert parallelism: the experts stay where they are, and the tokens travel."""

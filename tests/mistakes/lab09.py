@@ -1,0 +1,19 @@
+MISTAKES = {
+    "round_e4m3": [
+        (".clamp(min=-6)", ".clamp(min=-60)", "step stays at"),
+        ("(x / step).round()", "(x / step + 0.5).floor()", "even step"),
+        ("(x / step).round() * step", "x.to(torch.float8_e4m3fn).float()", "library's own"),
+    ],
+    "scale_per_tensor": [
+        ("x.abs().max().clamp", "x.max().clamp", "absolute value"),
+        (".clamp(min=1e-30) / 448", " / 448", "divided by 0"),
+    ],
+    "mx_quantize": [
+        (".log2().floor() - 8", ".log2().floor()", "Subtract 8"),
+        (".log2().floor() - 8", ".log2().ceil() - 8", "down, not up"),
+    ],
+    "aligned_layout": [
+        ("(counts + alignment - 1) //", "(counts + alignment) //", "needs no padding"),
+        ("padding.cumsum(0) - padding", "0 * padding", "after the padding"),
+    ],
+}

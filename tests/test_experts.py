@@ -1,0 +1,167 @@
+"""Expert parallelism against plain transformers in one process."""
+
+import json
+
+import pytest
+import torch
+from conftest import command
+from hypothesis import given
+from hypothesis import strategies as st
+from launching import same_curve, train
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+import labkit
+from labkit import planner
+from labkit.bench import gpu
+from labkit.training import runs, tiny
+from labkit.training.experts import assembly, dispatch, kernels, loading, mesh, rungs, step
+
+CPU = torch.device("cpu")
+EP = {"module": "labkit.expert_sft"}
+
+
+@given(
+    st.lists(st.lists(st.integers(0, 9), min_size=3, max_size=3), min_size=1, max_size=4), st.sampled_from([1, 4, 32])
+)
+def test_the_layout_gives_each_row_its_own_place_with_its_expert(counts, alignment):
+    shifts, sizes = dispatch.layout(counts, alignment)
+    runs_of_rows = [(expert, count) for row in counts for expert, count in enumerate(row)]
+    rows = [(expert, shift) for (expert, count), shift in zip(runs_of_rows, shifts, strict=True) for _ in range(count)]
+    owners = [expert for expert, size in enumerate(sizes) for _ in range(size)]
+    assert [owners[i + shift] for i, (_, shift) in enumerate(rows)] == [expert for expert, _ in rows]
+    assert len({i + shift for i, (_, shift) in enumerate(rows)}) == len(rows) and not any(
+        size % alignment for size in sizes
+    )
+
+
+def test_interleaving_goes_both_ways():
+    rows = torch.arange(8)[:, None]
+    assert kernels.interleave(rows, 2).flatten().tolist() == [0, 1, 4, 5, 2, 3, 6, 7]
+    assert kernels.deinterleave(kernels.interleave(rows, 2), 2).equal(rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "experts", "world_size", "ep_size", "lopsided"),
+    [
+        ("tiny-moe", "grouped", 2, 2, False),
+        ("tiny-mixtral", "loop", 4, 4, False),
+        ("tiny-mixtral", "grouped", 4, 2, False),
+        ("tiny-moe", "grouped", 4, 2, True),
+        ("tiny-moe", "loop", 4, 4, True),
+    ],
+)
+def test_every_gradient_equals_one_processs(name, experts, world_size, ep_size, lopsided, tmp_path):
+    reference = tiny.model(name)
+    if lopsided:  # every token picks experts 0 and 1, so the other experts and ranks get none
+        reference.model.embed_tokens.weight.data[:, 0] = 1
+        for layer in reference.model.layers:
+            layer.mlp.gate.weight.data[:2, 0] = 1
+    reference.save_pretrained(tmp_path, save_original_format=not lopsided)
+    torch.manual_seed(0)
+    texts = [torch.randint(3, 512, (3 + 5 * i % 17,)).tolist() for i in range(4 * world_size)]
+    learned = sum(len(text) - 1 for text in texts)
+
+    def work(rank, world_size):
+        grid = mesh.build("cpu", ep_size)
+        model, read = loading.load(str(tmp_path), rungs.Rung(experts, "fp32"), grid, CPU)
+        rows = [{"input_ids": text, "labels": text} for text in texts[rank::world_size]]
+        step.BUCKET_BYTES = 50_000
+        loss = step.gradients(model, grid, [step.collate(rows[:1], 16), step.collate(rows[1:], 16)], learned)
+        norm = step.clip(model, grid, 0.1)
+        found = {(key, ...): p.grad for key, p in assembly.dense_parameters(model).items()}
+        for prefix, block in assembly.parallel_experts(model).items():
+            for local, expert in enumerate(grid.own_experts(8)):
+                found[f"{prefix}.gate_up_proj", expert], found[f"{prefix}.down_proj", expert] = block.kernel.get(
+                    local, gradients=True
+                )
+        return loss, norm, found, read == 4 * sum(p.numel() for p in model.parameters())
+
+    loss = sum(reference(torch.tensor([t]), labels=torch.tensor([t])).loss * (len(t) - 1) for t in texts) / learned
+    loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.1)
+    assert lopsided == (not reference.model.layers[0].mlp.experts.down_proj.grad[2:].any())
+    for got_loss, got_norm, found, read_only_its_own in labkit.spawn(work, world_size=world_size, timeout=300):
+        assert abs(got_loss - loss) < 1e-5 and abs(got_norm - norm) < 1e-5 and read_only_its_own
+        for (key, part), gradient in found.items():
+            torch.testing.assert_close(gradient, reference.get_parameter(key).grad[part], atol=1e-7, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda t: t.pop("model.layers.1.mlp.experts.7.up_proj.weight"), "lacks weights"),
+        (lambda t: t.update(extra=torch.ones(1)), "unexpected"),
+        (lambda t: t.update({"model.norm.weight": torch.ones(1)}), "implies"),
+    ],
+)
+def test_a_checkpoint_that_does_not_match_is_refused(edit, message, tmp_path):
+    tiny.save("tiny-moe", tmp_path)
+    tensors = {key: tensor.clone() for key, tensor in load_file(tmp_path / "model.safetensors").items()}
+    edit(tensors)
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(labkit.UserError, match=message):
+        loading.load(str(tmp_path), rungs.Rung("loop", "fp32"), mesh.Mesh(0, 2, 2), CPU)
+
+
+def test_sizes_that_do_not_divide_are_refused():
+    for sizes in ((4, 3, 6), (6, 3, 8)):
+        with pytest.raises(labkit.UserError, match="does not divide"):
+            mesh.require_divisible(*sizes)
+
+
+@given(
+    st.sampled_from(rungs.EXPERTS),
+    st.sampled_from(rungs.PRECISIONS),
+    st.sampled_from([None, (7, 5), (8, 0), (8, 9), (9, 0), (10, 0), (11, 0), (12, 0)]),
+    st.booleans(),
+)
+def test_a_refusal_names_a_choice_that_works(experts, precision, card, installed):
+    asked = {"--experts": experts, "--precision": precision}
+    for _ in range(2):  # an old card can refuse the first suggestion too
+        if reason := rungs.why_not(*asked.values(), card, installed):
+            words = reason.rpartition(": use ")[2].partition(",")[0].split()
+            asked |= dict(zip(words[::2], words[1::2], strict=True))
+    assert rungs.why_not(*asked.values(), card, installed) is None or asked["--experts"] == "hf"
+
+
+def test_recipes_by_card():
+    cards = [(8, 0), (8, 9), (9, 0), (10, 0), (12, 0)]
+    allowed = {p: [card for card in cards if not rungs.why_not("te-grouped", p, card, True)] for p in ("fp8", "mxfp8")}
+    assert allowed == {"fp8": cards[1:], "mxfp8": [(10, 0)]}
+
+
+@pytest.mark.slow
+def test_launches_follow_trls_curve_resume_and_export(tmp_path):
+    options = ("--model", "tiny-mixtral", "--warmup-steps", 2)
+    reference = train(tmp_path, "single", *options, out="trl")
+    same_curve(train(tmp_path, "single", *options, "--experts", "hf", out="hf", **EP), reference)
+    options += ("--ep-size", 2, "--checkpointing")
+    report = train(tmp_path, "ddp", *options, "--save-steps", 4, ranks=4, accumulate=2, **EP)
+    same_curve(report, reference)
+    assert report["learning_rates"] == pytest.approx([3e-3 * share for share in (0, 0.5, 1, 0.75, 0.5, 0.25)])
+    assert (report["dp_size"], len(report["step_ms"]), report["total_params"]) == (2, 4, reference["total_params"])
+    model, info = AutoModelForCausalLM.from_pretrained(tmp_path / "out/final", output_loading_info=True)
+    assert not info["missing_keys"] and not info["unexpected_keys"]
+    logits = model(torch.tensor([report["sample"]["input_ids"]])).logits[0, -1, :32]
+    torch.testing.assert_close(logits, torch.tensor(report["sample"]["last_logits"]), atol=1e-5, rtol=0)
+    launcher = ("torchrun", "--nproc-per-node", 2, "--rdzv-backend", "loopback", "-m", "labkit.expert_sft")
+    command(
+        *launcher, *options, "--max-steps", 6, "--resume", "out/checkpoint-4", "--output-dir", "again", cwd=tmp_path
+    )
+    same_curve(runs.read_report(tmp_path / "again"), reference)
+
+
+def test_the_gpu_bench_lists_what_it_skips(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    assert cli("bench", "--gpu", "--out", tmp_path / "a.json")[0] == 0
+    report = json.loads((tmp_path / "a.json").read_text())
+    assert not report["results"] and report["skipped"]["ladder te-fused mxfp8"] == "this machine has no GPU"
+
+
+@pytest.mark.slow
+def test_the_gpu_benchs_parts_at_toy_size(tmp_path):
+    found = gpu.peak(planner.config_of("tiny"), {"precision": "fp32", "batch": 4, "seq_len": 256}, 300)
+    assert abs(found["error"]) < 0.05 or torch.cuda.is_available()  # there, cuBLAS's workspace outweighs this model
+    gpu.mixtral(tmp_path, planner.config_of("tiny-mixtral"), 32)
+    assert len(gpu.rung(tmp_path, "grouped", "bf16", 1, 32, 600)["step_ms"]) == 9

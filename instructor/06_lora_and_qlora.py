@@ -241,6 +241,7 @@ os.environ.update(MODEL=MODEL, RUNS=RUNS)
 
 # %% language="bash"
 # set -e -o pipefail
+# export MALLOC_MMAP_THRESHOLD_=1000000  # Linux: hand freed memory back at once, so that the peaks mean something
 # train() {
 #     accelerate launch --config_file configs/lab06/fsdp2.yaml -m labkit.sft --model "$MODEL" \
 #         --variant $1 --learning-rate $2 --batch 2 --max-steps 10 --output-dir "$RUNS/$1" |

@@ -155,6 +155,7 @@ torch.manual_seed(0)
 block = tiny.model("tiny-moe").model.layers[0].mlp
 optimizer = torch.optim.Adam(block.parameters(), lr=3e-3)
 common, target = torch.randn(64), torch.randn(64, 64) / 8
+block.gate.weight.data -= torch.outer(block.gate.weight.data @ common, common) / common.dot(common)  # start with no favourites
 loads = []
 for step in range(200):
     x = torch.randn(256, 64) + common
@@ -260,7 +261,7 @@ plots.lines({name: runs.read_report(f"{RUNS}/{name}")["losses"] for name in name
 
 # %% [markdown]
 r"""
-The curves cannot tell us whether the experts learned. The saved adapters can: every $B$ starts at exactly zero, so one that is not
+The tiny models' frozen weights are random, so no adapter gets far. And the curves cannot tell us whether the experts learned. The saved adapters can: every $B$ starts at exactly zero, so one that is not
 zero has moved.
 """
 

@@ -123,7 +123,7 @@ def learning_rates(trial: Trial, world_size: int) -> None:
     }
 )
 def busy_experts(trial: Trial, choices: list[list[int]]) -> None:
-    layers, xs, chosen = nn.ModuleList(models.mlp()[::2]), models.batches(len(choices)), torch.tensor(choices)
+    layers, xs, chosen = nn.ModuleList(list(models.mlp())[::2]), models.batches(len(choices)), torch.tensor(choices)
 
     def observe(answer: Any, rank: int) -> Any:
         model = DistributedDataParallel(answer(layers))

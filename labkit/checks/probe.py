@@ -29,7 +29,8 @@ def run(rank: int, world_size: int, answer: bytes, probe: Probe, forbidden: tupl
     borrowed: list[str] = []
 
     def watch(frame: FrameType, event: str, _: Any) -> None:
-        if event == "call" and not borrowed and any(part in frame.f_code.co_filename for part in forbidden):
+        file = frame.f_code.co_filename
+        if event == "call" and not borrowed and any(part in file for part in forbidden) and not _is_lookup(frame):
             borrowed.append(f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}")
 
     if forbidden:
@@ -41,6 +42,11 @@ def run(rank: int, world_size: int, answer: bytes, probe: Probe, forbidden: tupl
     file = io.BytesIO()
     torch.save({"result": plain(result), "borrowed": borrowed}, file)
     return file.getvalue()
+
+
+def _is_lookup(frame: FrameType) -> bool:
+    """Anything that walks `sys.modules`, as torch's lazy imports do, wakes the libraries' lazy modules."""
+    return frame.f_code.co_name.startswith("__getattr") or "transformers/utils/" in frame.f_code.co_filename
 
 
 def plain(value: Any) -> Any:

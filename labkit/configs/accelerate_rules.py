@@ -72,12 +72,12 @@ def on(value: Any) -> bool:
 
 
 def section(config: dict[str, Any], name: str) -> dict[str, Any]:
-    found = config.get(name) if isinstance(config.get(name), dict) else {}
+    found = config[name] if isinstance(config.get(name), dict) else {}
     return {
         f"fsdp_{k}" if name == "fsdp_config" and not k.startswith("fsdp") else k: v
         for k, v in found.items()
         if v is not None
-    }  # type: ignore[union-attr]
+    }
 
 
 def check(config: dict[str, Any], report: Report) -> bool:

@@ -23,6 +23,8 @@ def obstacle(plan: Plan) -> str | None:
         return "labkit.sft always fuses the loss and the experts, and wraps as accelerate does"
     if setup.ep_size > 1 and (setup.strategy != "ddp" or setup.method != "full" or setup.precision == "mixed"):
         return "labkit.expert_sft trains in full, in bf16 or fp32, with the dense weights replicated (ddp)"
+    if setup.ep_size > 1 and setup.optimizer not in ("adamw", "adamw-fused"):
+        return "labkit.expert_sft trains with AdamW"
     return None
 
 
@@ -42,7 +44,9 @@ def config_options(plan: Plan) -> dict[str, Any]:
 
 def launch_words(plan: Plan, folder: str = "configs") -> list[str]:
     setup = plan.setup
-    preset = next((p for name, p in sources.presets().items() if name.lower() == plan.shape.name.lower()), {"hub": []})
+    preset: dict[str, Any] = next(
+        (p for name, p in sources.presets().items() if name.lower() == plan.shape.name.lower()), {"hub": []}
+    )
     model = (preset["hub"] or [plan.shape.name.removesuffix("/config.json")])[0]
     strategy = "fsdp2" if setup.strategy == "hsdp" and not 1 < setup.group < setup.gpus else setup.strategy
     config = f"{folder}/{strategy}.yaml"
@@ -62,7 +66,12 @@ def launch_words(plan: Plan, folder: str = "configs") -> list[str]:
         *(["--ep-size", str(setup.ep_size)] if setup.ep_size > 1 else ["--variant", setup.method]),
     ]
     words += ["--batch", str(setup.batch), "--max-length", str(setup.seq_len)]
-    for name in ("grad_accum", "precision", "optimizer", *("lora_rank", "lora_targets") * (setup.method != "full")):
+    names = [
+        "grad_accum",
+        "precision",
+        *["optimizer"] * (setup.ep_size == 1),
+    ]  # labkit.expert_sft always uses fused AdamW
+    for name in names + ["lora_rank", "lora_targets"] * (setup.method != "full"):
         if (value := getattr(setup, name)) != getattr(setups.Setup(), name):
             words += [f"--{name.replace('_', '-')}", ",".join(value) if isinstance(value, tuple) else str(value)]
     return words + ["--no-checkpointing"] * (not setup.checkpointing)

@@ -103,9 +103,8 @@ def _layer(block: Any, hidden: int, top_k: int) -> Layer:
             if p.dim() == 3 and "expert" in key:
                 closes = "down" in own or "out" in key
                 inner = p[0].numel() // hidden
-                found.append(
-                    (key, Matrix(own, *((inner, hidden) if closes else (hidden, inner)), "expert", len(p), closes))
-                )
+                inputs, outputs = (inner, hidden) if closes else (hidden, inner)
+                found.append((key, Matrix(own, inputs, outputs, "expert", len(p), closes)))
             elif p.dim() == 2 and own == "weight" and (leaf in ("gate", "router") or "Router" in type(module).__name__):
                 found.append((key, Matrix("router", p.shape[1], p.shape[0], "router")))
             elif own == "weight" and (isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D"):

@@ -56,12 +56,9 @@ class Setup:
         targets = options.get("lora_targets") or ()
         names = [name.strip() for name in (targets.split(",") if isinstance(targets, str) else targets)]
         options["lora_targets"] = tuple(name for name in names if name not in ("", "all-linear"))
-        return cls(
-            **{
-                name: value.strip().lower() if name in CHOICES and isinstance(value, str) else value
-                for name, value in options.items()
-            }
-        )
+        for name in options.keys() & CHOICES.keys():
+            options[name] = str(options[name]).strip().lower()
+        return cls(**options)
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():

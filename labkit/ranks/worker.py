@@ -69,7 +69,7 @@ def _adopt_callers_world(spec: dict[str, Any], rank: int) -> None:
     os.environ.update(spec["env"])
     size = str(spec["world_size"])
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", OMP_NUM_THREADS=str(spec["threads"]))
     loopback.stay_on_this_machine()
     torch.default_generator.seed()
     np.random.seed()

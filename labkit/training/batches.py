@@ -32,8 +32,8 @@ def pack(rows: list[dict[str, list[int]]], length: int) -> list[dict[str, list[i
         size = len(row["input_ids"])
         room = min((free for free in with_room if free >= size), default=None)
         if room is None:
-            packed.append(target := {"input_ids": [], "labels": [], "seq_lengths": []})
-            room = length
+            packed.append({"input_ids": [], "labels": [], "seq_lengths": []})
+            target, room = packed[-1], length
         else:
             target = with_room[room].pop()
             if not with_room[room]:

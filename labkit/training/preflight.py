@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import sys
 from pathlib import Path
+from typing import Any
 
 from labkit import planner
 from labkit.configs import doctor, findings
@@ -33,7 +34,7 @@ def check(options: argparse.Namespace) -> None:
         raise UserError(f"{path} asks for {asked} processes, and {launch.world_size()} started.")
 
 
-def _card(options: argparse.Namespace) -> dict[str, object]:
+def _card(options: argparse.Namespace) -> dict[str, Any]:
     import torch
 
     if not torch.cuda.is_available() or not hasattr(options, "variant"):

@@ -115,6 +115,7 @@ def trainer_config(options: argparse.Namespace, steps: int) -> SFTConfig:
         save_strategy="no",  # `Checkpoints` asks for each save
         report_to=options.report_to,
         disable_tqdm=True,
+        log_level_replica="error",
     )
     if config.world_size != launch.world_size():
         raise UserError(f"{launch.world_size()} processes were launched, but the trainer sees {config.world_size}.")

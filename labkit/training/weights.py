@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -38,16 +38,17 @@ def census(model: Any) -> dict[str, int]:
 
 def gather(model: Any, *, trainable_only: bool) -> tuple[dict[str, torch.Tensor], str]:
     """Every rank must call this. Rank 0 gets the state dict, and each gets a fingerprint of what it saw."""
-    state, digest, seen = {}, hashlib.sha256(), {}
+    state: dict[str, Any] = {}
+    digest, seen = hashlib.sha256(), {}
     leads = not dist.is_initialized() or dist.get_rank() == 0
     for name, tensor in model.state_dict(keep_vars=True).items():
         if trainable_only and not tensor.requires_grad:
             continue
         if id(tensor) not in seen:
             with _gathered(tensor):
-                whole = tensor.detach()
+                whole: Any = tensor.detach()
                 if isinstance(whole, DTensor):
-                    whole = whole.to(whole.device_mesh.device_type).full_tensor()
+                    whole = cast(DTensor, whole.to(whole.device_mesh.device_type)).full_tensor()
                 whole = whole.to("cpu", copy=True)
             digest.update(whole.flatten().view(torch.uint8).numpy())
             seen[id(tensor)] = (tensor, whole if leads else None)  # holding the tensor keeps its id its own

@@ -33,8 +33,8 @@ def _bars(title: str, rows: list[tuple[str, dict[str, int], bool]], limit: int |
         x = LEFT + limit * scale
         shapes.append(f'<path d="M{x:.1f} 32V{36 + ROW * len(rows)}" stroke="currentColor" stroke-dasharray="5 3"/>')
         shapes.append(_text(x, 29, f"card: {limit / 1e9:,.0f} GB", "middle"))
-    size = f'viewBox="0 0 {WIDTH} {44 + ROW * slots}" style="width:100%;max-width:{WIDTH}px;display:block"'
-    return f'<svg {size} font-size="12" fill="currentColor" role="img" aria-label="{escape(title)}">{"".join(shapes)}</svg>'
+    frame = f'viewBox="0 0 {WIDTH} {44 + ROW * slots}" style="width:100%;max-width:{WIDTH}px;display:block"'
+    return f'<svg {frame} font-size="12" fill="currentColor" role="img" aria-label="{escape(title)}">{"".join(shapes)}</svg>'
 
 
 def strategies(plans: list[Plan], chosen: Plan) -> str:

@@ -33,7 +33,10 @@ class MemoryPlanner(w.VBox):
     def __init__(self, model: Any = "Qwen3-8B", **options: Any) -> None:
         self.plan = planner.plan(model, **{"gpus": 8, "gpu": "H100", "strategy": "fsdp2"} | options)
         self._shapes = {self.plan.shape.name: self.plan.shape}
-        start = asdict(self.plan.setup) | {"model": self.plan.shape.name, "shard_size": self.plan.setup.shard_size or 0}
+        start: dict[str, Any] = asdict(self.plan.setup) | {
+            "model": self.plan.shape.name,
+            "shard_size": self.plan.setup.shard_size or 0,
+        }
         look = {"style": {"description_width": "90px"}, "layout": w.Layout(width="255px")}
         menus = {"model": list(sources.presets()), "gpu": ["24GB", "48GB", "80GB", *cards.CARDS], **setups.CHOICES}
         self.controls: dict[str, Any] = {}

@@ -35,8 +35,8 @@ def _attend_by_document(
     """Causal attention within each document of one packed row. A mask over the whole row would grow with its square."""
     pieces = zip(*(tensor.split(documents, dim=2) for tensor in (query, key, value)), strict=True)
     outputs = [
-        F.scaled_dot_product_attention(*piece, dropout_p=dropout, is_causal=True, scale=scaling, enable_gqa=True)
-        for piece in pieces
+        F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True, scale=scaling, enable_gqa=True)
+        for q, k, v in pieces
     ]
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1), None
 

@@ -113,7 +113,7 @@ def write_own(model: Any, folder: Path, mesh: Mesh) -> dict[str, tuple[str, int]
     if mesh.rank == 0:
         write("model-dense.safetensors", dict(assembly.dense_parameters(model)))
     for prefix, block in assembly.parallel_experts(model).items() if mesh.rank < mesh.ep_size else ():
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for local, expert in enumerate(mesh.own_experts(block.experts)):
             gate_up, down = block.kernel.get(local)
             tensors |= {

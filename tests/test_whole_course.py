@@ -1,0 +1,98 @@
+"""What holds across all the labs and the docs."""
+
+import ast
+import importlib
+import os
+import re
+import shlex
+
+import pytest
+from conftest import ROOT
+
+import labkit
+from labkit import cli, machine
+from labkit.arguments import Parser
+from labkit.checks import catalogue
+from labkit.configs import doctor, handover
+from labkit.course import labs
+from labkit.notebook import Lab
+from labkit.training import options
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+AT_SCALE = [
+    pytest.param(ast.unparse(node), id=f"lab{lab}")
+    for lab, path in labs.sources().items()
+    for node in ast.walk(ast.parse(path.read_text()))
+    if isinstance(node, ast.Call) and ast.unparse(node.func) == "lab.at_scale"
+]
+
+
+def parse(words):
+    trainer = words[words.index("-m") + 1]
+    return (options.sft_parser if trainer == "labkit.sft" else options.expert_parser)().parse_args(
+        words[words.index("-m") + 2 :]
+    )
+
+
+def test_there_are_enough_exercises():
+    found = [exercise.lab for exercise in catalogue.everything().values()]
+    assert len(found) >= 45 and all(found.count(lab) >= 4 for lab in labs.sources() if lab != "00")
+
+
+@pytest.mark.parametrize("call", AT_SCALE)
+def test_a_large_launch_parses_passes_the_doctor_and_fits(call, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LAUNCH", "stale")
+    eval(call, {"lab": Lab("cpu", 0)})
+    out = capsys.readouterr().out
+    assert "It fits" in out and "Not run here" in out and os.environ["LAUNCH"] == ""
+    monkeypatch.setattr(machine, "hardware", lambda: {"gpus": [{"memory_bytes": 300e9}] * 8})
+    eval(call, {"lab": Lab("cluster", 8)})
+    words = shlex.split(os.environ["LAUNCH"])
+    assert [f for f in doctor.examine(tmp_path / words[3], model=parse(words).model) if f.level == "error"] == []
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"strategy": "hsdp", "method": "qlora", "lora_targets": "q_proj"},
+        {"strategy": "zero3", "offload": True, "checkpointing": False},
+    ],
+)
+def test_a_plans_commands_work(changes, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write, launch = map(
+        shlex.split, handover.commands(labkit.plan("Qwen3-8B", gpus=4, batch=2, **changes)).splitlines()
+    )
+    assert cli(*write[1:])[0] == 0 and cli("doctor", launch[3])[0] == 0
+    assert (parse(launch).model, parse(launch).batch, parse(launch).variant) == (
+        "Qwen/Qwen3-8B",
+        2,
+        changes.get("method", "full"),
+    )
+
+
+@pytest.mark.parametrize("page", [*PAGES, *labs.student_notebooks().values()], ids=lambda path: path.name)
+def test_local_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(((?!https?:)[\w./-]+\.\w+|[\w./-]+/)(?:#[\w-]+)?\)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_docs_name_only_flags_that_exist():
+    parsers = [options.sft_parser(), options.expert_parser()]
+    for name in cli.COMMANDS:
+        importlib.import_module(f"labkit.cli.{name}").add_arguments(parser := Parser())
+        parsers.append(parser)
+    ours = set(re.findall(r"--[a-z][\w-]*", " ".join(parser.format_help() for parser in parsers)))
+    others = {
+        "--nproc-per-node",
+        "--rdzv-backend",
+        "--network",
+        "--rm",
+        "--memory",
+        "--pids-limit",
+        "--no-build-isolation",
+    }
+    named = {flag for page in PAGES for flag in re.findall(r"(?<![\w-])--[a-z][a-z-]*\b(?!_)", page.read_text())}
+    assert named - ours - others <= {"--main", "--config", "--machine"}

@@ -229,7 +229,8 @@ This runs after `backward()`. Replace each `p.grad` with its average over the ra
 
 - A frozen parameter (`p.requires_grad` is false) must keep `p.grad = None`.
 - If this rank's batch never used a layer, its `p.grad` is `None` here, but not on the other ranks. Remember the one
-  rule of lab 01. What is this rank's share of the average?
+  rule of lab 01. What is this rank's share of the average? (Assume that some rank used it. To find the layers that *none* used, DDP
+  needs one more all-reduce, and the option `find_unused_parameters`.)
 """
 
 

@@ -171,7 +171,8 @@ hook, the moment that a gradient is ready, the whole gradient can be freed at on
 
 ### Exercise: ZeRO-2
 
-Write the hook: give `shard` its averaged gradient, and free `p`'s.
+Write the hook: give `shard` its averaged gradient, and free `p`'s. Assume one backward pass in a step; to accumulate, you would add
+to `shard.grad`.
 """
 
 
@@ -261,7 +262,8 @@ labkit.check("zero3", ShardedLinear)
 
 # %% [markdown]
 r"""
-Stage 3 needs no special optimizer at all: the shards *are* the parameters. Here are your three stages on four ranks.
+Stage 3 needs no special optimizer at all: the shards *are* the parameters. Here are your three stages on four ranks, beside
+stage 0: plain AdamW, with nothing sharded.
 """
 
 
@@ -324,6 +326,8 @@ labkit.check("clip_sharded", clip_sharded)
 r"""
 ## 6. PyTorch's versions
 
+PyTorch calls its sharding **FSDP** (fully sharded data parallel), and the mixed form **HSDP** (hybrid sharded).
+
 | here | in PyTorch |
 | --- | --- |
 | stage 1 | DDP with `ZeroRedundancyOptimizer` |
@@ -365,7 +369,7 @@ table.round(1)
 
 # %% [markdown]
 r"""
-Stage 2 costs what DDP costs: its memory is free. Stage 3 gathers twice, so it costs 3 against 2. PyTorch's stage 1 pays extra
+Stage 2 costs what DDP costs: the memory that it saves is free. Stage 3 gathers twice, so it costs 3 against 2. PyTorch's stage 1 pays extra
 as yours did, for a whole all-reduce and then the weights. HSDP moves the most, but only its small all-reduce leaves the group.
 
 Take the times lightly. On a CPU, gloo carries out a reduce-scatter as a whole all-reduce, and four ranks may share two cores.
@@ -379,7 +383,7 @@ enough tokens to keep the GPU busy meanwhile. With small batches or slow links, 
 ## Remember
 
 - ZeRO changes where the work is done, never the result.
-- Stages 1 and 2 need no more traffic than DDP. Stage 3 needs half as much again.
+- With a reduce-scatter in place of the all-reduce, stages 1 and 2 send no more than DDP. Stage 3 needs half as much again.
 - Use the lowest stage that fits.
 - Anything that looks at *all* gradients, such as a norm, now needs a collective.
 

@@ -150,7 +150,8 @@ r"""
 ### Exercise: dispatch
 
 A rank cannot know how many rows will come until it is told. So first swap the `counts`, with a plain
-`dist.all_to_all_single(output, counts, group=group)`. Then send the rows.
+`dist.all_to_all_single(output, counts, group=group)`. Then send the rows. The counts are for each *expert*, and
+`all_to_all` wants a list with one number for each *rank*: the sum over that rank's experts.
 
 Return the rows that arrive, and the counts that arrive as `[n, experts on this rank]`: a row for each sender.
 """
@@ -177,7 +178,8 @@ r"""
 ### Exercise: combine
 
 The experts have run, and `results` has one row for each row that arrived, in the same order. Send them home. There they are in your
-sorted order again: multiply each by its router weight, and add up each token's $k$ rows (`index_add` does that).
+sorted order again: multiply each by its router weight, and add up each token's $k$ rows.
+`results.new_zeros(tokens, hidden).index_add(0, index, rows)` adds row $i$ to place `index[i]`, and keeps the type of `results`.
 
 `counts`, `received` and `order` are as before, and `weights` is `[tokens, k]`. Return `[tokens, hidden]`.
 """
@@ -356,7 +358,7 @@ plots.differences(gaps, tolerance=1e-4, title="DP 2 x EP 2, over 20 steps")
 r"""
 ## On GPUs
 
-Each layer makes two all-to-alls going forward and two going back, and the next computation must wait for each. So keep an EP group
+Beside the small swap of counts, each layer makes two all-to-alls going forward and two going back, and the next computation must wait for each. So keep an EP group
 inside one server. Mixtral-8x7B has 47 billion parameters; with one expert on each of eight cards, it trains in full.
 """
 
@@ -373,7 +375,7 @@ r"""
 - Sort, swap the counts, send, compute, send back, weigh and add.
 - Dense gradients are averaged over all ranks. Experts' gradients are summed over their DP group, and divided by the *world size*.
 - The loss cannot see a gradient of the wrong size. Compare gradients.
-- The busiest expert sets the pace.
+- The busiest rank sets the pace, so one popular expert slows them all.
 
 ## Read more
 

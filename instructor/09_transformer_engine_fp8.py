@@ -110,7 +110,8 @@ a scale of their own. To keep those small, each is a power of two stored in one 
 
 $$e = \lfloor \log_2 (\text{largest absolute value}) \rfloor - 8, \qquad \text{values} = \text{round}_\text{E4M3}(x / 2^e).$$
 
-The 8 is there because E4M3's top power of two is $2^8$. Keep $e$ at -127 or above. Return the values, `[blocks, 32]`, and the
+The 8 is there because E4M3's top power of two is $2^8$. Keep $e$ at -127 or above, so a block of zeros gets -127. Take the logarithm in
+`double`: in fp32, that of a value just under a power of two rounds up. Return the values, `[blocks, 32]`, and the
 exponents, `[blocks]`. The check demands every bit that the torchao library gives.
 """
 
@@ -149,8 +150,8 @@ plots.lines(errors, x=outliers, log="xy", title="What one outlier does to all th
 
 # %% [markdown]
 r"""
-FP8 has an exponent of its own, so unlike NF4 it shrugs off an outlier of a thousand times the rest. Beyond that, one scale flushes
-everything else to zero, while MXFP8 loses just one block.
+FP8 has an exponent of its own, so unlike NF4 it shrugs off an outlier of ten thousand times the rest. Beyond that, one scale flushes
+more and more of the others to zero, while MXFP8 loses just one block.
 
 ## 3. Grouped GEMM
 
@@ -197,7 +198,7 @@ r"""
 ## 4. The ladder
 
 NVIDIA's Mixtral tutorial speeds a run up in stages. Each **rung** of that ladder is a choice of `--experts` and `--precision` in
-`labkit.expert_sft`. Here is what this machine can run. `loop` with `mxfp8` needs no TE: torchao *emulates* it, by rounding as the hardware
+`labkit.expert_sft`. The last is a **fused MLP**: both products and the activation between them in as few kernels as possible. Here is what this machine can run. `loop` with `mxfp8` needs no TE: torchao *emulates* it, by rounding as the hardware
 would and then multiplying as usual.
 """
 

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import statistics
 import tempfile
-import time
 
 import torch
-import torch.distributed as dist
 
 import labkit
 from labkit.bench import Comparison
+from labkit.bench.ranks import in_turns
 from labkit.training import models, tiny
 from labkit.training.experts import loading, mesh, rungs, step
 
@@ -30,15 +28,7 @@ def _steps(rank: int, world_size: int, folder: str) -> list[float]:
         (ours, lambda: step.gradients(ours, grid, [batch], world_size * len(batch["targets"]))),
         (theirs, lambda: theirs(tokens, labels=tokens, use_cache=False).loss.backward()),
     ]
-    times: list[list[float]] = [[], []]
-    for _ in range(18):  # in turns, so that both meet the same load
-        for (model, run), seen in zip(sides, times, strict=True):
-            model.zero_grad()
-            dist.barrier()
-            began = time.perf_counter()
-            run()
-            seen.append(time.perf_counter() - began)
-    return [statistics.median(seen[3:]) for seen in times]
+    return in_turns(sides, 18)
 
 
 def against_transformers() -> list[Comparison]:

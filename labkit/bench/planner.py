@@ -6,7 +6,6 @@ import statistics
 import subprocess
 import sys
 
-from labkit import noise
 from labkit.bench import Comparison, Skipped, median_seconds
 from labkit.planner import Plan, published
 
@@ -28,8 +27,6 @@ def _deepspeed(plan: Plan) -> float:
 
 
 def against_peers() -> list[Comparison]:
-    noise.hush()
-
     def seconds(*words: str, repeats: int = 3) -> float:
         return median_seconds(
             lambda: subprocess.run([sys.executable, *words], check=True, capture_output=True), repeats

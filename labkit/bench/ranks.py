@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -41,17 +42,26 @@ def spawn() -> list[Comparison]:
 def _steps(rank: int, world_size: int, make_buckets: Any, averager: Any) -> list[float]:
     ours, theirs = (nn.Sequential(*[nn.Sequential(nn.Linear(512, 512), nn.Tanh()) for _ in range(12)]) for _ in "ab")
     finish = averager(make_buckets(list(ours.parameters()), 3 * 2**20)).finish
-    sides = [(ours, finish), (nn.parallel.DistributedDataParallel(theirs, bucket_cap_mb=3), lambda: None)]
-    times: list[list[float]] = [[], []]
-    for _ in range(40):  # in turns, so that both meet the same load
-        for (model, after), seen in zip(sides, times, strict=True):
+    ddp = nn.parallel.DistributedDataParallel(theirs, bucket_cap_mb=3)
+
+    def step(model: nn.Module, after: Callable[[], object]) -> None:
+        model(torch.randn(256, 512)).square().mean().backward()
+        after()
+
+    return in_turns([(ours, lambda: step(ours, finish)), (ddp, lambda: step(ddp, lambda: None))], 40)
+
+
+def in_turns(sides: list[tuple[nn.Module, Callable[[], object]]], repeats: int) -> list[float]:
+    """Inside a rank: each side's median seconds, after warm-up. They take turns, so that both meet the same load."""
+    times: list[list[float]] = [[] for _ in sides]
+    for _ in range(repeats):
+        for (model, run), seen in zip(sides, times, strict=True):
             model.zero_grad()
             dist.barrier()
             began = time.perf_counter()
-            model(torch.randn(256, 512)).square().mean().backward()
-            after()
+            run()
             seen.append(time.perf_counter() - began)
-    return [statistics.median(seen[5:]) for seen in times]
+    return [statistics.median(seen[3:]) for seen in times]
 
 
 def ddp() -> list[Comparison]:

@@ -82,7 +82,12 @@ def scale_per_tensor(trial: Trial, size: float) -> None:
 
 
 @exercise(
-    {"ordinary values": ("plain",), "blocks of very different sizes": ("spread",), "a block of zeros": ("zeros",)},
+    {
+        "ordinary values": ("plain",),
+        "blocks of very different sizes": ("spread",),
+        "a block of zeros": ("zeros",),
+        "a maximum just under a power of two": ("edge",),
+    },
     forbidden=_LIBRARY,
 )
 def mx_quantize(trial: Trial, kind: str) -> None:
@@ -91,6 +96,8 @@ def mx_quantize(trial: Trial, kind: str) -> None:
 
     x = trial.randn(12, 32, dtype=torch.float32) * (10.0 ** torch.randint(-8, 8, (12, 1)) if kind == "spread" else 1)
     x[0, 0], x[5] = 7.9 * 2.0 ** x[0].abs().max().log2().ceil(), x[5] * (kind != "zeros")
+    if kind == "edge":
+        x[7, 0] = torch.tensor(1024.0).nextafter(torch.tensor(0.0))
     x = x.view(4, 96)
 
     def theirs(mode: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -103,6 +110,9 @@ def mx_quantize(trial: Trial, kind: str) -> None:
         "Subtract 8, so that the block's largest value lands near the top of E4M3.": want_exponents + 8,
         "Round the logarithm down, not up.": theirs(ScaleCalculationMode.CEIL)[1],
     }
+    suspects["In fp32, the logarithm of a value just under a power of two rounds up: use double."] = want_exponents + (
+        torch.arange(12) == 7
+    )
     same(exponents.flatten(), want_exponents, "The exponents", suspects=suspects)
     _exact(values.reshape(x.shape), want_values, x, "Divide by the block's scale, and round to E4M3.")
 

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from labkit import bench, files, machine
+from labkit import bench, files, machine, noise
 from labkit.errors import UserError, did_you_mean
 from labkit.ranks.anywhere import output_to_stderr
 
@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    noise.hush()
     if args.gpu:
         return _on_gpus(args)
     for name in args.names:

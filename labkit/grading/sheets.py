@@ -58,7 +58,10 @@ class Sheet:
     def _canvas(self, folded: list[str]) -> None:
         self.id_column, self.name_column = folded.index("id"), folded.index("student") if "student" in folded else 0
         staff = [row for row in self.body if not row[self.id_column].strip()]
-        points = next((row for row in staff if any(_number(cell) is not None for cell in row)), [""] * len(folded))
+        points = next(
+            (row for row in staff if "point" in row[self.name_column].casefold() or any(map(_number, row))),
+            [""] * len(folded),
+        )
         self.maxima = {i: points[i] for i, title in enumerate(self.header) if re.search(r"\(\d+\)$", title)}
         if not self.maxima:
             raise UserError(f"{self.path} has no assignment column, such as 'Lab 02 (1234)'.")
@@ -104,6 +107,10 @@ class Sheet:
             if len(lines) != 1:
                 missing.append(row.student)
                 continue
+            if self.maxima[column].strip() and _number(self.maxima[column]) is None:
+                raise UserError(
+                    f"In {self.path}, the points possible are {self.maxima[column]!r}, which is not a number."
+                )
             points = _number(self.maxima[column]) or row.result.max_score
             text = f"{row.result.score / row.result.max_score * points:.2f}"
             lines[0][column] = text.replace(".", ",") if "," in self.maxima[column] else text

@@ -10,6 +10,7 @@ MISTAKES = {
     ],
     "mx_quantize": [
         (".log2().floor() - 8", ".log2().floor()", "Subtract 8"),
+        (".double().log2()", ".log2()", "use double"),
         (".log2().floor() - 8", ".log2().ceil() - 8", "down, not up"),
     ],
     "aligned_layout": [

@@ -244,8 +244,8 @@ os.environ.update(MODEL=MODEL, RUNS=RUNS)
 # export MALLOC_MMAP_THRESHOLD_=1000000  # Linux: hand freed memory back at once, so that the peaks mean something
 # train() {
 #     accelerate launch --config_file configs/lab06/fsdp2.yaml -m labkit.sft --model "$MODEL" \
-#         --variant $1 --learning-rate $2 --batch 2 --max-steps 10 --output-dir "$RUNS/$1" |
-#         grep --line-buffered -E 'training|step +(1|5|10)/'
+#         --variant $1 --learning-rate $2 --batch 2 --max-steps 6 --output-dir "$RUNS/$1" |
+#         grep --line-buffered -E 'training|step (1|3|6)/'
 # }
 # train full 2e-4
 # train lora 2e-3
@@ -272,8 +272,8 @@ pd.DataFrame({variant: summary(variant, report) for variant, report in reports.i
 
 # %% [markdown]
 r"""
-Ten steps and sixteen orders are too few to rank the methods: a slip or two is noise. (Offline, the tiny model's frozen weights
-are random, and ten steps teach it no slips at all.) The sizes are exact, though:
+Six steps and sixteen orders are too few to rank the methods: a slip or two is noise. (Offline, the tiny model's frozen weights
+are random, and six steps teach it no slips at all.) The sizes are exact, though:
 
 - Only trained parameters have gradients, so LoRA's reduce-scatter is small. But FSDP still gathers the *frozen* weights for every
   pass. If the base fits on one card, plain DDP sends far less.

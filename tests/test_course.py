@@ -20,7 +20,7 @@ def exercises(lab):
 def test_the_student_notebook_is_in_step_with_its_source(lab):
     student = build.without_answers(build.solved(LABS[lab]))
     assert (ROOT / "notebooks" / f"{LABS[lab].stem}.ipynb").read_text() == build.text(student), "run make notebooks"
-    assert [reading.answer_id(cell) for cell in student.cells if reading.answer_id(cell)] == exercises(lab)
+    assert sorted(filter(None, map(reading.answer_id, student.cells))) == sorted(exercises(lab))
     assert "SOLUTION" not in build.text(student)
 
 
@@ -31,7 +31,7 @@ def test_no_notebook_lacks_a_source():
 @pytest.mark.parametrize("lab", LABS)
 def test_the_published_run_is_current_and_clean(lab):
     published = nbformat.read(ROOT / "executed" / f"{LABS[lab].stem}.ipynb", as_version=4)
-    student = build.without_answers(build.solved(LABS[lab]))
+    student = build.without_answers(build.solved(LABS[lab]), build.READERS)
     assert [cell.source for cell in published.cells] == [cell.source for cell in student.cells], "run make executed"
     assert build.published(published, LABS[lab]) == published  # raises on a warning or a local path
     assert any("image/png" in output.get("data", {}) for cell in published.cells for output in cell.get("outputs", ()))

@@ -19,7 +19,9 @@ from labkit.course import labs, reading
 from labkit.errors import UserError
 
 _SOLUTION = re.compile(r"^( *)### BEGIN SOLUTION\n.*?### END SOLUTION *$", re.M | re.S)
-_LOCAL_PATH = re.compile(r"(?<![\w.])/(home|Users|root|work|tmp|usr|opt|var)/|site-packages")
+STUDENTS = r"\1# YOUR CODE HERE\n\1raise NotImplementedError"
+READERS = r"\1...  # the answer that ran here is left out"
+_LOCAL_PATH = re.compile(r"(?<![\w.!])/(home|Users|root|work|tmp|usr|opt|var)/|site-packages")
 
 
 def solved(source: Path) -> Any:
@@ -56,17 +58,19 @@ def solved(source: Path) -> Any:
     return notebook
 
 
-def without_answers(notebook: Any) -> Any:
+def without_answers(notebook: Any, placeholder: str = STUDENTS) -> Any:
     notebook = copy.deepcopy(notebook)
     for cell in notebook.cells:
-        cell.source = _SOLUTION.sub(r"\1# YOUR CODE HERE\n\1raise NotImplementedError", cell.source)
+        cell.source = _SOLUTION.sub(placeholder, cell.source)
     return notebook
 
 
 def published(executed: Any, source: Path) -> Any:
     """A run of the solved lab, with its outputs and without its answers or anything of the machine that ran it."""
-    notebook = without_answers(solved(source))
+    notebook = without_answers(solved(source), READERS)
     ran = {cell.id: cell for cell in executed.cells}
+    if any(cell.cell_type == "code" and cell.id not in ran for cell in notebook.cells):
+        raise UserError(f"{source.name} has changed since it was run: run `make executed LABS={source.name[:2]}`.")
     for cell in notebook.cells:
         if cell.cell_type != "code":
             continue

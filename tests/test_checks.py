@@ -8,6 +8,7 @@ import labkit
 from labkit.checks import catalogue, trial
 from labkit.checks.verdicts import CaseResult, Verdict
 from labkit.course import build, labs
+from labkit.training import tiny
 
 EXERCISES = catalogue.everything()
 
@@ -87,3 +88,9 @@ def test_hints_stay_text_in_html():
 def test_a_misspelt_exercise_is_named():
     with pytest.raises(labkit.UserError, match="did you mean global_mean"):
         labkit.check("globl_mean", print)
+
+
+def test_a_library_that_is_merely_loaded_is_not_taken_for_a_shortcut():
+    labkit.spawn(lambda rank, world_size, model: None, tiny.model("tiny-moe"), world_size=1)  # loads transformers there
+    verdict = labkit.check("run_experts", answer("run_experts"))
+    assert verdict.passed, verdict

@@ -7,6 +7,7 @@ import numbers
 import os
 import pickle
 import sys
+import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -45,8 +46,11 @@ def run(rank: int, world_size: int, answer: bytes, probe: Probe, forbidden: tupl
 
 
 def _is_lookup(frame: FrameType) -> bool:
-    """Anything that walks `sys.modules`, as torch's lazy imports do, wakes the libraries' lazy modules."""
-    return frame.f_code.co_name.startswith("__getattr") or "transformers/utils/" in frame.f_code.co_filename
+    """Whether this call only serves an import or an attribute lookup, which can wake a library that nobody uses."""
+    stack = (caller.f_code for caller, _ in traceback.walk_stack(frame))
+    return any(
+        code.co_name.startswith("__getattr") or code.co_filename.startswith("<frozen importlib") for code in stack
+    )
 
 
 def plain(value: Any) -> Any:

@@ -8,7 +8,8 @@ from typing import Any
 
 from labkit import noise, planner
 from labkit.configs import accelerate_rules, deepspeed_rules, findings
-from labkit.configs.accelerate_rules import on, section
+from labkit.configs.accelerate_keys import section
+from labkit.configs.accelerate_rules import on
 from labkit.configs.findings import Finding, Report
 
 _ACCELERATE_KEYS = {

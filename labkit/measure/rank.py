@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import hashlib
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -107,7 +106,7 @@ def _count(rank: int, mode: str, work: Workload, group: int) -> dict[str, Any]:
             "peak_bytes": peak,
             "method": "CUDA's allocator" if on_gpu else "live tensors",
         },
-        "collective_bytes": dict(sum((Counter({call.kind: call.bytes}) for call in recording.calls), Counter())),
+        "collective_bytes": recording.bytes_by_kind(),
     }
 
 

@@ -56,6 +56,13 @@ class Recording:
         spans = [s for s in self.spans if inside(s) and s.name != name]
         return Recording([call for call in self.calls if inside(call)], spans)
 
+    def bytes_by_kind(self) -> dict[str, int]:
+        totals: dict[str, int] = {}
+        for call in self.calls:
+            if call.bytes:
+                totals[call.kind] = totals.get(call.kind, 0) + call.bytes
+        return totals
+
     def to_frame(self) -> pd.DataFrame:
         """One row a call. Times are seconds since the first thing recorded."""
         import pandas as pd

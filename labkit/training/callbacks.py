@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -74,4 +73,4 @@ class Inspection(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.first_step.close()
         if self.traffic == {}:
-            self.traffic = dict(sum((Counter({call.kind: call.bytes}) for call in self.recording.calls), Counter()))
+            self.traffic = self.recording.bytes_by_kind()

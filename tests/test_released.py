@@ -1,0 +1,135 @@
+"""What 0.1.0 gave its users still works: their notebooks, checkpoints, reports, grading folders and programs."""
+
+import ast
+import importlib
+import json
+import re
+
+import nbformat
+import pytest
+import released
+from classroom import table
+from conftest import command, warm_server
+from launching import same_curve
+
+import labkit
+from labkit import compat, formats
+from labkit.course import reading
+
+NOTEBOOKS = released.read("0.1.0/notebooks")
+LAUNCHES = json.loads(released.read("0.1.0/runs")["launches.json"])
+
+
+def differences(then, now, path=""):
+    """Where `now` lacks or has changed something of `then`. A key that has been added since is no break."""
+    if isinstance(then, dict) and isinstance(now, dict):
+        return [found for key in then for found in differences(then[key], now.get(key, "absent"), f"{path}.{key}")]
+    if isinstance(then, list) and isinstance(now, list) and len(then) == len(now):
+        return [
+            found for i, pair in enumerate(zip(then, now, strict=True)) for found in differences(*pair, f"{path}[{i}]")
+        ]
+    return [] if then == now else [f"{path} was {then!r}, and is {now!r}"]
+
+
+def test_the_comparison_sees_a_lost_key_and_a_changed_value():
+    assert len(differences({"a": [{"b": 1}], "c": None, "d": 2}, {"a": [{"b": 2}], "d": 2, "new": 0})) == 2
+
+
+def test_plans_keep_their_keys_and_values(cli):
+    plans = json.loads(released.read("0.1.0/plans")["plans.json"])
+    assert len(plans) == 400
+    for words, then in plans.items():
+        assert differences(then, json.loads(cli(*words.split(), "--json")[1])) == [], words
+
+
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_every_name_that_a_notebook_takes_from_labkit_exists(name):
+    """Also those in branches that only a GPU takes."""
+    cells = [cell.source for cell in reading.parse(NOTEBOOKS[name], name).cells if cell.cell_type == "code"]
+    nodes = list(ast.walk(ast.parse("\n".join(source for source in cells if not source.startswith("%%")))))
+    imported = {"labkit": labkit}
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("labkit"):
+            exec(ast.unparse(node), {}, imported)
+    reassigned = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in imported.keys() - reassigned:
+            assert hasattr(imported[node.value.id], node.attr), ast.unparse(node)
+
+
+@pytest.mark.parametrize("path", compat.ALIASES)
+def test_an_alias_hands_out_todays_own_objects(path):
+    home, renamed = compat.ALIASES[path]
+    alias, today = vars(importlib.import_module(path)), vars(importlib.import_module(home))
+    shared = [name for name in today if not name.startswith("_") and name not in renamed]
+    assert shared and all(alias[name] is today[name] for name in shared) and renamed.keys() <= alias.keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_a_solved_notebook_runs(name, tmp_path):
+    """The grader judges its answers, below. Here only the checks that a later cell waits for are run."""
+    notebook = reading.parse(NOTEBOOKS[name], name)
+    waiting = " ".join(re.findall(r"if .*labkit\.passed.*", "\n".join(cell.source for cell in notebook.cells)))
+    for cell in notebook.cells:
+        if (check := reading.CHECK.fullmatch(cell.source.strip())) and f'"{check[1]}"' not in waiting:
+            cell.source = ""
+    nbformat.write(notebook, tmp_path / name)
+    done = command("labkit", "run", tmp_path / name, "--out", tmp_path / "out", "--json", env=warm_server()[1])
+    (outcome,) = json.loads(done.stdout)["notebooks"]
+    assert outcome["ok"] and not outcome["checks_not_attempted"]
+    assert "Come back to it" not in (tmp_path / "out" / name).read_text()
+
+
+@pytest.mark.slow
+def test_the_solved_notebooks_get_full_marks(tmp_path):
+    released.unpack("0.1.0/notebooks", tmp_path / "in" / "ana")
+    rows = json.loads(command("labkit", "grade", tmp_path / "in", "--json").stdout)["rows"]
+    assert [row["lab"] for row in rows] == [name[:2] for name in NOTEBOOKS]
+    assert [case for row in rows for found in row["exercises"] for case in found["cases"] if not case["passed"]] == []
+    assert sum(len(row["exercises"]) for row in rows) == 59
+
+
+def resume(folder, name, checkpoint, out):
+    launch = LAUNCHES[name]
+    launcher = [warm_server()[0] / "accelerate", "launch", "--config_file", launch["config"], "-m", launch["trainer"]]
+    command(*launcher, *launch["options"], "--resume", checkpoint, "--output-dir", out, cwd=folder)
+    return labkit.read_report(folder / out)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LAUNCHES)
+def test_a_checkpoint_resumes_on_its_curve_and_so_does_the_next(name, tmp_path):
+    released.unpack("0.1.0/runs", tmp_path)
+    then = labkit.read_report(tmp_path / name)
+    now = resume(tmp_path, name, f"{name}/checkpoint-2", "resumed")
+    same_curve(now, then)
+    assert now["resumed_from"] == f"{name}/checkpoint-2"
+
+    of_this_process = ["losses", "grad_norms", "tokens_per_second", "step_ms", "median_step_ms", "last_step_ms"]
+    of_this_process += ["ranks", "sample", "resumed_from", "checkpoints", "versions", "hardware", "collective_bytes"]
+    assert then.keys() <= now.keys() and then["ranks"][0].keys() <= now["ranks"][0].keys()
+    then["options"].update(resume=f"{name}/checkpoint-2", output_dir="resumed")
+    assert differences({key: then[key] for key in then.keys() - of_this_process}, now) == []
+
+    seal = json.loads((tmp_path / "resumed/checkpoint-4/labkit.json").read_text())
+    assert seal["format_version"] == formats.CHECKPOINT
+    if "packed" in name:  # the new checkpoint must remember how the old run packed its rows
+        same_curve(resume(tmp_path, name, "resumed/checkpoint-4", "again"), then)
+
+
+def test_reports_open_whole(tmp_path):
+    released.unpack("0.1.0/runs", tmp_path)
+    for name in LAUNCHES:
+        assert labkit.read_report(tmp_path / name) == json.loads((tmp_path / name / "report.json").read_text())
+
+
+@pytest.mark.slow
+def test_a_grading_folder_goes_on_with_its_seed_and_its_grades(tmp_path):
+    released.unpack("0.1.0/grades", tmp_path)
+    then, seed = table(tmp_path / "grades/gradebook.csv"), (tmp_path / "grades/records/settings.json").read_text()
+    (tmp_path / "grades/files.csv").write_text("my notes")
+    report = json.loads(command("labkit", "grade", "class", "--out", "grades", "--json", cwd=tmp_path).stdout)
+    assert report["seed"] == json.loads(seed)["seed"]
+    assert differences(then, table(tmp_path / "grades/gradebook.csv")) == []
+    assert [path.name for path in (tmp_path / "grades").rglob("*.edited-*")] == ["files.edited-1.csv"]

@@ -1,14 +1,16 @@
-"""argparse, with one-sentence errors."""
+"""What every command shares: argparse with one-sentence errors, the exit status, and JSON output."""
 
 from __future__ import annotations
 
 import argparse
+import json
 import math
 import os
 import sys
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from labkit import formats
 from labkit.errors import UserError
 
 
@@ -17,7 +19,7 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message} (see {self.prog} --help)")
 
 
-def whole(least: int, most: float = math.inf) -> Callable[[str], int]:
+def integer(least: int, most: float = math.inf) -> Callable[[str], int]:
     def parse(text: str) -> int:
         try:
             if least <= int(text) <= most:
@@ -46,6 +48,10 @@ def not_negative(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"must be 0 or more, not {text!r}")
+
+
+def print_json(document: dict[str, Any], format_version: int = formats.COMMAND_OUTPUT) -> None:
+    print(json.dumps({"format_version": format_version, **document}, indent=1))
 
 
 def run_command(name: str, command: Callable[[], int]) -> int:

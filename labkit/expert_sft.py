@@ -2,7 +2,7 @@
 
 import sys
 
-from labkit.training import options, startup
+from labkit.cli.training import expert_sft as main
 
 if __name__ == "__main__":
-    sys.exit(startup.main(options.expert_parser(), "labkit.training.experts.trainer"))
+    sys.exit(main())

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import codecs
+import hashlib
 import itertools
+import json
 import os
 import uuid
 from collections.abc import Callable
 from pathlib import Path
 
+from labkit import formats
 from labkit.errors import UserError
 
+RECEIPTS = ".labkit-written.json"  # the hash of each file in a folder, as we wrote it
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -43,7 +47,7 @@ def read_text(path: Path, limit: int) -> str:
     return decode(path.read_bytes())
 
 
-def write_whole(path: Path, content: str | bytes) -> None:
+def write_atomic(path: Path, content: str | bytes) -> None:
     """Write beside the file and rename, so that an interruption leaves the old file or the new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.part")
@@ -55,6 +59,60 @@ def write_whole(path: Path, content: str | bytes) -> None:
 
 
 def free_name(path: Path, taken: Callable[[Path], bool] = Path.exists) -> Path:
-    """The path, or the first of `name-2`, `name-3` and so on that does not exist."""
-    names = (path.with_name(f"{path.stem}-{n}{path.suffix}") if n > 1 else path for n in itertools.count(1))
-    return next(name for name in names if not taken(name))
+    """The path, or the first of `name-2`, `name-3` and so on that is not taken."""
+    candidate, number = path, 1
+    while taken(candidate):
+        number += 1
+        candidate = path.with_name(f"{path.stem}-{number}{path.suffix}")
+    return candidate
+
+
+def _read_receipts(folder: Path) -> dict[str, str]:
+    try:
+        return dict(json.loads((folder / RECEIPTS).read_bytes())["sha256"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}  # without receipts, every file that differs counts as edited
+
+
+def is_unedited(path: Path) -> bool:
+    """Whether writing here would lose nothing: there is no file, or it is still as we wrote it."""
+    if not path.exists():
+        return True
+    if not path.is_file():
+        return False
+    return hashlib.sha256(path.read_bytes()).hexdigest() == _read_receipts(path.parent).get(path.name)
+
+
+def _holds(path: Path, data: bytes) -> bool:
+    return path.is_file() and path.read_bytes() == data
+
+
+def write_unless_edited(folder: Path, contents: dict[str, str]) -> dict[str, str]:
+    """Write files that users go on to edit. Returns for each name: written, unchanged, updated, or kept if edited."""
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file, not a folder.")
+    receipts = _read_receipts(folder)
+    outcomes = {}
+    for name, text in contents.items():
+        path, data = folder / name, text.encode(errors="replace")
+        if _holds(path, data):
+            outcomes[name] = "unchanged"
+        elif is_unedited(path):
+            outcomes[name] = "updated" if path.exists() else "written"
+            write_atomic(path, data)
+        else:
+            outcomes[name] = "kept"
+            continue
+        receipts[name] = hashlib.sha256(data).hexdigest()
+    write_atomic(folder / RECEIPTS, json.dumps({"format_version": formats.RECEIPTS, "sha256": receipts}, indent=1))
+    return outcomes
+
+
+def write_keeping_edits(path: Path, text: str) -> Path | None:
+    """Write a file that must be current. If the user has edited the old one, returns where that now is."""
+    moved_to = None
+    if not is_unedited(path) and not _holds(path, text.encode(errors="replace")):
+        names = (path.with_name(f"{path.stem}.edited-{n}{path.suffix}") for n in itertools.count(1))
+        moved_to = path.rename(next(name for name in names if not name.exists()))
+    write_unless_edited(path.parent, {path.name: text})
+    return moved_to

@@ -39,14 +39,24 @@ def hardware() -> dict[str, Any]:
     }
 
 
+def card_size() -> str | None:
+    """The first card's memory, as the planner's `gpu` takes it; None without a card."""
+    cards = hardware()["gpus"]
+    return f"{cards[0]['memory_bytes'] / 1e9:.1f}GB" if cards else None
+
+
 def why_not(tier: str, gpus: list[dict[str, Any]]) -> str | None:
     """Why these cards cannot run the tier, or None if they can."""
     # A card sold as 24 GB or 80 GB reports a little less.
     count, gigabytes = {"cpu": (0, 0), "gpu": (1, 24), "cluster": (2, 80)}[tier]
-    fitting = sum(card["memory_bytes"] >= 0.95 * gigabytes * 1e9 for card in gpus)
+    fitting = count_with_memory(gpus, 0.95 * gigabytes * 1e9)
     if fitting >= count:
         return None
     return f"it needs {count} or more GPUs of {gigabytes} GB, and this machine has {fitting}"
+
+
+def count_with_memory(gpus: list[dict[str, Any]], at_least: float) -> int:
+    return len([card for card in gpus if card["memory_bytes"] >= at_least])
 
 
 def describe() -> str:

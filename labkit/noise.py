@@ -1,10 +1,14 @@
-"""Silence the warnings that the libraries print on import, which say nothing about the user's run."""
+"""Keep what the libraries print, where it says nothing about the user's run, out of the user's way."""
 
 from __future__ import annotations
 
+import contextlib
 import logging
+import os
 import re
+import sys
 import warnings
+from collections.abc import Iterator
 
 _KNOWN = {
     "torchao": r"Failed to load .*\.so|Skipping import of cpp extensions",  # CUDA kernels, on a CPU
@@ -18,6 +22,7 @@ _WARNINGS = (
     r"`torch.distributed.\w+` is deprecated",  # about DeepSpeed's calls
     "Slicing a flattened dim from root mesh",  # about accelerate's
     "Found .* non-floating frozen Params4bit",  # labkit.sft says this itself, with the counts
+    "torch.distributed is disabled, unavailable or uninitialized",  # a checkpoint of one process
 )
 
 
@@ -26,7 +31,33 @@ def _keep(record: logging.LogRecord) -> bool:
 
 
 def hush() -> None:
+    """Drop the warnings that are listed above."""
     for name in _KNOWN:
         logging.getLogger(name).addFilter(_keep)
     for message in _WARNINGS:
         warnings.filterwarnings("ignore", message=message)
+
+
+def quieten_hugging_face() -> None:
+    """No progress bars or advice from transformers and the Hub, unless the user asked for them."""
+    import huggingface_hub
+    import transformers
+
+    if "TRANSFORMERS_VERBOSITY" not in os.environ:
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        huggingface_hub.logging.set_verbosity_error()
+
+
+@contextlib.contextmanager
+def output_to_stderr() -> Iterator[None]:
+    """gloo and NCCL write to file descriptor 1, which `--json` keeps for its one document."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from labkit import configs, machine, noise, planner
-from labkit.configs import handover
+from labkit.configs import commands
 from labkit.errors import UserError
-from labkit.ranks import server_client
+from labkit.ranks import fork_server
 
 
 @dataclass(frozen=True)
@@ -28,29 +28,33 @@ class Lab:
         """cuda if each rank can have a GPU of its own, else cpu."""
         return "cuda" if self.gpus >= world_size else "cpu"
 
+    def backend(self, world_size: int) -> str:
+        """NCCL if each rank can have a GPU of its own, else gloo."""
+        return "nccl" if self.gpus >= world_size else "gloo"
+
     def at_scale(self, tier: str, model: str, **options: Any) -> None:
         """Print the plan and the command of a run that needs `tier`. If it can run here, put the command in $LAUNCH.
 
         `options` are the planner's, and name the cards that the run is meant for.
         """
         plan = planner.plan(model, **options)
-        folder = f"configs/{plan.setup.gpus}-gpus"
-        configs.write(folder, **handover.config_options(plan))
-        command = shlex.join([*handover.launch_words(plan, folder), "--max-steps", "20"])
-        print(f"{model} on {plan.setup.gpus} x {plan.setup.gpu}. {planner.verdict(plan)}\n\n{command}\n")
-        reason = None
-        if machine.TIERS.index(self.tier) < machine.TIERS.index(tier):
-            reason = f'it belongs to TIER = "{tier}"'
-        elif (
-            roomy := sum(card["memory_bytes"] >= plan.needed_bytes for card in machine.hardware()["gpus"])
-        ) < plan.setup.gpus:
-            reason = f"it needs {plan.setup.gpus} GPUs with {plan.needed_bytes / 1e9:.0f} GB each, and this machine has {roomy}"
+        world_size = plan.layout.world_size
+        folder = f"configs/{world_size}-gpus"
+        configs.write(folder, **commands.config_options(plan))
+        command = shlex.join([*commands.launch_words(plan, folder), "--max-steps", "20"])
+        print(f"{model} on {world_size} x {plan.setup.gpu}. {planner.verdict(plan)}\n\n{command}\n")
+        reason = self._why_not(tier, plan)
         os.environ["LAUNCH"] = "" if reason else command
         print(f"Not run here: {reason}." if reason else "The next cell runs it.")
 
-    def backend(self, world_size: int) -> str:
-        """NCCL if each rank can have a GPU of its own, else gloo."""
-        return "nccl" if self.gpus >= world_size else "gloo"
+    def _why_not(self, tier: str, plan: planner.Plan) -> str | None:
+        if machine.TIERS.index(self.tier) < machine.TIERS.index(tier):
+            return f'it belongs to TIER = "{tier}"'
+        world_size = plan.layout.world_size
+        large_enough = machine.count_with_memory(machine.hardware()["gpus"], plan.needed_bytes)
+        if large_enough < world_size:
+            return f"it needs {world_size} GPUs with {plan.needed_bytes / 1e9:.0f} GB each, and this machine has {large_enough}"
+        return None
 
 
 def start(tier: str = "cpu") -> Lab:
@@ -63,7 +67,7 @@ def start(tier: str = "cpu") -> Lab:
     others = [entry for entry in os.environ.get("PATH", os.defpath).split(os.pathsep) if entry not in ours]
     os.environ["PATH"] = os.pathsep.join(ours + others)
     noise.hush()
-    server_client.get()
+    fork_server.get()
     if tier == "cpu":
         return Lab(tier, 0)
     gpus = machine.hardware()["gpus"]

@@ -8,13 +8,16 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from labkit import noise
+from labkit.errors import UserError, did_you_mean
+
 # name: (module, function)
 BENCHMARKS = {
     "spawn": ("ranks", "spawn"),
     "ddp": ("ranks", "ddp"),
     "planner": ("planner", "against_peers"),
-    "sft": ("sft", "against_plain_trl"),
-    "experts": ("experts", "against_transformers"),
+    "sft": ("trainers", "against_plain_trl"),
+    "experts": ("trainers", "against_transformers"),
     "grading": ("grading", "class_of_30"),
     "grading-300": ("grading", "class_of_300"),
 }
@@ -43,7 +46,9 @@ class Comparison:
         return None if self.at_most is None else self.ratio <= self.at_most
 
     def __str__(self) -> str:
-        target = "" if self.at_most is None else f" (target {self.at_most:.3g}: {'met' if self.met else 'MISSED'})"
+        target = ""
+        if self.at_most is not None:
+            target = f" (target {self.at_most:.3g}: {'met' if self.met else 'MISSED'})"
         sides = f"labkit {self.ours:.3g} {self.unit}, {self.peer_name} {self.peer:.3g} {self.unit}"
         return f"{self.what}\n  {sides}; ratio {self.ratio:.3g}{target}"
 
@@ -57,6 +62,15 @@ def median_seconds(action: Callable[[], object], repeats: int) -> float:
     return statistics.median(times)
 
 
+def choose(names: list[str]) -> list[str]:
+    """With no names, all but the longest."""
+    for name in names:
+        if name not in BENCHMARKS:
+            raise UserError(f"There is no benchmark named {name!r}{did_you_mean(name, BENCHMARKS)}.")
+    return names or [name for name in BENCHMARKS if name not in ON_REQUEST]
+
+
 def run(name: str) -> list[Comparison]:
     module, function = BENCHMARKS[name]
-    return getattr(importlib.import_module(f"{__name__}.{module}"), function)()
+    with noise.output_to_stderr():
+        return getattr(importlib.import_module(f"{__name__}.{module}"), function)()

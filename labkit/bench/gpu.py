@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import subprocess
 import sys
@@ -14,15 +13,16 @@ from typing import Any
 
 import torch
 
-import labkit
-from labkit import machine, planner, processes
+from labkit import files, formats, kernel_support, machine, noise, planner, processes, trace
 from labkit.bench import Skipped
-from labkit.planner import Plan, trace
-from labkit.ranks import memory
-from labkit.training import models, runs, tiny
-from labkit.training.experts import rungs
+from labkit.errors import UserError
+from labkit.models import tiny
+from labkit.planner import Plan
+from labkit.ranks import api, memory
+from labkit.training import folders
 
 SECONDS = 540  # with the imports, under ten minutes
+LADDER_SEQ_LEN = 2048
 _PEAKS: list[dict[str, Any]] = [
     {"method": "full", "precision": "bf16"},
     {"method": "full", "precision": "mixed", "batch": 4, "checkpointing": False},
@@ -32,10 +32,10 @@ _PEAKS: list[dict[str, Any]] = [
 
 
 def _real_peak(rank: int, world_size: int, config: dict[str, Any], plan: Plan) -> int:
-    device = labkit.device()
+    device = api.device()
     with device:
         model = trace.build(config, plan)
-    if plan.setup.fsdp:
+    if plan.layout.uses_fsdp:
         trace.shard(model, plan, torch.distributed.init_device_mesh(device.type, (world_size,)))
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], foreach=True)
     trace.step(model, optimizer, plan)
@@ -53,11 +53,9 @@ def peak(config: dict[str, Any], options: dict[str, Any], seconds: float) -> dic
     plan, cards = planner.plan(config, loss="full", **options), machine.hardware()["gpus"]
     if cards and plan.needed_bytes > cards[0]["memory_bytes"]:
         raise Skipped("it would not fit this card")
-    measured = max(
-        labkit.spawn(
-            _real_peak, config, plan, world_size=plan.setup.gpus, backend="nccl" if cards else "gloo", timeout=seconds
-        )
-    )
+    backend = "nccl" if cards else "gloo"
+    peaks = api.spawn(_real_peak, config, plan, world_size=plan.layout.world_size, backend=backend, timeout=seconds)
+    measured = max(peaks)
     return {
         "options": options,
         "planned_bytes": plan.peak_bytes,
@@ -66,11 +64,11 @@ def peak(config: dict[str, Any], options: dict[str, Any], seconds: float) -> dic
     }
 
 
-def _python(words: list[Any], ranks: int, seconds: float) -> str:
-    launcher = ["torch.distributed.run", "--nproc-per-node", ranks, "--rdzv-backend", "loopback", "-m"] * (ranks > 1)
-    with subprocess.Popen(
-        [sys.executable, "-m", *map(str, launcher + words)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    ) as process:
+def _run_module(words: list[Any], world_size: int, seconds: float) -> str:
+    if world_size > 1:
+        words = ["torch.distributed.run", "--nproc-per-node", world_size, "--rdzv-backend", "loopback", "-m", *words]
+    command = [sys.executable, "-m", *map(str, words)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             out, errors = process.communicate(timeout=seconds)
         finally:
@@ -81,9 +79,9 @@ def _python(words: list[Any], ranks: int, seconds: float) -> str:
     return out
 
 
-def mixtral(folder: Path, config: dict[str, Any], seq_len: int) -> None:
+def save_mixtral(folder: Path, config: dict[str, Any], seq_len: int) -> None:
     """Random weights, and text of full length."""
-    models.quieten()
+    noise.quieten_hugging_face()
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         tiny.model("tiny-mixtral", **config, dtype="bfloat16").save_pretrained(folder / "model")
     torch.cuda.empty_cache()
@@ -91,85 +89,85 @@ def mixtral(folder: Path, config: dict[str, Any], seq_len: int) -> None:
     (folder / "text.txt").write_text("\n".join(" ".join(str(n * i) for i in range(seq_len)) for n in range(1, 33)))
 
 
-def rung(folder: Path, experts: str, precision: str, ranks: int, seq_len: int, seconds: float) -> dict[str, Any]:
-    """Every rung takes the same global batch. The baseline is one process, as NVIDIA's is."""
-    if reason := rungs.why_not(experts, precision, *rungs.machine()):
+def time_kernel(
+    folder: Path, experts: str, precision: str, world_size: int, seq_len: int, seconds: float
+) -> dict[str, Any]:
+    """One step of the ladder. All take the same global batch, and the baseline is one process, as NVIDIA's is."""
+    if reason := kernel_support.why_not(experts, precision, *kernel_support.this_machine()):
         raise Skipped(reason)
-    started, out = 1 if experts == "hf" else ranks, folder / f"{experts}-{precision}"
-    words = ["labkit.expert_sft", "--model", folder / "model", "--dataset", folder / "text.txt", "--output-dir", out]
+    started = 1 if experts == "hf" else world_size
+    out = folder / f"{experts}-{precision}"
+    words: list[Any] = ["labkit.expert_sft", "--model", folder / "model", "--dataset", folder / "text.txt"]
     words += ["--experts", experts, "--precision", precision, "--ep-size", min(2, started), "--max-length", seq_len]
-    _python(
-        [*words, "--batch", 2, "--grad-accum", ranks // started, "--max-steps", 12, "--warmup-steps", 3],
-        started,
-        seconds,
-    )
-    return {
-        name: value
-        for name, value in runs.read_report(out).items()
-        if name in ("median_step_ms", "step_ms", "losses", "ranks", "ep_size")
-    }
+    words += ["--batch", 2, "--grad-accum", world_size // started, "--max-steps", 12, "--warmup-steps", 3]
+    _run_module([*words, "--output-dir", out], started, seconds)
+    report = folders.read_report(out)
+    return {name: report[name] for name in ("ep_size", "losses", "step_ms", "median_step_ms", "ranks")}
 
 
-def run() -> dict[str, Any]:
+def _measure(folder: Path, world_size: int, seconds: float) -> Any:
+    if world_size < 2:
+        raise Skipped("it needs two GPUs")
+    words = ["labkit", "measure", "--width", 4096, "--batch", 1024, "--out", folder / "measure", "--json"]
+    return json.loads(_run_module(words, world_size, seconds))
+
+
+def _mixtral_that_fits(card_bytes: int) -> dict[str, Any]:
+    """Mixtral at half its width, with as many layers as fit, up to four, which keeps loading and saving short."""
+    widths = {"hidden_size": 2048, "intermediate_size": 7168, "num_attention_heads": 16, "num_key_value_heads": 4}
+    for depth in (4, 2, 1):
+        config = planner.config_of("Mixtral-8x7B") | widths | {"head_dim": 128, "num_hidden_layers": depth}
+        if 1.5 * planner.plan(config, precision="bf16", batch=2).needed_bytes < card_bytes:
+            break
+    return config
+
+
+def run(out: Path) -> dict[str, Any]:
+    """Writes the report to `out`, and returns it."""
     hardware, deadline = machine.hardware(), time.monotonic() + SECONDS
+    cards = hardware["gpus"]
+    world_size = len(cards)
+    if world_size > 2:
+        world_size -= world_size % 2  # EP groups are pairs
     report: dict[str, Any] = {
-        "format_version": 1,
+        "format_version": formats.GPU_BENCHMARK,
         "hardware": hardware,
         "versions": machine.versions(),
         "results": {},
         "skipped": {},
         "failed": {},
+        "mixtral": _mixtral_that_fits(cards[0]["memory_bytes"] if cards else 0),
     }
-    cards = len(hardware["gpus"])
-    ranks = cards if cards < 2 else cards // 2 * 2
 
-    def attempt(name: str, work: Callable[[float], Any]) -> None:
-        left = deadline - time.monotonic()
+    def attempt(name: str, work: Callable[..., Any], *args: Any) -> None:
+        seconds_left = deadline - time.monotonic()
         try:
-            if not cards or left < 20:
-                raise Skipped("the time ran out" if cards else "this machine has no GPU")
+            if not cards:
+                raise Skipped("this machine has no GPU")
+            if seconds_left < 20:
+                raise Skipped("the time ran out")
             print(f"running {name} ...", file=sys.stderr, flush=True)
-            report["results"][name] = work(left)
+            report["results"][name] = work(*args, seconds_left)
         except Skipped as reason:
             report["skipped"][name] = str(reason)
-        except (RuntimeError, labkit.UserError, subprocess.TimeoutExpired) as error:
+        except (RuntimeError, UserError, subprocess.TimeoutExpired) as error:
             report["failed"][name] = str(error)
 
-    def measure(seconds: float) -> Any:
-        if cards < 2:
-            raise Skipped("it needs two GPUs")
-        return json.loads(
-            _python(
-                ["labkit", "measure", "--width", 4096, "--batch", 1024, "--out", f"{scratch}/measure", "--json"],
-                ranks,
-                seconds,
-            )
-        )
+    dense = planner.config_of("Llama-3.2-3B") | {"num_hidden_layers": 4}
+    peaks = list(_PEAKS)
+    if world_size > 1:
+        peaks.append({"gpus": world_size, "strategy": "fsdp2", "batch": 2})
+    for number, options in enumerate(peaks, 1):
+        attempt(f"planner {number}", peak, dense, options)
 
     with tempfile.TemporaryDirectory() as scratch:
-        dense = planner.config_of("Llama-3.2-3B") | {"num_hidden_layers": 4}
-        for number, options in enumerate(
-            [*_PEAKS, *[{"gpus": ranks, "strategy": "fsdp2", "batch": 2}] * (cards > 1)], 1
-        ):
-            attempt(f"planner {number}", functools.partial(peak, dense, options))
-        attempt("measure", measure)
-        # Mixtral at half its width: as many of its layers as fit, up to four, which keeps loading and saving short.
-        sizes = {
-            "hidden_size": 2048,
-            "intermediate_size": 7168,
-            "num_attention_heads": 16,
-            "num_key_value_heads": 4,
-            "head_dim": 128,
-        }
-        configs = [planner.config_of("Mixtral-8x7B") | sizes | {"num_hidden_layers": depth} for depth in (4, 2, 1)]
-        room = hardware["gpus"][0]["memory_bytes"] if cards else 0
-        report["mixtral"] = next(
-            (c for c in configs if 1.5 * planner.plan(c, precision="bf16", batch=2).needed_bytes < room), configs[-1]
-        )
+        folder = Path(scratch)
+        attempt("measure", _measure, folder, world_size)
         if cards:
-            mixtral(Path(scratch), report["mixtral"], 2048)
-        for experts, precision in rungs.LADDER:
+            save_mixtral(folder, report["mixtral"], LADDER_SEQ_LEN)
+        for experts, precision in kernel_support.LADDER:
             attempt(
-                f"ladder {experts} {precision}", functools.partial(rung, Path(scratch), experts, precision, ranks, 2048)
+                f"ladder {experts} {precision}", time_kernel, folder, experts, precision, world_size, LADDER_SEQ_LEN
             )
+    files.write_atomic(out, json.dumps(report, indent=1))
     return report

@@ -22,7 +22,7 @@ def _deepspeed(plan: Plan) -> float:
     from deepspeed.runtime.zero.stage3 import estimate_zero3_model_states_mem_needs
 
     largest = plan.shape.embedding_params
-    options = {"num_gpus_per_node": plan.setup.gpus, "cpu_offload": False, "cpu_offload_params": False}
+    options = {"num_gpus_per_node": plan.layout.world_size, "cpu_offload": False, "cpu_offload_params": False}
     return estimate_zero3_model_states_mem_needs(plan.total_params, largest, **options)[1]
 
 
@@ -49,7 +49,7 @@ def against_peers() -> list[Comparison]:
     # The peers have no notion of a frozen model, so they are also judged on the full fine-tunes alone.
     for what, runs in [
         ("published", published.runs()),
-        ("full fine-tuning", [r for r in published.runs() if r[0].setup.method == "full"]),
+        ("full fine-tuning", [r for r in published.runs() if r[0].setup.trains_base]),
     ]:
         error = statistics.median(100 * abs(plan.peak_bytes / measured - 1) for plan, measured in runs)
         for name, estimate in estimators.items():

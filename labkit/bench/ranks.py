@@ -12,9 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-import labkit
 from labkit.bench import Comparison, Skipped, median_seconds
-from labkit.ranks import loopback
+from labkit.ranks import api, launcher
 
 
 def _one_all_reduce(rank: int, world_size: int) -> None:
@@ -22,7 +21,7 @@ def _one_all_reduce(rank: int, world_size: int) -> None:
 
 
 def _under_mp_spawn(rank: int, store: str) -> None:
-    loopback.stay_on_this_machine()
+    launcher.stay_on_this_machine()
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     _one_all_reduce(rank, 2)
     dist.destroy_process_group()
@@ -33,8 +32,8 @@ def spawn() -> list[Comparison]:
         with tempfile.TemporaryDirectory() as folder:
             torch.multiprocessing.spawn(_under_mp_spawn, (f"{folder}/store",), nprocs=2)
 
-    labkit.spawn(_one_all_reduce)
-    ours = median_seconds(lambda: labkit.spawn(_one_all_reduce), 21)
+    api.spawn(_one_all_reduce)
+    ours = median_seconds(lambda: api.spawn(_one_all_reduce), 21)
     what = "Start 2 ranks and all-reduce once, after the first call"
     return [Comparison(what, ours, median_seconds(peer, 3), "mp.spawn", at_most=1 / 15)]
 
@@ -70,7 +69,7 @@ def ddp() -> list[Comparison]:
     if "02" not in labs.sources():
         raise Skipped("it times lab 02's answers, which only a clone of the repository has")
     answers = build.load_answers(labs.sources()["02"])
-    ours, peer = labkit.spawn(_steps, answers["make_buckets"], answers["overlapped_averager"], timeout=600)[0]
+    ours, peer = api.spawn(_steps, answers["make_buckets"], answers["overlapped_averager"], timeout=600)[0]
     return [
         Comparison("Forward and backward with lab 02's buckets: 12 layers of 512, 2 ranks", ours, peer, "PyTorch's DDP")
     ]

@@ -7,7 +7,7 @@ from typing import Any
 
 from labkit.checks import catalogue
 from labkit.checks.verdicts import Verdict
-from labkit.ranks import shipping
+from labkit.ranks import pickling
 
 _latest: dict[str, Verdict] = {}
 
@@ -17,7 +17,7 @@ def check(exercise: str, answer: Any, *, seed: int | None = None) -> Verdict:
     from labkit.checks.trial import judge
 
     found = catalogue.find(exercise)
-    packed, modules = shipping.pack(answer, "Your answer, or a value that it uses,")
+    packed, modules = pickling.pack(answer, "Your answer, or a value that it uses,")
     _latest[exercise] = judge(found, packed, secrets.randbits(32) if seed is None else seed, preload=modules)
     return _latest[exercise]
 

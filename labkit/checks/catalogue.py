@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import functools
 import importlib
+import importlib.util
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from labkit import compat
 from labkit.errors import UserError, did_you_mean
 
 Examiner = Callable[..., None]
+# For `forbidden`: labkit's own versions of what the later labs build.
+TRAINING_CODE = ("labkit.data", "labkit.models", "labkit.parallel", "labkit.training")
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,7 @@ class Exercise:
     lab: str
     examine: Examiner  # (trial, *arguments of the case); raises Wrong
     cases: dict[str, tuple[Any, ...]]  # one point each
-    forbidden: tuple[str, ...]  # parts of the paths of library files that would do the exercise for the student
+    forbidden: tuple[str, ...]  # the modules and packages that would do the exercise for the student
 
 
 _exercises: dict[str, Exercise] = {}
@@ -29,6 +33,8 @@ _exercises: dict[str, Exercise] = {}
 
 def exercise(cases: dict[str, tuple[Any, ...]], *, forbidden: tuple[str, ...] = ()) -> Callable[[Examiner], Examiner]:
     """Register a function of the module `labNN` as the check of the exercise that has its name."""
+    for module in forbidden:
+        _require_module(module)
 
     def register(examine: Examiner) -> Examiner:
         name, lab = examine.__name__, examine.__module__.rpartition(".lab")[2]
@@ -38,6 +44,13 @@ def exercise(cases: dict[str, tuple[Any, ...]], *, forbidden: tuple[str, ...] = 
         return examine
 
     return register
+
+
+def _require_module(name: str) -> None:
+    """A module that has moved would no longer be guarded, and no answer would ever fail to show it."""
+    library_is_installed = importlib.util.find_spec(name.partition(".")[0]) is not None
+    if library_is_installed and (name in [*compat.ALIASES, *compat.PACKAGES] or importlib.util.find_spec(name) is None):
+        raise ValueError(f"{name} is forbidden in a check, but no code lives there: has it moved?")
 
 
 @functools.cache

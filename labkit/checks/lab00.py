@@ -17,14 +17,13 @@ def steps_per_epoch(trial: Trial, world_size: int, grad_accum: int, left_over: i
     def steps(size: int, drop_last: bool = False) -> int:
         return len(torch.utils.data.BatchSampler(range(examples), size, drop_last))
 
+    global_batch = batch * world_size * grad_accum
     same(
         trial.call(examples, batch, world_size, grad_accum),
-        steps(batch * world_size * grad_accum),
+        steps(global_batch),
         f"steps_per_epoch({examples}, {batch}, {world_size}, {grad_accum})",
         suspects={
-            "The examples that are left over still make a step: round up.": steps(
-                batch * world_size * grad_accum, True
-            ),
+            "The examples that are left over still make a step: round up.": steps(global_batch, drop_last=True),
             "Every rank takes its own batch: did you count the ranks?": steps(batch * grad_accum),
             "A step comes only after grad_accum forward passes.": steps(batch * world_size),
         },

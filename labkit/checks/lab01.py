@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -37,7 +38,8 @@ def global_mean(trial: Trial, lengths: list[int]) -> None:
         "That is the mean of the ranks' means. A rank with more values must count for more.": means.mean(),
         "That is the sum of the ranks' means.": means.sum(),
     }
-    demand(got[0] == got[0], "The result is NaN. An empty shard has no mean, but it has a sum and a count.")
+    is_nan = got[0] != got[0]
+    demand(not is_nan, "The result is NaN. An empty shard has no mean, but it has a sum and a count.")
     same_on_all(got, torch.cat(shards).mean(), "The mean", suspects=suspects, tolerance=1e-6)
     demand(trial.traffic() <= 32 * len(lengths), "The mean is right, but the values were sent. Two numbers are enough.")
 
@@ -114,7 +116,7 @@ def ring_all_reduce(trial: Trial, world_size: int, shape: tuple[int, ...]) -> No
     xs = [trial.randn(*shape) for _ in range(world_size)]
     got = trial.run(lambda answer, rank: answer(xs[rank]), world_size)
     want = torch.stack(xs).sum(0)
-    chunk = -(-want.numel() // world_size)
+    chunk = math.ceil(want.numel() / world_size)
     padded = torch.nn.functional.pad(want.flatten(), (0, chunk * world_size - want.numel()))
     for rank in range(world_size):
         suspects = {

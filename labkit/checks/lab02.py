@@ -15,14 +15,14 @@ from labkit.checks.compare import close, demand, same, same_on_all
 from labkit.checks.trial import Trial
 from labkit.ranks.recording import span
 
-_DDP = ("torch/nn/parallel/distributed.py",)
+_DDP = ("torch.nn.parallel.distributed",)
 _SUMMED = "Summed, not averaged?"
 _ALONE = "These are rank 0's own gradients: nothing from the other ranks reached p.grad."
 
 
 @exercise(
     {"a size that divides": (2, 0, 0), "a later epoch": (2, 0, 3), "a size that does not divide": (4, 1, 0)},
-    forbidden=("torch/utils/data/distributed.py",),
+    forbidden=("torch.utils.data.distributed",),
 )
 def shard_indices(trial: Trial, world_size: int, left_over: int, epoch: int) -> None:
     size = world_size * trial.random.randint(6, 12) + left_over
@@ -192,10 +192,8 @@ def overlapped_averager(trial: Trial, world_size: int, kind: str, steps: int, as
             f"You sent messages of {sizes} bytes, and the buckets hold {want}. Send each as one tensor.",
         )
     if aspect == "overlap":
-        early, end = (
-            trial.calls(within="backward"),
-            next(s.end for s in trial.recording.spans if s.rank == 0 and s.name == "backward"),
-        )
+        early = trial.calls(within="backward")
+        end = next(s.end for s in trial.recording.spans if s.rank == 0 and s.name == "backward")
         demand(len(early) == len(sizes), "Some buckets left only in finish(). Send each from the hook, as it fills.")
         blocked = [call for call in early if call.waited is not None and call.waited < end]
         demand(not blocked, "backward() waited for an all_reduce. Pass async_op=True, and wait in finish().")
@@ -223,10 +221,10 @@ def token_weighted_loss(trial: Trial, counts: list[int]) -> None:
     averaged = torch.cat([gradient for _, gradient in got]) / world_size  # as DDP would
     want = torch.cat(torch.autograd.grad(nn.functional.cross_entropy(torch.cat(logits), torch.cat(labels)), logits))
     own = [sum(counts) / max(count, 1) / world_size for count in counts]
+    by_own_count = want * torch.tensor(own, dtype=torch.float64).repeat_interleave(12)[:, None]
     suspects = {
         "DDP will divide by the world size once more: make up for that.": want / world_size,
-        "Each rank divides by its own count, so a token weighs more on a rank with few.": want
-        * torch.tensor(own, dtype=torch.float64).repeat_interleave(12)[:, None],
+        "Each rank divides by its own count, so a token weighs more on a rank with few.": by_own_count,
         "Padding (label -100) was counted among the tokens.": want * sum(counts) / (12 * world_size),
     }
     same(averaged, want, "The gradient after DDP's averaging", suspects=suspects, tolerance=1e-6)

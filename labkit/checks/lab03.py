@@ -11,23 +11,28 @@ from labkit.checks.catalogue import exercise
 from labkit.checks.compare import Wrong, demand, same
 from labkit.checks.trial import Trial
 from labkit.errors import UserError
+from labkit.layout import Layout
 from labkit.ranks import memory
 
-_PLANNER = ("labkit/planner/", "transformers/")
+_PLANNER = ("labkit.planner", "transformers")
 
 
 @exercise({f"stage {stage}": (stage,) for stage in range(4)}, forbidden=_PLANNER)
 def zero_bytes(trial: Trial, stage: int) -> None:
-    gpus = trial.random.choice([8, 16, 64])
+    world_size = trial.random.choice([8, 16, 64])
     params = trial.random.randint(1, 70) * 10**9
 
     def states(stage: int, **options: Any) -> float:
-        return planner.plan(params, gpus=gpus, strategy=f"zero{stage}" if stage else "ddp", **options).model_state_bytes
+        layout = Layout.preset(f"zero{stage}" if stage else "ddp", world_size)
+        return planner.plan(params, layout=layout, **options).model_state_bytes
 
     suspects = {f"That is stage {other}.": states(other) for other in range(4)}
     suspects["The optimizer also keeps an fp32 master copy: 12 bytes, not 8."] = states(stage, optimizer="sgd")
     same(
-        trial.call(params, gpus, stage), states(stage), f"zero_bytes({params:.1e}, {gpus}, {stage})", suspects=suspects
+        trial.call(params, world_size, stage),
+        states(stage),
+        f"zero_bytes({params:.1e}, {world_size}, {stage})",
+        suspects=suspects,
     )
 
 
@@ -64,23 +69,24 @@ def count_dense(trial: Trial, changes: dict[str, Any]) -> None:
     same(trial.call(config), count(), "The count", suspects=suspects, tolerance=1e-14)
 
 
-@exercise({"total parameters": (0,), "active parameters": (1,)}, forbidden=_PLANNER)
-def count_moe(trial: Trial, which: int) -> None:
+@exercise({"total parameters": (False,), "active parameters": (True,)}, forbidden=_PLANNER)
+def count_moe(trial: Trial, active: bool) -> None:
     config = _config(trial, "Qwen3-30B-A3B", num_experts=trial.random.randint(16, 200))
     shape, got = planner.load_shape(config), trial.call(config)
     demand(isinstance(got, list) and len(got) == 2, "Return two numbers: the total, and the active.")
-    want, per_layer = (
-        (shape.total_params, shape.active_params)[which],
-        config["num_hidden_layers"] * config["hidden_size"],
-    )
+    got_total, got_active = got
+    if active:
+        what, got, want = "The active count", got_active, shape.active_params
+    else:
+        what, got, want = "The total", got_total, shape.total_params
+    per_layer = config["num_hidden_layers"] * config["hidden_size"]
+    scaled_total = shape.total_params * config["num_experts_per_tok"] / config["num_experts"]
     suspects = {
         "Each layer has a router, and every token uses it.": want - per_layer * config["num_experts"],
         "The experts replace the dense MLP.": want + 3 * per_layer * config["intermediate_size"],
-        "Attention and the embeddings are always active; only the experts are chosen.": shape.total_params
-        * config["num_experts_per_tok"]
-        / config["num_experts"],
+        "Attention and the embeddings are always active; only the experts are chosen.": scaled_total,
     }
-    same(got[which], want, ("The total", "The active count")[which], suspects=suspects, tolerance=1e-14)
+    same(got, want, what, suspects=suspects, tolerance=1e-14)
 
 
 @exercise(
@@ -104,10 +110,12 @@ def mlp_activation_bytes(trial: Trial, dtype: torch.dtype, trained: bool) -> Non
     wide, narrow = tokens * inner * dtype.itemsize, x.nbytes
     suspects = {
         "One tensor of the inner width is missing. What does SiLU need, and what does the product need?": want - wide,
-        "gate_proj and up_proj read the same x, which is kept once.": want + narrow * trained,
-        "A linear layer keeps its input only for the gradient of its weight.": want + (wide + narrow) * (not trained),
-        "The input x is kept too.": want - narrow * trained,
     }
+    if trained:
+        suspects["gate_proj and up_proj read the same x, which is kept once."] = want + narrow
+        suspects["The input x is kept too."] = want - narrow
+    else:
+        suspects["A linear layer keeps its input only for the gradient of its weight."] = want + wide + narrow
     what = f"mlp_activation_bytes({tokens}, {hidden}, {inner}, {dtype.itemsize}, {trained})"
     same(trial.call(tokens, hidden, inner, dtype.itemsize, trained), want, what, suspects=suspects)
 
@@ -123,7 +131,7 @@ def _budget(trial: Trial, model: str, sequences: int, most_sent: float | None, *
         plan = planner.plan(model, **got | fixed)
     except UserError as error:
         raise Wrong(str(error)) from None
-    taken = plan.setup.gpus * plan.setup.batch * plan.setup.grad_accum
+    taken = plan.layout.dp_size * plan.setup.batch * plan.setup.grad_accum
     demand(taken == sequences, f"A step must take {sequences} sequences, and GPUs x batch x grad_accum is {taken}.")
     part = max(plan.peak.parts, key=lambda name: plan.peak.parts[name])
     demand(plan.fits, f"It does not fit: {plan.needed_bytes / 1e9:.1f} GB with headroom. The largest part is {part}.")

@@ -16,7 +16,7 @@ from labkit.checks.trial import Trial
 from labkit.ranks import memory
 from labkit.ranks.recording import span
 
-_LIBRARY = ("torch/distributed/fsdp/", "torch/distributed/optim/", "torch/nn/parallel/distributed.py", "deepspeed/")
+_LIBRARY = ("torch.distributed.fsdp", "torch.distributed.optim", "torch.nn.parallel.distributed", "deepspeed")
 _RATE = 0.01
 
 
@@ -31,13 +31,13 @@ def _shards(tensor: torch.Tensor, world_size: int) -> torch.Tensor:
     {"a size that divides": (2, (4, 6)), "a size that does not": (3, (5, 5)), "fewer values than ranks": (4, (2,))}
 )
 def take_shard(trial: Trial, world_size: int, shape: tuple[int, ...]) -> None:
-    whole = trial.randn(*shape)
+    tensor = trial.randn(*shape)
 
     def observe(answer: Any, rank: int) -> Any:
-        shard = answer(whole)
+        shard = answer(tensor)
         return shard, memory.bytes_in(shard)
 
-    got, want = trial.run(observe, world_size), _shards(whole, world_size)
+    got, want = trial.run(observe, world_size), _shards(tensor, world_size)
     lengths = [shard.numel() for shard, _ in got]
     demand(len(set(lengths)) == 1, f"The shards have {lengths} values. Collectives need equal sizes: pad with zeros.")
     for rank, (shard, held) in enumerate(got):
@@ -103,12 +103,12 @@ _RIGHT = {
 
 @exercise(_RIGHT | {"bytes held": (4, "plain", "held"), "bytes sent": (2, "plain", "sent")}, forbidden=_LIBRARY)
 def zero1(trial: Trial, world_size: int, kind: str, aspect: str) -> None:
-    got, whole, shard = _train(trial, world_size, kind, width=31 if aspect else 7)
+    got, model_bytes, shard = _train(trial, world_size, kind, width=31 if aspect else 7)
     if aspect == "held":
-        extra = got[0]["resting"] - whole
+        extra = got[0]["resting"] - model_bytes
         demand(
-            extra <= 3 * shard + whole / 2,
-            f"Between steps a rank holds {extra / whole:.1f} times the model beside the model. Its shard and two means make {3 * shard / whole:.2f}.",
+            extra <= 3 * shard + model_bytes / 2,
+            f"Between steps a rank holds {extra / model_bytes:.1f} times the model beside the model. Its shard and two means make {3 * shard / model_bytes:.2f}.",
         )
     if aspect == "sent":
         _within(trial, 3 * shard * world_size, "Average each gradient once, and gather each weight once.")
@@ -116,12 +116,14 @@ def zero1(trial: Trial, world_size: int, kind: str, aspect: str) -> None:
 
 @exercise(_RIGHT | {"bytes held": (4, "plain", "held"), "bytes sent": (2, "plain", "sent")}, forbidden=_LIBRARY)
 def zero2(trial: Trial, world_size: int, kind: str, aspect: str) -> None:
-    got, whole, shard = _train(trial, world_size, kind, layers=16 if aspect == "held" else 3, width=31 if aspect else 7)
+    got, model_bytes, shard = _train(
+        trial, world_size, kind, layers=16 if aspect == "held" else 3, width=31 if aspect else 7
+    )
     if aspect == "held":
         peak = got[0]["in_backward"]
         demand(
-            peak < 0.85 * whole,
-            f"In backward a rank holds {peak / whole:.1f} times a whole set of gradients. Free each p.grad in the hook.",
+            peak < 0.85 * model_bytes,
+            f"In backward a rank holds {peak / model_bytes:.1f} times a whole set of gradients. Free each p.grad in the hook.",
         )
     if aspect == "sent":
         _within(trial, 2 * shard * world_size, "Use reduce_scatter: no rank needs the whole average.")
@@ -173,21 +175,23 @@ def zero3(trial: Trial, world_size: int, trained: bool, aspect: str) -> None:
                 "The whole weight is kept for backward, so nothing is saved. Keep the shard, and gather again.",
             )
     if aspect == "sent":
-        kinds, want = sorted(call.kind for call in trial.calls()), ["all_gather"] * 2 + ["reduce_scatter"] * trained
-        demand(
-            kinds == want, f"You called {kinds}, and it takes {want}." + " See ctx.needs_input_grad." * (not trained)
-        )
+        kinds = sorted(call.kind for call in trial.calls())
+        if trained:
+            want, advice = ["all_gather", "all_gather", "reduce_scatter"], ""
+        else:
+            want, advice = ["all_gather", "all_gather"], " See ctx.needs_input_grad."
+        demand(kinds == want, f"You called {kinds}, and it takes {want}.{advice}")
 
 
 @exercise(
     {"a gradient that is too large": (2, 0.5), "three ranks": (3, 0.1), "a gradient that is small enough": (2, 2.0)}
 )
 def clip_sharded(trial: Trial, world_size: int, share: float) -> None:
-    whole = [torch.nn.Parameter(trial.randn(*shape)) for shape in [(5, 7), (7,), (1,)]]
-    for p in whole:
+    parameters = [torch.nn.Parameter(trial.randn(*shape)) for shape in [(5, 7), (7,), (1,)]]
+    for p in parameters:
         p.grad = p.detach().clone()
-    limit = share * torch.cat([p.detach().flatten() for p in whole]).norm().item()
-    mine = [[_shards(p, world_size)[rank].clone() for p in whole] for rank in range(world_size)]
+    limit = share * torch.cat([p.detach().flatten() for p in parameters]).norm().item()
+    mine = [[_shards(p, world_size)[rank].clone() for p in parameters] for rank in range(world_size)]
     got = trial.run(lambda answer, rank: (answer(mine[rank], limit), mine[rank]), world_size)
     norms = torch.stack([torch.cat(shards).norm() for shards in mine])
     suspects = {
@@ -196,13 +200,13 @@ def clip_sharded(trial: Trial, world_size: int, share: float) -> None:
     }
     same_on_all(
         [norm for norm, _ in got],
-        torch.nn.utils.clip_grad_norm_(whole, limit),
+        torch.nn.utils.clip_grad_norm_(parameters, limit),
         "The norm",
         suspects=suspects,
         tolerance=1e-6,
     )
     for rank, (_, shards) in enumerate(got):
-        want = torch.cat([_shards(p.grad, world_size)[rank] for p in whole if p.grad is not None])
+        want = torch.cat([_shards(p.grad, world_size)[rank] for p in parameters if p.grad is not None])
         before = torch.cat(mine[rank])
         suspects = {"Scale the shards in place.": before, "Clipping only ever shrinks a gradient.": before * share}
         same(torch.cat(shards), want, f"Rank {rank}'s gradients", suspects=suspects, tolerance=1e-5)

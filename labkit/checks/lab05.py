@@ -16,13 +16,14 @@ from labkit.checks.catalogue import exercise
 from labkit.checks.compare import Wrong, demand, same, same_on_all
 from labkit.checks.trial import Trial
 from labkit.configs import doctor
+from labkit.configs.reading import lookup
+from labkit.models import tiny
 from labkit.ranks.recording import span
-from labkit.training import tiny
 
 _QWEN3 = ["transformers.models.qwen3.modeling_qwen3", "transformers.models.auto.modeling_auto"]
 
 
-def _whole(tensor: Any) -> torch.Tensor:
+def _full_tensor(tensor: Any) -> torch.Tensor:
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
@@ -45,10 +46,12 @@ def shard_model(trial: Trial, world_size: int, tied: bool, aspect: str) -> None:
         with span("forward"):
             logits = model(tokens[rank]).logits
         logits.square().mean().backward()
-        return plain, {name: _whole(p.grad) for name, p in model.named_parameters()}
+        return plain, {name: _full_tensor(p.grad) for name, p in model.named_parameters()}
 
     got = trial.run(observe, world_size, preload=_QWEN3)
-    demand(not got[0][0], f"{(got[0][0] or [''])[0]} is not sharded. The model itself needs a fully_shard too, last.")
+    unsharded, _ = got[0]
+    if unsharded:
+        raise Wrong(f"{unsharded[0]} is not sharded. The model itself needs a fully_shard too, last.")
     model(tokens.flatten(0, 1)).logits.square().mean().backward()
     same_on_all([gradients for _, gradients in got], models.gradients(model), "The gradients", tolerance=1e-5)
     if aspect == "units":
@@ -93,9 +96,7 @@ def _examine(name: str, text: str) -> None:
 
 def _wants(config: Any, brief: dict[str, Any], why: str) -> None:
     for path, value in brief.items():
-        found = config
-        for key in path.split("."):
-            found = found.get(key) if isinstance(found, dict) else None
+        found = lookup(config, *path.split("."))
         demand(str(found).lower() == str(value).lower(), f"{path} is {found}. {why}")
 
 
@@ -136,13 +137,17 @@ def fsdp_config(trial: Trial, brief: dict[str, Any], why: str) -> None:
 
 @exercise({"the batch": ("batch",), "the memory": ("memory",), "the saved model": ("saving",)})
 def deepspeed_config(trial: Trial, aspect: str) -> None:
-    gpus, batch, accumulation = trial.random.choice([2, 4, 8]), trial.random.choice([2, 3]), trial.random.randint(2, 9)
-    config = trial.call(gpus, gpus * batch * accumulation, batch)
+    world_size, batch, accumulation = (
+        trial.random.choice([2, 4, 8]),
+        trial.random.choice([2, 3]),
+        trial.random.randint(2, 9),
+    )
+    config = trial.call(world_size, world_size * batch * accumulation, batch)
     demand(isinstance(config, dict), "Return a dict.")
     _examine("answer.json", json.dumps(config))
     if aspect == "batch":
         brief = {
-            "train_batch_size": gpus * batch * accumulation,
+            "train_batch_size": world_size * batch * accumulation,
             "train_micro_batch_size_per_gpu": batch,
             "gradient_accumulation_steps": accumulation,
         }
@@ -183,7 +188,7 @@ def load_sharded(trial: Trial, world_size: int) -> None:
         optimizer.zero_grad()
         models.loss(model, x).backward()
         optimizer.step()
-        return {name: _whole(p).detach().clone() for name, p in model.named_parameters()}
+        return {name: _full_tensor(p).detach().clone() for name, p in model.named_parameters()}
 
     with tempfile.TemporaryDirectory() as folder:
 

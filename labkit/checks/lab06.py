@@ -12,7 +12,8 @@ from labkit.checks.catalogue import exercise
 from labkit.checks.compare import demand, same
 from labkit.checks.trial import Trial
 
-_PEFT, _BNB = ("/peft/",), ("/bitsandbytes/", "/torchao/")
+_PEFT = ("peft",)
+_BNB = ("bitsandbytes", "torchao")
 
 
 def _pefts(base: nn.Linear, a: torch.Tensor, b: torch.Tensor, alpha: float) -> Any:

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from labkit import planner
-from labkit.checks.catalogue import exercise
+from labkit.checks.catalogue import TRAINING_CODE, exercise
 from labkit.checks.compare import demand, same
 from labkit.checks.trial import Trial
+from labkit.planner.adapters import expert_rank
 
-_LIBRARY = ("/transformers/", "/peft/", "labkit/training/", "labkit/planner/")
+_LIBRARY = ("transformers", "peft", "labkit.planner", *TRAINING_CODE)
 
 
 def moe_block(experts: int, top_k: int, *, normalise: bool = True) -> Any:
@@ -86,7 +87,7 @@ def run_experts(trial: Trial, experts: int, tokens: int, aspect: str) -> None:
 
     y, gradients, operations = trial.run(observe)[0]
     want = block.experts(inputs[0], chosen, inputs[1])
-    later = inputs[1] * (chosen == chosen.amax(1, keepdim=True))
+    later = inputs[1].masked_fill(chosen != chosen.amax(1, keepdim=True), 0)
     suspects = {
         "Multiply each expert's output by its weight.": block.experts(x, chosen, torch.ones_like(weights)),
         "Each token kept only one expert's output: add, do not overwrite.": block.experts(x, chosen, later),
@@ -113,9 +114,8 @@ def run_experts(trial: Trial, experts: int, tokens: int, aspect: str) -> None:
 def balance_loss(trial: Trial, top_k: int, backward: bool) -> None:
     from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
-    logits = (
-        trial.randn(40, 6, dtype=torch.float32) + torch.linspace(2, -9, 6)
-    ).requires_grad_()  # the last expert is never chosen
+    bias = torch.linspace(2, -9, 6)  # the last expert is never chosen
+    logits = (trial.randn(40, 6, dtype=torch.float32) + bias).requires_grad_()
 
     def observe(answer: Any, rank: int) -> Any:
         loss = answer(logits, top_k)
@@ -137,12 +137,7 @@ def balance_loss(trial: Trial, top_k: int, backward: bool) -> None:
 def expert_adapter(trial: Trial, model: str, rank: int) -> None:
     alpha, shape = rank * trial.random.randint(2, 5), planner.load_shape(model)
     got_rank, got_alpha = trial.call(rank, alpha, shape.experts)
-    layer = shape.layers[0][0]
-    want = next(
-        r
-        for m, r in planner.adapters.in_layer(layer, planner.Setup(method="moe-lora", lora_rank=rank))
-        if m.role == "expert"
-    )
+    want = expert_rank(rank, shape.experts)
     demand(got_rank != 0, "A rank of 0 is no adapter at all: keep at least 1.")
     same(got_rank, want, f"The experts' rank, from {rank} and {shape.experts} experts")
     louder = {"With alpha unchanged, the experts' adapters are scaled up by as much as their rank fell.": alpha / want}

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from labkit.checks.catalogue import exercise
+from labkit.checks.catalogue import TRAINING_CODE, exercise
 from labkit.checks.compare import demand, same
 from labkit.checks.trial import Trial
 
-_LIBRARY = ("labkit/training/", "/transformers/")
+_LIBRARY = ("transformers", *TRAINING_CODE)
 EXPERTS, WIDTH = 6, 4
 
 
 @exercise(
     {"DP 2 x EP 2": (4, 2), "DP 2 x EP 3": (6, 3), "one EP group": (3, 3)},
-    forbidden=("distributed/device_mesh.py", *_LIBRARY),
+    forbidden=("torch.distributed.device_mesh", *_LIBRARY),
 )
 def make_groups(trial: Trial, world_size: int, ep_size: int) -> None:
     def observe(answer: Any, rank: int) -> Any:
@@ -65,16 +65,11 @@ def permute(trial: Trial, tokens: int, among: int) -> None:
         suspects={"Experts with no tokens need a count too.": _counts(chosen)[:among]},
     )
     want = torch.tensor([2 * token + slot for _, token, slot in _pairs(chosen)])
-    same(
-        order,
-        want,
-        "The order",
-        suspects={
-            "Sort stably, so that each expert's tokens stay in order.": order
-            if chosen.flatten()[order].diff().ge(0).all()
-            else want
-        },
-    )
+    suspects = {}
+    is_sorted_by_expert = chosen.flatten()[order].diff().ge(0).all()
+    if is_sorted_by_expert:
+        suspects["Sort stably, so that each expert's tokens stay in order."] = order
+    same(order, want, "The order", suspects=suspects)
     same(rows, x[want // 2], "The rows", suspects={"Choice number i belongs to token i // k.": x[want % tokens]})
 
 
@@ -87,12 +82,12 @@ def _traffic(
     """Each rank's tokens and choices; and what each receives, as (sender, expert, token, slot)."""
     xs = [trial.randn(5 + 3 * rank, WIDTH).requires_grad_() for rank in range(world_size)]
     chosen = [_routing(len(x), among) for x in xs]
-    everything = [(sender, *pair) for sender, own in enumerate(chosen) for pair in _pairs(own)]
-    return (
-        xs,
-        chosen,
-        [[item for item in everything if item[1] * world_size // EXPERTS == rank] for rank in range(world_size)],
-    )
+    arriving: list[list[tuple[int, int, int, int]]] = [[] for _ in range(world_size)]
+    for sender, own in enumerate(chosen):
+        for expert, token, slot in _pairs(own):
+            owner = expert * world_size // EXPERTS
+            arriving[owner].append((sender, expert, token, slot))
+    return xs, chosen, arriving
 
 
 def _stack(rows: list[torch.Tensor]) -> torch.Tensor:
@@ -133,10 +128,8 @@ def dispatch(trial: Trial, world_size: int, among: int) -> None:
 @exercise(_SPLITS, forbidden=_LIBRARY)
 def combine(trial: Trial, world_size: int, among: int) -> None:
     xs, chosen, arriving = _traffic(trial, world_size, among)
-    weights, counts = (
-        [trial.randn(len(x), 2).requires_grad_() for x in xs],
-        torch.stack([_counts(own) for own in chosen]),
-    )
+    weights = [trial.randn(len(x), 2).requires_grad_() for x in xs]
+    counts = torch.stack([_counts(own) for own in chosen])
     results = [trial.randn(len(items), WIDTH).requires_grad_() for items in arriving]
     orders = [torch.tensor([2 * token + slot for _, token, slot in _pairs(own)]) for own in chosen]
 

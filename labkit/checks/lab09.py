@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from labkit.checks.catalogue import exercise
+from labkit.checks.catalogue import TRAINING_CODE, exercise
 from labkit.checks.compare import demand, same
 from labkit.checks.trial import Trial
-from labkit.training.experts import dispatch
+from labkit.parallel.expert_parallel import group_by_expert
 
-_LIBRARY = ("/torchao/", "labkit/training/")
+_LIBRARY = ("torchao", *TRAINING_CODE)
 E4M3 = torch.float8_e4m3fn
 
 
@@ -94,8 +94,12 @@ def mx_quantize(trial: Trial, kind: str) -> None:
     from torchao.prototype.mx_formats.config import ScaleCalculationMode
     from torchao.prototype.mx_formats.mx_tensor import to_mx
 
-    x = trial.randn(12, 32, dtype=torch.float32) * (10.0 ** torch.randint(-8, 8, (12, 1)) if kind == "spread" else 1)
-    x[0, 0], x[5] = 7.9 * 2.0 ** x[0].abs().max().log2().ceil(), x[5] * (kind != "zeros")
+    x = trial.randn(12, 32, dtype=torch.float32)  # [blocks, 32]
+    if kind == "spread":
+        x *= 10.0 ** torch.randint(-8, 8, (12, 1))
+    x[0, 0] = 7.9 * 2.0 ** x[0].abs().max().log2().ceil()  # once scaled it is past 448, and must be clamped
+    if kind == "zeros":
+        x[5] = 0
     if kind == "edge":
         x[7, 0] = torch.tensor(1024.0).nextafter(torch.tensor(0.0))
     x = x.view(4, 96)
@@ -110,9 +114,9 @@ def mx_quantize(trial: Trial, kind: str) -> None:
         "Subtract 8, so that the block's largest value lands near the top of E4M3.": want_exponents + 8,
         "Round the logarithm down, not up.": theirs(ScaleCalculationMode.CEIL)[1],
     }
-    suspects["In fp32, the logarithm of a value just under a power of two rounds up: use double."] = want_exponents + (
-        torch.arange(12) == 7
-    )
+    rounded_up = want_exponents.clone()
+    rounded_up[7] += 1
+    suspects["In fp32, the logarithm of a value just under a power of two rounds up: use double."] = rounded_up
     same(exponents.flatten(), want_exponents, "The exponents", suspects=suspects)
     _exact(values.reshape(x.shape), want_values, x, "Divide by the block's scale, and round to E4M3.")
 
@@ -130,7 +134,7 @@ def aligned_layout(trial: Trial, alignment: int, edges: bool) -> None:
     if edges:
         counts[1:3] = 0, 2 * alignment
     places, sizes = trial.call(torch.tensor(counts), alignment)
-    shifts, want = dispatch.layout([counts], alignment)
+    shifts, want = group_by_expert([counts], alignment)
     suspects = {
         "A count that is a multiple already, or 0, needs no padding.": [
             (count // alignment + 1) * alignment for count in counts

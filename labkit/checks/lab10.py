@@ -17,7 +17,8 @@ from labkit.checks import models
 from labkit.checks.catalogue import exercise
 from labkit.checks.compare import demand, same, same_on_all
 from labkit.checks.trial import Trial
-from labkit.training import libraries, tiny
+from labkit.models import tiny
+from labkit.parallel import shard_with_zero3
 
 
 def _alone(model: nn.Module, shards: list[list[torch.Tensor]], divisor: int | None = None) -> dict[str, torch.Tensor]:
@@ -133,9 +134,8 @@ def busy_experts(trial: Trial, choices: list[list[int]]) -> None:
         return models.gradients(layers)
 
     got = trial.run(observe, len(choices))
-    torch.stack(
-        [layers[int(e)](row) for e, row in zip(chosen.flatten(), torch.cat(xs), strict=True)]
-    ).square().mean().backward()
+    outputs = [layers[int(expert)](row) for expert, row in zip(chosen.flatten(), torch.cat(xs), strict=True)]
+    torch.stack(outputs).square().mean().backward()
     same_on_all(
         got,
         {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in layers.named_parameters()},
@@ -166,16 +166,11 @@ def packed_logits(trial: Trial, lengths: list[int]) -> None:
         return answer(model, documents), calls
 
     got, calls = trial.run(observe, preload=["transformers.models.qwen3.modeling_qwen3"])[0]
-    want, leaky = (
-        torch.cat([model(torch.tensor([d])).logits[0] for d in documents]),
-        model(torch.tensor([[t for d in documents for t in d]])).logits[0],
-    )
+    want = torch.cat([model(torch.tensor([document])).logits[0] for document in documents])
+    row = torch.tensor([[token for document in documents for token in document]])
+    leaky = model(row).logits[0]
     positions = torch.cat([torch.arange(length) for length in lengths])[None]
-    masked = model(
-        torch.tensor([[t for d in documents for t in d]]),
-        position_ids=positions,
-        attention_mask=torch.ones_like(positions),
-    ).logits[0]
+    masked = model(row, position_ids=positions, attention_mask=torch.ones_like(positions)).logits[0]
     suspects = {
         "The documents still see each other.": leaky,
         "The positions restart, but a mask or a cache still hides the boundaries from transformers.": masked,
@@ -214,7 +209,7 @@ def adapter_state(trial: Trial, world_size: int) -> None:
     model = models.mlp("frozen").float()
 
     def observe(answer: Any, rank: int) -> Any:
-        libraries.shard_with_zero3(model)
+        shard_with_zero3(model)
         return answer(model)
 
     got, want = trial.run(observe, world_size)[0], {name: p for name, p in model.named_parameters() if p.requires_grad}

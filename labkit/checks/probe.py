@@ -28,11 +28,14 @@ def run(rank: int, world_size: int, answer: bytes, probe: Probe, forbidden: tupl
     torch.manual_seed(seed + rank)
     loaded = pickle.loads(answer)
     borrowed: list[str] = []
+    prefixes = tuple(f"{name}." for name in forbidden)  # with the dot, peft does not cover peft_notes
 
     def watch(frame: FrameType, event: str, _: Any) -> None:
-        file = frame.f_code.co_filename
-        if event == "call" and not borrowed and any(part in file for part in forbidden) and not _is_lookup(frame):
-            borrowed.append(f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}")
+        if event != "call" or borrowed:
+            return
+        module = f"{frame.f_globals.get('__name__')}."
+        if module.startswith(prefixes) and not _is_lookup(frame):
+            borrowed.append(module + frame.f_code.co_qualname)
 
     if forbidden:
         sys.setprofile(watch)

@@ -78,7 +78,8 @@ def judge(
     """`answer` is a pickle, which only the ranks load. The same seed gives the same inputs."""
     results: list[CaseResult] = []
     seconds = seconds or SECONDS
-    time_outs, most_time_outs = 0, 2 if seconds <= SECONDS else 1
+    time_outs = 0
+    most_time_outs = 2 if seconds <= SECONDS else 1  # an endless loop should not cost the limit for every case
     for name, arguments in exercise.cases.items():
         if time_outs == most_time_outs:
             results.append(CaseResult(name, False, "Not tried, because earlier cases ran out of time."))
@@ -94,7 +95,8 @@ def judge(
         except RankError as error:
             if error.exception == "NotImplementedError" and not results and _is_placeholder(error):
                 return unanswered(exercise, "Not attempted.", attempted=False)
-            time_outs += error.reason == "timeout"
+            if error.reason == "timeout":
+                time_outs += 1
             hint = str(error).replace(ADVICE_ON_TIME, "Look for a loop that never ends.")
         except ServerStopped:
             hint = "Your answer ended the process that starts ranks."

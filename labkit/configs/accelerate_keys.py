@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import typing
 from typing import Any
 
-from labkit.configs.findings import Report, brief
+from labkit.configs.reading import Report, brief, section
 from labkit.errors import did_you_mean
 
 RAISES, IGNORED = "The launch fails.", "accelerate ignores it without a word."
@@ -52,99 +53,93 @@ def _choices(key: str) -> list[str] | None:
         "offload_param_device": ["none", "cpu", "nvme"],
         "deepspeed_multinode_launcher": constants.DEEPSPEED_MULTINODE_LAUNCHERS,
     }
-    is_switch = key.startswith("zero3_") or (
-        key.startswith("fsdp_") and getattr(_launcher_options().get(key), "default", None) in switch
-    )
-    return known.get(key, switch if is_switch else None)
+    if key in known:
+        return known[key]
+    default = getattr(_launcher_options().get(key), "default", None)
+    if key.startswith("zero3_") or (key.startswith("fsdp_") and default in switch):
+        return switch
+    return None
 
 
-def section(config: dict[str, Any], name: str) -> dict[str, Any]:
-    found = config[name] if isinstance(config.get(name), dict) else {}
-    return {
-        f"fsdp_{k}" if name == "fsdp_config" and not k.startswith("fsdp") else k: v
-        for k, v in found.items()
-        if v is not None
-    }
-
-
-def sound(config: dict[str, Any], report: Report) -> bool:
-    """Whether the keys and values are good enough for the rest to be judged."""
+def check(config: dict[str, Any], report: Report) -> bool:
+    """Returns whether the keys and values are good enough for the rest to be judged."""
     before = len(report.findings)
-    _top_level(config, report)
+    _check_top_level(config, report)
     for name in (*SECTIONS, "parallelism_config"):
-        _keys_of_section(config, name, report)
+        _check_section(config, name, report)
     return not any(finding.level == "error" for finding in report.findings[before:])
 
 
-def _value(path: str, value: Any, report: Report) -> None:
+def _check_choice(path: str, value: Any, report: Report) -> None:
     key = path.rpartition(".")[2]
-    if value is None or (choices := _choices(key)) is None or (key == "distributed_type" and value is False):
+    choices = _choices(key)
+    if value is None or choices is None:
         return
+    if key == "distributed_type" and value is False:
+        return  # YAML reads a bare NO as false, which accelerate accepts here
     text = brief(value).strip('"')
-    if text in choices or (
-        key != "distributed_type" and key != "fsdp_state_dict_type" and text.lower() in map(str.lower, choices)
-    ):
+    case_matters = key in ("distributed_type", "fsdp_state_dict_type")
+    if text in choices or (not case_matters and text.lower() in map(str.lower, choices)):
         return
-    fix = (
-        "write 'no' in quotes: YAML reads a bare no as false."
-        if value is False and "no" in choices
-        else f"use one of {', '.join(choices)}{did_you_mean(text.upper(), choices) or did_you_mean(text, choices)}."
-    )
+    if value is False and "no" in choices:
+        fix = "write 'no' in quotes: YAML reads a bare no as false."
+    else:
+        suggestion = did_you_mean(text.upper(), choices) or did_you_mean(text, choices)
+        fix = f"use one of {', '.join(choices)}{suggestion}."
     report.error(path, f"{brief(value)} is not one of its values.", RAISES, fix)
 
 
-def _top_level(config: dict[str, Any], report: Report) -> None:
+def _check_top_level(config: dict[str, Any], report: Report) -> None:
     from accelerate.commands.config.config_args import ClusterConfig
 
-    fields = {name: field.type for name, field in ClusterConfig.__dataclass_fields__.items()}
+    fields = {field.name: field.type for field in dataclasses.fields(ClusterConfig)}
     for key, value in config.items():
         types = typing.get_args(fields.get(key)) or (fields.get(key),)
-        if key not in fields and key not in ("fp16", "dynamo_backend"):
-            home = (
-                "fsdp_config"
-                if key.startswith("fsdp_")
-                else "deepspeed_config"
-                if key in OWNED_BY_JSON or key.startswith(("zero", "deepspeed_"))
-                else None
+        if key not in fields and key not in ("fp16", "dynamo_backend"):  # two old keys that it still converts
+            report.error(key, "accelerate has no such key here.", RAISES, _fix_for_unknown(key, list(fields)))
+        elif value is None:
+            continue
+        elif int in types and not _is_valid_count(key, value):
+            report.error(
+                key, f"{brief(value)} is not a positive whole number.", RAISES, "write a number, without quotes."
             )
-            fix = (
-                f"indent it under {home}."
-                if home and key in _launcher_options()
-                else f"rename or delete it{did_you_mean(key, fields)}."
-            )
-            report.error(key, "accelerate has no such key here.", RAISES, fix)
-        elif (
-            int in types
-            and value is not None
-            and (type(value) is not int or value < (key in ("num_processes", "num_machines")))
-        ):
-            quoted = isinstance(value, str) and value.isdigit() and key in ("main_process_port", "machine_rank")
-            if not quoted:
-                report.error(
-                    key, f"{brief(value)} is not a positive whole number.", RAISES, "write a number, without quotes."
-                )
-        elif dict in types and value is not None and not isinstance(value, dict):
+        elif dict in types and not isinstance(value, dict):
             report.error(key, "It must be a section of indented keys.", RAISES, "indent its keys under it.")
         else:
-            _value(key, value, report)
+            _check_choice(key, value, report)
     if config.get("distributed_type") is None:
         report.error("distributed_type", "It is missing.", RAISES, "add it: MULTI_GPU, FSDP or DEEPSPEED.")
 
 
-def _keys_of_section(config: dict[str, Any], name: str, report: Report) -> None:
+def _fix_for_unknown(key: str, known: list[str]) -> str:
+    if key in _launcher_options():
+        if key.startswith("fsdp_"):
+            return "indent it under fsdp_config."
+        if key in OWNED_BY_JSON or key.startswith(("zero", "deepspeed_")):
+            return "indent it under deepspeed_config."
+    return f"rename or delete it{did_you_mean(key, known)}."
+
+
+def _is_valid_count(key: str, value: Any) -> bool:
+    if isinstance(value, str):
+        return value.isdigit() and key in ("main_process_port", "machine_rank")  # these two work in quotes
+    least = 1 if key in ("num_processes", "num_machines") else 0
+    return type(value) is int and value >= least
+
+
+def _check_section(config: dict[str, Any], name: str, report: Report) -> None:
     options = _launcher_options()
     for key, value in section(config, name).items():
+        path = f"{name}.{key}"
         if key not in options:
-            near = did_you_mean(
-                f"{name}_{key}" if name == "parallelism_config" and not key.startswith(name) else key, options
-            )
-            report.error(f"{name}.{key}", "accelerate has no such key.", IGNORED, f"rename or delete it{near}.")
-        elif (
-            options[key].type in (int, float)
-            and _choices(key) is None
-            and value != "auto"
-            and not brief(value).strip('"').replace(".", "", 1).isdigit()
-        ):
-            report.error(f"{name}.{key}", f"{brief(value)} is not a number.", RAISES, "write a number.")
-        else:
-            _value(f"{name}.{key}", value, report)
+            lacks_prefix = name == "parallelism_config" and not key.startswith(name)
+            suggestion = did_you_mean(f"{name}_{key}" if lacks_prefix else key, options)
+            report.error(path, "accelerate has no such key.", IGNORED, f"rename or delete it{suggestion}.")
+        elif _choices(key) is not None:
+            _check_choice(path, value, report)
+        elif options[key].type in (int, float) and value != "auto" and not _is_number(value):
+            report.error(path, f"{brief(value)} is not a number.", RAISES, "write a number.")
+
+
+def _is_number(value: Any) -> bool:
+    return brief(value).strip('"').replace(".", "", 1).isdigit()

@@ -5,28 +5,25 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from labkit.configs.accelerate_keys import IGNORED, OWNED_BY_JSON, RAISES, SECTIONS, section, sound
-from labkit.configs.findings import Report, brief
+from labkit.configs import accelerate_keys
+from labkit.configs.accelerate_keys import IGNORED, OWNED_BY_JSON, RAISES, SECTIONS
+from labkit.configs.reading import Report, brief, is_on, mesh_sizes, section
 
 # FSDP1's keys, and the value with which each says only what FSDP2 does anyway.
 _FSDP1_ONLY = {
-    "sharding_strategy": None,
-    "backward_prefetch": None,
-    "forward_prefetch": False,
-    "use_orig_params": True,
-    "sync_module_states": True,
+    "fsdp_sharding_strategy": None,
+    "fsdp_backward_prefetch": None,
+    "fsdp_forward_prefetch": False,
+    "fsdp_use_orig_params": True,
+    "fsdp_sync_module_states": True,
 }
-
-
-def on(value: Any) -> bool:
-    return str(value).lower() in ("true", "yes", "1")
 
 
 def check(config: dict[str, Any], report: Report) -> bool:
     """Whether the keys and values are sound enough for the rest to be judged."""
-    if not sound(config, report):
+    if not accelerate_keys.check(config, report):
         return False
-    _processes(config, report)
+    _check_ranks(config, report)
     kind = config["distributed_type"]
     for name, owner in SECTIONS.items():
         if section(config, name) and kind != owner:
@@ -37,152 +34,171 @@ def check(config: dict[str, Any], report: Report) -> bool:
                 f"set distributed_type: {owner}, or delete the section.",
             )
     if kind == "FSDP":
-        _fsdp(section(config, "fsdp_config"), report)
+        _check_fsdp(section(config, "fsdp_config"), report)
     if kind == "DEEPSPEED":
-        _deepspeed(config, report)
+        _check_deepspeed(config, report)
     return True
 
 
-def _processes(config: dict[str, Any], report: Report) -> None:
-    kind, processes, nodes = (
-        config["distributed_type"] or "NO",
-        config.get("num_processes"),
-        config.get("num_machines") or 1,
-    )
-    if processes is None:
+def _check_ranks(config: dict[str, Any], report: Report) -> None:
+    kind = config["distributed_type"] or "NO"
+    world_size = config.get("num_processes")
+    if world_size is None:
         if kind != "NO":
             report.warning(
                 "num_processes", "It is missing.", "The launch fails unless --num_processes is given.", "add it."
             )
         return
-    if processes > 1 and (
-        kind == "NO" or (kind == "MULTI_CPU" and not section(config, "mpirun_config").get("mpirun_hostfile"))
-    ):
+    lacks_mpi = kind == "MULTI_CPU" and not section(config, "mpirun_config").get("mpirun_hostfile")
+    if world_size > 1 and (kind == "NO" or lacks_mpi):
         report.error(
             "distributed_type",
-            f"{kind} starts one process here, not {processes}.",
+            f"{kind} starts one process here, not {world_size}.",
             "The run silently has one rank.",
             "use MULTI_GPU, which also serves CPU ranks.",
         )
-    if processes % nodes:
+    nodes = config.get("num_machines") or 1
+    if nodes > 1:
+        _check_nodes(config, world_size, nodes, report)
+    cards = brief(config.get("gpu_ids") or "all").strip('"').split(",")
+    if cards[0] not in ("all", "-1") and len(cards) < world_size // nodes:
+        report.error(
+            "gpu_ids",
+            f"It names {len(cards)} GPU(s) for {world_size // nodes} ranks.",
+            "Ranks fail, or share a card.",
+            "name one for each rank, or write all.",
+        )
+    _check_mesh(config, world_size, report)
+
+
+def _check_nodes(config: dict[str, Any], world_size: int, nodes: int, report: Report) -> None:
+    if world_size % nodes:
         report.error(
             "num_processes",
-            f"{processes} does not divide among {nodes} machines.",
-            f"Each starts {processes // nodes}, and the rest silently never start.",
+            f"{world_size} does not divide among {nodes} machines.",
+            f"Each starts {world_size // nodes}, and the rest silently never start.",
             "count the ranks of all machines together.",
         )
-    if int(config.get("machine_rank") or 0) >= nodes > 1:
+    if int(config.get("machine_rank") or 0) >= nodes:
         report.error(
             "machine_rank",
             f"{nodes} machines are numbered from 0 to {nodes - 1}.",
             "The ranks wait for a machine that never comes.",
             "number them from 0.",
         )
-    if nodes > 1 and not config.get("main_process_ip"):
+    if not config.get("main_process_ip"):
         report.warning(
             "main_process_ip",
             "It is missing.",
             "The machines cannot meet unless --main_process_ip is given.",
             "add node 0's address.",
         )
-    if nodes > 1 and config.get("main_process_port") == 0:
+    if config.get("main_process_port") == 0:
         report.error(
             "main_process_port",
             "With 0, each machine picks a port of its own.",
             "They never meet.",
             "give all the same port.",
         )
-    cards = brief(config.get("gpu_ids") or "all").strip('"').split(",")
-    if cards[0] not in ("all", "-1") and len(cards) < processes // nodes:
+
+
+def _check_mesh(config: dict[str, Any], world_size: int, report: Report) -> None:
+    sizes = mesh_sizes(config)
+    if not sizes or config["distributed_type"] == "DEEPSPEED":
+        return
+    if config["distributed_type"] != "FSDP" or not _is_fsdp2(section(config, "fsdp_config")):
         report.error(
-            "gpu_ids",
-            f"It names {len(cards)} GPU(s) for {processes // nodes} ranks.",
-            "Ranks fail, or share a card.",
-            "name one for each rank, or write all.",
+            "parallelism_config", "It needs FSDP2.", RAISES, "use distributed_type: FSDP with fsdp_version: 2."
         )
-    if sizes := {
-        k: int(float(v))
-        for k, v in section(config, "parallelism_config").items()
-        if k.endswith("_size") and v != "auto"
-    }:
-        if kind != "FSDP" or str(section(config, "fsdp_config").get("fsdp_version")) != "2":
-            if kind != "DEEPSPEED":
-                report.error(
-                    "parallelism_config", "It needs FSDP2.", RAISES, "use distributed_type: FSDP with fsdp_version: 2."
-                )
-        elif math.prod(sizes.values()) != processes:
-            report.error(
-                "parallelism_config",
-                f"Its sizes multiply to {math.prod(sizes.values())}, not {processes}.",
-                RAISES,
-                "make them multiply to num_processes.",
-            )
-
-
-def _fsdp(fsdp: dict[str, Any], report: Report) -> None:
-    def path(key: str) -> str:
-        return f"fsdp_config.fsdp_{key}"
-
-    reshard, state = fsdp.get("fsdp_reshard_after_forward"), fsdp.get("fsdp_state_dict_type")
-    is_switch = str(reshard).lower() in ("true", "false")
-    if str(fsdp.get("fsdp_version", 1)) == "2":
-        for key, harmless in _FSDP1_ONLY.items():
-            if f"fsdp_{key}" in fsdp:
-                tell = report.warning if harmless is not None and on(fsdp[f"fsdp_{key}"]) == harmless else report.error
-                tell(
-                    path(key),
-                    "It belongs to FSDP1, and fsdp_version is 2.",
-                    IGNORED,
-                    "use fsdp_reshard_after_forward." if key == "sharding_strategy" else "delete it.",
-                )
-        if reshard is not None and not is_switch and str(reshard) != "1":
-            report.error(
-                path("reshard_after_forward"),
-                f"{reshard} is a value of FSDP1.",
-                RAISES,
-                "write true for FULL_SHARD, or false for SHARD_GRAD_OP.",
-            )
-        if state == "LOCAL_STATE_DICT":
-            report.error(
-                path("state_dict_type"), "LOCAL_STATE_DICT is a value of FSDP1.", RAISES, "use SHARDED_STATE_DICT."
-            )
-    elif reshard is not None and (
-        is_switch or str(reshard).upper() != str(fsdp.get("fsdp_sharding_strategy", "FULL_SHARD")).upper()
-    ):
+    elif math.prod(sizes.values()) != world_size:
         report.error(
-            path("reshard_after_forward"),
-            "It is FSDP2's setting, and this is FSDP1.",
-            IGNORED,
-            "set fsdp_version: 2, or use fsdp_sharding_strategy.",
+            "parallelism_config",
+            f"Its sizes multiply to {math.prod(sizes.values())}, not {world_size}.",
+            RAISES,
+            "make them multiply to num_processes.",
         )
+
+
+def _is_fsdp2(fsdp: dict[str, Any]) -> bool:
+    return str(fsdp.get("fsdp_version")) == "2"
+
+
+def _is_switch(value: Any) -> bool:
+    return str(value).lower() in ("true", "false")
+
+
+def _check_fsdp(fsdp: dict[str, Any], report: Report) -> None:
+    if _is_fsdp2(fsdp):
+        _check_fsdp2(fsdp, report)
+    else:
+        _check_fsdp1(fsdp, report)
     if fsdp.get("fsdp_sync_module_states") is False and fsdp.get("fsdp_cpu_ram_efficient_loading") is not False:
         report.error(
-            path("sync_module_states"),
+            "fsdp_config.fsdp_sync_module_states",
             "RAM-efficient loading needs it, to deal out rank 0's weights.",
             RAISES,
             "set it to true.",
         )
     if str(fsdp.get("fsdp_auto_wrap_policy", "NO_WRAP")).upper() == "NO_WRAP":
         report.warning(
-            path("auto_wrap_policy"),
+            "fsdp_config.fsdp_auto_wrap_policy",
             "No layer is wrapped on its own.",
             "The whole model is gathered at once.",
             "use TRANSFORMER_BASED_WRAP.",
         )
-    if state in ("SHARDED_STATE_DICT", "LOCAL_STATE_DICT"):
+    state_dict_type = fsdp.get("fsdp_state_dict_type")
+    if state_dict_type in ("SHARDED_STATE_DICT", "LOCAL_STATE_DICT"):
         report.warning(
-            path("state_dict_type"),
-            f"It is {state}.",
+            "fsdp_config.fsdp_state_dict_type",
+            f"It is {state_dict_type}.",
             "Trainer.save_model silently writes no weights; labkit.sft gathers them itself.",
             "in a script of your own, switch to FULL_STATE_DICT before the last save.",
         )
 
 
-def _deepspeed(config: dict[str, Any], report: Report) -> None:
+def _check_fsdp2(fsdp: dict[str, Any], report: Report) -> None:
+    for key, harmless_value in _FSDP1_ONLY.items():
+        if key not in fsdp:
+            continue
+        tell = report.warning if is_on(fsdp[key]) == harmless_value else report.error
+        fix = "use fsdp_reshard_after_forward." if key == "fsdp_sharding_strategy" else "delete it."
+        tell(f"fsdp_config.{key}", "It belongs to FSDP1, and fsdp_version is 2.", IGNORED, fix)
+    reshard = fsdp.get("fsdp_reshard_after_forward")
+    if reshard is not None and not _is_switch(reshard) and str(reshard) != "1":
+        report.error(
+            "fsdp_config.fsdp_reshard_after_forward",
+            f"{reshard} is a value of FSDP1.",
+            RAISES,
+            "write true for FULL_SHARD, or false for SHARD_GRAD_OP.",
+        )
+    if fsdp.get("fsdp_state_dict_type") == "LOCAL_STATE_DICT":
+        report.error(
+            "fsdp_config.fsdp_state_dict_type",
+            "LOCAL_STATE_DICT is a value of FSDP1.",
+            RAISES,
+            "use SHARDED_STATE_DICT.",
+        )
+
+
+def _check_fsdp1(fsdp: dict[str, Any], report: Report) -> None:
+    reshard = fsdp.get("fsdp_reshard_after_forward")
+    strategy = fsdp.get("fsdp_sharding_strategy", "FULL_SHARD")
+    if reshard is not None and str(reshard).upper() != str(strategy).upper():
+        report.error(
+            "fsdp_config.fsdp_reshard_after_forward",
+            "It is FSDP2's setting, and this is FSDP1.",
+            IGNORED,
+            "set fsdp_version: 2, or use fsdp_sharding_strategy.",
+        )
+
+
+def _check_deepspeed(config: dict[str, Any], report: Report) -> None:
     settings = section(config, "deepspeed_config")
     if settings.get("deepspeed_config_file"):
-        given = {f"deepspeed_config.{key}" for key in settings if key in OWNED_BY_JSON}
-        for path in sorted(given | ({"mixed_precision"} if config.get("mixed_precision") is not None else set())):
+        misplaced = sorted(f"deepspeed_config.{key}" for key in settings if key in OWNED_BY_JSON)
+        if config.get("mixed_precision") is not None:
+            misplaced.append("mixed_precision")
+        for path in misplaced:
             report.error(
                 path, "The DeepSpeed file owns this setting.", RAISES, "delete it here, and set it in the JSON file."
             )
@@ -195,7 +211,7 @@ def _deepspeed(config: dict[str, Any], report: Report) -> None:
             "The weights stay on the GPU.",
             "use zero_stage: 3, or none.",
         )
-    if stage == 3 and not on(settings.get("zero3_save_16bit_model")):
+    if stage == 3 and not is_on(settings.get("zero3_save_16bit_model")):
         report.error(
             "deepspeed_config.zero3_save_16bit_model",
             "It is off.",

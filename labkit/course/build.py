@@ -13,7 +13,7 @@ from typing import Any
 import jupytext
 import nbformat
 
-from labkit import files
+from labkit import files, formats
 from labkit.arguments import Parser, run_command
 from labkit.course import labs, reading
 from labkit.errors import UserError
@@ -30,7 +30,7 @@ def solved(source: Path) -> Any:
         {
             "kernelspec": reading.KERNEL,
             "language_info": {"name": "python"},
-            "labkit": {"format_version": reading.FORMAT_VERSION, "lab": source.name[:2]},
+            "labkit": {"format_version": formats.NOTEBOOK, "lab": source.name[:2]},
         }
     )
     notebook.nbformat_minor = 5
@@ -43,19 +43,24 @@ def solved(source: Path) -> Any:
             raise UserError(
                 f"{source.name}: an answer cell needs both nbgrader metadata and a marked solution: {cell.source[:60]!r}"
             )
-        if answer or check:
-            name = answer or f"check-{check[1] if check else ''}"
-            flags = {"solution": bool(answer), "locked": not answer, "grade": False, "task": False}
-            cell.metadata["nbgrader"] = nbformat.from_dict({"schema_version": 3, "grade_id": name, **flags})
-            cell.id = name
-            answers += [answer] if answer else []
-            checks += [check[1]] if check else []
+        if answer:
+            answers.append(answer)
+            _label_for_nbgrader(cell, answer, is_answer=True)
+        elif check:
+            checks.append(check[1])
+            _label_for_nbgrader(cell, f"check-{check[1]}", is_answer=False)
         while cell.id in ids:
             cell.id += "x"
         ids.add(cell.id)
     if answers != checks:
         raise UserError(f"{source.name}: the answers are {answers}, but the checks are {checks}.")
     return notebook
+
+
+def _label_for_nbgrader(cell: Any, name: str, *, is_answer: bool) -> None:
+    flags = {"solution": is_answer, "locked": not is_answer, "grade": False, "task": False}
+    cell.metadata["nbgrader"] = nbformat.from_dict({"schema_version": 3, "grade_id": name, **flags})
+    cell.id = name
 
 
 def without_answers(notebook: Any, placeholder: str = STUDENTS) -> Any:
@@ -116,7 +121,7 @@ def _build(what: str, folder: Path, runs: Path | None) -> int:
             notebook = published(nbformat.read(runs / name, as_version=4), source)
         else:
             notebook = solved(source) if what == "solved" else without_answers(solved(source))
-        files.write_whole(folder / name, text(notebook))
+        files.write_atomic(folder / name, text(notebook))
     return 0
 
 

@@ -1,9 +1,10 @@
-"""Where the labs are."""
+"""Find the labs, and hand them out."""
 
 from __future__ import annotations
 
 from pathlib import Path
 
+from labkit import files
 from labkit.errors import UserError
 
 _PACKAGE = Path(__file__).parents[1]
@@ -29,3 +30,28 @@ def number(name: str) -> str:
         if wanted in (key, str(int(key)), path.stem, path.stem[3:]):
             return key
     raise UserError(f"There is no lab or notebook named {name!r}; the labs are {', '.join(known)}.")
+
+
+def find_notebooks(names: list[str]) -> list[Path]:
+    """Each name is a file, a folder of notebooks, or a lab. With no names, every lab."""
+    if not names:
+        return list(student_notebooks().values())
+    found = []
+    for name in names:
+        path = Path(name).expanduser()
+        if path.is_dir():
+            inside = [p for p in path.iterdir() if p.suffix.lower() == ".ipynb" and not p.name.startswith(".")]
+            if not inside:
+                raise UserError(f"{name} holds no notebooks.")
+            found += sorted(inside)
+        elif path.exists() or path.suffix or len(path.parts) > 1:
+            found.append(path)
+        else:
+            found.append(student_notebooks()[number(name)])
+    return found
+
+
+def copy_to(folder: Path) -> dict[str, str]:
+    """Returns what became of each notebook. One that the student has edited is kept."""
+    contents = {path.name: path.read_text(encoding="utf-8") for path in student_notebooks().values()}
+    return files.write_unless_edited(folder, contents)

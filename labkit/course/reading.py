@@ -9,10 +9,9 @@ from typing import Any
 
 import nbformat
 
-from labkit import files
+from labkit import files, formats
 from labkit.errors import UserError
 
-FORMAT_VERSION = 1  # of labkit's entries in a notebook's metadata
 LIMIT = 200_000_000  # bytes
 CHECK = re.compile(r'labkit\.check\("(\w+)", (\w+)\)')  # a check cell: the exercise, and the answer's name
 KERNEL = {"name": "python3", "display_name": "Python 3 (ipykernel)", "language": "python"}
@@ -45,9 +44,11 @@ def parse(data: bytes, name: str) -> Any:
     if not isinstance(raw, dict) or not isinstance(raw.get("cells"), list):
         raise UserError(f"{name} is not a notebook of nbformat 4: it has no list of cells.")
     ours = _dict(_dict(raw.get("metadata")).get("labkit"))
-    if isinstance(ours.get("format_version"), int) and ours["format_version"] > FORMAT_VERSION:
+    if isinstance(ours.get("format_version"), int) and ours["format_version"] > formats.NOTEBOOK:
         raise UserError(f"{name} comes from a newer labkit: upgrade to read it.")
-    metadata = {"kernelspec": KERNEL, "language_info": {"name": "python"}, **({"labkit": ours} if ours else {})}
+    metadata: dict[str, Any] = {"kernelspec": KERNEL, "language_info": {"name": "python"}}
+    if ours:
+        metadata["labkit"] = ours
     ids: set[str] = set()
     cells = [_cell(cell, number, ids) for number, cell in enumerate(raw["cells"]) if isinstance(cell, dict)]
     return nbformat.from_dict({"nbformat": 4, "nbformat_minor": 5, "metadata": metadata, "cells": cells})
@@ -64,10 +65,9 @@ def _cell(raw: dict[str, Any], number: int, ids: set[str]) -> dict[str, Any]:
     metadata: dict[str, Any] = {"tags": list(dict.fromkeys(map(str, tags)))} if isinstance(tags, list) else {}
     if nbgrader := _dict(_dict(raw.get("metadata")).get("nbgrader")):
         metadata["nbgrader"] = nbgrader
+    keeps_its_id = "id" in raw and re.fullmatch(r"[A-Za-z0-9_-]{1,64}", given) and given not in ids
     cell: dict[str, Any] = {
-        "id": given
-        if "id" in raw and re.fullmatch(r"[A-Za-z0-9_-]{1,64}", given) and given not in ids
-        else f"renumbered-{number}",
+        "id": given if keeps_its_id else f"renumbered-{number}",
         "cell_type": raw.get("cell_type") if raw.get("cell_type") in ("code", "markdown") else "raw",
         "metadata": metadata,
         "source": re.sub(r"\r\n?", "\n", source).encode(errors="replace").decode(),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -13,7 +12,7 @@ from typing import Any
 import nbformat
 from tqdm import tqdm
 
-from labkit import handouts
+from labkit import files
 from labkit.checks.verdicts import MIME, Verdict
 from labkit.course import kernels, reading
 from labkit.errors import UserError
@@ -55,11 +54,7 @@ def run_all(
         if unknown := [name for name in parameters if name not in known]:
             raise UserError(f"{path.name} has no parameter {unknown[0]}; it has {', '.join(known) or 'none'}.")
     out.mkdir(parents=True, exist_ok=True)
-    targets: list[Path] = []
-    for path in paths:
-        names = (out / f"{path.stem}{f'-{n}' if n > 1 else ''}.ipynb" for n in itertools.count(1))
-        inputs = {given.resolve() for given in paths}
-        targets.append(next(n for n in names if n not in targets and n.resolve() not in inputs and handouts.is_ours(n)))
+    targets = _output_paths(paths, out)
     running = [kernels.Kernel() for _ in paths]
     bar = tqdm(total=sum(len(notebook.cells) for notebook in notebooks), unit="cell", leave=False, disable=None)
 
@@ -83,7 +78,7 @@ def run_all(
         try:
             for future in as_completed(futures):
                 index, done, problem, seconds = future.result()
-                handouts.hand_out(out, {targets[index].name: nbformat.writes(done)})
+                files.write_unless_edited(out, {targets[index].name: nbformat.writes(done)})
                 outcomes[index] = Outcome(str(paths[index]), str(targets[index]), seconds, problem, *_tally(done))
         except BaseException:
             pool.shutdown(wait=False, cancel_futures=True)
@@ -91,6 +86,20 @@ def run_all(
                 kernel.end()
             raise
     return [outcomes[index] for index in sorted(outcomes)]
+
+
+def _output_paths(inputs: list[Path], out: Path) -> list[Path]:
+    """One for each input. None is an input itself, or an earlier output that the user has edited."""
+    reserved = {path.resolve() for path in inputs}
+
+    def is_taken(path: Path) -> bool:
+        return path.resolve() in reserved or not files.is_unedited(path)
+
+    outputs = []
+    for path in inputs:
+        outputs.append(files.free_name(out / f"{path.stem}.ipynb", is_taken))
+        reserved.add(outputs[-1].resolve())
+    return outputs
 
 
 def _tally(notebook: Any) -> tuple[int, int, int]:

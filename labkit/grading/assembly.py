@@ -15,6 +15,7 @@ from typing import Any
 
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
+from labkit import formats
 from labkit.course import labs, reading
 from labkit.grading import statements
 from labkit.grading.statements import ANYTHING, Statement
@@ -88,8 +89,9 @@ class _Pool:
                 retyped += [s for s in statements.split(statements.unfence(cell.source), index) if not s.broken]
         self.code = code
         own = [s for s in code if s.key not in lab.placeholders]
+        self.working = [s for s in own if not s.broken]
         self.places = [
-            [s for s in own if not s.broken],
+            self.working,
             [s for s in own if s.broken],
             [s for s in retyped if s.key not in lab.placeholders],
             lab.statements,
@@ -102,17 +104,28 @@ class _Pool:
     def defining(self, name: str, before: float) -> list[Statement]:
         """What gave the name its value by the time of the check, as Run All would have it."""
         for place in self.places:
-            if found := [s for s in place if name in s.sets]:
-                if place is self.places[0] and any(s.cell <= before for s in found):
-                    place, found = [s for s in place if s.cell <= before], [s for s in found if s.cell <= before]
-                if found[-1].imports:  # `import a.b` and `import a.c` both set a, and both count
-                    return list({s.key: s for s in found if s.imports}.values())
-                fresh = [s for s in found if name not in s.reads or re.match(r"@|def |class ", s.source)]
-                chain = place[place.index((fresh or found)[-1 if fresh else 0]) :]
-                return list({s.key: s for s in chain if name in s.sets or name in s.changes}.values())
+            if not any(name in s.sets for s in place):
+                continue
+            if place is self.working and any(name in s.sets and s.cell <= before for s in place):
+                return _history_of(name, [s for s in place if s.cell <= before])
+            return _history_of(name, place)
         if hasattr(builtins, name) or name.endswith(".py"):
             return []
-        return [s for s in self.places[0] if ANYTHING in s.sets]
+        return [s for s in self.working if ANYTHING in s.sets]
+
+
+def _history_of(name: str, place: list[Statement]) -> list[Statement]:
+    """The last statement that gives the name a fresh value, and each later one that builds on it."""
+    setters = [s for s in place if name in s.sets]
+    if setters[-1].imports:  # `import a.b` and `import a.c` both set a, and both count
+        return _distinct([s for s in setters if s.imports])
+    fresh = [s for s in setters if name not in s.reads or re.match(r"@|def |class ", s.source)]
+    start = fresh[-1] if fresh else setters[0]
+    return _distinct([s for s in place[place.index(start) :] if name in s.sets or name in s.changes])
+
+
+def _distinct(found: list[Statement]) -> list[Statement]:
+    return list({statement.key: statement for statement in found}.values())
 
 
 def assemble(notebook: Any, number: str) -> Any:
@@ -143,7 +156,7 @@ def assemble(notebook: Any, number: str) -> Any:
         cells.append(new_code_cell(f'labkit.check("{question.exercise}", {question.name})', metadata={"labkit": notes}))
     for index, cell in enumerate(cells):
         cell.id = f"cell-{index}"
-    ours = {"format_version": reading.FORMAT_VERSION, "lab": number}
+    ours = {"format_version": formats.NOTEBOOK, "lab": number}
     return new_notebook(
         cells=cells, metadata={"kernelspec": reading.KERNEL, "language_info": {"name": "python"}, "labkit": ours}
     )

@@ -12,9 +12,9 @@ from tqdm import tqdm
 
 from labkit.checks.verdicts import Verdict
 from labkit.errors import UserError
-from labkit.grading.pool import Worker
 from labkit.grading.records import Records
 from labkit.grading.submissions import Submission
+from labkit.grading.worker import Worker
 
 
 @dataclass
@@ -36,6 +36,10 @@ class Result:
         return sum(len(verdict.cases) for verdict in self.verdicts)
 
 
+def _looks_like_a_notebook(data: bytes) -> bool:
+    return b'"cell_type"' in data and data[:40].strip(b"\xef\xbb\xbf \r\n").startswith(b"{")
+
+
 def grade_all(
     submissions: list[Submission], records: Records, *, lab: str | None, jobs: int, seconds: float
 ) -> list[Result]:
@@ -52,9 +56,7 @@ def grade_all(
             data = submission.read()
         except UserError as error:
             return Result(submission, "unreadable", str(error))
-        if not submission.named_as_notebook and not (
-            b'"cell_type"' in data and data[:40].strip(b"\xef\xbb\xbf \r\n").startswith(b"{")
-        ):
+        if not submission.named_as_notebook and not _looks_like_a_notebook(data):
             return Result(submission, "not a notebook", f"{submission.path.name} is not a notebook.")
         key = records.key(data, submission.path.name, lab, float(seconds))
         record = stored = records.load(key)
@@ -78,16 +80,9 @@ def grade_all(
     # A worker dies with the thread that started it, so the pool's threads must outlive the workers' use.
     with ThreadPoolExecutor(jobs) as pool:
         try:
-            often = 0.1 if sys.stderr.isatty() else 30
-            return list(
-                tqdm(
-                    pool.map(grade, submissions),
-                    "grading",
-                    len(submissions),
-                    mininterval=often,
-                    disable=len(submissions) < 2,
-                )
-            )
+            results, count = pool.map(grade, submissions), len(submissions)
+            interval = 0.1 if sys.stderr.isatty() else 30
+            return list(tqdm(results, desc="grading", total=count, mininterval=interval, disable=count < 2))
         finally:
             stopping.set()
             pool.shutdown(wait=False, cancel_futures=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import linecache
 import os
 import threading
 from pathlib import Path
@@ -11,12 +12,14 @@ from typing import Any
 import psutil
 
 from labkit.course import kernels
-from labkit.grading import forked_kernel, hand_in
-from labkit.ranks.clock import FairClock
+from labkit.grading import forked_kernel
+from labkit.ranks import pickling, source
+from labkit.ranks.timing import FairClock
 
 FLOOD = 200_000_000  # bytes that one cell's output may fill in this process
 KEPT = 20_000  # characters of one cell's output that are kept
 IMPORT_SECONDS = 120  # an import of a large library is slow through no fault of the student
+_HAND_IN = '__import__("labkit.grading.execution", fromlist=["hand_in"]).hand_in({folder!r}, {exercise!r}, {answer})'
 
 
 def run(rank: int, world_size: int, notebook: Any, skip: list[int], seconds: float) -> bytes:
@@ -29,7 +32,7 @@ def run(rank: int, world_size: int, notebook: Any, skip: list[int], seconds: flo
         if index in skip:
             cell.source = ""
         elif "answer" in notes:
-            cell.source = hand_in.CALL.format(folder=str(folder), **notes)
+            cell.source = _HAND_IN.format(folder=str(folder), **notes)
     watch = _Watch(kernel, notebook, seconds)
     threading.Thread(target=watch.run, daemon=True).start()
     done, problem = kernels.execute(notebook, folder, kernel=kernel, on_cell=watch.begin, allow_errors=True)
@@ -38,6 +41,14 @@ def run(rank: int, world_size: int, notebook: Any, skip: list[int], seconds: flo
     if watch.reason or problem == kernels.DIED:
         stopped = [watch.index, watch.reason or "This code crashed the kernel."]
     return json.dumps({"cells": cells, "stopped": stopped}).encode()
+
+
+def hand_in(folder: str, exercise: str, answer: Any) -> None:
+    """Runs in the student's kernel, in place of a check: it passes the answer on, and decides nothing."""
+    packed, modules = pickling.pack(answer, "Your answer, or a value that it uses,")
+    cells = {file: linecache.getlines(file) for file in list(linecache.cache) if source.is_cell(file)}
+    Path(folder, f"{exercise}.json").write_text(json.dumps({"modules": modules, "cells": cells}))
+    Path(folder, f"{exercise}.pickle").write_bytes(packed)
 
 
 def _is_banner(cell: Any) -> bool:
@@ -67,7 +78,8 @@ class _Watch:
             if self.index < 0 or not self.kernel.pid:
                 continue
             imports = self.notebook.cells[self.index].metadata.get("labkit", {}).get("imports")
-            if self.clock.tick([self.kernel.pid, os.getpid()]) > max(self.seconds, IMPORT_SECONDS if imports else 0):
+            limit = max(self.seconds, IMPORT_SECONDS) if imports else self.seconds
+            if self.clock.tick([self.kernel.pid, os.getpid()]) > limit:
                 self.reason = f"This code was still running after {self.seconds:g} s, and was stopped."
             elif psutil.Process().memory_info().rss - self.memory > FLOOD:
                 self.reason = "This code printed without end, and was stopped."

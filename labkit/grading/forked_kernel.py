@@ -57,6 +57,11 @@ def fork() -> Kernel:
         finally:
             os._exit(0)
     os.close(listen)
+    return _kernel_manager(pid, tell)
+
+
+def _kernel_manager(pid: int, tell: int) -> Kernel:
+    """Private API: jupyter_client cannot adopt a running process, so we set its provisioner's fields ourselves."""
     kernel = Kernel()
 
     class Provisioner(LocalProvisioner):

@@ -9,9 +9,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from labkit import formats
 from labkit.grading.batch import Result
-
-FORMAT_VERSION = 1
 
 
 @dataclass
@@ -30,7 +29,12 @@ class Row:
 
     @property
     def flags(self) -> list[str]:
-        return ["late"] * self.result.submission.owner.late + ["repeat"] * bool(self.earlier)
+        flags = []
+        if self.result.submission.owner.late:
+            flags.append("late")
+        if self.earlier:
+            flags.append("repeat")
+        return flags
 
     @property
     def notes(self) -> str:
@@ -68,27 +72,16 @@ def _recency(result: Result) -> tuple[object, ...]:
 def gradebook(found: list[Row]) -> str:
     by_lab = sorted(found, key=lambda row: row.result.lab)
     exercises = list(dict.fromkeys(verdict.exercise for row in by_lab for verdict in row.result.verdicts))
-    table: list[Sequence[object]] = [
-        [
-            "student",
-            "lab",
-            "score",
-            "max_score",
-            "status",
-            *exercises,
-            "flags",
-            "notes",
-            "lms_id",
-            "file",
-            "format_version",
-        ]
-    ]
+    header = ["student", "lab", "score", "max_score", "status", *exercises]
+    header += ["flags", "notes", "lms_id", "file", "format_version"]
+    table: list[Sequence[object]] = [header]
     for row in found:
-        result = row.result
+        result, file = row.result, row.result.submission
         scores = {verdict.exercise: verdict.score for verdict in result.verdicts}
         totals = [result.score, result.max_score] if row.graded else ["", ""]
-        about = [" ".join(row.flags), row.notes, result.submission.owner.lms_id, result.submission.path, FORMAT_VERSION]
-        table.append([row.student, result.lab, *totals, result.status, *(scores.get(e, "") for e in exercises), *about])
+        by_exercise = [scores.get(exercise, "") for exercise in exercises]
+        about = [" ".join(row.flags), row.notes, file.owner.lms_id, file.path, formats.GRADEBOOK]
+        table.append([row.student, result.lab, *totals, result.status, *by_exercise, *about])
     return to_csv(table)
 
 

@@ -8,9 +8,12 @@ import re
 import zipfile
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import labkit
+from labkit import files
 from labkit.course import labs
+from labkit.errors import UserError
 from labkit.grading.gradebook import Row
 
 SETUP = """#!/usr/bin/env bash
@@ -41,8 +44,10 @@ cd "$root/source"
 """
 
 
-def autograder(lab: str, seconds: float, seed: int | None) -> bytes:
-    """Holds this labkit and the student notebooks, and so no answer."""
+def write_autograder(zip_path: Path, lab: str, seconds: float, seed: int | None) -> None:
+    """It holds this labkit and the student notebooks, and so no answer."""
+    if zip_path.exists():
+        raise UserError(f"{zip_path} exists already: choose another name.")
     package, file = Path(labkit.__file__).parent, io.BytesIO()
     run = RUN.format(lab=lab, seconds=seconds, seed="" if seed is None else f"--seed {seed}")
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
@@ -56,7 +61,7 @@ def autograder(lab: str, seconds: float, seed: int | None) -> bytes:
                 archive.write(path, f"labkit/{path.relative_to(package)}")
         for path in labs.student_notebooks().values():
             archive.write(path, f"labkit/notebooks/{path.name}")
-    return file.getvalue()
+    files.write_atomic(zip_path, file.getvalue())
 
 
 def _requirements() -> str:
@@ -75,8 +80,13 @@ def _requirements() -> str:
 def results(rows: list[Row], problem: str = "") -> str:
     """Everything in a Gradescope submission is one student's, so the best notebook counts."""
     best = max((row.result for row in rows if row.graded), key=lambda result: result.score, default=None)
-    tests = [
-        {
+    report: dict[str, Any] = {"score": 0, "output_format": "text", "tests": []}
+    if best is None:
+        report["output"] = problem or " ".join(row.notes for row in rows)
+        return json.dumps(report, indent=1)
+    report.update(score=best.score, output=f"Graded {best.submission.path}.")
+    for verdict in best.verdicts:
+        test = {
             "name": verdict.exercise,
             "score": verdict.score,
             "max_score": len(verdict.cases),
@@ -84,9 +94,5 @@ def results(rows: list[Row], problem: str = "") -> str:
             "output_format": "text",
             "visibility": "visible",
         }
-        for verdict in (best.verdicts if best else [])
-    ]
-    output = f"Graded {best.submission.path}." if best else problem or " ".join(row.notes for row in rows)
-    return json.dumps(
-        {"score": best.score if best else 0, "output": output, "output_format": "text", "tests": tests}, indent=1
-    )
+        report["tests"].append(test)
+    return json.dumps(report, indent=1)

@@ -40,8 +40,9 @@ def mark(data: bytes, name: str, *, lab: str | None, seed: int, seconds: float) 
     verdicts = []
     for cell in notebook.cells:
         if "answer" in (notes := cell.metadata.get("labkit", {})):
-            verdicts.append(_judge(notes["exercise"], errors.get(notes["exercise"]), seed, seconds))
-            cell.outputs = [new_output("display_data", data=verdicts[-1]._repr_mimebundle_())]
+            verdict = _judge(notes["exercise"], errors.get(notes["exercise"]), seed, seconds)
+            cell.outputs = [new_output("display_data", data=verdict._repr_mimebundle_())]
+            verdicts.append(verdict)
     return {"status": "graded", "lab": number, "verdicts": [asdict(verdict) for verdict in verdicts]}, notebook
 
 
@@ -63,9 +64,12 @@ def _execute(notebook: Any, seconds: float) -> dict[str, str]:
             why = f"The notebook could not be run to its end: {str(failure).splitlines()[0]}"
             return {cell.metadata["labkit"]["exercise"]: why for cell in notebook.cells if "labkit" in cell.metadata}
         run = json.loads(raw)
-        if not run["stopped"] or run["stopped"][0] in stopped:
+        if not run["stopped"]:
             break
-        stopped[run["stopped"][0]] = run["stopped"][1]
+        index, reason = run["stopped"]
+        if index in stopped:
+            break
+        stopped[index] = reason
     errors: dict[str, str] = {}
     count = 0
     for index, (cell, seen) in enumerate(zip(notebook.cells, run["cells"], strict=False)):
@@ -73,7 +77,8 @@ def _execute(notebook: Any, seconds: float) -> dict[str, str]:
             continue
         cell.execution_count = count = count + 1
         cell.outputs = [new_output("stream", name="stdout", text=seen["text"])] if seen["text"] else []
-        if error := (["Stopped", stopped[index]] if index in stopped else seen["error"]):
+        error = ["Stopped", stopped[index]] if index in stopped else seen["error"]
+        if error:
             line = re.sub(r"\(\d+\.py, line", "(line", ": ".join(error))
             cell.outputs.append(new_output("error", ename=error[0], evalue=error[1], traceback=[line]))
             errors.setdefault(cell.metadata["labkit"]["exercise"], line)
@@ -86,7 +91,8 @@ def _judge(name: str, error: str | None, seed: int, seconds: float) -> Verdict:
         return trial.unanswered(exercise, error or "The answer could not be collected.", attempted=True)
     modules = []
     with contextlib.suppress(Exception):  # the student's kernel wrote this file, so it may hold anything
-        notes = json.loads(Path(f"{name}.json").read_bytes()[:ANSWER_LIMIT] if Path(f"{name}.json").is_file() else "")
+        path = Path(f"{name}.json")
+        notes = json.loads(path.read_bytes()[:ANSWER_LIMIT]) if path.is_file() else {}
         modules = [module for module in notes["modules"] if _PRELOAD.fullmatch(module)]
         for file, lines in notes["cells"].items():  # so that hints can quote the student's line
             if source.is_cell(file):
@@ -95,5 +101,6 @@ def _judge(name: str, error: str | None, seed: int, seconds: float) -> Verdict:
     linecache.cache.clear()
     if error and verdict.attempted:
         for case in verdict.cases:
-            case.hint = case.hint and f"{case.hint}\nBefore that, code that your answer needs had failed. {error}"
+            if case.hint:
+                case.hint += f"\nBefore that, code that your answer needs had failed. {error}"
     return verdict

@@ -11,11 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import labkit
-from labkit import files
+from labkit import files, formats
 from labkit.course import labs
 from labkit.errors import UserError
-
-FORMAT_VERSION = 1
 
 
 @functools.cache
@@ -23,12 +21,13 @@ def fingerprint(lab: str | None) -> str:
     """Changes when anything changes that could change this lab's grades."""
     package = Path(labkit.__file__).parent
     parts = [*package.glob("grading/*.py"), *package.glob("checks/*.py"), *labs.student_notebooks().values()]
-    mine = [
-        p
-        for p in parts
-        if lab is None or not p.name.removeprefix("lab")[:2].isdigit() or p.name.removeprefix("lab")[:2] == lab
-    ]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(mine))).hexdigest()[:16]
+    digest = hashlib.sha256()
+    for path in sorted(parts):
+        number = path.name.removeprefix("lab")[:2]  # of lab02.py, or of 02_data_parallel.ipynb
+        belongs_to_another_lab = lab is not None and number.isdigit() and number != lab
+        if not belongs_to_another_lab:
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
 
 
 class Records:
@@ -39,13 +38,15 @@ class Records:
         if settings.exists():
             try:
                 stored = json.loads(files.read_text(settings, 10_000))
-                version, seed = int(stored["format_version"]), int(stored["seed"]) if seed is None else seed
+                version = int(stored["format_version"])
+                if seed is None:
+                    seed = int(stored["seed"])
             except (ValueError, KeyError, TypeError):
                 raise UserError(f"{settings} is damaged: delete it, and pass the earlier --seed.") from None
-            if version > FORMAT_VERSION:
+            if version > formats.GRADING_RECORD:
                 raise UserError(f"{out} was graded by a newer labkit: upgrade to go on with it.")
         self.seed = secrets.randbits(32) if seed is None else seed
-        files.write_whole(settings, json.dumps({"format_version": FORMAT_VERSION, "seed": self.seed}))
+        files.write_atomic(settings, json.dumps({"format_version": formats.GRADING_RECORD, "seed": self.seed}))
 
     def key(self, data: bytes, *settings: object) -> str:
         digest = hashlib.sha256(data)
@@ -60,5 +61,5 @@ class Records:
         return None
 
     def save(self, key: str, record: dict[str, Any], notebook: str | None) -> None:
-        stamp = {"format_version": FORMAT_VERSION, "fingerprint": fingerprint(record.get("lab"))}
-        files.write_whole(self.folder / f"{key}.json", json.dumps({**stamp, **record, "notebook": notebook}))
+        stamp = {"format_version": formats.GRADING_RECORD, "fingerprint": fingerprint(record.get("lab"))}
+        files.write_atomic(self.folder / f"{key}.json", json.dumps({**stamp, **record, "notebook": notebook}))

@@ -71,7 +71,11 @@ class Sheet:
         columns = [[row[i].strip() for row in self.body] for i in range(len(folded))]
         ids = [i for i, cells in enumerate(columns) if cells and all(map(_PARTICIPANT.fullmatch, cells))]
         full = [i for i, cells in enumerate(columns) if i and len(set(cells)) == 1 and _number(cells[0])]
-        grade = folded.index("grade") if "grade" in folded else full[-1] - 1 if full else None
+        grade = None
+        if "grade" in folded:
+            grade = folded.index("grade")
+        elif full:  # the maximum is the same number on every line, and the grade stands before it
+            grade = full[-1] - 1
         if not ids or grade is None:
             raise UserError(
                 f"{self.path} is neither a Canvas export (with an ID column) nor a Moodle grading worksheet."

@@ -69,7 +69,9 @@ def collect(source: Path, *, leave_out: Path | None = None) -> Iterator[list[Sub
             files.require(source, ARCHIVE_LIMIT)
             found = [Submission(PurePosixPath(source.name), source.stat().st_size, 0, source.read_bytes)]
         found = [inner for outer in found for inner in _unwrap(outer)]
-        _within_limits(len(found), sum(min(s.size, reading.LIMIT) for s in found) * source.is_file(), str(source))
+        # A folder may be any size, because nothing in it is unpacked.
+        unpacked = sum(min(s.size, reading.LIMIT) for s in found) if source.is_file() else 0
+        _within_limits(len(found), unpacked, str(source))
         real = [submission for submission in found if not submission.clutter]
         if not real:
             raise UserError(f"{source} holds no files to grade.")
@@ -93,9 +95,9 @@ def _folder(root: Path, leave_out: Path | None) -> Iterator[Submission]:
         for path in (Path(here, name) for name in found + links):
             _within_limits(count := count + 1, 0, str(root))
             status = path.lstat()
-            problem = (
-                "" if stat.S_ISREG(status.st_mode) else "It is a link or a device, which the grader does not follow."
-            )
+            problem = ""
+            if not stat.S_ISREG(status.st_mode):
+                problem = "It is a link or a device, which the grader does not follow."
             name = os.fsencode(path.relative_to(root)).decode(errors="replace")
             yield Submission(PurePosixPath(name), status.st_size, status.st_mtime, path.read_bytes, problem)
 
@@ -146,7 +148,9 @@ def _unwrap(outer: Submission) -> list[Submission]:
         inner = list(_archive(_open(io.BytesIO(outer.read()), "It"), "It"))
     except UserError as error:
         outer.problem, inner = str(error), []
+    if not inner:
+        return [outer]
     return [
-        Submission(outer.path / s.path, s.size, outer.modified, functools.partial(reopen, i))
-        for i, s in enumerate(inner)
-    ] or [outer]
+        Submission(outer.path / member.path, member.size, outer.modified, functools.partial(reopen, index))
+        for index, member in enumerate(inner)
+    ]

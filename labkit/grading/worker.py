@@ -1,4 +1,4 @@
-"""A grading process: takes one request a line on standard input, and answers each with a line."""
+"""A grading process, which takes one request a line and answers each with a line; and the batch's handle on one."""
 
 from __future__ import annotations
 
@@ -6,14 +6,65 @@ import contextlib
 import json
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import nbformat
 
 from labkit import noise, processes
-from labkit.ranks import server_client
+from labkit.ranks import fork_server
+
+# Student code sees these variables and no others, so no token or password reaches it by that road.
+PASSED_ON = ("PATH", "LANG", "LC_ALL", "LC_CTYPE", "TZ", "LD_LIBRARY_PATH", "PYTHONPATH")
+_START = "import sys; sys.path.append(sys.argv[1]); from labkit.grading.worker import main; main()"
+
+
+class Worker:
+    def __init__(self) -> None:
+        self.folder = tempfile.TemporaryDirectory(prefix="lk", ignore_cleanup_errors=True)
+        self.process: subprocess.Popen[str] | None = None
+
+    def _start(self) -> subprocess.Popen[str]:
+        env = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
+        env.update(HOME=self.folder.name, TMPDIR=self.folder.name, CUDA_VISIBLE_DEVICES="", HF_HUB_OFFLINE="1")
+        env.update(OMP_NUM_THREADS="1", PYTHONHASHSEED="0", PYTHONUSERBASE=os.path.expanduser("~/.local"))
+        return subprocess.Popen(
+            [sys.executable, "-P", "-c", _START, str(Path(__file__).parents[2])],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            cwd=self.folder.name,
+            env=env,
+            text=True,
+            start_new_session=True,
+        )
+
+    def mark(self, data: bytes, **request: Any) -> tuple[dict[str, Any], str | None]:
+        """The record, and the executed notebook's text."""
+        if self.process is None or self.process.poll() is not None:
+            self.process = self._start()
+        assert self.process.stdin and self.process.stdout
+        file = Path(self.folder.name) / "submission"
+        file.write_bytes(data)
+        try:
+            print(json.dumps({"file": str(file), **request}), file=self.process.stdin, flush=True)
+            reply = json.loads(self.process.stdout.readline())
+        except (OSError, ValueError):
+            self.stop()
+            reason = "The grader stopped while running this notebook. Run it again to retry."
+            return {"status": "error", "reason": reason}, None
+        return reply["record"], reply["notebook"]
+
+    def stop(self) -> None:
+        if self.process is not None and self.process.poll() is None:
+            self.process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(20)
+            if self.process.poll() is None:
+                processes.end_tree(self.process.pid)
+                self.process.wait()
 
 
 def _sweep(spare: int | None) -> None:
@@ -36,7 +87,7 @@ def main() -> None:
     noise.hush()
     home = tempfile.gettempdir()
     try:
-        server_client.get()  # imports torch while this process does the same
+        fork_server.get()  # imports torch while this process does the same
         from labkit.grading import marking
 
         for line in sys.stdin:
@@ -45,13 +96,10 @@ def main() -> None:
                 os.chdir(folder)
                 os.environ.update(HOME=folder, TMPDIR=folder)
                 record, notebook = marking.mark(Path(request.pop("file")).read_bytes(), **request)
-                _sweep(spare=server_client.get().process.pid)
+                _sweep(spare=fork_server.get().process.pid)
                 os.chdir(home)
-            print(
-                json.dumps({"record": record, "notebook": notebook and nbformat.writes(notebook)}),
-                file=replies,
-                flush=True,
-            )
+            text = nbformat.writes(notebook) if notebook else None
+            print(json.dumps({"record": record, "notebook": text}), file=replies, flush=True)
     finally:
         _sweep(spare=None)
         os._exit(0)

@@ -11,13 +11,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from labkit import files, machine
+import torch
+
+from labkit import files, formats, machine
 from labkit.errors import UserError, did_you_mean
 from labkit.measure import rank
 from labkit.measure.modes import MODES
 from labkit.measure.rank import Workload
 from labkit.planner import Setup, shapes, textbook
-from labkit.ranks import anywhere
+from labkit.ranks import api, launcher
 
 TOLERANCE = 1e-3  # on the trained model's outputs, in fp32: Adam magnifies rounding in the smallest gradients
 MAX_PARAMS = 2 * 10**9
@@ -33,52 +35,31 @@ def measure(
     **sizes: int,
 ) -> dict[str, Any] | None:
     """The summary; with `out`, also each rank's files. `sizes` are `Workload`'s. Under torchrun, None on all ranks but the first."""
-    world_size, work = anywhere.world_size(world_size), Workload(**sizes)
-    group = Setup(world_size, strategy="hsdp").group
-    for mode in set(modes) - MODES.keys():
-        raise UserError(f"There is no mode {mode!r}{did_you_mean(mode, MODES)}; the modes are {', '.join(MODES)}.")
-    if world_size < 2 or ("hsdp" in modes and group == world_size):
-        raise UserError("Measuring takes at least 2 ranks, and hsdp a number that makes two groups of two or more.")
+    world_size, work = launcher.choose_world_size(world_size), Workload(**sizes)
+    names = _choose_modes(modes, world_size)
     if work.params > MAX_PARAMS:
         raise UserError(f"That model has {work.params:,} parameters, and the limit is {MAX_PARAMS:,}.")
-    names = list(dict.fromkeys(modes)) or [mode for mode in MODES if mode != "hsdp" or group < world_size]
+    if out:
+        out.mkdir(parents=True, exist_ok=True)
     traces = str(out.resolve()) if out and profile else None
-    ranks = anywhere.run(rank.run, names, work, group, traces, world_size=world_size, gpus=device != "cpu")
-    if ranks is None:
+    by_rank = api.spawn_or_join(rank.run, names, work, traces, world_size=world_size, use_gpus=device != "cpu")
+    if by_rank is None:
         return None
-    reference, first, summary = rank.one_process(work, world_size), ranks[0][names[0]]["output"], {}
+
+    references = {"one_process": rank.one_process(work, world_size), "first_mode": by_rank[0][names[0]]["output"]}
+    summary = {}
     for mode in names:
-        states = [found[mode] for found in ranks]
-        outputs = [state.pop("output") for state in states]
-        gaps = {
-            name: max((output - other).abs().max().item() for output in outputs)
-            for name, other in [("one_process", reference), ("first_mode", first)]
-        }
-        checks = {
-            "replicas_agree": len({state["output_sha256"] for state in states}) == 1,
-            "modes_agree": max(gaps.values()) <= TOLERANCE,
-            "max_difference": gaps,
-        }
-        planned, _ = textbook.model_states(
-            shapes.typical(work.params, "mlp"), Setup(world_size, precision="fp32", **MODES[mode])
-        )
-        checks["planned_model_state_bytes"] = float(sum(planned.values()))
-        summary[mode] = checks | {
-            "model_state_bytes": statistics.mean(state["model_state_bytes"] for state in states),
-            "peak_bytes": max(state["memory"]["peak_bytes"] for state in states),
-            "step_ms": statistics.median(row["step_ms"] for row in states[0]["iterations"] if not row["warmup"]),
-            "local": states[0]["local"],
-            "collective_bytes": states[0]["collective_bytes"],
-        }
-        for number, state in enumerate(states if out else ()):
-            assert out is not None
-            _write(
-                out / f"{mode}.rank{number}",
-                {"mode": mode, "rank": number, "world_size": world_size, **state, **checks},
-            )
+        states = [found[mode] for found in by_rank]
+        checks = _compare(states, references)
+        checks["planned_model_state_bytes"] = _planned_bytes(work, mode, world_size)
+        summary[mode] = checks | _summarise(states)
+        if out:
+            for number, state in enumerate(states):
+                about = {"mode": mode, "rank": number, "world_size": world_size}
+                _write(out / f"{mode}.rank{number}", about | state | checks)
     ok = all(found["replicas_agree"] and found["modes_agree"] for found in summary.values())
     report = {
-        "format_version": 1,
+        "format_version": formats.MEASUREMENT,
         "ok": ok,
         "world_size": world_size,
         "workload": asdict(work),
@@ -86,14 +67,68 @@ def measure(
         "hardware": machine.hardware(),
     }
     if out:
-        files.write_whole(out / "summary.json", json.dumps(report, indent=1))
+        files.write_atomic(out / "summary.json", json.dumps(report, indent=1))
     return report
 
 
+def free_folder(asked: Path | None) -> Path:
+    """The folder asked for, or the next free runs/measure-N. It must hold no measurement."""
+
+    def is_taken(folder: Path) -> bool:
+        return (folder / "summary.json").exists()
+
+    if asked and is_taken(asked):
+        raise UserError(f"{asked} already holds a measurement: choose another --out.")
+    return asked or files.free_name(Path("runs/measure"), is_taken)
+
+
+def _choose_modes(asked: Sequence[str], world_size: int) -> list[str]:
+    for mode in asked:
+        if mode not in MODES:
+            raise UserError(f"There is no mode {mode!r}{did_you_mean(mode, MODES)}; the modes are {', '.join(MODES)}.")
+    possible = list(MODES)
+    if world_size < 2 or not MODES["hsdp"].layout(world_size).is_hybrid:
+        possible.remove("hsdp")
+    if world_size < 2 or not set(asked) <= set(possible):
+        raise UserError("Measuring takes at least 2 ranks, and hsdp a number that makes two groups of two or more.")
+    return list(dict.fromkeys(asked)) or possible
+
+
+def _compare(states: list[dict[str, Any]], references: dict[str, torch.Tensor]) -> dict[str, Any]:
+    """Each rank's trained model, by its outputs: against the other ranks', and against each reference."""
+    gaps = {
+        name: max((state["output"] - reference).abs().max().item() for state in states)
+        for name, reference in references.items()
+    }
+    return {
+        "replicas_agree": len({state["output_sha256"] for state in states}) == 1,
+        "modes_agree": max(gaps.values()) <= TOLERANCE,
+        "max_difference": gaps,
+    }
+
+
+def _planned_bytes(work: Workload, mode: str, world_size: int) -> float:
+    setup = Setup.of(layout=MODES[mode].layout(world_size), precision="fp32")
+    states, _ = textbook.model_states(shapes.typical(work.params, "mlp"), setup)
+    return float(sum(states.values()))
+
+
+def _summarise(states: list[dict[str, Any]]) -> dict[str, Any]:
+    timed = [row["step_ms"] for row in states[0]["iterations"] if not row["warmup"]]
+    return {
+        "model_state_bytes": statistics.mean(state["model_state_bytes"] for state in states),
+        "peak_bytes": max(state["memory"]["peak_bytes"] for state in states),
+        "step_ms": statistics.median(timed),
+        "local": states[0]["local"],
+        "collective_bytes": states[0]["collective_bytes"],
+    }
+
+
 def _write(stem: Path, state: dict[str, Any]) -> None:
+    del state["output"]  # a tensor; its hash stays
     rows, text = state.pop("iterations"), io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]))
     writer.writeheader()
     writer.writerows(rows)
-    files.write_whole(Path(f"{stem}.csv"), text.getvalue())
-    files.write_whole(Path(f"{stem}.json"), json.dumps({"format_version": 1, **state}, indent=1))
+    files.write_atomic(Path(f"{stem}.csv"), text.getvalue())
+    files.write_atomic(Path(f"{stem}.json"), json.dumps({"format_version": formats.MEASUREMENT, **state}, indent=1))

@@ -3,64 +3,80 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-# mode: the planner's options for it
-MODES: dict[str, dict[str, Any]] = {
-    "ddp": {"strategy": "ddp"},
-    "zero-optimizer": {"strategy": "zero1"},
-    **{f"fsdp1-grad-op-{when}": {"strategy": "fsdp1", "reshard": False} for when in ("pre", "post", "none")},
-    **{f"fsdp1-full-{when}": {"strategy": "fsdp1"} for when in ("pre", "post", "none")},
-    "fsdp2-no-reshard": {"strategy": "fsdp2", "reshard": False},
-    "fsdp2": {"strategy": "fsdp2"},
-    "hsdp": {"strategy": "hsdp"},
+from labkit.layout import Layout
+
+
+@dataclass(frozen=True)
+class Mode:
+    preset: str
+    reshard: bool = True
+    prefetch: str | None = None  # FSDP1: when backward gathers the next layer
+
+    def layout(self, world_size: int) -> Layout:
+        return Layout.preset(self.preset, world_size, reshard=self.reshard)
+
+
+MODES = {
+    "ddp": Mode("ddp"),
+    "zero-optimizer": Mode("zero1"),  # PyTorch's own stage 1, which holds what DeepSpeed's does
+    "fsdp1-grad-op-pre": Mode("fsdp1", reshard=False, prefetch="BACKWARD_PRE"),
+    "fsdp1-grad-op-post": Mode("fsdp1", reshard=False, prefetch="BACKWARD_POST"),
+    "fsdp1-grad-op-none": Mode("fsdp1", reshard=False),
+    "fsdp1-full-pre": Mode("fsdp1", prefetch="BACKWARD_PRE"),
+    "fsdp1-full-post": Mode("fsdp1", prefetch="BACKWARD_POST"),
+    "fsdp1-full-none": Mode("fsdp1"),
+    "fsdp2-no-reshard": Mode("fsdp2", reshard=False),
+    "fsdp2": Mode("fsdp2"),
+    "hsdp": Mode("hsdp"),
 }
 
 
-def wrap(model: nn.Sequential, mode: str, device: torch.device, group: int) -> tuple[nn.Module, Any]:
-    """The model to call, and its optimizer. `group` is HSDP's."""
-    from torch.distributed import fsdp
+def wrap(model: nn.Sequential, mode: Mode, device: torch.device) -> tuple[nn.Module, torch.optim.Optimizer]:
+    """Inside a rank: the model to call, and its optimizer."""
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    reshard, wrapped = MODES[mode].get("reshard", True), model
-    if mode.startswith("fsdp1"):
-        prefetch = {
-            "pre": fsdp.BackwardPrefetch.BACKWARD_PRE,
-            "post": fsdp.BackwardPrefetch.BACKWARD_POST,
-            "none": None,
-        }
-        with warnings.catch_warnings(action="ignore"):  # that it is deprecated
-            return _with_adamw(
-                fsdp.FullyShardedDataParallel(
-                    model,
-                    sharding_strategy=fsdp.ShardingStrategy.FULL_SHARD
-                    if reshard
-                    else fsdp.ShardingStrategy.SHARD_GRAD_OP,
-                    auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy([nn.Linear]),
-                    backward_prefetch=prefetch[mode.rpartition("-")[2]],
-                    device_id=device,
-                )
-            )
-    if mode in ("ddp", "zero-optimizer"):
-        ddp = nn.parallel.DistributedDataParallel(model)
-        return (
-            _with_adamw(ddp) if mode == "ddp" else (ddp, ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW))
+    layout = mode.layout(dist.get_world_size())
+    if layout.engine == "fsdp1":
+        wrapped = _fsdp1(model, layout, mode.prefetch, device)
+    elif layout.engine == "fsdp2":
+        wrapped = _fsdp2(model, layout, device)
+    else:
+        wrapped = nn.parallel.DistributedDataParallel(model)
+    if layout.stage == 1:
+        return wrapped, ZeroRedundancyOptimizer(wrapped.parameters(), torch.optim.AdamW)
+    return wrapped, torch.optim.AdamW(wrapped.parameters())
+
+
+def _fsdp1(model: nn.Sequential, layout: Layout, prefetch: str | None, device: torch.device) -> nn.Module:
+    from torch.distributed import fsdp
+
+    strategy = "SHARD_GRAD_OP" if layout.keeps_weights_gathered else "FULL_SHARD"
+    with warnings.catch_warnings(action="ignore"):  # that it is deprecated
+        return fsdp.FullyShardedDataParallel(
+            model,
+            sharding_strategy=fsdp.ShardingStrategy[strategy],
+            auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy([nn.Linear]),
+            backward_prefetch=fsdp.BackwardPrefetch[prefetch] if prefetch else None,
+            device_id=device,
         )
-    shape, names = (dist.get_world_size() // group, group), ("replicate", "shard")
-    mesh = (
-        dist.init_device_mesh(device.type, shape, mesh_dim_names=names)
-        if mode == "hsdp"
-        else dist.init_device_mesh(device.type, (dist.get_world_size(),))
-    )
+
+
+def _fsdp2(model: nn.Sequential, layout: Layout, device: torch.device) -> nn.Module:
+    from torch.distributed.fsdp import fully_shard
+
+    if layout.is_hybrid:
+        mesh = dist.init_device_mesh(
+            device.type, (layout.replicas, layout.shards), mesh_dim_names=("replicate", "shard")
+        )
+    else:
+        mesh = dist.init_device_mesh(device.type, (layout.shards,))
     for layer in model:
-        fsdp.fully_shard(layer, mesh=mesh, reshard_after_forward=reshard)
-    fsdp.fully_shard(wrapped, mesh=mesh)
-    return _with_adamw(wrapped)
-
-
-def _with_adamw(model: nn.Module) -> tuple[nn.Module, Any]:
-    return model, torch.optim.AdamW(model.parameters())
+        fully_shard(layer, mesh=mesh, reshard_after_forward=not layout.keeps_weights_gathered)
+    fully_shard(model, mesh=mesh)
+    return model

@@ -43,13 +43,11 @@ def loss_of(model: nn.Module, x: torch.Tensor) -> torch.Tensor:
     return (model(x) - x).square().mean()
 
 
-def run(
-    rank: int, world_size: int, names: list[str], work: Workload, group: int, profile: str | None
-) -> dict[str, Any]:
+def run(rank: int, world_size: int, names: list[str], work: Workload, profile: str | None) -> dict[str, Any]:
     """Memory and traffic are counted in one run and time in another, because counting is slow."""
     found = {}
     for mode in names:
-        found[mode] = _count(rank, mode, work, group) | _time(rank, mode, work, group, profile)
+        found[mode] = _count(rank, mode, work) | _time(rank, mode, work, profile)
         gc.collect()
     return found
 
@@ -64,10 +62,10 @@ def _bytes_in_layers(model: nn.Module) -> int:
     return memory.bytes_in([tensor.detach() for layer in layers for tensor in (layer.weight, layer.bias)])
 
 
-def _count(rank: int, mode: str, work: Workload, group: int) -> dict[str, Any]:
+def _count(rank: int, mode: str, work: Workload) -> dict[str, Any]:
     on_gpu = device().type == "cuda"
     with contextlib.nullcontext(memory.CudaTracker()) if on_gpu else memory.Tracker() as tracker:
-        model, optimizer = modes.wrap(work.model().to(device()), mode, device(), group)
+        model, optimizer = modes.wrap(work.model().to(device()), modes.MODES[mode], device())
         gc.collect()
         after_wrap = tracker.current
         for step in range(3):  # DDP settles its buckets in the second
@@ -79,12 +77,8 @@ def _count(rank: int, mode: str, work: Workload, group: int) -> dict[str, Any]:
                 loss.backward()
                 optimizer.step()
         peak = tracker.peak
-    moments = [
-        value
-        for state in getattr(optimizer, "optim", optimizer).state.values()
-        for value in state.values()
-        if value.dim()
-    ]
+    local_optimizer = getattr(optimizer, "optim", optimizer)  # ZeroRedundancyOptimizer wraps one
+    moments = [state[name] for state in local_optimizer.state.values() for name in ("exp_avg", "exp_avg_sq")]
     local = {
         "parameter_bytes": _weight_bytes(model),
         "parameter_bytes_after_forward": after_forward,
@@ -98,7 +92,7 @@ def _count(rank: int, mode: str, work: Workload, group: int) -> dict[str, Any]:
             "optimizer_bytes": 8 * work.params,
         },
         "local": local,
-        # The textbook counts weights as whole if they stay gathered between forward and backward.
+        # The textbook counts weights at full size if they stay gathered between forward and backward.
         "model_state_bytes": after_forward + local["gradient_bytes"] + local["optimizer_bytes"],
         "memory": {
             "after_wrap_bytes": after_wrap,
@@ -110,8 +104,8 @@ def _count(rank: int, mode: str, work: Workload, group: int) -> dict[str, Any]:
     }
 
 
-def _time(rank: int, mode: str, work: Workload, group: int, profile: str | None) -> dict[str, Any]:
-    model, optimizer = modes.wrap(work.model().to(device()), mode, device(), group)
+def _time(rank: int, mode: str, work: Workload, profile: str | None) -> dict[str, Any]:
+    model, optimizer = modes.wrap(work.model().to(device()), modes.MODES[mode], device())
 
     def step(number: int) -> dict[str, Any]:
         x = work.rows(number, rank).to(device())
@@ -125,10 +119,9 @@ def _time(rank: int, mode: str, work: Workload, group: int, profile: str | None)
         optimizer.step()
         end = Mark(device())
         spans = {"step": (start, end), "backward": (forward, backward), "optimizer": (backward, end)}
-        times = {f"{name}_ms": b.ms(a) for name, (a, b) in spans.items()} | {
-            f"host_{name}_ms": b.host_ms(a) for name, (a, b) in spans.items()
-        }
-        return {"iteration": number, "warmup": number < work.warmup, "loss": loss.item(), **times}
+        on_device = {f"{name}_ms": last.ms(first) for name, (first, last) in spans.items()}
+        on_host = {f"host_{name}_ms": last.host_ms(first) for name, (first, last) in spans.items()}
+        return {"iteration": number, "warmup": number < work.warmup, "loss": loss.item(), **on_device, **on_host}
 
     iterations = [step(number) for number in range(work.warmup + work.cycles)]
     with torch.no_grad():

@@ -1,4 +1,7 @@
-"""What autograd keeps for one token in transformers' decoder layer, with flash or SDPA attention, in bytes."""
+"""What autograd keeps for one token in transformers' decoder layer, with flash or SDPA attention, in bytes.
+
+A shape in a comment is that of one token's part of the tensor: [hidden] stands for [batch, seq_len, hidden].
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ from dataclasses import dataclass
 from labkit.planner import adapters
 from labkit.planner.setups import Setup
 from labkit.planner.shapes import Layer, Matrix, Shape
+from labkit.planner.textbook import BF16, FP32
 
 
 @dataclass(frozen=True)
@@ -16,75 +20,159 @@ class Costs:
     weight_copies: float  # for the whole batch, not for a token: temporary weights that backward needs
 
 
-def autocast(setup: Setup) -> bool:
+def uses_autocast(setup: Setup) -> bool:
     """Whether the weights are fp32, and are cast for each product. FSDP and DeepSpeed hand the layer bf16 weights."""
-    return setup.precision == "mixed" and setup.method == "full" and setup.strategy == "ddp"
+    return setup.precision == "mixed" and setup.trains_base and setup.layout.engine == "ddp"
 
 
-def stream_bytes(setup: Setup) -> int:
+def residual_bytes(setup: Setup) -> int:
     """Of one value in the residual stream, which has the type of the embedding."""
-    return 4 if autocast(setup) else setup.compute_bytes
+    return FP32 if uses_autocast(setup) else setup.compute_bytes
 
 
 def norm(width: int, shape: Shape, setup: Setup) -> float:
-    """RMSNorm keeps its input in fp32. To train its weight, it also keeps the normalised values."""
-    return width * (4 + (setup.method == "full") * (4 if shape.fp32_norms else stream_bytes(setup)))
-
-
-def _inputs(matrices: list[Matrix], ranks: dict[Matrix, int], setup: Setup, *, kept_anyway: bool = False) -> float:
-    """A linear map keeps its input only to train a weight. Maps that read one tensor share it, unless each casts it."""
-    a = setup.compute_bytes
-    reading = matrices if setup.method == "full" else [m for m in matrices if m in ranks]
-    if not reading:
-        return 0
-    if setup.method == "full":
-        copies = autocast(setup) and not reading[0].closes
-    else:  # PEFT casts the input to the adapter's fp32, unless the strategy has cast the adapter
-        copies = a == 2 and not setup.deepspeed and not (setup.fsdp and setup.precision == "mixed")
-    if copies:
-        return sum(m.inputs for m in reading) * (4 if setup.precision == "bf16" else a)
-    return 0 if kept_anyway else a * sum({m.inputs for m in reading})
+    """What an RMSNorm of this width keeps."""
+    saved = width * FP32  # its input, which it casts to fp32
+    if setup.trains_base:  # the normalised values, for the gradient of its weight
+        saved += width * (FP32 if shape.fp32_norms else residual_bytes(setup))
+    return saved
 
 
 def of_layer(layer: Layer, shape: Shape, setup: Setup) -> Costs:
-    a, hidden, full = setup.compute_bytes, shape.hidden, setup.method == "full"
-    ranks, matrices = dict(adapters.in_layer(layer, setup)), adapters.laid_out(layer, setup.expert_layout)
-
-    def part(role: str, closes: bool) -> list[Matrix]:
-        return [m for m in matrices if m.role == role and m.closes == closes]
-
+    parts = _Parts(layer, shape, setup)
     saved = sum(norm(width, shape, setup) for width in layer.norms)
-    # Attention keeps its queries, keys, values and output, and never the matrix of scores.
-    saved += a * (layer.attention_width + sum(m.inputs for m in part("attention", True)))
-    saved += _inputs(part("attention", False), ranks, setup) + _inputs(
-        part("attention", True), ranks, setup, kept_anyway=True
-    )
-    saved += _inputs(part("mlp", False) + part("router", False), ranks, setup)
+    saved += parts.attention_saved() + parts.mlp_saved() + parts.experts_saved()
+    # Backward works on one part at a time, so only the largest counts.
+    working = max(parts.scores(), parts.mlp_working(), parts.experts_working(), parts.adapter_working())
+    # The gradient that enters the layer, and the one that leaves it: [hidden] each.
+    working += 2 * shape.hidden * residual_bytes(setup)
+    return Costs(saved, working, parts.weight_copies())
 
-    # A gated MLP keeps gate, up and the activated gate. Backward makes three more of that width, as it frees the product.
-    inner, product = sum(m.inputs for m in part("mlp", True)), _inputs(part("mlp", True), ranks, setup)
-    saved += a * (sum(m.outputs for m in part("mlp", False)) + inner) + product
-    working = max(3 * a * inner - product, a * inner)
-    if setup.precision == "mixed" and product and not full and not setup.fsdp and not setup.deepspeed:
-        working += 4 * inner  # the gradient passes back through PEFT's cast to fp32
-    saved += layer.score_bytes * setup.seq_len
-    working = max(working, layer.score_bytes * setup.seq_len)  # the gradients of the scores are as large again
-    copies = float(sum(a * m.params for m in matrices if autocast(setup) and m.role != "expert"))
 
-    if layer.experts:
-        # A token is copied to each of its experts, and their outputs are kept: fused, both sorted and unsorted.
-        fused = setup.expert_layout == "fused"
-        width = stream_bytes(setup) if fused else a  # autocast does not cast for the grouped product
-        inner = sum(m.inputs for m in part("expert", True))
-        trains = full or any(m.role == "expert" for m in ranks)
-        each = width * (
-            sum(m.outputs for m in part("expert", False)) + inner + (1 + fused) * hidden + trains * (hidden + inner)
-        )
-        saved += layer.top_k * each + 4 * layer.experts
-        in_parallel = layer.top_k if fused else layer.top_k / layer.experts  # a loop works on one expert at a time
-        working = max(working, in_parallel * width * max(hidden, (3 - trains) * inner - (1 + fused) * hidden))
-        copies += sum(a * m.params for m in ranks if m.role == "expert" and fused) / setup.ep_size  # PEFT forms W + BA
+class _Parts:
+    """The terms of one layer."""
 
-    if setup.precision == "bf16" and not setup.deepspeed:  # an fp32 adapter's output, that scaled, and the sum
-        working = max([working, *(m.outputs * (12 - 2 * a) for m in ranks if m.role == "mlp")])
-    return Costs(saved, working + 2 * stream_bytes(setup) * hidden, copies)
+    def __init__(self, layer: Layer, shape: Shape, setup: Setup) -> None:
+        self.layer, self.setup = layer, setup
+        self.hidden = shape.hidden
+        self.matrices = adapters.laid_out(layer, setup.expert_layout)
+        self.adapted = [matrix for matrix, _ in adapters.in_layer(layer, setup)]
+        self.experts_are_fused = setup.expert_layout == "fused"
+        self.experts_train = setup.trains_base or any(m.role == "expert" for m in self.adapted)
+
+    def opening(self, role: str) -> list[Matrix]:
+        """The matrices that lead into a block: q, k and v, or gate and up."""
+        return [m for m in self.matrices if m.role == role and not m.closes]
+
+    def closing(self, role: str) -> list[Matrix]:
+        """The one that leads back to the residual stream: o, or down."""
+        return [m for m in self.matrices if m.role == role and m.closes]
+
+    def input_width(self, matrices: list[Matrix]) -> int:
+        return sum(m.inputs for m in matrices)
+
+    def output_width(self, matrices: list[Matrix]) -> int:
+        return sum(m.outputs for m in matrices)
+
+    def saved_inputs(self, matrices: list[Matrix], *, kept_anyway: bool = False) -> float:
+        """A linear map keeps its input only to train a weight. Maps that read one tensor share it, unless each casts it."""
+        training = [m for m in matrices if self.setup.trains_base or m in self.adapted]
+        if not training:
+            return 0
+        if self.casts_its_input(training[0]):
+            cast_bytes = FP32 if self.setup.precision == "bf16" else self.setup.compute_bytes
+            return self.input_width(training) * cast_bytes
+        if kept_anyway:
+            return 0
+        distinct_widths = {m.inputs for m in training}
+        return sum(distinct_widths) * self.setup.compute_bytes
+
+    def casts_its_input(self, matrix: Matrix) -> bool:
+        setup = self.setup
+        if setup.trains_base:
+            return uses_autocast(setup) and not matrix.closes  # a closing map's input is in bf16 already
+        # PEFT casts the input to the adapter's fp32, unless the engine has cast the adapter to bf16.
+        if setup.layout.uses_deepspeed or (setup.layout.uses_fsdp and setup.precision == "mixed"):
+            return False
+        return setup.compute_bytes == BF16
+
+    def attention_saved(self) -> float:
+        # The kernel keeps the queries, keys and values, and its output, which is also o_proj's input.
+        kernel = self.layer.attention_width + self.input_width(self.closing("attention"))
+        saved: float = kernel * self.setup.compute_bytes
+        saved += self.saved_inputs(self.opening("attention"))  # [hidden]
+        saved += self.saved_inputs(self.closing("attention"), kept_anyway=True)
+        return saved + self.scores()
+
+    def scores(self) -> float:
+        """[heads, seq_len], in the few families that must form them. Their gradients are as large again."""
+        return self.layer.score_bytes * self.setup.seq_len
+
+    def mlp_saved(self) -> float:
+        gate_and_up = self.output_width(self.opening("mlp"))  # [2 * inner]
+        activated_gate = self.input_width(self.closing("mlp"))  # [inner]
+        saved: float = (gate_and_up + activated_gate) * self.setup.compute_bytes
+        saved += self.saved_inputs(self.opening("mlp") + self.opening("router"))  # [hidden]
+        saved += self.saved_inputs(self.closing("mlp"))  # the product of the activated gate and up: [inner]
+        return saved
+
+    def mlp_working(self) -> float:
+        setup = self.setup
+        inner = self.input_width(self.closing("mlp"))
+        product = self.saved_inputs(self.closing("mlp"))
+        # Three gradients of [inner] are alive at once, for the product and its two factors; the product itself is freed.
+        one_gradient = inner * setup.compute_bytes
+        working = max(3 * one_gradient - product, one_gradient)
+        adapter_is_cast = setup.precision == "mixed" and not setup.trains_base and setup.layout.engine == "ddp"
+        if product and adapter_is_cast:
+            working += inner * FP32  # the gradient passes back through PEFT's cast to fp32
+        return working
+
+    def expert_value_bytes(self) -> int:
+        if self.experts_are_fused:
+            return residual_bytes(self.setup)  # autocast does not cast for the grouped product
+        return self.setup.compute_bytes
+
+    def expert_outputs(self) -> int:
+        """An expert's output, [hidden]. The grouped product keeps it twice: sorted by expert, and back in order."""
+        return 2 * self.hidden if self.experts_are_fused else self.hidden
+
+    def experts_saved(self) -> float:
+        if not self.layer.experts:
+            return 0
+        inner = self.input_width(self.closing("expert"))
+        values = self.output_width(self.opening("expert"))  # gate and up: [2 * inner]
+        values += inner  # the activated gate
+        values += self.expert_outputs()
+        if self.experts_train:
+            values += self.hidden + inner  # the inputs of its two matrices
+        router_probabilities = self.layer.experts * FP32  # [experts]
+        return self.layer.top_k * values * self.expert_value_bytes() + router_probabilities
+
+    def experts_working(self) -> float:
+        if not self.layer.experts:
+            return 0
+        if self.experts_are_fused:
+            rows: float = self.layer.top_k
+        else:
+            rows = self.layer.top_k / self.layer.experts  # a loop works on one expert's rows at a time
+        # As in the MLP: three gradients of [inner], less the product if it was kept. By then the outputs are freed.
+        inner = self.input_width(self.closing("expert"))
+        gradients = 2 * inner if self.experts_train else 3 * inner
+        return rows * self.expert_value_bytes() * max(self.hidden, gradients - self.expert_outputs())
+
+    def adapter_working(self) -> float:
+        """An fp32 adapter on a bf16 matrix makes three fp32 tensors of [outputs]: its output, that scaled, and the sum."""
+        if self.setup.precision != "bf16" or self.setup.layout.uses_deepspeed:
+            return 0
+        widest = max((m.outputs for m in self.adapted if m.role == "mlp"), default=0)
+        return widest * (3 * FP32 - 2 * BF16)  # two bf16 tensors of that width, counted as saved, are not yet there
+
+    def weight_copies(self) -> float:
+        setup = self.setup
+        params: float = 0
+        if uses_autocast(setup):  # each matrix, cast to bf16
+            params += sum(m.params for m in self.matrices if m.role != "expert")
+        if self.experts_are_fused:  # PEFT forms W + BA for all of this rank's experts
+            params += sum(m.params for m in self.adapted if m.role == "expert") / setup.layout.ep_size
+        return params * setup.compute_bytes

@@ -15,11 +15,11 @@ def expert_rank(rank: int, experts: int) -> int:
     return max(1, rank // experts)
 
 
-def laid_out(layer: Layer, layout: str) -> list[Matrix]:
+def laid_out(layer: Layer, expert_layout: str) -> list[Matrix]:
     """With `separate`, each expert is three linear layers, as in transformers 4."""
     matrices = []
     for m in layer.matrices:
-        if layout == "separate" and m.role == "expert" and m.name == "gate_up_proj":
+        if expert_layout == "separate" and m.role == "expert" and m.name == "gate_up_proj":
             matrices += [Matrix(name, m.inputs, m.outputs // 2, m.role, m.copies) for name in ("gate_proj", "up_proj")]
         else:
             matrices.append(m)
@@ -27,20 +27,29 @@ def laid_out(layer: Layer, layout: str) -> list[Matrix]:
 
 
 def in_layer(layer: Layer, setup: Setup) -> Adapted:
-    if setup.method == "full":
+    """Each adapted matrix, with its adapter's rank."""
+    if setup.trains_base:
         return []
-    rank, targets = setup.lora_rank, {_MIXTRAL.get(name, name) for name in setup.lora_targets}
-    adapted = []
-    for m in laid_out(layer, setup.expert_layout):
-        if setup.method == "moe-lora" and m.role == "expert":
-            adapted.append((m, expert_rank(rank, m.copies)))
-        elif m.name in targets:
-            adapted.append((m, rank))
-        elif m.role == "expert" and m.name == "gate_up_proj" and {"gate_proj", "up_proj"} <= targets:
-            adapted.append((m, 2 * rank))  # PEFT gives the joined matrix both halves' rank
-        elif not targets and (m.role == "attention" or (setup.method != "moe-lora" and is_linear(m, setup))):
-            adapted.append((m, rank))
-    return adapted
+    ranks = [(matrix, _rank(matrix, setup)) for matrix in laid_out(layer, setup.expert_layout)]
+    return [(matrix, rank) for matrix, rank in ranks if rank]
+
+
+def _rank(matrix: Matrix, setup: Setup) -> int:
+    """0 for a matrix with no adapter."""
+    if setup.method == "moe-lora" and matrix.role == "expert":
+        return expert_rank(setup.lora_rank, matrix.copies)
+    targets = {_MIXTRAL.get(name, name) for name in setup.lora_targets}
+    if matrix.role == "expert" and matrix.name == "gate_up_proj" and matrix.name not in targets:
+        if {"gate_proj", "up_proj"} <= targets:
+            return 2 * setup.lora_rank  # PEFT gives the joined matrix both halves' rank
+        return 0
+    if targets:
+        adapted = matrix.name in targets
+    elif setup.method == "moe-lora":
+        adapted = matrix.role == "attention"
+    else:
+        adapted = is_linear(matrix, setup)
+    return setup.lora_rank if adapted else 0
 
 
 def is_linear(matrix: Matrix, setup: Setup) -> bool:
@@ -49,23 +58,30 @@ def is_linear(matrix: Matrix, setup: Setup) -> bool:
 
 
 def params(adapted: Adapted, role: str | None = None) -> int:
+    """An adapter is A, [rank, inputs], and B, [outputs, rank]. With `role`, only on the matrices that have it."""
     return sum(rank * (m.inputs + m.outputs) * m.copies for m, rank in adapted if role in (None, m.role))
 
 
 def total(shape: Shape, setup: Setup, role: str | None = None) -> int:
-    if shape.bare:
-        return round(shape.total_params * setup.adapter_fraction) * (role is None and setup.method != "full")
-    return sum(params(in_layer(layer, setup), role) * count for layer, count in shape.layers)
+    if not shape.bare:
+        return sum(params(in_layer(layer, setup), role) * count for layer, count in shape.layers)
+    if setup.trains_base or role is not None:
+        return 0
+    return round(shape.total_params * setup.adapter_fraction)
 
 
 def validate(shape: Shape, setup: Setup) -> None:
+    if setup.trains_base:
+        return
     if setup.method == "moe-lora" and not shape.experts:
         raise UserError(f"moe-lora adapts experts, and {shape.name} has none: use lora.")
-    names = {m.name for layer, _ in shape.layers for layout in ("fused", "separate") for m in laid_out(layer, layout)}
-    for target in setup.lora_targets if setup.method != "full" else ():
+    names = set()
+    for layer, _ in shape.layers:
+        names |= {m.name for m in laid_out(layer, "fused") + laid_out(layer, "separate")}
+    for target in setup.lora_targets:
         if _MIXTRAL.get(target, target) not in names:
             raise UserError(
                 f"{shape.name} has no matrix {target}{did_you_mean(target, names)}; it has {', '.join(sorted(names))}."
             )
-    if setup.method != "full" and not total(shape, setup):
+    if not total(shape, setup):
         raise UserError("These targets adapt nothing: fused experts join gate_proj and up_proj, so name both.")

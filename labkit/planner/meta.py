@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from typing import Any
 
@@ -24,13 +25,8 @@ def build(config: dict[str, Any], name: str, **options: Any) -> Any:
     ours = {key: value for key, value in config.items() if key not in ("model_type", "auto_map", "quantization_config")}
     try:
         settings = transformers.AutoConfig.for_model(family, **ours)
-        architectures = " ".join(config.get("architectures") or ["CausalLM"])
-        if (
-            type(settings) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-            or getattr(settings, "is_encoder_decoder", False)
-            or "MaskedLM" in architectures
-            or (getattr(settings, "is_decoder", None) is False and hasattr(settings, "type_vocab_size"))
-        ):
+        is_causal = type(settings) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if not is_causal or _has_encoder(settings, config.get("architectures") or []):
             raise UserError(f"{name} is a {family} model, not a causal language model.")
         return transformers.AutoModelForCausalLM.from_config(settings, **options)
     except UserError:
@@ -39,10 +35,18 @@ def build(config: dict[str, Any], name: str, **options: Any) -> Any:
         raise UserError(f"transformers cannot build {name}: {' '.join(str(error).split())[:300]}") from error
 
 
+def _has_encoder(settings: Any, architectures: list[str]) -> bool:
+    """transformers can also build a causal model from the config of a BART or a BERT, which is not what it describes."""
+    if getattr(settings, "is_encoder_decoder", False) or "MaskedLM" in " ".join(architectures):
+        return True
+    return getattr(settings, "is_decoder", None) is False and hasattr(settings, "type_vocab_size")
+
+
 def decoder_layers(model: Any) -> Any:
+    """The largest list of modules that text passes through."""
     import torch
 
-    lists = [m for key, m in model.named_modules() if isinstance(m, torch.nn.ModuleList) and not _is_other_sense(key)]
+    lists = [m for key, m in model.named_modules() if isinstance(m, torch.nn.ModuleList) and not _is_not_text(key)]
     if not lists:
         raise UserError(f"{type(model).__name__} has no list of layers that the planner can find.")
     return max(lists, key=_count)
@@ -53,75 +57,97 @@ def shape_of(config: dict[str, Any], name: str) -> Shape:
 
     with torch.device("meta"):
         model = build(config, name)
-    text, embedding = model.config.get_text_config(), model.get_input_embeddings().weight
-    head, blocks = model.get_output_embeddings(), decoder_layers(model)
-    top_k = next(
-        (
-            getattr(text, key)
-            for key in ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts")
-            if getattr(text, key, None)
-        ),
-        0,
-    )
-    hidden = embedding.shape[1]
-    layers = [_layer(block, hidden, top_k if isinstance(top_k, int) else max(top_k)) for block in blocks]
+    text_config = model.config.get_text_config()
+    embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings()
+    vocabulary, hidden = embedding.shape
     tied = head is None or head.weight is embedding
-    in_experts = sum(
-        p.numel()
-        for key, p in blocks.named_parameters()
-        if ".experts." in key and key.endswith("bias") and p.dim() == 2
-    )
+    blocks = decoder_layers(model)
+    layers = [_layer(block, hidden, _top_k(text_config)) for block in blocks]
+
+    in_ends = embedding.numel() if tied else 2 * embedding.numel()
+    in_layers = sum(layer.params for layer in layers)
+    expert_biases = [
+        p for key, p in blocks.named_parameters() if ".experts." in key and key.endswith("bias") and p.dim() == 2
+    ]
     return Shape(
         name,
         hidden,
-        embedding.shape[0],
+        vocabulary,
         tied,
-        tuple((layer, len(list(run))) for layer, run in itertools.groupby(layers)),
-        other_params=_count(model) - sum(layer.params for layer in layers) - embedding.numel() * (1 if tied else 2),
-        expert_bias_params=in_experts,
-        idle_params=sum(p.numel() for key, p in model.named_parameters() if _is_other_sense(key)),
-        capped_logits=bool(getattr(text, "final_logit_softcapping", None)),
+        layers=tuple((layer, len(list(run))) for layer, run in itertools.groupby(layers)),
+        other_params=_count(model) - in_layers - in_ends,
+        expert_bias_params=sum(p.numel() for p in expert_biases),
+        idle_params=sum(p.numel() for key, p in model.named_parameters() if _is_not_text(key)),
+        capped_logits=bool(getattr(text_config, "final_logit_softcapping", None)),
         layer_class=type(blocks[0]).__name__,
     )
+
+
+def _top_k(text_config: Any) -> int:
+    """How many experts a token uses, under whichever name the family gives that; 0 in a dense model."""
+    for key in ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts"):
+        if value := getattr(text_config, key, None):
+            return value if isinstance(value, int) else max(value)  # some list it for each layer
+    return 0
 
 
 def _count(module: Any) -> int:
     return sum(p.numel() for p in module.parameters())
 
 
-def _is_other_sense(key: str) -> bool:
+def _is_not_text(key: str) -> bool:
     return any(word in key for word in ("vision", "visual", "audio", "multi_modal"))
 
 
 def _layer(block: Any, hidden: int, top_k: int) -> Layer:
-    import torch
-
-    found: list[tuple[str, Matrix]] = []
-    for key, module in block.named_modules():
-        parent, _, leaf = key.rpartition(".")
-        for own, p in module.named_parameters(recurse=False):
-            if p.dim() == 3 and "expert" in key:
-                closes = "down" in own or "out" in key
-                inner = p[0].numel() // hidden
-                inputs, outputs = (inner, hidden) if closes else (hidden, inner)
-                found.append((key, Matrix(own, inputs, outputs, "expert", len(p), closes)))
-            elif p.dim() == 2 and own == "weight" and (leaf in ("gate", "router") or "Router" in type(module).__name__):
-                found.append((key, Matrix("router", p.shape[1], p.shape[0], "router")))
-            elif own == "weight" and (isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D"):
-                outputs, inputs = p.shape if isinstance(module, torch.nn.Linear) else p.shape[::-1]
-                role = "attention" if "att" in key.lower() or "mixer" in key else "mlp"
-                found.append((parent, Matrix(leaf, inputs, outputs, role)))
-    # A block's last map back to the hidden size closes it; GPT-J and others declare theirs early, by name.
-    closing = {parent: m for parent, m in found if m.outputs == hidden and not m.name.startswith(("q", "k", "v"))}
-    matrices = tuple(
-        Matrix(
-            m.name, m.inputs, m.outputs, m.role, m.copies, m.closes or (m.role != "router" and closing.get(parent) is m)
-        )
-        for parent, m in found
-    )
-    norms = tuple(hidden for module in block.children() if "norm" in type(module).__name__.lower())
-    width = sum(m.outputs for m in matrices if m.role == "attention" and not m.closes)
+    matrices = _matrices(block, hidden)
     sparse = any(m.role == "expert" for m in matrices)
     if sparse and not top_k:
         raise UserError(f"The config does not say how many experts of {type(block).__name__} a token uses.")
-    return Layer(matrices, norms, _count(block) - sum(m.params for m in matrices), width, top_k * sparse)
+    return Layer(
+        matrices,
+        norms=tuple(hidden for module in block.children() if "norm" in type(module).__name__.lower()),
+        other_params=_count(block) - sum(m.params for m in matrices),
+        attention_width=sum(m.outputs for m in matrices if m.role == "attention" and not m.closes),
+        top_k=top_k if sparse else 0,
+    )
+
+
+def _matrices(block: Any, hidden: int) -> tuple[Matrix, ...]:
+    matrices: list[Matrix] = []
+    closing: dict[str, int] = {}  # by the module that groups them: the index of its last map back to the hidden size
+    for key, module in block.named_modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            matrix = _matrix(key, module, name, parameter.shape, hidden)
+            if matrix is None:
+                continue
+            # GPT-J and others declare q, k or v last, which the sizes alone do not tell from the output.
+            if matrix.outputs == hidden and matrix.role != "router" and not matrix.name.startswith(("q", "k", "v")):
+                group = key if matrix.role == "expert" else key.rpartition(".")[0]
+                closing[group] = len(matrices)
+            matrices.append(matrix)
+    for index in closing.values():
+        matrices[index] = dataclasses.replace(matrices[index], closes=True)
+    return tuple(matrices)
+
+
+def _matrix(key: str, module: Any, name: str, shape: Any, hidden: int) -> Matrix | None:
+    """What the parameter `name` of the module `key` is, if it is a matrix."""
+    import torch
+
+    leaf, kind = key.rpartition(".")[2], type(module).__name__
+    if len(shape) == 3 and "expert" in key:
+        experts, inner = shape[0], shape[1:].numel() // hidden
+        if "down" in name or "out" in key:
+            return Matrix(name, inner, hidden, "expert", experts, closes=True)
+        return Matrix(name, hidden, inner, "expert", experts)
+    if name != "weight":
+        return None
+    if len(shape) == 2 and (leaf in ("gate", "router") or "Router" in kind):
+        return Matrix("router", shape[1], shape[0], "router")
+    role = "attention" if "att" in key.lower() or "mixer" in key else "mlp"
+    if isinstance(module, torch.nn.Linear):
+        return Matrix(leaf, shape[1], shape[0], role)
+    if kind == "Conv1D":  # GPT-2's linear layer, whose weight is [inputs, outputs]
+        return Matrix(leaf, shape[0], shape[1], role)
+    return None

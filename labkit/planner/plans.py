@@ -1,129 +1,106 @@
-"""A plan: one model under one set-up, with both layers of the estimate."""
+"""A plan as users get it: an estimate that shows itself as text, with advice, and as JSON."""
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
-from fractions import Fraction
+import textwrap
+from dataclasses import asdict
 from typing import Any
 
-from labkit.errors import UserError
-from labkit.planner import adapters, cards, holdings, step, textbook
-from labkit.planner.setups import Setup
-from labkit.planner.shapes import Shape
-
-# Allowances, not predictions: neither is in `peak_bytes`, and both vary with the driver and the run.
-CONTEXT_BYTES = 10**9  # CUDA's context, its libraries and NCCL's buffers
-FRAGMENTATION = 0.05  # of the peak: memory that PyTorch's allocator holds in pieces too small to use
+from labkit import formats
+from labkit.planner import adapters, advice
+from labkit.planner.estimate import Estimate
+from labkit.planner.setups import CHOICES, Setup
+from labkit.planner.sources import load_shape
 
 
-@dataclass(frozen=True, repr=False)
-class Plan:
-    shape: Shape
-    setup: Setup
-    trainable_params: int
-    model_states: dict[str, float]  # the textbook's weights, gradients and optimizer
-    model_state_bytes: float
-    host_bytes: float
-    moments: list[step.Moment]
-    traffic_bytes: int
+def plan(model: Any, **options: Any) -> Plan:
+    """`model` is a preset, a config.json or its dict, a folder, a Hub id or a size. `options` go to `Setup.of`."""
+    return Plan.of(load_shape(model), Setup.of(**options))
 
-    @property
-    def total_params(self) -> int:
-        return self.shape.total_params
 
-    @property
-    def active_params(self) -> int:
-        return self.shape.active_params
-
-    @property
-    def peak(self) -> step.Moment:
-        return max(self.moments, key=lambda moment: moment.total)
-
-    @property
-    def peak_bytes(self) -> int:
-        return self.peak.total
-
-    @property
-    def headroom(self) -> dict[str, int]:
-        return {"cuda_context": CONTEXT_BYTES, "fragmentation": round(FRAGMENTATION * self.peak_bytes)}
-
-    @property
-    def needed_bytes(self) -> int:
-        return self.peak_bytes + sum(self.headroom.values())
-
-    @property
-    def card_bytes(self) -> int | None:
-        return None if self.setup.gpu is None else cards.memory_of(self.setup.gpu)
-
-    @property
-    def fits(self) -> bool | None:
-        return None if self.card_bytes is None else self.needed_bytes <= self.card_bytes
-
+class Plan(Estimate):
     @property
     def command(self) -> str:
         return self.setup.command(self.shape.name)
 
     @property
-    def notes(self) -> list[str]:
-        shape, setup, notes = self.shape, self.setup, []
-        if shape.bare:
-            adapter = f", and an adapter of {setup.adapter_fraction:.2%} of it" * (setup.method != "full")
-            notes.append(f"From a bare size, the peak assumes a dense model of hidden size {shape.hidden}{adapter}.")
-        if setup.method == "qlora" and shape.experts and setup.expert_layout == "fused":
-            share = shape.expert_params / shape.total_params
-            notes.append(
-                f"NF4 leaves fused experts unquantized, and they are {share:.0%} of this model: QLoRA saves little."
-            )
-        if (padded := holdings.padding(shape.experts, setup)) > 1.1:
-            notes.append(
-                f"FSDP2 cannot cut {shape.experts} fused experts {setup.group} ways, so it pads them {padded:.1f} times over."
-            )
-        if setup.ep_size > 1:
-            notes.append(
-                "This assumes that tokens spread evenly over the experts. A rank with a popular expert needs more."
-            )
-        if self.host_bytes:
-            notes.append(f"Each rank also keeps {self.host_bytes / 1e9:,.1f} GB in the host's memory.")
-        return notes
-
-    def but(self, **changes: Any) -> Plan:
-        return make_plan(self.shape, self.setup.but(**changes))
+    def label(self) -> str:
+        """Such as "hsdp, groups of 4, no reshard"."""
+        label = self.setup.strategy
+        if label == "hsdp":
+            label += f", groups of {self.layout.shards}"
+        if self.layout.keeps_weights_gathered:
+            label += ", no reshard"
+        return label
 
     def to_dict(self) -> dict[str, Any]:
-        names = "total_params active_params trainable_params model_state_bytes model_states host_bytes peak_bytes"
-        names += " headroom needed_bytes card_bytes fits traffic_bytes notes command"
-        data = {"format_version": 1, "model": self.shape.name, "options": asdict(self.setup)}
-        data |= {name: getattr(self, name) for name in names.split()}
-        data |= {"peak_moment": self.peak.name, "breakdown": self.peak.parts}
-        if adapters.total(self.shape, self.setup.but(expert_layout="separate"), "expert"):
-            layouts = ("fused", "separate")
-            data["expert_adapter_params"] = {
-                k: adapters.total(self.shape, self.setup.but(expert_layout=k), "expert") for k in layouts
-            }
-        return data | {"moments": [{"name": moment.name, "bytes": moment.total} for moment in self.moments]}
+        data = {
+            "format_version": formats.PLAN,
+            "model": self.shape.name,
+            "options": asdict(self.setup),
+            "total_params": self.total_params,
+            "active_params": self.active_params,
+            "trainable_params": self.trainable_params,
+            "model_state_bytes": self.model_state_bytes,
+            "model_states": self.model_states,
+            "host_bytes": self.host_bytes,
+            "peak_bytes": self.peak_bytes,
+            "headroom": self.headroom,
+            "needed_bytes": self.needed_bytes,
+            "card_bytes": self.card_bytes,
+            "fits": self.fits,
+            "traffic_bytes": self.traffic_bytes,
+            "notes": self.notes,
+            "command": self.command,
+            "peak_moment": self.peak.name,
+            "breakdown": self.peak.parts,
+        }
+        on_experts = {
+            kind: adapters.total(self.shape, self.setup.but(expert_layout=kind), "expert")
+            for kind in CHOICES["expert_layout"]
+        }
+        if on_experts["separate"]:
+            data["expert_adapter_params"] = on_experts
+        data["moments"] = [{"name": moment.name, "bytes": moment.total} for moment in self.moments]
+        return data
 
     def __repr__(self) -> str:
-        from labkit.planner import text
+        rows = {
+            "model states, by the textbook": self.model_state_bytes,
+            f"peak allocated, at: {self.peak.name}": self.peak_bytes,
+            **{f"  {part}": size for part, size in self.peak.parts.items() if size},
+            "headroom for CUDA context and fragmentation": sum(self.headroom.values()),
+            "sent in each step": self.traffic_bytes,
+        }
+        title = f"{self.label} on {self.layout.world_size} GPU(s), for each"
+        lines = [_heading(self), f"{title:<48}{'GB':>9}"]
+        lines += [f"{name:<48}{_gigabytes(size)}" for name, size in rows.items()]
+        lines += ["", textwrap.fill(advice.verdict(self), 100)]
+        return "\n".join(lines)
 
-        return text.one(self)
+
+def table(plans: list[Plan]) -> str:
+    """Plans of one model, a line each."""
+    lines = [_heading(plans[0]), f"{'GB for each GPU':<31}GPUs   states     peak   needed     sent  fits  peaks at"]
+    for row in plans:
+        sizes = (row.model_state_bytes, row.peak_bytes, row.needed_bytes, row.traffic_bytes)
+        columns = "".join(_gigabytes(size) for size in sizes)
+        fits = {True: "yes", False: "no", None: "-"}[row.fits]
+        lines.append(f"{row.label:<30}{row.layout.world_size:>5}{columns}  {fits:<4}  {row.peak.name}")
+    return "\n".join(lines)
 
 
-def _number(value: Fraction) -> float:
-    return int(value) if value.denominator == 1 else float(value)
-
-
-def make_plan(shape: Shape, setup: Setup) -> Plan:
-    if setup.ep_size > 1 and (not shape.experts or shape.experts % setup.ep_size):
-        raise UserError(f"ep_size {setup.ep_size} does not divide the {shape.experts} experts of {shape.name}.")
-    adapters.validate(shape, setup)
-    states, host = textbook.model_states(shape, setup)
-    return Plan(
-        shape,
-        setup,
-        trainable_params=shape.total_params if setup.method == "full" else adapters.total(shape, setup),
-        model_states={name: _number(size) for name, size in states.items()},
-        model_state_bytes=_number(sum(states.values(), Fraction(0))),
-        host_bytes=_number(host),
-        moments=step.moments(shape, setup),
-        traffic_bytes=round(textbook.traffic(shape, setup)),
+def _heading(plan: Plan) -> str:
+    setup = plan.setup
+    counts = f"{plan.total_params:,} parameters"
+    if plan.active_params != plan.total_params:
+        counts += f", {plan.active_params:,} active"
+    return (
+        f"{plan.shape.name}: {counts}, {plan.trainable_params:,} trained\n"
+        f"{setup.method}, {setup.precision} precision, batch {setup.batch} x {setup.seq_len} tokens on each GPU, "
+        f"checkpointing {'on' if setup.checkpointing else 'off'}, {setup.loss} loss\n"
     )
+
+
+def _gigabytes(size: float) -> str:
+    return f"{size / 1e9:>9,.2f}"

@@ -5,11 +5,7 @@ All used transformers 4, bf16 weights with no fp32 copy, AdamW and checkpointing
 
 from __future__ import annotations
 
-from typing import Any
-
-from labkit.planner.plans import Plan, make_plan
-from labkit.planner.setups import Setup
-from labkit.planner.sources import load_shape
+from labkit.planner.plans import Plan, plan
 
 # On A100-80GB at 4,096 tokens, with rank-16 adapters on attention: foundation-model-stack/fms-acceleration@876e2ed,
 # scripts/benchmarks/refs/a100_80gb.csv and a100_80gb_liger.csv. Model, GPUs, method, batch, loss, bytes.
@@ -36,21 +32,26 @@ _FMS = [
     ("Mistral-7B-v0.1", 1, "lora", 16, "fused", 50_119_454_208),
 ]
 # On RTX 3090: AnswerDotAI/fsdp_qlora@05ed9f2, benchmarks_03_2024.md.
-_ANSWER_AI = ("Llama-2-7B", 2, "lora", 1, "full", 8_890_582_303)
+_ANSWER_AI = [("Llama-2-7B", 2, "lora", 1, "full", 8_890_582_303)]
 
 
 def runs() -> list[tuple[Plan, int]]:
     """The plan of each run, and its measured peak."""
-
-    def run(row: tuple[Any, ...], **options: Any) -> tuple[Plan, int]:
-        model, gpus, method, batch, loss, measured = row
-        options |= {"strategy": "fsdp1" if gpus > 1 else "ddp", "precision": "bf16", "expert_layout": "separate"}
-        return make_plan(
-            load_shape(model), Setup.of(gpus=gpus, method=method, batch=batch, loss=loss, **options)
-        ), measured
-
-    found = [run(row, seq_len=4096, lora_targets="q_proj,k_proj,v_proj,o_proj") for row in _FMS]
-    return [
-        *found,
-        run(_ANSWER_AI, seq_len=512, lora_rank=64, lora_targets="q_proj,k_proj,v_proj,gate_proj,up_proj,down_proj"),
-    ]
+    fms = {"seq_len": 4096, "lora_targets": "q_proj,k_proj,v_proj,o_proj"}
+    answer_ai = {"seq_len": 512, "lora_rank": 64, "lora_targets": "q_proj,k_proj,v_proj,gate_proj,up_proj,down_proj"}
+    runs = []
+    for rows, options in [(_FMS, fms), (_ANSWER_AI, answer_ai)]:
+        for model, world_size, method, batch, loss, measured in rows:
+            planned = plan(
+                model,
+                gpus=world_size,
+                strategy="fsdp1" if world_size > 1 else "ddp",
+                method=method,
+                batch=batch,
+                loss=loss,
+                precision="bf16",
+                expert_layout="separate",
+                **options,
+            )
+            runs.append((planned, measured))
+    return runs

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from labkit.errors import UserError, did_you_mean
+from labkit.layout import PRESETS, Layout
 from labkit.planner import cards
 
 CHOICES = {
-    "strategy": ("ddp", "zero1", "zero2", "zero3", "fsdp1", "fsdp2", "hsdp"),
+    "strategy": tuple(PRESETS),
     "wrap": ("auto", "ends", "root"),
     "method": ("full", "lora", "qlora", "moe-lora"),
     "precision": ("mixed", "bf16", "fp32"),
@@ -19,13 +22,16 @@ CHOICES = {
     "expert_layout": ("fused", "separate"),
     "optimizer": ("adamw", "adamw-fused", "adamw-8bit", "sgd"),
 }
-_COUNTS = ("gpus", "batch", "seq_len", "grad_accum", "lora_rank", "ep_size")
-NODE = 8  # cards in a typical server: HSDP's default group
+QUANT_STORAGE = ("bfloat16", "float16", "float32", "uint8")  # the types that can hold NF4's packed weights
+_COUNTS = ("gpus", "batch", "seq_len", "grad_accum", "lora_rank", "ep_size", "shard_size")
 
 
 @dataclass(frozen=True)
 class Setup:
-    """The defaults are what `labkit.sft` does on a GPU."""
+    """The planner's options, as users write them. The defaults are what `labkit.sft` does on a GPU.
+
+    Six of them (gpus, strategy, reshard, shard_size, ep_size, offload) spell out `layout`, which the arithmetic reads.
+    """
 
     gpus: int = 1
     gpu: str | float | None = None
@@ -49,41 +55,57 @@ class Setup:
     offload: bool = False
 
     @classmethod
-    def of(cls, **options: Any) -> Setup:
+    def of(cls, *, layout: Layout | None = None, **options: Any) -> Setup:
+        """From options in any letter case. A `layout` stands for the six options that spell it out."""
         known = [field.name for field in dataclasses.fields(cls)]
-        for name in options.keys() - known:
-            raise UserError(f"The planner has no option {name}{did_you_mean(name, known)}.")
-        targets = options.get("lora_targets") or ()
-        names = [name.strip() for name in (targets.split(",") if isinstance(targets, str) else targets)]
-        options["lora_targets"] = tuple(name for name in names if name not in ("", "all-linear"))
-        for name in options.keys() & CHOICES.keys():
-            options[name] = str(options[name]).strip().lower()
+        for name in options:
+            if name not in known:
+                raise UserError(f"The planner has no option {name}{did_you_mean(name, known)}.")
+            if name in CHOICES:
+                options[name] = str(options[name]).strip().lower()
+        options["lora_targets"] = split_targets(options.get("lora_targets"))
+        if layout is not None:
+            for name, value in _options_of(layout).items():
+                if name in options:
+                    raise UserError(f"The layout says what {name} is: give one of the two.")
+                options[name] = value
         return cls(**options)
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
                 raise UserError(f"The {name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}.")
-        for name in _COUNTS + ("shard_size",) * (self.shard_size is not None):
+        for name in _COUNTS:
             value = getattr(self, name)
+            if name == "shard_size" and value is None:
+                continue
             if not hasattr(value, "__index__") or not 1 <= value <= 10**8:
                 raise UserError(f"{name} must be a whole number from 1 to 100,000,000, not {value!r}.")
-        for name in ("ep_size", "shard_size"):
-            if self.gpus % (getattr(self, name) or 1):
-                raise UserError(f"{name} {getattr(self, name)} does not divide {self.gpus} GPUs.")
         if not 0 < self.adapter_fraction <= 1:
             raise UserError(f"adapter_fraction must be above 0 and at most 1, not {self.adapter_fraction}.")
-        if self.offload and self.strategy == "ddp":
-            raise UserError("DDP cannot offload: choose a ZeRO or FSDP strategy.")
+        # Both of these refuse what cannot be.
+        _ = self.layout
         if self.gpu is not None:
             cards.memory_of(self.gpu)
 
     def but(self, **changes: Any) -> Setup:
         return dataclasses.replace(self, **changes)
 
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout.preset(
+            self.strategy,
+            self.gpus,
+            reshard=self.reshard,
+            shard_size=self.shard_size,
+            ep_size=self.ep_size,
+            offload=self.offload,
+        )
+
     @property
-    def fsdp(self) -> bool:
-        return self.strategy in ("fsdp1", "fsdp2", "hsdp")
+    def trains_base(self) -> bool:
+        """Whether the model's own weights train, and not adapters beside them."""
+        return self.method == "full"
 
     @property
     def ends_in_root(self) -> bool:
@@ -92,41 +114,56 @@ class Setup:
         accelerate gives each a unit of its own. `labkit.sft` always fuses the loss, so a full loss means a loop
         of the user's own, and there `auto` assumes the plain wrapping, which costs more.
         """
-        plain = self.wrap == "root" or (self.wrap == "auto" and self.loss == "full")
-        return self.strategy == "fsdp1" or (self.fsdp and plain)
-
-    @property
-    def deepspeed(self) -> bool:
-        return self.strategy.startswith("zero")
-
-    @property
-    def stage(self) -> int:
-        """The ZeRO stage that the textbook gives this strategy."""
-        return int(self.strategy[-1]) if self.deepspeed else (3 if self.reshard else 2) if self.fsdp else 0
-
-    @property
-    def group(self) -> int:
-        """The ranks over which a sharded tensor is spread."""
-        if self.strategy != "hsdp":
-            return self.gpus
-        most = NODE if self.gpus > NODE else max(2, self.gpus // 2)
-        return self.shard_size or next((size for size in range(most, 1, -1) if self.gpus % size == 0), self.gpus)
+        if self.layout.engine != "fsdp2":
+            return self.layout.engine == "fsdp1"
+        if self.wrap == "auto":
+            return self.loss == "full"
+        return self.wrap == "root"
 
     @property
     def tokens(self) -> int:
+        """In one rank's forward pass."""
         return self.batch * self.seq_len
 
     @property
     def compute_bytes(self) -> int:
+        """Of one value in a matrix product."""
         return 4 if self.precision == "fp32" else 2
 
     def command(self, model: str) -> str:
         """The `labkit plan` command for this set-up."""
         words = ["labkit", "plan", model]
         for field in dataclasses.fields(self):
-            value, flag = getattr(self, field.name), field.name.replace("_", "-")
-            if isinstance(value, bool) and value != field.default:
-                words.append(f"--{flag}" if value else f"--no-{flag}")
-            elif value != field.default or flag == "strategy":
-                words += [f"--{flag}", ",".join(value) if isinstance(value, tuple) else str(value)]
+            value = getattr(self, field.name)
+            if value != field.default or field.name == "strategy":  # without one, the command compares them all
+                words += as_flag(field.name, value)
         return shlex.join(words)
+
+
+def split_targets(targets: str | Iterable[str] | None) -> tuple[str, ...]:
+    """LoRA's targets, from "a,b" or a list. PEFT's `all-linear` is our default, and so names none."""
+    if isinstance(targets, str):
+        targets = targets.split(",")
+    names = (name.strip() for name in targets or ())
+    return tuple(name for name in names if name not in ("", "all-linear"))
+
+
+def as_flag(name: str, value: Any) -> list[str]:
+    """An option as words of a command line."""
+    flag = name.replace("_", "-")
+    if isinstance(value, bool):
+        return [f"--{flag}" if value else f"--no-{flag}"]
+    if isinstance(value, tuple):
+        return [f"--{flag}", ",".join(value)]
+    return [f"--{flag}", str(value)]
+
+
+def _options_of(layout: Layout) -> dict[str, Any]:
+    return {
+        "gpus": layout.world_size,
+        "strategy": "ddp" if layout.stage == 0 else layout.name,  # at stage 0, every engine holds what DDP holds
+        "reshard": not layout.keeps_weights_gathered,
+        "shard_size": layout.shards if layout.is_hybrid else None,
+        "ep_size": layout.ep_size,
+        "offload": layout.offload,
+    }

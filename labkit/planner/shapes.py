@@ -69,9 +69,8 @@ class Shape:
 
     @cached_property
     def expert_params(self) -> int:
-        return self.expert_bias_params + sum(
-            m.params * count for layer, count in self.layers for m in layer.of("expert")
-        )
+        in_matrices = sum(m.params * count for layer, count in self.layers for m in layer.of("expert"))
+        return in_matrices + self.expert_bias_params
 
     @property
     def experts(self) -> int:
@@ -87,10 +86,13 @@ class Shape:
 
 def typical(total: int, name: str) -> Shape:
     """A dense model of exactly this size with Llama's proportions: 128 hidden values for each layer."""
+    # With about 14 * hidden**2 parameters for each of hidden / 128 layers, the total is 14 * hidden**3 / 128.
     hidden = max(64, round((total * 128 / 14) ** (1 / 3) / 64) * 64)
-    vocabulary, depth = min(128_256, total // (8 * hidden)), max(1, hidden // 128)
-    attention = 2 * hidden * (hidden + hidden // 4)
-    inner = max(1, ((total - 2 * hidden * vocabulary) // depth - attention) // (3 * hidden))
+    depth = max(1, hidden // 128)
+    vocabulary = min(128_256, total // (8 * hidden))  # Llama 3's, unless that would be over a quarter of the model
+    per_layer = (total - 2 * hidden * vocabulary) // depth
+    attention = 2 * hidden * (hidden + hidden // 4)  # q and o, and k and v at a quarter of their size
+    inner = max(1, (per_layer - attention) // (3 * hidden))  # the MLP takes the rest
     sizes = {"q_proj": hidden, "k_proj": hidden // 4, "v_proj": hidden // 4}
     matrices = (
         *(Matrix(name, hidden, outputs, "attention") for name, outputs in sizes.items()),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import json
 import math
@@ -11,14 +12,15 @@ from typing import Any
 
 from labkit import files
 from labkit.errors import UserError, did_you_mean
-from labkit.planner import families, shapes
+from labkit.planner import families, meta, shapes
 from labkit.planner.shapes import Shape
 
 LIMIT = 5_000_000  # bytes of a config.json
 MAX_LAYERS = 10_000
+UNNAMED = "the config"  # what a model that was given as a dict is called
 _SIZE = re.compile(r"([-+]?[\d_]*\.?\d+(?:e[-+]?\d+)?)\s*([kmbt]?)", re.I)
 _POSITIVE = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
-_WHOLE = re.compile(r"(intermediate|hidden|vocab)_size$|^(num|n)_.*(heads|layers|experts|tok)$|_dim$|_lora_rank$")
+_INTEGER = re.compile(r"(intermediate|hidden|vocab)_size$|^(num|n)_.*(heads|layers|experts|tok)$|_dim$|_lora_rank$")
 
 
 @functools.cache
@@ -27,23 +29,28 @@ def presets() -> dict[str, dict[str, Any]]:
     return json.loads(Path(__file__).with_name("presets.json").read_text())
 
 
+def _bare_size(model: Any) -> int | None:
+    """The parameters in a size such as 7.5B, or None for anything else."""
+    if isinstance(model, dict):
+        return None
+    size = _SIZE.fullmatch(str(model).strip().replace(",", "_"))
+    if not size or Path(str(model)).exists():
+        return None
+    digits, suffix = size.groups()
+    total = float(digits.replace("_", "")) * {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}[suffix.lower()]
+    if not (math.isfinite(total) and 1e6 <= total <= 1e15):
+        raise UserError(f"A size must be from 1M to 1000T parameters, such as 7.5B or 8e9, not {model}.")
+    return round(total)
+
+
 def load_shape(model: Any) -> Shape:
     if isinstance(model, Shape):
         return model
-    if (
-        not isinstance(model, dict)
-        and (size := _SIZE.fullmatch(str(model).strip().replace(",", "_")))
-        and not Path(str(model)).exists()
-    ):
-        total = float(size[1].replace("_", "")) * {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}[size[2].lower()]
-        if not (math.isfinite(total) and 1e6 <= total <= 1e15):
-            raise UserError(f"A size must be from 1M to 1000T parameters, such as 7.5B or 8e9, not {model}.")
-        return shapes.typical(round(total), str(model))
-    config, name = config_of(model), "the config" if isinstance(model, dict) else str(model)
-    if (shape := families.shape_of(config, name)) is None:
-        from labkit.planner import meta
-
-        shape = meta.shape_of(config, name)
+    if total := _bare_size(model):
+        return shapes.typical(total, str(model))
+    config = config_of(model)
+    name = UNNAMED if isinstance(model, dict) else str(model)
+    shape = families.shape_of(config, name) or meta.shape_of(config, name)
     if any(layer.top_k > layer.experts for layer, _ in shape.layers):
         raise UserError(f"{name} routes each token to more experts than it has.")
     return shape
@@ -52,13 +59,13 @@ def load_shape(model: Any) -> Shape:
 def config_of(model: Any) -> dict[str, Any]:
     """The config.json of a preset, a file, a folder or a Hub id."""
     if isinstance(model, dict):
-        return _checked(model, "the config")
+        return _checked(model, UNNAMED)
     text = str(model).strip()
     path = Path(text).expanduser()
     if not (text and path.exists()):
         for name, preset in presets().items():
             if text.lower() in (name.lower(), *(hub.lower() for hub in preset["hub"])):
-                return json.loads(json.dumps(preset["config"]))
+                return copy.deepcopy(preset["config"])
         if text.lower().endswith(".json") or text.startswith((".", "/", "~")):
             raise UserError(f"{text} does not exist.")
         path = _download(text)
@@ -99,13 +106,24 @@ def _checked(config: Any, name: str) -> dict[str, Any]:
 
 
 def _numbers(config: dict[str, Any], name: str, strict: bool) -> dict[str, Any]:
+    """With "4096" and 4096.0 as integers. `strict` is for the families that we count ourselves, and so must check."""
     config = dict(config)
     for key, value in config.items():
-        if _WHOLE.search(key) and re.fullmatch(r"\d+(\.0)?", str(value)):
+        if not _INTEGER.search(key):
+            continue
+        if re.fullmatch(r"\d+(\.0)?", str(value)):
             config[key] = value = int(float(value))
-        unset = value is None and ("head" in key or "lora" in key) and key not in _POSITIVE
-        if strict and _WHOLE.search(key) and not unset and (type(value) is not int or value < (key in _POSITIVE)):
+        if strict and not _is_valid_size(key, value):
             raise UserError(f"In {name}, {key} must be a positive whole number, not {value!r}.")
-    if isinstance(depth := config.get("num_hidden_layers"), int) and depth > MAX_LAYERS:
+    depth = config.get("num_hidden_layers")
+    if isinstance(depth, int) and depth > MAX_LAYERS:
         raise UserError(f"{name} has {depth:,} layers, and the limit is {MAX_LAYERS:,}.")
     return config
+
+
+def _is_valid_size(key: str, value: Any) -> bool:
+    if key in _POSITIVE:
+        return type(value) is int and value >= 1
+    if value is None:
+        return "head" in key or "lora" in key  # these have defaults
+    return type(value) is int and value >= 0

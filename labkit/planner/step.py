@@ -1,13 +1,14 @@
-"""Layer 2: the memory allocated at each moment of a training step at which it can peak."""
+"""Layer 2: the memory allocated at each moment of a training step at which it can peak. All sizes are bytes."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from labkit.planner import activations, holdings
-from labkit.planner.holdings import Unit
+from labkit.planner import activations, units
 from labkit.planner.setups import Setup
-from labkit.planner.shapes import Shape
+from labkit.planner.shapes import Layer, Shape
+from labkit.planner.textbook import BF16, FP32
+from labkit.planner.units import Unit
 
 PARTS = ("weights", "gradients", "optimizer", "activations", "logits", "gathered", "buckets", "temporaries")
 TILE_TOKENS, TILE_WORDS = 4096, 32_768  # TRL's fused loss makes its logits one tile of this size at a time
@@ -25,178 +26,319 @@ class Moment:
 
 def moments(shape: Shape, setup: Setup) -> list[Moment]:
     """In order. Memory changes linearly along a run of equal layers, so only each run's ends are listed."""
-    return _Step(shape, setup).moments()
+    step = _Step(shape, setup)
+    found = [step.at("at rest"), step.end_of_forward()]
+    if setup.loss == "full":
+        found += step.full_loss()
+    else:
+        found += step.fused_loss()
+    for index in reversed(_ends_of_runs(shape)):
+        found += step.backward_of_layer(index)
+    return [*found, step.backward_of_embedding(), step.optimizer_step()]
+
+
+def _ends_of_runs(shape: Shape) -> list[int]:
+    """The first, second and last layer of each run. The first differs from the second in what is prefetched."""
+    indices, first = [], 0
+    for _, count in shape.layers:
+        last = first + count - 1
+        indices += sorted({first, min(first + 1, last), last})
+        first = last + 1
+    return indices
 
 
 class _Step:
     def __init__(self, shape: Shape, setup: Setup) -> None:
-        self.shape, self.setup = shape, setup
-        self.layers: list[tuple[Unit, activations.Costs]] = []
-        self.ends: list[int] = []
+        self.shape, self.setup, self.layout = shape, setup, setup.layout
+
+        # One entry for each decoder layer, from the first to the last.
+        self.layers: list[Layer] = []
+        self.units: list[Unit] = []
+        self.costs: list[activations.Costs] = []
         for layer, count in shape.layers:
-            first, last = len(self.layers), len(self.layers) + count - 1
-            self.ends += sorted({first, min(first + 1, last), last})
-            self.layers += [(holdings.of_layer(layer, shape, setup), activations.of_layer(layer, shape, setup))] * count
-        self.head = holdings.unit(setup, shape.embedding_params)
-        self.embedding = holdings.unit(setup, 0 if shape.tied else shape.embedding_params)
-        self.rest = holdings.unit(setup, shape.other_params)
-        self.units = [self.embedding, *(unit for unit, _ in self.layers), self.head, self.rest]
-        self.all = {
-            name: sum(getattr(unit, name) for unit in self.units)
-            for name in ("weights", "gradients", "optimizer", "trained")
-        }
-        self.stream = setup.tokens * shape.hidden * activations.stream_bytes(setup)
-        self.fsdp1, self.root = setup.strategy == "fsdp1", setup.ends_in_root
+            self.layers += [layer] * count
+            self.units += [units.of_layer(layer, shape, setup)] * count
+            self.costs += [activations.of_layer(layer, shape, setup)] * count
+        self.depth = len(self.layers)
+
+        self.head = units.unit(setup, shape.embedding_params)
+        self.embedding = units.unit(setup, 0 if shape.tied else shape.embedding_params)  # if tied, it is the head
+        self.rest = units.unit(setup, shape.other_params)  # the final norm, and any vision tower
+
+        every_unit = [self.embedding, *self.units, self.head, self.rest]
+        self.weights = sum(unit.weights for unit in every_unit)
+        self.gradients = sum(unit.gradients for unit in every_unit)
+        self.optimizer = sum(unit.optimizer for unit in every_unit)
+        self.updated_params = sum(unit.updated for unit in every_unit)
+
+        self.hidden_states = setup.tokens * shape.hidden * activations.residual_bytes(setup)  # [tokens, hidden]
+        self.logit_count = setup.tokens * shape.vocabulary  # [tokens, vocabulary]
+        # A head that is one unit with the embedding, or is the embedding, is reduced only at the end of backward.
+        self.head_waits = setup.ends_in_root or shape.tied
+
+    # What is there at every moment
 
     def at(self, name: str, **parts: float) -> Moment:
-        setup = self.setup
-        parts.update(weights=self.all["weights"], optimizer=self.all["optimizer"])
-        # From the second micro-batch on, the gradients are there already. DeepSpeed keeps their buffer for good.
-        if name != "at rest" and (setup.grad_accum > 1 or (setup.stage == 3 and setup.deepspeed)):
-            parts["gradients"] = self.all["gradients"]
-        if setup.strategy == "ddp" and setup.gpus > 1:
-            parts["buckets"] = self.all["gradients"]  # DDP's buckets are a second copy, held for the whole run
-        elif setup.deepspeed and self.all["gradients"]:
-            parts["buckets"] = (
-                parts.get("buckets", 0) + 2 * self.shape.hidden**2 * setup.compute_bytes
-            )  # "auto" size, two in turn
+        """The moment with these parts, and with what never goes away."""
+        layout = self.layout
+        parts.update(weights=self.weights, optimizer=self.optimizer)
+        # From the second micro-batch on, the gradients are there already. ZeRO-3 keeps their buffer for good.
+        gradients_persist = self.setup.grad_accum > 1 or (layout.uses_deepspeed and layout.stage == 3)
+        if gradients_persist and name != "at rest":
+            parts["gradients"] = self.gradients
+        if layout.engine == "ddp" and layout.replicas > 1:
+            parts["buckets"] = self.gradients  # DDP's buckets are a second copy, held for the whole run
+        elif layout.uses_deepspeed and self.gradients:
+            bucket = self.shape.hidden**2 * self.setup.compute_bytes  # what "auto" makes of reduce_bucket_size
+            parts["buckets"] = parts.get("buckets", 0) + 2 * bucket  # one fills while the other is sent
         return Moment(name, {part: round(parts.get(part, 0)) for part in PARTS})
 
-    def kept(self, count: int) -> float:
-        """The activations of the first `count` layers. Checkpointing keeps only each layer's input."""
+    def saved_by_layers(self, count: int) -> float:
+        """The activations of the first `count` layers."""
         if self.setup.checkpointing:
-            return count * self.stream
-        return sum(self.setup.tokens * costs.saved + costs.weight_copies for _, costs in self.layers[:count])
+            return count * self.hidden_states  # only each layer's input
+        return sum(self.setup.tokens * costs.saved + costs.weight_copies for costs in self.costs[:count])
 
-    def lingering(self, count: int) -> float:
-        """Gathered weights that stay between forward and backward, when `count` layers still await backward."""
-        setup = self.setup
-        root = self.embedding.gathered if self.root or not setup.reshard else 0
-        layers = sum(unit.gathered for unit, _ in self.layers[:count]) if setup.fsdp and not setup.reshard else 0
-        return root + layers + self.rest.gathered
+    def still_gathered(self, count: int) -> float:
+        """Gathered weights that stay from forward to backward, when the first `count` layers still await backward."""
+        size: float = 0
+        if self.setup.ends_in_root or not self.setup.reshard:
+            size += self.embedding.gathered
+        if self.layout.keeps_weights_gathered:
+            size += sum(unit.gathered for unit in self.units[:count])
+        return size + self.rest.gathered
 
     def prefetched(self, unit: Unit) -> float:
-        return unit.gathered * (self.setup.reshard or not self.setup.fsdp)
+        """Backward gathers the next unit while it works on this one, unless that is gathered still."""
+        return 0 if self.layout.keeps_weights_gathered else unit.gathered
 
-    def moments(self) -> list[Moment]:
-        found = [self.at("at rest"), *self.head_moments()]
-        for index in reversed(self.ends):
-            found += self.layer_moments(index)
-        return [*found, self.embedding_moment(), self.optimizer_moment()]
+    def returned_logits(self) -> float:
+        """With a full loss, the caller holds the model's output, and so the logits, until backward ends."""
+        if self.setup.loss == "fused":
+            return 0
+        return self.logit_count * self.setup.compute_bytes
 
-    def head_moments(self) -> list[Moment]:
-        shape, setup, head, depth = self.shape, self.setup, self.head, len(self.layers)
-        a, full, top = setup.compute_bytes, setup.method == "full", self.layers[-1][0]
-        kept = self.kept(depth) + setup.tokens * (
-            activations.norm(shape.hidden, shape, setup) + full * a * shape.hidden
-        )
-        gathered = self.lingering(depth) + head.gathered
-        # autocast keeps every weight that it has cast until forward ends
-        cast = sum(costs.weight_copies for _, costs in self.layers) * (
-            activations.autocast(setup) and setup.checkpointing
-        )
-        head_copy = a * shape.embedding_params * activations.autocast(setup)
-        # FSDP2 gathers into a buffer and copies out of it, and frees the buffer only after the next gather has begun.
-        in_transit = max(
-            (head.gathered + top.gathered) * (not self.root), 3 * top.gathered - head.gathered * (not self.root)
-        ) * (setup.fsdp and not self.fsdp1)
-        found = [self.at("forward", activations=kept, gathered=gathered + in_transit, temporaries=cast)]
-        logits = setup.tokens * shape.vocabulary
-        ahead = self.prefetched(top)
-        if setup.loss == "full":
-            # The logits, then in fp32: their log-softmax, the gradient of that, and the gradient of the logits.
-            held = logits * a * (1 + shape.capped_logits)
-            found.append(
-                self.at(
-                    "loss", activations=kept, logits=held + 8 * logits, gathered=gathered, temporaries=cast + head_copy
-                )
-            )
-            found.append(
-                self.at(
-                    "loss, backward",
-                    activations=kept,
-                    logits=held + 12 * logits,
-                    gathered=gathered + ahead * self.fsdp1,
-                    temporaries=head_copy,
-                )
-            )
-            made = {
-                "logits": 2 * a * logits,
-                "temporaries": head_copy + self.stream + full * a * shape.embedding_params,
-            }
-        else:
-            # One tile of logits, and fp32 sums for the gradients of the hidden states and of the head.
-            tile = a * min(setup.tokens, TILE_TOKENS) * min(shape.vocabulary, TILE_WORDS)
-            summed = setup.tokens * shape.hidden + full * shape.embedding_params
-            found.append(self.at("loss", activations=kept, logits=tile, gathered=gathered, temporaries=cast))
-            made = {"logits": tile, "temporaries": summed * (4 + 2 * (activations.stream_bytes(setup) == 2))}
-        return [*found, self.at("backward, head", activations=kept, gathered=gathered + ahead, **made)]
+    # Forward, the loss and the head
 
-    def layer_moments(self, index: int) -> list[Moment]:
-        setup, shape, (unit, costs) = self.setup, self.shape, self.layers[index]
-        below = self.layers[index - 1][0] if index else self.embedding
-        above = self.layers[index + 1][0] if index + 1 < len(self.layers) else self.head
-        head_waits = self.root or shape.tied  # for the embedding: until then it stays whole, with its gradient
-        done = sum(u.gradients for u, _ in self.layers[index + 1 :]) + self.head.gradients * (
-            not head_waits or setup.stage < 2
-        )
-        gathered = self.lingering(index) + unit.gathered + self.prefetched(below) * (index > 0 or not self.root)
-        shared = {
-            "gathered": gathered + head_waits * self.head.gathered,
-            "logits": setup.tokens
-            * shape.vocabulary
-            * setup.compute_bytes
-            * (setup.loss == "full"),  # the caller has them
-        }
-        waiting = head_waits * self.head.raw_gradients
-        leaving = above.raw_gradients * (above is not self.head or not head_waits)  # its reduce-scatter is under way
-        own = unit.raw_gradients - unit.padding or unit.gradients
-        layer = [layer for layer, count in shape.layers for _ in range(count)][index]
-        # At the busiest moment only the MLP's last matrix has its gradient. Experts get theirs with most activations still held.
-        largest = (
-            own * sum(m.params for m in layer.matrices if m.closes and m.role != "attention") / max(layer.params, 1)
-        )
-        late = setup.tokens * costs.saved * bool(layer.experts) * (setup.method == "full")
-        name = f"backward, layer {index + 1}"
-        busy = (
-            self.kept(index)
-            + self.stream * setup.checkpointing * (activations.stream_bytes(setup) == 2)
-            + setup.tokens * (costs.saved + costs.working)
-        )
-        # PEFT's W + BA needs a gradient as large as W, first for the experts' down matrix: a third of them.
-        extra = costs.weight_copies * (1 if activations.autocast(setup) else 4 / 3) + unit.dequantized
-        return [
-            self.at(
-                name, gradients=done, activations=busy, buckets=waiting + leaving, temporaries=extra + largest, **shared
-            ),
-            self.at(
-                f"{name}, reduce",
-                gradients=done + unit.gradients * (setup.stage < 2),
-                activations=self.kept(index) + max(2 * self.stream, late),
-                buckets=waiting + leaving + unit.raw_gradients - unit.padding,
-                **shared,
-            ),
-        ]
-
-    def embedding_moment(self) -> Moment:
+    def saved_at_head(self) -> float:
         shape, setup = self.shape, self.setup
-        last = [self.head] if shape.tied else [self.embedding, self.head] if self.root else [self.embedding]
-        raw = sum(unit.raw_gradients for unit in last)
-        # A tied weight gets a second gradient to add to its first. Reducing copies the gradients into one buffer.
-        second = shape.tied * (setup.method == "full") * shape.embedding_params * activations.stream_bytes(setup)
+        per_token = activations.norm(shape.hidden, shape, setup)  # the final norm
+        if setup.trains_base:
+            per_token += shape.hidden * setup.compute_bytes  # the head's input
+        return self.saved_by_layers(self.depth) + setup.tokens * per_token
+
+    def gathered_at_head(self) -> float:
+        return self.still_gathered(self.depth) + self.head.gathered
+
+    def autocast_cache(self) -> float:
+        """autocast keeps every weight that it has cast until forward ends. Without checkpointing they count as saved."""
+        if activations.uses_autocast(self.setup) and self.setup.checkpointing:
+            return sum(costs.weight_copies for costs in self.costs)
+        return 0
+
+    def all_gather_buffers(self) -> float:
+        """FSDP2 gathers into a buffer, copies out of it, and frees the buffer only after the next gather has begun.
+
+        This is what that adds to `gathered_at_head`, at the worse of two moments.
+        """
+        if self.layout.engine != "fsdp2":
+            return 0
+        layer = self.units[-1].gathered
+        if self.setup.ends_in_root:
+            return 3 * layer  # the last layer's weights, their buffer, and the buffer of the layer before
+        in_last_layer = 3 * layer - self.head.gathered  # the same three, while the head is not yet gathered
+        in_head = self.head.gathered + layer  # the head's buffer, and the last layer's
+        return max(in_head, in_last_layer)
+
+    def end_of_forward(self) -> Moment:
+        return self.at(
+            "forward",
+            activations=self.saved_at_head(),
+            gathered=self.gathered_at_head() + self.all_gather_buffers(),
+            temporaries=self.autocast_cache(),
+        )
+
+    def full_loss(self) -> list[Moment]:
+        """transformers' own loss, which holds [tokens, vocabulary] several times over."""
+        shape, setup = self.shape, self.setup
+        saved, gathered = self.saved_at_head(), self.gathered_at_head()
+        last_layer = self.prefetched(self.units[-1])
+        logits = self.logit_count * setup.compute_bytes
+        fp32_logits = self.logit_count * FP32
+        outputs = 2 * logits if shape.capped_logits else logits  # a cap keeps its tanh too
+        head_matrix = shape.embedding_params * setup.compute_bytes  # [vocabulary, hidden]
+        cast_head = head_matrix if activations.uses_autocast(setup) else 0
+        head_gradient = head_matrix if setup.trains_base else 0
+
+        forward = self.at(
+            "loss",
+            activations=saved,
+            logits=outputs + 2 * fp32_logits,  # their cast to fp32, and its log-softmax
+            gathered=gathered,
+            temporaries=self.autocast_cache() + cast_head,
+        )
+        backward = self.at(
+            "loss, backward",
+            activations=saved,
+            logits=outputs + 3 * fp32_logits,  # the log-softmax, its gradient, and the gradient of the logits
+            gathered=gathered + last_layer if self.layout.engine == "fsdp1" else gathered,  # FSDP1 prefetches sooner
+            temporaries=cast_head,
+        )
+        head = self.at(
+            "backward, head",
+            activations=saved,
+            logits=2 * logits,  # the logits, and their gradient
+            gathered=gathered + last_layer,
+            temporaries=cast_head + self.hidden_states + head_gradient,  # the middle one is the gradient of its input
+        )
+        return [forward, backward, head]
+
+    def fused_loss(self) -> list[Moment]:
+        """TRL's loss, which makes one tile of logits at a time, and again in backward."""
+        shape, setup = self.shape, self.setup
+        saved, gathered = self.saved_at_head(), self.gathered_at_head()
+        tile = min(setup.tokens, TILE_TOKENS) * min(shape.vocabulary, TILE_WORDS) * setup.compute_bytes
+
+        # The tiles' gradients are summed in fp32, and then cast if the model is in bf16.
+        summed = setup.tokens * shape.hidden  # for the head's input: [tokens, hidden]
+        if setup.trains_base:
+            summed += shape.embedding_params  # for the head: [vocabulary, hidden]
+        bytes_each = FP32 + BF16 if activations.residual_bytes(setup) == BF16 else FP32
+
+        forward = self.at("loss", activations=saved, logits=tile, gathered=gathered, temporaries=self.autocast_cache())
+        head = self.at(
+            "backward, head",
+            activations=saved,
+            logits=tile,
+            gathered=gathered + self.prefetched(self.units[-1]),
+            temporaries=summed * bytes_each,
+        )
+        return [forward, head]
+
+    # Backward through the layers
+
+    def gradients_above(self, index: int) -> float:
+        """The finished gradients of the later layers and of the head."""
+        size = sum(unit.gradients for unit in self.units[index + 1 :])
+        if self.layout.stage < 2 or not self.head_waits:
+            size += self.head.gradients
+        return size
+
+    def gathered_at_layer(self, index: int) -> float:
+        size = self.still_gathered(index) + self.units[index].gathered
+        if index > 0:
+            size += self.prefetched(self.units[index - 1])
+        elif not self.setup.ends_in_root:
+            size += self.prefetched(self.embedding)
+        if self.head_waits:
+            size += self.head.gathered
+        return size
+
+    def unreduced_above(self, index: int) -> float:
+        """Full-size gradients: the head's if it waits, and those of the unit before, whose reduce-scatter is under way."""
+        is_last_layer = index == self.depth - 1
+        size: float = 0
+        if self.head_waits or is_last_layer:
+            size += self.head.unreduced
+        if not is_last_layer:
+            size += self.units[index + 1].unreduced
+        return size
+
+    def layer_temporaries(self, index: int) -> float:
+        """At the busiest moment of a layer's backward, which is in the MLP's last matrix."""
+        layer, unit = self.layers[index], self.units[index]
+        copies = self.costs[index].weight_copies
+        if not activations.uses_autocast(self.setup):
+            copies *= 4 / 3  # PEFT's W + BA needs a gradient like W, first for the down matrix: a third of the experts
+        # Of the layer's own gradients, only that matrix's exists yet.
+        own_gradients = unit.unreduced - unit.padding or unit.gradients
+        down_params = sum(m.params for m in layer.matrices if m.closes and m.role != "attention")
+        down_gradient = own_gradients * down_params / max(layer.params, 1)
+        return copies + unit.dequantized + down_gradient
+
+    def backward_of_layer(self, index: int) -> list[Moment]:
+        """Two moments: the busiest of its backward, and the end, when all its gradients exist and await reduction."""
+        setup, unit, costs = self.setup, self.units[index], self.costs[index]
+        name = f"backward, layer {index + 1}"
+        below = self.saved_by_layers(index)
+        gradients = self.gradients_above(index)
+        gathered = self.gathered_at_layer(index)
+        unreduced = self.unreduced_above(index)
+
+        # A checkpoint holds the layer's input. In fp32 that is the very tensor which the first norm saves.
+        checkpoint = 0
+        if setup.checkpointing and activations.residual_bytes(setup) == BF16:
+            checkpoint = self.hidden_states
+        busiest = self.at(
+            name,
+            gradients=gradients,
+            activations=below + checkpoint + setup.tokens * (costs.saved + costs.working),
+            logits=self.returned_logits(),
+            gathered=gathered,
+            buckets=unreduced,
+            temporaries=self.layer_temporaries(index),
+        )
+
+        remaining: float = 2 * self.hidden_states  # the gradients that enter and leave the layer
+        if self.layers[index].experts and setup.trains_base:
+            # Experts are most of their layer, and get their gradients while most activations are still held.
+            remaining = max(remaining, setup.tokens * costs.saved)
+        if self.layout.stage < 2:
+            gradients += unit.gradients  # nothing shards them, so they are finished as they are made
+        end = self.at(
+            f"{name}, reduce",
+            gradients=gradients,
+            activations=below + remaining,
+            logits=self.returned_logits(),
+            gathered=gathered,
+            buckets=unreduced + unit.unreduced - unit.padding,
+        )
+        return [busiest, end]
+
+    # The end of the step
+
+    def backward_of_embedding(self) -> Moment:
+        shape, setup = self.shape, self.setup
+        if shape.tied:
+            last_units = [self.head]
+        elif setup.ends_in_root:
+            last_units = [self.embedding, self.head]
+        else:
+            last_units = [self.embedding]
+        gradients_are_sharded = self.layout.stage >= 2
+
+        gradients = self.gradients
+        if gradients_are_sharded:
+            gradients -= sum(unit.gradients for unit in last_units)  # theirs are not yet reduced
+
+        gathered: float = 0
+        if shape.tied or self.layout.engine == "fsdp1":
+            gathered = sum(unit.gathered for unit in last_units)
+
+        buckets = sum(unit.unreduced for unit in last_units)
+        if not shape.tied:
+            buckets *= 2  # reducing copies the gradients into one buffer
+
+        # A tied weight gets a second gradient, [vocabulary, hidden], to add to the one that it got as the head.
+        second_gradient = 0
+        if shape.tied and setup.trains_base:
+            second_gradient = shape.embedding_params * activations.residual_bytes(setup)
+            if gradients_are_sharded:
+                second_gradient *= 2  # and their sum is a new tensor
+
         return self.at(
             "backward, embedding",
-            gradients=self.all["gradients"] - sum(unit.gradients for unit in last) * (setup.stage >= 2),
-            gathered=sum(unit.gathered for unit in last) * (shape.tied or self.fsdp1),
-            buckets=raw * (1 if shape.tied else 2),
-            temporaries=second * (2 if setup.stage >= 2 else 1),
-            logits=setup.tokens * shape.vocabulary * setup.compute_bytes * (setup.loss == "full"),
+            gradients=gradients,
+            logits=self.returned_logits(),
+            gathered=gathered,
+            buckets=buckets,
+            temporaries=second_gradient,
         )
 
-    def optimizer_moment(self) -> Moment:
-        setup = self.setup
-        # Plain AdamW takes the square root of all its second moments at once. DeepSpeed makes fp32 gradients first.
-        each = holdings.master_bytes(setup) * (setup.optimizer == "adamw") + 4 * (
-            setup.deepspeed and setup.compute_bytes == 2
-        )
-        return self.at("optimizer step", gradients=self.all["gradients"], temporaries=each * self.all["trained"])
+    def optimizer_step(self) -> Moment:
+        bytes_each = 0
+        if self.setup.optimizer == "adamw":
+            bytes_each += units.master_bytes(self.setup)  # the square roots of all the second moments, at once
+        if units.has_fp32_partition(self.setup):
+            bytes_each += FP32  # DeepSpeed first casts the gradients to fp32
+        return self.at("optimizer step", gradients=self.gradients, temporaries=bytes_each * self.updated_params)

@@ -1,69 +1,111 @@
-"""Layer 1: model states as the ZeRO paper counts them (Rajbhandari et al., 2020), in exact fractions."""
+"""Layer 1: model states as the ZeRO paper counts them (Rajbhandari et al., 2020), in exact fractions; and traffic."""
 
 from __future__ import annotations
 
 from fractions import Fraction
 
+from labkit.layout import Layout
 from labkit.planner import adapters
 from labkit.planner.setups import Setup
 from labkit.planner.shapes import Shape
 
+BF16, FP32 = 2, 4  # bytes of one value
 NF4_BYTES = Fraction(4127, 8000)  # 4 bits, and 0.127 for the scales (Dettmers et al., 2023)
+SHARDED_FROM_STAGE = {"weights": 3, "gradients": 2, "optimizer": 1}
 
 
 def moment_bytes(optimizer: str, width: int) -> int:
     """The optimizer's running averages for one parameter of `width` bytes."""
-    return {"sgd": width, "adamw-8bit": 2}.get(optimizer, 2 * width)
+    if optimizer == "sgd":
+        return width  # the momentum
+    if optimizer == "adamw-8bit":
+        return 2  # a byte for each of Adam's two moments
+    return 2 * width
 
 
-def held(params: int, experts: int, setup: Setup, *, sharded: bool) -> Fraction:
+def _optimizer_bytes(setup: Setup) -> int:
+    """For one trained parameter."""
+    if setup.precision == "fp32":
+        return moment_bytes(setup.optimizer, FP32)
+    if setup.precision == "bf16" and setup.trains_base:  # an adapter has an fp32 copy even then
+        return moment_bytes(setup.optimizer, BF16)
+    return moment_bytes(setup.optimizer, FP32) + FP32  # the moments, and the master copy of the weight
+
+
+def _frozen_bytes(setup: Setup) -> Fraction:
+    """Of one weight of a base that does not train."""
+    return NF4_BYTES if setup.method == "qlora" else Fraction(setup.compute_bytes)
+
+
+def local_params(params: int, experts: int, layout: Layout, *, sharded: bool) -> Fraction:
     """One rank's share of `params`, of which `experts` are spread by expert parallelism."""
-    group = setup.group if sharded else 1
-    return Fraction(params - experts, group) + Fraction(experts, max(group, setup.ep_size))
+    shards = layout.shards if sharded else 1
+    return Fraction(params - experts, shards) + Fraction(experts, max(shards, layout.ep_size))
 
 
 def model_states(shape: Shape, setup: Setup) -> tuple[dict[str, Fraction], Fraction]:
     """One rank's weights, gradients and optimizer state on its card, and what it keeps in host memory."""
-    full = setup.method == "full"
-    trained = (
-        (shape.total_params, shape.expert_params)
-        if full
-        else (adapters.total(shape, setup), adapters.total(shape, setup, "expert"))
-    )
-    width = setup.compute_bytes
-    pure_bf16 = full and setup.precision == "bf16"  # an adapter has an fp32 copy even then
-    optimizer = moment_bytes(setup.optimizer, 2) if pure_bf16 else moment_bytes(setup.optimizer, 4) + 4 * (width == 2)
-    states = {
-        "weights": width * held(*trained, setup, sharded=setup.stage >= 3),
-        "gradients": width * held(*trained, setup, sharded=setup.stage >= 2),
-        "optimizer": optimizer * held(*trained, setup, sharded=setup.stage >= 1),
+    layout = setup.layout
+    if setup.trains_base:
+        trained, trained_in_experts = shape.total_params, shape.expert_params
+    else:
+        trained, trained_in_experts = adapters.total(shape, setup), adapters.total(shape, setup, "expert")
+    bytes_each = {
+        "weights": setup.compute_bytes,
+        "gradients": setup.compute_bytes,
+        "optimizer": _optimizer_bytes(setup),
     }
-    if not full:
-        base = held(shape.total_params, shape.expert_params, setup, sharded=setup.stage >= 3)
-        states["weights"] += base * (NF4_BYTES if setup.method == "qlora" else width)
-    away = ("optimizer", "gradients", "weights")[: setup.stage] if setup.offload else ()
-    return {name: Fraction(0) if name in away else size for name, size in states.items()}, sum(
-        (states[name] for name in away), Fraction(0)
-    )
+
+    on_card, on_host = {}, Fraction(0)
+    for state, first_stage in SHARDED_FROM_STAGE.items():
+        sharded = layout.stage >= first_stage
+        size = bytes_each[state] * local_params(trained, trained_in_experts, layout, sharded=sharded)
+        if state == "weights" and not setup.trains_base:
+            size += _frozen_bytes(setup) * local_params(
+                shape.total_params, shape.expert_params, layout, sharded=sharded
+            )
+        if sharded and layout.offload:
+            on_card[state] = Fraction(0)
+            on_host += size
+        else:
+            on_card[state] = size
+    return on_card, on_host
 
 
 def traffic(shape: Shape, setup: Setup) -> float:
     """Bytes that one rank sends in a step, with ring collectives."""
-    width, group = setup.compute_bytes, setup.group
-    full = setup.method == "full"
-    trained = (
-        float(held(shape.total_params, shape.expert_params, setup, sharded=False))
-        if full
-        else adapters.total(shape, setup)
-    )
-    frozen = 0 if full else float(held(shape.total_params, shape.expert_params, setup, sharded=False))
-    gradients = trained * (4 if setup.stage == 0 and setup.precision == "mixed" else width)
-    weights = trained * width + frozen * float(NF4_BYTES if setup.method == "qlora" else width)
-    ring, replicas = (group - 1) / group, setup.gpus // group
-    if setup.fsdp or setup.stage == 3:
-        sent = setup.grad_accum * ring * (gradients + weights * (setup.stage - 1))
+    layout = setup.layout
+    base = float(local_params(shape.total_params, shape.expert_params, layout, sharded=False))
+    if setup.trains_base:
+        trained, frozen = base, 0.0
     else:
-        sent = ring * gradients * (1 + (setup.grad_accum if setup.stage == 2 else 1))
-    sent += 2 * (replicas - 1) / replicas * gradients / group
-    routed = sum(layer.top_k * count for layer, count in shape.layers) * setup.tokens * shape.hidden * width
-    return sent + setup.grad_accum * (6 if setup.checkpointing else 4) * routed * (setup.ep_size - 1) / setup.ep_size
+        trained, frozen = adapters.total(shape, setup), base
+    weights = trained * setup.compute_bytes + frozen * float(_frozen_bytes(setup))
+    if layout.stage == 0 and setup.precision == "mixed":
+        gradients = trained * FP32  # under autocast, DDP's weights are fp32, and so are their gradients
+    else:
+        gradients = trained * setup.compute_bytes
+
+    # In a reduce-scatter or an all-gather, a rank sends this share of the tensor. An all-reduce is one of each.
+    ring = (layout.shards - 1) / layout.shards
+    if layout.shards_weights:
+        # Each pass gathers the weights for forward, at stage 3 again for backward, and reduce-scatters the gradients.
+        gathers = 2 if layout.stage == 3 else 1
+        within_replica = setup.grad_accum * ring * (gradients + weights * gathers)
+    else:
+        # The gradients are reduce-scattered, at stage 2 after every pass. The updated weights are gathered once.
+        reductions = setup.grad_accum if layout.stage == 2 else 1
+        within_replica = ring * gradients * (reductions + 1)
+    # The replicas all-reduce their shards of the gradients.
+    between_replicas = 2 * (layout.replicas - 1) / layout.replicas * gradients / layout.shards
+    return within_replica + between_replicas + _expert_traffic(shape, setup)
+
+
+def _expert_traffic(shape: Shape, setup: Setup) -> float:
+    """Each token goes to each of its experts, unless that expert is on its own rank."""
+    copies_of_a_token = sum(layer.top_k * count for layer, count in shape.layers)
+    routed = copies_of_a_token * setup.tokens * shape.hidden * setup.compute_bytes  # [tokens * top_k, hidden]
+    # There and back in forward and in backward, and with checkpointing once more in the recomputation.
+    all_to_alls = 6 if setup.checkpointing else 4
+    ep_size = setup.layout.ep_size
+    return setup.grad_accum * all_to_alls * routed * (ep_size - 1) / ep_size

@@ -1,15 +1,17 @@
-"""What notebooks call to use ranks."""
+"""Run a function on ranks."""
 
 from __future__ import annotations
 
 import inspect
 import numbers
+import os
 import pickle
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from labkit import noise
 from labkit.errors import UserError
-from labkit.ranks import job
+from labkit.ranks import job, launcher
 
 if TYPE_CHECKING:
     import torch
@@ -28,6 +30,41 @@ def spawn(fn: Callable[..., T], *args: Any, world_size: int = 2, timeout: float 
     _validate(fn, args, world_size, timeout, backend)
     results = job.run(fn, args, world_size=int(world_size), timeout=timeout, backend=backend)
     return [pickle.loads(result) for result in results]
+
+
+def spawn_or_join(fn: Callable[..., T], *args: Any, world_size: int, use_gpus: bool = True) -> list[T] | None:
+    """As `spawn`, but on torchrun's ranks if it started this process. Then only the main process gets the results.
+
+    Uses NCCL if each rank can have a GPU.
+    """
+    import torch
+    import torch.distributed as dist
+
+    ranks_on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
+    backend = "nccl" if use_gpus and torch.cuda.device_count() >= ranks_on_this_node else "gloo"
+    with noise.output_to_stderr():
+        if not launcher.is_launched():
+            return spawn(fn, *args, world_size=world_size, timeout=3600, backend=backend)
+        launcher.stay_on_this_machine()
+        if backend == "nccl":
+            torch.cuda.set_device(launcher.local_rank())
+        dist.init_process_group(backend)
+        try:
+            results = all_gather_object(fn(dist.get_rank(), world_size, *args))
+        finally:
+            dist.destroy_process_group()
+    return results if launcher.is_main_process() else None
+
+
+def all_gather_object(value: T) -> list[T]:
+    """Each rank's value, by rank. Without a process group, this process is the one rank."""
+    import torch.distributed as dist
+
+    if not dist.is_initialized():
+        return [value]
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
 
 
 def device() -> torch.device:

@@ -116,6 +116,9 @@ class Diagnosis:
         return bool(ledger.stack) and _IN_TORCH in ledger.stack[-1].file
 
     def _mismatch(self) -> Fault | None:
+        return self._mismatched_collective() or self._mismatched_message()
+
+    def _mismatched_collective(self) -> Fault | None:
         for group in {group: None for ledger in self.ledgers for group in ledger.collectives}:
             queues = [self.ledgers[rank].collectives[group] for rank in group[1]]
             while True:
@@ -129,15 +132,15 @@ class Diagnosis:
                 if len(present) < len(queues):
                     break
                 self.agreed[group] += 1
+        return None
+
+    def _mismatched_message(self) -> Fault | None:
         for ledger in self.ledgers:
             for (kind, group, peer, tag), receives in ledger.channels.items():
-                if (
-                    kind != "recv"
-                    or peer is None
-                    or peer not in group[1]
-                    or (kind, group, None, tag) in ledger.channels
-                ):
+                if kind != "recv" or peer is None or peer not in group[1]:
                     continue
+                if (kind, group, None, tag) in ledger.channels:
+                    continue  # it also receives from any rank, so we cannot pair the messages
                 channel = ("send", group, ledger.rank, tag)
                 sends = self.ledgers[peer].channels.get(channel, [])
                 key = (f"from {peer}", group, ledger.rank, tag)
@@ -178,17 +181,22 @@ class Diagnosis:
             for other in self.ledgers:
                 for group, calls in list(other.collectives.items()):
                     if done.rank in group[1] and len(made := done.collectives[group]) < len(calls):
-                        # The skipped call is the first whose line the rank never reached, if there is one.
-                        reached = {tuple(call.stack) for call in made}
-                        shared = any(tuple(call.stack) in reached for call in calls)
-                        unreached = (call for call in calls if shared and tuple(call.stack) not in reached)
-                        call = next(unreached, calls[len(made)])
+                        call = _first_skipped(made, calls)
                         summary = (
                             f"rank {done.rank} skipped {call}, which rank {other.rank} called: it returned after "
                             f"{len(made)} of {len(calls)} collectives. Every rank must call each collective."
                         )
                         return Fault(done.rank, "skipped", summary, call.stack)
         return None
+
+
+def _first_skipped(made: list[Call], expected: list[Call]) -> Call:
+    """The first call whose line the rank never reached. If the ranks share no line, the one after its last."""
+    reached = {tuple(call.stack) for call in made}
+    unreached = [call for call in expected if tuple(call.stack) not in reached]
+    if 0 < len(unreached) < len(expected):
+        return unreached[0]
+    return expected[len(made)]
 
 
 def _ending(code: int) -> str:

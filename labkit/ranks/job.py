@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import json
 import os
+import re
 import selectors
 import shutil
 import signal
@@ -17,17 +19,19 @@ from pathlib import Path
 from typing import Any
 
 from labkit.machine import usable_cores
-from labkit.ranks import server_client, shipping, source
-from labkit.ranks.clock import FairClock
+from labkit.ranks import fork_server, pickling, source
 from labkit.ranks.diagnosis import Diagnosis
 from labkit.ranks.faults import Fault, RankError, ServerStopped
 from labkit.ranks.ledger import Ledger
 from labkit.ranks.recording import open_recordings
-from labkit.ranks.relay import Relay
+from labkit.ranks.timing import FairClock
 
 TICK = 0.02
 SETTLE = 1.0  # seconds that the other ranks get, after a fault, to reach the call that they will wait in
 STILL = 0.3  # seconds without an event before we trust that ledgers read one by one show a single moment
+OUTPUT_LIMIT = 1_000_000  # characters for each stream of each rank; a browser tab does not survive much more
+PATIENCE = 0.5  # seconds that an unfinished line of output waits for its end
+_CHATTER = re.compile(r"\[Gloo\] Rank \d+ is connected to .*")
 
 
 def _printer(stream: str) -> Callable[[str], None]:
@@ -35,6 +39,44 @@ def _printer(stream: str) -> Callable[[str], None]:
         print(text, end="", file=getattr(sys, stream), flush=True)
 
     return write
+
+
+class _Relay:
+    """Passes one stream of a rank's output on as it comes, a labelled line at a time."""
+
+    def __init__(self, rank: int, write: Callable[[str], None]) -> None:
+        self.rank = rank
+        self.write = write
+        self.fd, self.ranks_end = os.pipe()
+        os.set_blocking(self.fd, False)
+        self.open = True
+        self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self.partial = ""
+        self.since = 0.0
+        self.shown = 0
+
+    def pump(self, *, last: bool = False) -> None:
+        try:
+            data = os.read(self.fd, 1 << 20)
+            self.open = bool(data)
+        except BlockingIOError:
+            data = b""
+        if self.shown > OUTPUT_LIMIT:
+            return
+        *lines, rest = re.split(r"\r\n|[\r\n]", self.partial + self.decoder.decode(data))
+        if lines or not self.partial:
+            self.since = time.monotonic()
+        self.partial = rest
+        if rest and (last or len(rest) > OUTPUT_LIMIT or time.monotonic() - self.since > PATIENCE):
+            lines.append(rest)
+            self.partial = ""
+        text = "".join(f"[rank {self.rank}] {line}\n" for line in lines if not _CHATTER.fullmatch(line))
+        room = OUTPUT_LIMIT - self.shown
+        self.shown += len(text)
+        if self.shown > OUTPUT_LIMIT:
+            text = f"{text[:room]}\n[rank {self.rank}] (output past {OUTPUT_LIMIT:,} characters is dropped)\n"
+        if text:
+            self.write(text)
 
 
 class _Rank:
@@ -46,10 +88,10 @@ class _Rank:
         self.connected = True
         self.events = (folder / f"{rank}.ledger").open("w+b", buffering=0)
         self.unread = b""
-        self.relays = [Relay(rank, capture or _printer(name)) for name in ("stdout", "stderr")]
+        self.relays = [_Relay(rank, capture or _printer(name)) for name in ("stdout", "stderr")]
         self.line, self.ranks_end = socket.socketpair()
 
-    def start(self, server: server_client.ForkServer, folder: Path) -> None:
+    def start(self, server: fork_server.ForkServer, folder: Path) -> None:
         fds = [self.ranks_end.detach(), *(relay.ranks_end for relay in self.relays)]
         try:
             server.request(folder, self.ledger.rank, fds)
@@ -105,8 +147,8 @@ def run(
 
     Without `join` there is no process group, and so no thread: the process may itself fork.
     """
-    work, modules = shipping.pack((function, args), "The function, or a value that it uses,")
-    server = server_client.get(backend)
+    work, modules = pickling.pack((function, args), "The function, or a value that it uses,")
+    server = fork_server.get(backend)
     folder = Path(tempfile.mkdtemp(dir=server.root))
     asked = os.environ.get("OMP_NUM_THREADS", "")
     spec = {
@@ -144,7 +186,7 @@ def run(
 
 class _Watch:
     def __init__(
-        self, server: server_client.ForkServer, folder: Path, ranks: list[_Rank], timeout: float, fair: bool
+        self, server: fork_server.ForkServer, folder: Path, ranks: list[_Rank], timeout: float, fair: bool
     ) -> None:
         self.server, self.folder, self.ranks, self.timeout = server, folder, ranks, timeout
         self.fair = fair
@@ -167,7 +209,8 @@ class _Watch:
             if time.monotonic() - self.last_event > STILL and (fault := self.diagnosis.deadlock()):
                 self.dump_stacks()
                 raise self.error(fault)
-            if (clock.tick(pids) if self.fair else time.monotonic() - started) > self.timeout:
+            elapsed = clock.tick(pids) if self.fair else time.monotonic() - started
+            if elapsed > self.timeout:
                 self.dump_stacks()
                 raise self.error(self.diagnosis.overdue(self.timeout))
             self.poll()

@@ -1,4 +1,4 @@
-"""What each rank has done so far, rebuilt from the events that it writes.
+"""The events that a rank emits, and its ledger: what it has done so far, rebuilt from them.
 
 A rank writes an event before it enters a collective, so the record survives a hang or a crash.
 Events are JSON, never pickles: a grader reads them from code that it does not trust.
@@ -7,12 +7,25 @@ Events are JSON, never pickles: a grader reads them from code that it does not t
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 Event = dict[str, Any]
 Group = tuple[str, tuple[int, ...]]  # the process group's name, and its members' ranks
 Channel = tuple[str, Group, int | None, int]  # "send" or "recv", group, peer, tag
+
+# Who hears this process's events, and whether each needs to know when background collectives end.
+listeners: dict[Callable[[Event], None], bool] = {}
+
+
+def emit(event: Event) -> None:
+    for listener in list(listeners):
+        listener(event)
+
+
+def wants_times() -> bool:
+    return any(listeners.values())
 
 
 class Frame(NamedTuple):

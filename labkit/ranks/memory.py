@@ -19,7 +19,7 @@ def tensors_in(value: Any, seen: set[int] | None = None) -> Iterator[torch.Tenso
         return
     seen.add(id(value))
     if isinstance(value, torch.Tensor):
-        yield value._local_tensor if isinstance(value, DTensor) else value
+        yield _local_shard(value)
         if value.is_leaf and value.grad is not None:
             yield from tensors_in(value.grad, seen)
     elif isinstance(value, dict | list | tuple | set):
@@ -30,6 +30,11 @@ def tensors_in(value: Any, seen: set[int] | None = None) -> Iterator[torch.Tenso
             yield from tensors_in(item, seen)
     elif hasattr(value, "__dict__") and not callable(value) and not hasattr(value, "__spec__"):
         yield from tensors_in(vars(value), seen)
+
+
+@torch.no_grad()
+def _local_shard(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def bytes_in(*values: Any) -> int:
@@ -75,6 +80,7 @@ class Tracker(TorchDispatchMode):
                 self.history.append(self.current)
 
     def __enter__(self) -> Tracker:
+        """Private API: no operator resizes a storage, so this replaces `UntypedStorage.resize_` until the block ends."""
         self._plain_resize = plain = torch.UntypedStorage.resize_
 
         def resize(storage: torch.UntypedStorage, size: int) -> Any:  # how FSDP frees and restores a layer

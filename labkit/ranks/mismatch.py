@@ -9,7 +9,9 @@ from labkit.ranks import source
 from labkit.ranks.faults import Fault
 from labkit.ranks.ledger import Call
 
-_TIE = " No majority says which is right, so look at both."
+
+def _with_doubt(summary: str, tie: bool) -> str:
+    return f"{summary} No majority says which is right, so look at both." if tie else summary
 
 
 def compare(calls: list[Call], earlier: list[Call] | None) -> Fault | None:
@@ -26,7 +28,7 @@ def compare(calls: list[Call], earlier: list[Call] | None) -> Fault | None:
             f"rank {odd.rank} called {odd} as its {number}, where rank {usual.rank} called {usual}. "
             "Every rank must call the same collectives in the same order."
         )
-        return Fault(odd.rank, "order", summary + _TIE * tie, odd.stack)
+        return Fault(odd.rank, "order", _with_doubt(summary, tie), odd.stack)
     if pair := _odd_one(calls, lambda call: (call.tensors, call.options)):
         odd, usual, tie = pair
         if tie and _went_past(usual, odd):
@@ -36,7 +38,7 @@ def compare(calls: list[Call], earlier: list[Call] | None) -> Fault | None:
             f"rank {odd.rank} called {odd} as its {number}, where rank {usual.rank} called {usual}. "
             f"Every rank must pass the same {what}, in the same order."
         )
-        return Fault(odd.rank, "mismatch", summary + _TIE * tie, odd.stack)
+        return Fault(odd.rank, "mismatch", _with_doubt(summary, tie), odd.stack)
     return _unequal_splits(calls) or (_swapped(earlier, calls) if earlier else None)
 
 
@@ -108,5 +110,5 @@ def _swapped(earlier: list[Call], calls: list[Call]) -> Fault | None:
                 f"rank {odd.rank} ran `{first}` and then `{second}`, and rank {usual.rank} ran them in the "
                 "opposite order. Collectives pair up by order alone, so this mixes different tensors."
             )
-            return Fault(odd.rank, "order", summary + _TIE * tie, odd.stack)
+            return Fault(odd.rank, "order", _with_doubt(summary, tie), odd.stack)
     return None

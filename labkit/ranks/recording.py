@@ -5,28 +5,17 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from labkit.ranks.ledger import Call, Event, Ledger, Span
+from labkit.ranks.ledger import Call, Ledger, Span, emit, listeners
 
 if TYPE_CHECKING:
     import pandas as pd
 
-# Who hears this process's events, and whether each needs to know when background collectives end.
-listeners: dict[Callable[[Event], None], bool] = {}
 open_recordings: ContextVar[tuple[Recording, ...]] = ContextVar("open_recordings", default=())
-
-
-def emit(event: Event) -> None:
-    for listener in list(listeners):
-        listener(event)
-
-
-def wants_times() -> bool:
-    return any(listeners.values())
 
 
 @dataclass

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import inspect
 import linecache
 import os
 import re
@@ -34,7 +35,7 @@ def users_frames(stack: Iterable[Frame]) -> list[Frame]:
 def current_users_frames() -> list[Frame]:
     """The user's part of the calling stack, outermost first."""
     stack = []
-    frame = sys._getframe().f_back
+    frame = inspect.currentframe()
     while frame is not None:
         if is_users(frame.f_code.co_filename):
             stack.append(Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
@@ -59,11 +60,20 @@ def text_of(frame: Frame) -> str:
 
 def show(frame: Frame) -> str:
     """For example `Cell In[4], line 3, in train: loss.backward()`."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    cell = shell.compile.format_code_name(frame.file) if shell else None
-    place = " ".join(cell) if cell else "Your code" if is_cell(frame.file) else os.path.basename(frame.file)
+    if is_cell(frame.file):
+        place = _cell_name(frame.file) or "Your code"
+    else:
+        place = _cell_name(frame.file) or os.path.basename(frame.file)
+    location = f"{place}, line {frame.line}, in {frame.function}"
     text = text_of(frame)
-    return f"{place}, line {frame.line}, in {frame.function}" + (f": {text}" if text else "")
+    return f"{location}: {text}" if text else location
+
+
+def _cell_name(file: str) -> str | None:
+    """Private API: only IPython's compiler knows which cell a temporary file name stands for."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    words = shell.compile.format_code_name(file) if shell else None
+    return " ".join(words) if words else None
 
 
 def guards(frame: Frame) -> set[tuple[int, str]]:

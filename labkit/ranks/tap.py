@@ -18,8 +18,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from labkit.ranks.ledger import Event
-from labkit.ranks.recording import emit, listeners, wants_times
+from labkit.ranks.ledger import Event, emit, listeners, wants_times
 from labkit.ranks.source import current_users_frames
 
 # operator: (kind, the argument whose size is reported, the argument that all ranks must shape alike)
@@ -58,6 +57,12 @@ def install() -> torch.library.Library:
     library = torch.library.Library("c10d", "IMPL")
     for name in OPERATORS:
         _intercept(library, name)
+    _watch_waits()
+    return library
+
+
+def _watch_waits() -> None:
+    """Private API: nothing public tells that a rank has begun to wait, so this replaces `Work.wait` in the process."""
     plain_wait = dist.Work.wait
 
     def wait(work: dist.Work, *args: Any, **kwargs: Any) -> bool:
@@ -72,7 +77,6 @@ def install() -> torch.library.Library:
             _stamp("woke", call_id)
 
     dist.Work.wait = wait  # type: ignore[method-assign, assignment]
-    return library
 
 
 def _intercept(library: torch.library.Library, name: str) -> None:
@@ -88,11 +92,16 @@ def _intercept(library: torch.library.Library, name: str) -> None:
     library.impl(operator, kernel, "BackendSelect", with_keyset=True)
 
 
+def _unbox(kind: Any, boxed: Any) -> Any:
+    """Private API: the dispatcher passes a group or a `Work` as a script object, and this gives the Python one."""
+    return kind.unbox(boxed)
+
+
 def _watch(name: str, args: dict[str, Any], issue: Callable[[], Any]) -> Any:
     call_id = next(_ids)
     emit({"event": "call", "id": call_id, **_describe(name, args), "start": time.monotonic()})
     result = issue()
-    work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
+    work = _unbox(dist.Work, result[-1] if isinstance(result, tuple) else result)
     if work is None:  # NCCL's blocking calls only queue a kernel
         _stamp("done", call_id)
         return result
@@ -112,9 +121,13 @@ def _flatten(value: Any) -> list[torch.Tensor]:
     return [value] if isinstance(value, torch.Tensor) else [t for part in value for t in _flatten(part)]
 
 
+def _type_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
 def _describe(name: str, args: dict[str, Any]) -> Event:
     kind, sized, shaped = OPERATORS[name]
-    group = dist.ProcessGroup.unbox(args["process_group"])
+    group = _unbox(dist.ProcessGroup, args["process_group"])
     try:
         members = dist.get_process_group_ranks(group)
     except (KeyError, ValueError):  # made without new_group, so torch has no table of its members
@@ -122,7 +135,10 @@ def _describe(name: str, args: dict[str, Any]) -> Event:
     tensors = _flatten(args.get(shaped, []))
     # Sizes may differ by rank in all_to_all, and in the list forms of these two on NCCL.
     uneven = kind == "all_to_all" or (name in ("allgather_", "reduce_scatter_") and tensors[0].is_cuda)
-    shapes = [str(t.dtype).removeprefix("torch.") + ("" if uneven else str(list(t.shape))) for t in tensors]
+    if uneven:
+        shapes = [_type_name(t) for t in tensors[:1]]
+    else:
+        shapes = [f"{_type_name(t)}{list(t.shape)}" for t in tensors]
     options = []
     if "reduce_op" in args:
         options.append(_REDUCTIONS[args["reduce_op"].op()])
@@ -132,7 +148,7 @@ def _describe(name: str, args: dict[str, Any]) -> Event:
     return {
         "kind": kind,
         "group": [group.group_name, members],
-        "tensors": " ".join(shapes[:1] if uneven else shapes),
+        "tensors": " ".join(shapes),
         "options": ", ".join(options),
         "bytes": sum(t.numel() * t.element_size() for t in _flatten(args.get(sized, []))),
         "peer": members[peer] if peer is not None and 0 <= peer < len(members) else peer,
@@ -142,11 +158,15 @@ def _describe(name: str, args: dict[str, Any]) -> Event:
     }
 
 
-def _splits(args: dict[str, Any], size: int) -> list[list[int]]:
+def _splits(args: dict[str, Any], group_size: int) -> list[list[int]]:
+    """The elements that an all_to_all sends to each member, and those that it expects from each."""
     if "input_tensors" in args:
         return [[t.numel() for t in args[side]] for side in ("input_tensors", "output_tensors")]
-    return [
-        [rows * args[side].shape[1:].numel() for rows in args[f"{side}_split_sizes"]]
-        or [args[side].numel() // size] * size
-        for side in ("input", "output")
-    ]
+    splits = []
+    for side in ("input", "output"):
+        tensor, rows_for_each = args[side], args[f"{side}_split_sizes"]
+        if rows_for_each:
+            splits.append([rows * tensor.shape[1:].numel() for rows in rows_for_each])
+        else:
+            splits.append([tensor.numel() // group_size] * group_size)
+    return splits

@@ -1,16 +1,26 @@
-"""Time a stretch of work on the host and, on a GPU, with CUDA events."""
+"""Two clocks: one to time work on a device, and one for time limits on a busy machine."""
 
 from __future__ import annotations
 
+import contextlib
 import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-import torch
+import psutil
+
+if TYPE_CHECKING:
+    import torch
+
+_HELD_UP = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 
 
 class Mark:
     """A moment. A GPU runs behind the host, so there it is also an event in the stream."""
 
     def __init__(self, device: torch.device) -> None:
+        import torch
+
         self.host = time.perf_counter()
         self.event = torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None
         if self.event is not None:
@@ -25,3 +35,32 @@ class Mark:
             return self.host_ms(start)
         self.event.synchronize()
         return start.event.elapsed_time(self.event)
+
+
+class FairClock:
+    """Counts the CPU time of the busiest process, plus the time during which all of them sleep.
+
+    An endless loop uses CPU time and a deadlock sleeps, so both run it down. Waiting for a core does not.
+    """
+
+    def __init__(self) -> None:
+        self.elapsed = 0.0
+        self._last = time.monotonic()
+        self._cpu: dict[int, float] = {}
+
+    def tick(self, pids: Iterable[int]) -> float:
+        passed = time.monotonic() - self._last
+        if passed < 0.05:
+            return self.elapsed
+        self._last += passed
+        used, runnable = 0.0, False
+        for pid in pids:
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                times = process.cpu_times()
+                cpu = times.user + times.system
+                used = max(used, cpu - self._cpu.get(pid, cpu))
+                self._cpu[pid] = cpu
+                runnable = runnable or process.status() in _HELD_UP
+        self.elapsed += min(used, passed) if runnable else passed
+        return self.elapsed

@@ -20,8 +20,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from labkit.ranks import loopback, recording, shipping
-from labkit.ranks.ledger import Event
+from labkit.ranks import launcher, pickling
+from labkit.ranks.ledger import Event, listeners
 
 
 def run(folder: Path, rank: int, line: socket.socket) -> None:
@@ -39,10 +39,10 @@ def run(folder: Path, rank: int, line: socket.socket) -> None:
         _adopt_callers_world(spec, rank)
         if spec["join"]:
             _join_group(folder, spec, rank)
-        recording.listeners[write] = spec["timed"]
+        listeners[write] = spec["timed"]
         function, args = pickle.loads((folder / "work.pickle").read_bytes())
         result = function(rank, spec["world_size"], *args)
-        data = result if spec["raw"] else shipping.pack(result, "The value that the rank returned")[0]
+        data = result if spec["raw"] else pickling.pack(result, "The value that the rank returned")[0]
         (folder / f"{rank}.result").write_bytes(data)
     except BaseException as error:
         outcome = {
@@ -70,7 +70,7 @@ def _adopt_callers_world(spec: dict[str, Any], rank: int) -> None:
     size = str(spec["world_size"])
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", OMP_NUM_THREADS=str(spec["threads"]))
-    loopback.stay_on_this_machine()
+    launcher.stay_on_this_machine()
     torch.default_generator.seed()
     np.random.seed()
     torch.set_num_threads(spec["threads"])

@@ -1,1 +1,1 @@
-"""Fine-tuning: data, models, the trainer and its report."""
+"""A fine-tuning run: one configuration and one sequence of stages, under TRL's loop or the expert loop."""

@@ -1,13 +1,15 @@
-"""Labs 01 and 02's demonstrations as one self-test."""
+"""Self-tests of a machine: its libraries, and labs 01 and 02's demonstrations."""
 
 from __future__ import annotations
 
+import shutil
 from typing import Any
 
 import torch.distributed as dist
 
+from labkit import formats, machine
 from labkit.errors import UserError
-from labkit.ranks import anywhere
+from labkit.ranks import api, launcher
 from labkit.verify import collectives, data_parallel
 
 TOLERANCE = 1e-12
@@ -24,10 +26,10 @@ def _on_rank(rank: int, world_size: int, steps: int, seed: int) -> dict[str, Any
 
 def verify(world_size: int | None = None, *, steps: int = 8, seed: int = 0) -> dict[str, Any] | None:
     """The report that `labkit verify --json` prints. Under torchrun, None on all ranks but the first."""
-    world_size = anywhere.world_size(world_size)
+    world_size = launcher.choose_world_size(world_size)
     if world_size < 2:
         raise UserError("One rank has nothing to compare: start at least 2, such as with --nproc-per-node 2.")
-    ranks = anywhere.run(_on_rank, steps, seed, world_size=world_size)
+    ranks = api.spawn_or_join(_on_rank, steps, seed, world_size=world_size)
     if ranks is None:
         return None
     tour = {}
@@ -40,12 +42,14 @@ def verify(world_size: int | None = None, *, steps: int = 8, seed: int = 0) -> d
         traces = [rank["runs"][way]["trace"] for rank in ranks]
         gap = max((trace - reference).abs().max().item() for trace in traces)
         agree = all(trace.equal(traces[0]) for trace in traces)
-        ok = gap > TOLERANCE and not agree if way == "control" else gap <= TOLERANCE and agree
+        ok = gap <= TOLERANCE and agree
+        if way == "control":  # it never communicates, so a comparison that works must catch it
+            ok = gap > TOLERANCE and not agree
         variants[way] = {"ok": ok, "max_difference": gap, "ranks_agree": agree}
     ok = all(found["ok"] for found in [*tour.values(), *variants.values()])
     control = variants.pop("control")
     return {
-        "format_version": 1,
+        "format_version": formats.COMMAND_OUTPUT,
         "ok": ok,
         "world_size": world_size,
         "backend": ranks[0]["backend"],
@@ -58,4 +62,29 @@ def verify(world_size: int | None = None, *, steps: int = 8, seed: int = 0) -> d
         "ranks_agree": all(found["ranks_agree"] for found in variants.values()),
         "bucket_count": ranks[0]["runs"]["ddp"]["all_reduces_in_last_step"],
         "all_reduce_4mib_seconds": max(rank["seconds"] for rank in ranks),
+    }
+
+
+def environment() -> dict[str, Any]:
+    """Can this machine run the course?"""
+    versions, hardware = machine.versions(), machine.hardware()
+    problems = [f"{name} is not installed: run `make setup`." for name, version in versions.items() if version is None]
+    try:
+        sums = [found["all_reduce_sum"] for found in api.spawn(collectives.tour, world_size=2)]
+        works = sums == collectives.closed_forms(2)["all_reduce_sum"]
+        detail = "they start, and their all-reduce is right" if works else f"their all-reduce gave {sums}"
+    except RuntimeError as error:
+        works, detail = False, str(error)
+    if not works:
+        problems.append("two ranks could not work together; a firewall that blocks loopback does that.")
+    reasons = {tier: machine.why_not(tier, hardware["gpus"]) for tier in machine.TIERS}
+    return {
+        "ok": not problems,
+        "problems": problems,
+        "versions": versions,
+        "optional": machine.versions(("deepspeed", "bitsandbytes", "torchao", "transformer-engine")),
+        "hardware": hardware,
+        "compiler": next((name for name in ("g++", "clang++", "c++") if shutil.which(name)), None),
+        "two_ranks": {"ok": works, "detail": detail},
+        "tiers": {tier: {"runs": reason is None, "reason": reason} for tier, reason in reasons.items()},
     }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from html import escape
 
-from labkit.planner import Plan, step, text
+from labkit.planner import Plan, step
 from labkit.plots import style
 
 WIDTH, LEFT, ROW = 760, 150, 24
@@ -13,7 +13,7 @@ _HEADROOM = "#e4e4e4"
 
 
 def _text(x: float, y: float, words: str, anchor: str = "start", bold: bool = False) -> str:
-    weight = ' font-weight="bold"' * bold
+    weight = ' font-weight="bold"' if bold else ""
     return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}"{weight}>{escape(words)}</text>'
 
 
@@ -38,9 +38,7 @@ def _bars(title: str, rows: list[tuple[str, dict[str, int], bool]], limit: int |
 
 
 def strategies(plans: list[Plan], chosen: Plan) -> str:
-    rows = [
-        (text.label(p), {**p.peak.parts, "headroom": sum(p.headroom.values())}, p.setup == chosen.setup) for p in plans
-    ]
+    rows = [(p.label, {**p.peak.parts, "headroom": sum(p.headroom.values())}, p.setup == chosen.setup) for p in plans]
     return _bars("Each strategy's peak, on one GPU", rows, chosen.card_bytes, 7)
 
 
@@ -55,7 +53,7 @@ def key_moments(plan: Plan) -> list[step.Moment]:
 
 def one_step(plan: Plan) -> str:
     rows = [(m.name.removesuffix(", reduce"), m.parts, m.total == plan.peak_bytes) for m in key_moments(plan)]
-    return _bars(f"Through one step of {text.label(plan)}", rows, plan.card_bytes, 7)
+    return _bars(f"Through one step of {plan.label}", rows, plan.card_bytes, 7)
 
 
 def legend() -> str:

@@ -9,9 +9,10 @@ from typing import Any
 import ipywidgets as w
 
 from labkit import planner, plots
-from labkit.configs import handover
+from labkit.configs import commands
 from labkit.errors import UserError
-from labkit.planner import cards, setups, sources, text
+from labkit.planner import cards, setups, sources
+from labkit.planner.plans import table
 from labkit.widgets import drawing
 
 _POWERS = [2**k for k in range(18)]
@@ -71,21 +72,21 @@ class MemoryPlanner(w.VBox):
         edge = "#D55E00" if problem or plan.fits is False else "#009E73"
         words = f'<div style="border-left:4px solid {edge};padding:2px 10px;min-height:4.2em;line-height:1.4">{escape(problem or planner.verdict(plan))}</div>'
         charts = drawing.strategies(planner.compare(plan), plan) + drawing.one_step(plan) + drawing.legend()
-        commands = escape(f"{plan.command}\n\n{handover.commands(plan)}")
-        faded = ' style="opacity:.25"' * bool(problem)
-        self.picture.value = f'{words}<div{faded}>{charts}<pre style="white-space:pre-wrap;line-height:1.4;margin-top:8px">{commands}</pre></div>'
+        shell = escape(f"{plan.command}\n\n{commands.for_shell(plan)}")
+        faded = ' style="opacity:.25"' if problem else ""
+        self.picture.value = f'{words}<div{faded}>{charts}<pre style="white-space:pre-wrap;line-height:1.4;margin-top:8px">{shell}</pre></div>'
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         """With a picture, for wherever the notebook is read without a kernel."""
         plans = planner.compare(self.plan)
-        rows = {text.label(p): {part: size / 1e9 for part, size in p.peak.parts.items()} for p in plans}
-        limit = self.plan.card_bytes and self.plan.card_bytes / 1e9
-        title = f"{self.plan.shape.name} on {self.plan.setup.gpus} GPUs (in JupyterLab, this has sliders)"
+        rows = {p.label: {part: size / 1e9 for part, size in p.peak.parts.items()} for p in plans}
+        limit = self.plan.card_bytes / 1e9 if self.plan.card_bytes else None
+        title = f"{self.plan.shape.name} on {self.plan.layout.world_size} GPUs (in JupyterLab, this has sliders)"
         figure = plots.bars(
             rows, title=title, xlabel="GB on each GPU, at the peak", limit=limit, limit_label="the card"
         )
         return {
             **super()._repr_mimebundle_(**options),
             "image/png": figure._repr_png_(),
-            "text/plain": text.table(plans),
+            "text/plain": table(plans),
         }

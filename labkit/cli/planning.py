@@ -1,0 +1,201 @@
+"""The commands that come before a run: plan, configs and doctor."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from labkit import formats, noise, planner
+from labkit.arguments import integer, positive, print_json
+from labkit.configs import commands, templates
+from labkit.errors import UserError
+from labkit.planner import Plan, Setup, advice, cards, plans
+from labkit.planner.setups import CHOICES, QUANT_STORAGE
+
+
+def plan_arguments(parser: argparse.ArgumentParser) -> None:
+    defaults = Setup()
+
+    def add(flag: str, about: str, *aliases: str, **options: Any) -> None:
+        """A flag for the field of `Setup` that has its name."""
+        name = flag.removeprefix("--").replace("-", "_")
+        if name in CHOICES:
+            options.update(choices=CHOICES[name], type=str.lower)
+        if getattr(defaults, name) and name != "strategy":
+            about += f" (default: {getattr(defaults, name)})"
+        parser.add_argument(flag, *aliases, help=about, default=None, **options)
+
+    count, switch = integer(1), argparse.BooleanOptionalAction
+    parser.add_argument(
+        "model", metavar="MODEL", help="a preset, a config.json or its folder, a Hub id, or a size such as 7.5B"
+    )
+    add("--gpus", "how many", type=count)
+    add("--gpu", "a card, such as H100, or its memory, such as 24GB")
+    add("--strategy", "how the ranks share the model")
+    add("--reshard", "FSDP: free each layer between forward and backward", action=switch)
+    add("--wrap", "FSDP2: the embedding and head are units of their own (ends), or stay in the root")
+    add("--shard-size", "HSDP: the GPUs that share one copy (default: half of them, at most 8)", type=count)
+    add("--ep-size", "the GPUs over which the experts are spread", type=count)
+    add("--method", "which weights train")
+    add("--lora-rank", "of each adapter", type=count)
+    add("--lora-targets", "such as q_proj,v_proj (default: every linear layer but the head)", metavar="A,B")
+    add("--adapter-fraction", "the adapter's share of a bare size", type=positive)
+    add("--batch", "sequences on each GPU", type=count)
+    add("--seq-len", "tokens in a sequence", type=count)
+    add("--grad-accum", "forward passes in a step", type=count)
+    add("--precision", "mixed computes in bf16 and updates in fp32")
+    add("--checkpointing", "recompute each layer's activations in backward", action=switch)
+    add("--loss", "fused never holds all the logits")
+    add("--expert-layout", "one tensor for all experts, or a Linear for each")
+    add("--optimizer", "sgd has momentum")
+    add("--offload", "keep what is sharded in the host's memory", "--cpu-offload", action=switch)
+    parser.add_argument(
+        "--fit", action="store_true", help="list the set-ups that fit on up to --gpus (default: 8) cards"
+    )
+    parser.add_argument(
+        "--trace", action="store_true", help="also trace the real model on fake tensors (about a minute)"
+    )
+    parser.add_argument("--json", action="store_true", help="print the plan as JSON")
+
+
+def plan(args: argparse.Namespace) -> int:
+    """Will a fine-tuning run fit, and if not, what should change? Without --strategy, compares them all."""
+    options = {"strategy": "fsdp2", "gpus": 8 if args.fit else 1}
+    options |= _given(args, [field.name for field in dataclasses.fields(Setup)])
+    asked = planner.plan(args.model, **options)
+    shows_one = args.strategy and not args.fit
+    if args.trace and (not shows_one or asked.shape.bare):
+        raise UserError("--trace needs one --strategy, and a model rather than a bare size.")
+
+    if shows_one:
+        data, page = _one_plan(asked, args.model, trace=args.trace)
+    else:
+        data, page = _several_plans(asked, args.strategy, fit=args.fit)
+    if args.json:
+        print_json(data, formats.PLAN)
+    else:
+        print(page)
+    return 0
+
+
+def _given(args: argparse.Namespace, names: list[str]) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+
+
+def _one_plan(asked: Plan, model: str, *, trace: bool) -> tuple[dict[str, Any], str]:
+    """As JSON and as text."""
+    data, page = {**asked.to_dict(), "verdict": planner.verdict(asked)}, repr(asked)
+    if trace:
+        from labkit.trace import peak_bytes
+
+        traced = peak_bytes(planner.config_of(model), asked)
+        difference = asked.peak_bytes / traced - 1
+        data["traced_peak_bytes"] = traced
+        page += f"\n\nTraced on fake tensors: {traced / 1e9:,.2f} GB. The plan differs by {difference:+.1%}."
+    return data, page
+
+
+def _several_plans(asked: Plan, only_strategy: str | None, *, fit: bool) -> tuple[dict[str, Any], str]:
+    """As JSON and as text."""
+    found = planner.fit(asked) if fit else planner.compare(asked)
+    if only_strategy:
+        found = [other for other in found if other.setup.strategy == only_strategy]
+    best = advice.best(found or [asked])
+    verdict = f"{best.label} on {best.layout.world_size} GPU(s): {planner.verdict(best)}"
+    data = {"plans": [other.to_dict() for other in found], "verdict": verdict}
+    paragraphs = [plans.table(found) if found else "Nothing fits.", textwrap.fill(verdict, 100)]
+    if fit and best.fits:
+        data["launch"] = commands.for_shell(best)
+        paragraphs.append(commands.for_shell(best))
+    return data, "\n\n".join(paragraphs)
+
+
+def configs_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folder", metavar="DIR", type=Path)
+    add("--processes", type=integer(1, 100_000), default=2, help="ranks, over all nodes (default: 2)")
+    add(
+        "--device",
+        choices=["auto", "cpu", "cuda"],
+        default="auto",
+        help="auto is cuda if each rank can have a card here",
+    )
+    add("--nodes", type=integer(1), default=1, help="more than 1 also writes train.sbatch")
+    add(
+        "--shard-size", type=integer(1), help="HSDP: the ranks that share one copy (default: a node, or half the ranks)"
+    )
+    add("--reshard", action=argparse.BooleanOptionalAction, default=True, help="FSDP2: free each layer after forward")
+    add("--offload", action="store_true", help="keep what is sharded in the host's memory")
+
+
+def configs(args: argparse.Namespace) -> int:
+    """Write commented accelerate and DeepSpeed configs for each strategy. A file that you have edited is kept."""
+    options = _given(args, ["processes", "device", "nodes", "shard_size", "reshard", "offload"])
+    paths = templates.write(args.folder.expanduser().resolve(), **options)
+    print(*paths.values(), sep="\n")
+    return 0
+
+
+def doctor_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("files", metavar="FILE", type=Path, nargs="*", help="accelerate YAML or DeepSpeed JSON")
+    add("--model", help="also check its layer classes and, given a card, that it fits")
+    add("--gpu", help="the card, such as H100 or 24GB (default: this machine's, if any)")
+    add("--gpus", "--processes", type=integer(1), help="the world size, for a DeepSpeed file on its own")
+    add("--method", "--variant", choices=CHOICES["method"], help="default: full")
+    add("--batch", type=integer(1), help="on each GPU (default: 1)")
+    add("--seq-len", type=integer(1), help="default: 2048")
+    add("--checkpointing", action=argparse.BooleanOptionalAction, help="whether the trainer's own is on")
+    add("--quant-storage", choices=QUANT_STORAGE, help="QLoRA's bnb_4bit_quant_storage")
+    add("--json", action="store_true", help="print the findings as JSON")
+
+
+def doctor(args: argparse.Namespace) -> int:
+    """With no file, report on this environment. With accelerate or DeepSpeed configs, find what is wrong in them.
+
+    Exits 0 if there is no error (warnings allowed), 1 if there is one, and 2 if a file cannot be read.
+    """
+    if not args.files:
+        return _report_on_environment(as_json=args.json)
+    from labkit import machine
+    from labkit.configs.doctor import examine_all
+
+    # Refuse a misspelt card or model now: the files may give no occasion to look at them.
+    if args.gpu:
+        cards.memory_of(args.gpu)
+    if args.model:
+        planner.load_shape(args.model)
+        args.gpu = args.gpu or machine.card_size()
+    options = _given(args, ["model", "quant_storage", "gpu", "gpus", "method", "batch", "seq_len", "checkpointing"])
+    with noise.output_to_stderr():
+        findings = examine_all(args.files, **options)
+
+    errors = [finding for finding in findings if finding.level == "error"]
+    if args.json:
+        print_json({"ok": not errors, "findings": [dataclasses.asdict(finding) for finding in findings]})
+    else:
+        for finding in findings:
+            print(finding)
+        print(f"{len(errors)} error(s) and {len(findings) - len(errors)} warning(s) in {len(args.files)} file(s).")
+        if args.model and not args.gpu:
+            print("Pass --gpu to learn whether it fits.")
+    return 1 if errors else 0
+
+
+def _report_on_environment(*, as_json: bool) -> int:
+    from labkit import machine, verify
+
+    report = verify.environment()
+    if as_json:
+        print_json(report)
+    else:
+        print(machine.describe())
+        print(", ".join(f"{name} {version or 'missing'}" for name, version in report["optional"].items()))
+        print(f"C++ compiler: {report['compiler'] or 'none (only DeepSpeed offload on GPUs needs one)'}")
+        print(f"Two ranks: {report['two_ranks']['detail']}")
+        for problem in report["problems"]:
+            print(f"error: {problem}")
+    return 0 if report["ok"] else 1

@@ -1,0 +1,91 @@
+"""The `Layout` that a config asks for, read from its file, or in a rank from the launcher's variables."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from labkit.configs.reading import is_on, lookup, mesh_sizes, section, zero_stage
+from labkit.errors import UserError
+from labkit.layout import Layout
+from labkit.ranks import launcher
+
+Config = dict[str, Any]
+
+
+def of_accelerate(config: Config, deepspeed: Config, world_size: int) -> Layout:
+    """`deepspeed` is the DeepSpeed config that belongs to it, if one does."""
+    mesh = {axis: max(size, 1) for axis, size in mesh_sizes(config).items()}
+    tp_size = mesh.get("tp", 1)
+    cp_size = mesh.get("cp", 1) * mesh.get("sp", 1)  # accelerate's sp is Ulysses, which also splits the sequence
+    dp_size = max(1, world_size // (tp_size * cp_size))
+    if config["distributed_type"] == "DEEPSPEED":
+        layout = of_deepspeed(deepspeed, dp_size)
+    elif config["distributed_type"] == "FSDP":
+        layout = _of_fsdp(section(config, "fsdp_config"), mesh, dp_size)
+    else:
+        layout = Layout.preset("ddp", dp_size)
+    return dataclasses.replace(layout, tp_size=tp_size, cp_size=cp_size)
+
+
+def of_deepspeed(config: Config, dp_size: int) -> Layout:
+    stage = zero_stage(config)
+    if stage == 0:
+        return Layout(replicas=dp_size, engine="deepspeed")
+    offload = lookup(config, "zero_optimization", "offload_optimizer", "device") in ("cpu", "nvme")
+    return Layout(shards=dp_size, engine="deepspeed", stage=stage, offload=offload)
+
+
+def _of_fsdp(fsdp: Config, mesh: dict[str, int], dp_size: int) -> Layout:
+    offload = is_on(fsdp.get("fsdp_offload_params"))
+    reshard = str(fsdp.get("fsdp_reshard_after_forward")).upper()
+    if str(fsdp.get("fsdp_version")) == "2":
+        if mesh.get("dp_replicate", 1) == 1:
+            return Layout.preset("fsdp2", dp_size, reshard=reshard != "FALSE", offload=offload)
+        shard_size = mesh.get("dp_shard", 1)
+        return Layout.preset("hsdp", dp_size, shard_size=shard_size, reshard=reshard != "FALSE", offload=offload)
+
+    # FSDP1 takes its strategy from either key, by name or by number.
+    asked = {reshard, str(fsdp.get("fsdp_sharding_strategy")).upper()}
+    if asked & {"NO_SHARD", "3"}:
+        return Layout(replicas=dp_size, engine="fsdp1")
+    return Layout.preset("fsdp1", dp_size, reshard=not asked & {"SHARD_GRAD_OP", "2"}, offload=offload)
+
+
+def deepspeed_from_section(settings: Config) -> Config:
+    """Without a DeepSpeed file, accelerate makes one from these keys of its `deepspeed_config` section."""
+    offload = {"device": settings.get("offload_optimizer_device")}
+    return {"zero_optimization": {"stage": settings.get("zero_stage", 2), "offload_optimizer": offload}}
+
+
+def of_this_launch() -> Layout:
+    """accelerate hands its config to the ranks as variables, whose names are the config's keys in capitals."""
+    config: Config = {"distributed_type": "MULTI_GPU", "parallelism_config": _variables("PARALLELISM_CONFIG_")}
+    if launcher.flag("ACCELERATE_USE_DEEPSPEED"):
+        config["distributed_type"] = "DEEPSPEED"
+        return of_accelerate(config, deepspeed_of_this_launch(), launcher.world_size())
+    if launcher.flag("ACCELERATE_USE_FSDP") and launcher.world_size() > 1:  # one process runs unwrapped
+        config.update(distributed_type="FSDP", fsdp_config=_variables("FSDP_"))
+    return of_accelerate(config, {}, launcher.world_size())
+
+
+def deepspeed_of_this_launch() -> Config:
+    variables = _variables("ACCELERATE_DEEPSPEED_")
+    settings = {key.removeprefix("accelerate_deepspeed_"): value for key, value in variables.items()}
+    path = settings.get("config_file", "none")
+    if path == "none":
+        return deepspeed_from_section(settings)
+    try:
+        config = json.loads(Path(path).read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise UserError(f"{path} is not JSON that accelerate can read ({error}).") from None
+    if lookup(config, "zero_optimization", "stage") == "auto":
+        config["zero_optimization"]["stage"] = settings.get("zero_stage", 2)
+    return config
+
+
+def _variables(prefix: str) -> dict[str, str]:
+    return {name.lower(): value for name, value in os.environ.items() if name.startswith(prefix)}

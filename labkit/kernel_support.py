@@ -1,0 +1,129 @@
+"""Which expert kernels and which precisions can run on which machine. Only `this_machine` imports torch.
+
+The limits of Transformer Engine (TE) are those in the source of its release 2.21.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+from dataclasses import dataclass
+
+from labkit.errors import UserError
+
+EXPERTS = ("hf", "loop", "grouped", "te-loop", "te-grouped", "te-fused")
+PRECISIONS = ("fp32", "bf16", "fp8", "mxfp8")
+# NVIDIA's ladder of speed-ups, and between its steps the ones that need no Transformer Engine.
+LADDER = (
+    ("hf", "bf16"),
+    ("loop", "bf16"),
+    ("grouped", "bf16"),
+    ("te-loop", "bf16"),
+    ("te-grouped", "bf16"),
+    ("te-grouped", "fp8"),
+    ("te-grouped", "mxfp8"),
+    ("te-fused", "mxfp8"),
+)
+Capability = tuple[int, int] | None  # a card's SM version; None is a CPU
+
+_USE_EMULATION = "--precision mxfp8, which is emulated"
+
+
+@dataclass(frozen=True)
+class KernelChoice:
+    experts: str  # one of EXPERTS
+    precision: str  # one of PRECISIONS
+
+    @property
+    def uses_te(self) -> bool:
+        return self.experts.startswith("te-")
+
+    @property
+    def emulated(self) -> bool:
+        """Without Transformer Engine, torchao rounds to MXFP8 and multiplies in higher precision."""
+        return self.precision == "mxfp8" and not self.uses_te
+
+    @property
+    def alignment(self) -> int:
+        """In this precision, the rows of any matrix product must be a multiple of this."""
+        return {"fp8": 16, "mxfp8": 32}.get(self.precision, 1)
+
+
+def this_machine() -> tuple[Capability, bool]:
+    """This machine's card, and whether Transformer Engine is installed."""
+    import torch
+
+    card = torch.cuda.get_device_capability() if torch.cuda.is_available() else None
+    return card, importlib.util.find_spec("transformer_engine") is not None
+
+
+def choose(experts: str, precision: str | None, card: Capability, installed: bool) -> KernelChoice:
+    """Fill in the precision if it is open, and refuse what this machine cannot run."""
+    precision = precision or _default_precision(experts, card)
+    if reason := why_not(experts, precision, card, installed):
+        if reason.startswith("the "):  # the others start with a name, whose case must stay
+            reason = "T" + reason[1:]
+        raise UserError(f"{reason}.")
+    if experts == "grouped" and precision == "mxfp8":
+        experts = "loop"  # emulation goes expert by expert
+    return KernelChoice(experts, precision)
+
+
+def why_not(experts: str, precision: str, card: Capability, installed: bool) -> str | None:
+    """Why this choice cannot run, and the nearest one that can. None if it can run."""
+    if KernelChoice(experts, precision).uses_te:
+        return _why_not_with_te(experts, precision, card, installed)
+    if precision == "fp8":
+        te_would_run = installed and _narrowest_precision(card) != "bf16"
+        instead = "--experts te-grouped" if te_would_run else _USE_EMULATION
+        return f"FP8 runs only through Transformer Engine: use {instead}"
+    if precision == "mxfp8" and experts == "hf":
+        return "transformers' own experts have no MXFP8: use --experts loop"
+    if experts == "grouped" and card and card < (8, 0):
+        return f"the grouped product needs SM 8.0 or later, and {_describe(card)}: use --experts loop"
+    return None
+
+
+def _why_not_with_te(experts: str, precision: str, card: Capability, installed: bool) -> str | None:
+    if not card or not installed:
+        if precision in ("fp8", "mxfp8"):
+            instead = f"--experts loop {_USE_EMULATION}"
+        elif experts == "te-loop":
+            instead = "--experts loop"
+        else:
+            instead = "--experts grouped"
+        lack = "that is not installed" if card else _describe(card)
+        return f"{experts} needs a GPU and Transformer Engine (labkit's gpu extra), and {lack}: use {instead}"
+
+    narrowest = _narrowest_precision(card)
+    best_grouped = f"--experts te-grouped --precision {narrowest}"
+    if precision == "fp8" and narrowest == "bf16":
+        return f"FP8 needs SM 8.9 or later, and {_describe(card)}: use --precision bf16"
+    if precision == "mxfp8" and narrowest != "mxfp8":
+        return f"MXFP8 needs SM 10 or 11, and {_describe(card)}: use {best_grouped}"
+    if experts == "te-fused" and (precision != "mxfp8" or card[0] != 10):
+        instead = "--precision mxfp8" if card[0] == 10 else best_grouped
+        return f"the fused MLP needs MXFP8 on SM 10, and {_describe(card)}: use {instead}"
+    return None
+
+
+def _default_precision(experts: str, card: Capability) -> str:
+    if experts == "te-fused":
+        return "mxfp8"
+    if card and card >= (8, 0):
+        return "bf16"
+    return "fp32"
+
+
+def _narrowest_precision(card: Capability) -> str:
+    """That Transformer Engine offers on this card."""
+    if card and card[0] in (10, 11):
+        return "mxfp8"
+    if card and card >= (8, 9):
+        return "fp8"
+    return "bf16"
+
+
+def _describe(card: Capability) -> str:
+    if card is None:
+        return "there is no GPU here"
+    return f"this card is SM {card[0]}.{card[1]}"

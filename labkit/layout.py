@@ -1,0 +1,157 @@
+"""How ranks share the work of a run. The planner, the configs, the doctor and the trainers all read this one type."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from labkit.errors import UserError
+
+GPUS_PER_NODE = 8  # in a typical server
+
+# Each engine, and the ZeRO stages that it can run.
+STAGES = {"ddp": (0,), "deepspeed": (0, 1, 2, 3), "fsdp1": (0, 2, 3), "fsdp2": (2, 3)}
+
+# The names that users type, and the engine and stage of each. hsdp is fsdp2 with several replicas.
+PRESETS = {
+    "ddp": ("ddp", 0),
+    "zero1": ("deepspeed", 1),
+    "zero2": ("deepspeed", 2),
+    "zero3": ("deepspeed", 3),
+    "fsdp1": ("fsdp1", 3),
+    "fsdp2": ("fsdp2", 3),
+    "hsdp": ("fsdp2", 3),
+}
+
+_UNSUPPORTED_AXES = {"tp_size": "tensor", "pp_size": "pipeline", "cp_size": "context"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """The ranks form a grid of replicas x shards x tp_size x pp_size x cp_size.
+
+    Expert parallelism adds no ranks: it spreads the experts over `ep_size` of those that the grid has.
+    """
+
+    replicas: int = 1  # copies of the model's states, which average their gradients
+    shards: int = 1  # the ranks that share one copy, each with data of its own
+    tp_size: int = 1  # tensor parallelism: the ranks that split each matrix
+    pp_size: int = 1  # pipeline parallelism: the ranks that split the layers
+    cp_size: int = 1  # context parallelism: the ranks that split each sequence
+    ep_size: int = 1  # expert parallelism: the ranks that split the experts
+    engine: str = "ddp"  # the library that holds and moves the states
+    stage: int = 0  # as ZeRO counts: 1 shards the optimizer's state, 2 also the gradients, 3 also the weights
+    offload: bool = False  # what is sharded lives in the host's memory
+
+    @classmethod
+    def preset(
+        cls,
+        name: str,
+        world_size: int,
+        *,
+        reshard: bool = True,
+        shard_size: int | None = None,
+        ep_size: int = 1,
+        offload: bool = False,
+    ) -> Layout:
+        """The layout that a strategy's name stands for. `reshard` is FSDP's setting, and `shard_size` is HSDP's."""
+        if name not in PRESETS:
+            raise UserError(f"The strategy must be one of {', '.join(PRESETS)}, not {name!r}.")
+        _require_count("world_size", world_size)
+        if shard_size is not None:
+            _require_count("shard_size", shard_size)
+            if world_size % shard_size:
+                raise UserError(f"shard_size {shard_size} does not divide {world_size} GPUs.")
+
+        engine, stage = PRESETS[name]
+        if engine in ("fsdp1", "fsdp2") and not reshard:
+            stage = 2  # the weights stay gathered from forward to backward, which is when memory peaks
+
+        if name == "ddp":
+            shards = 1
+        elif name == "hsdp":
+            shards = shard_size or default_shard_size(world_size)
+        else:
+            shards = world_size
+        return cls(
+            replicas=world_size // shards, shards=shards, ep_size=ep_size, engine=engine, stage=stage, offload=offload
+        )
+
+    def __post_init__(self) -> None:
+        for axis in ("replicas", "shards", "tp_size", "pp_size", "cp_size", "ep_size"):
+            _require_count(axis, getattr(self, axis))
+        for axis, kind in _UNSUPPORTED_AXES.items():
+            if getattr(self, axis) > 1:
+                raise UserError(f"labkit cannot plan or run {kind} parallelism yet: {axis} is {getattr(self, axis)}.")
+        if self.engine not in STAGES:
+            raise UserError(f"The engine must be one of {', '.join(STAGES)}, not {self.engine!r}.")
+        if self.stage not in STAGES[self.engine]:
+            raise UserError(f"{self.engine} has no stage {self.stage!r}: it has {_listed(STAGES[self.engine])}.")
+        if self.stage == 0 and self.shards > 1:
+            raise UserError(f"Stage 0 shards nothing, so it cannot have {self.shards} shards: make them replicas.")
+        if self.stage > 0 and self.replicas > 1 and self.engine != "fsdp2":
+            raise UserError(f"labkit replicates shards only with fsdp2, which is HSDP, and not with {self.engine}.")
+        if self.stage == 0 and self.offload:
+            raise UserError("DDP cannot offload: choose a ZeRO or FSDP strategy.")
+        if self.world_size % self.ep_size:
+            raise UserError(f"ep_size {self.ep_size} does not divide {self.world_size} GPUs.")
+
+    @property
+    def dp_size(self) -> int:
+        """The ranks that each take a different part of the batch."""
+        return self.replicas * self.shards
+
+    @property
+    def world_size(self) -> int:
+        return self.dp_size * self.tp_size * self.pp_size * self.cp_size
+
+    @property
+    def name(self) -> str:
+        """As users and reports call it."""
+        if self.uses_deepspeed:
+            return f"zero{self.stage}"
+        if self.is_hybrid:
+            return "hsdp"
+        return self.engine
+
+    @property
+    def uses_fsdp(self) -> bool:
+        return self.engine in ("fsdp1", "fsdp2")
+
+    @property
+    def uses_deepspeed(self) -> bool:
+        return self.engine == "deepspeed"
+
+    @property
+    def is_hybrid(self) -> bool:
+        """HSDP: sharded within each group of ranks, and replicated between the groups."""
+        return self.engine == "fsdp2" and self.replicas > 1
+
+    @property
+    def shards_weights(self) -> bool:
+        """Between steps. At stage 2, FSDP still does, and DeepSpeed does not."""
+        if self.uses_fsdp:
+            return self.stage > 0
+        return self.stage == 3
+
+    @property
+    def keeps_weights_gathered(self) -> bool:
+        """FSDP's `reshard_after_forward=False`: a layer is gathered for forward, and stays so until its backward."""
+        return self.uses_fsdp and self.stage == 2
+
+
+def default_shard_size(world_size: int) -> int:
+    """HSDP's group: a node, or half of the ranks on one node, or the next smaller size that divides them."""
+    largest = GPUS_PER_NODE if world_size > GPUS_PER_NODE else max(2, world_size // 2)
+    for size in range(largest, 1, -1):
+        if world_size % size == 0:
+            return size
+    return world_size
+
+
+def _require_count(name: str, value: int) -> None:
+    if not hasattr(value, "__index__") or value < 1:
+        raise UserError(f"{name} must be a whole number of at least 1, not {value!r}.")
+
+
+def _listed(stages: tuple[int, ...]) -> str:
+    return ", ".join(str(stage) for stage in stages)

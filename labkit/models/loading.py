@@ -1,0 +1,127 @@
+"""Find and load a model: a tiny one, a folder, or a Hub id."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from labkit import noise
+from labkit.errors import UserError
+from labkit.models import tiny
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# For base models, which come without a chat template.
+PLAIN_TEMPLATE = (
+    "{{ bos_token or '' }}{% for m in messages %}{{ m['role'] | capitalize }}:\n{{ m['content'] }}"
+    "{{ eos_token if m['role'] == 'assistant' else '' }}\n\n{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:\n{% endif %}"
+)
+
+
+def pretrained_or_tiny(name: str = SMALL) -> str:
+    """`name` once it is downloaded, or "tiny", with a word of explanation, if it cannot be."""
+    import huggingface_hub
+
+    noise.quieten_hugging_face()
+    if not is_cached(name):
+        try:
+            huggingface_hub.model_info(name, timeout=10)  # fails fast, where a download would retry
+            print(f"Downloading {name} ...", flush=True)
+            huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja"])
+        except Exception as error:  # each layer of the network has errors of its own
+            print(f"Offline: {name} could not be downloaded ({type(error).__name__}).")
+            print("This lab will use the tiny model, which starts from random weights.")
+            return "tiny"
+    return name
+
+
+def is_cached(name: str) -> bool:
+    """Whether the Hub's cache holds the config, the tokenizer and every file of weights."""
+    from huggingface_hub import try_to_load_from_cache
+
+    def find(file: str) -> str | None:
+        with contextlib.suppress(ValueError):  # not a Hub id
+            found = try_to_load_from_cache(name, file)
+            return found if isinstance(found, str) else None
+        return None
+
+    index = find("model.safetensors.index.json")
+    weights = set(json.loads(Path(index).read_text())["weight_map"].values()) if index else {"model.safetensors"}
+    return all(find(file) for file in ("config.json", "tokenizer.json", "tokenizer_config.json", *weights))
+
+
+@contextlib.contextmanager
+def explaining_errors(name: str) -> Iterator[None]:
+    """Turn the libraries' errors about this model into one sentence."""
+    if not Path(name).is_dir() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        raise UserError(f"The model {name!r} is not a folder, a Hub id, or one of {', '.join(tiny.NAMES)}.")
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        text = " ".join(str(error).split())
+        if "gated" in text:
+            text = "it is gated, so accept its terms on its Hub page and run `hf auth login`."
+        elif "trust_remote_code" in text:
+            text = "it runs code of its own, so pass --trust-remote-code if you trust its authors."
+        raise UserError(f"The model {name!r} could not be loaded: {text[:300]}") from error
+
+
+def find_file(name: str, file: str) -> Path | None:
+    """One file of a model in a folder or on the Hub, downloaded if need be. None if the model has no such file."""
+    import huggingface_hub
+
+    if Path(name).is_dir():
+        path = Path(name) / file
+        return path if path.is_file() else None
+    with explaining_errors(name):
+        try:
+            return Path(huggingface_hub.hf_hub_download(name, file, local_files_only=is_cached(name)))
+        except huggingface_hub.errors.EntryNotFoundError:
+            return None
+
+
+def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Any:
+    from transformers import AutoTokenizer
+
+    if name in tiny.NAMES:
+        return tiny.tokenizer()
+    with explaining_errors(name):
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, trust_remote_code=trust_remote_code, local_files_only=is_cached(name)
+        )
+    tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return tokenizer
+
+
+def load_model(name: str, *, dtype: Any = "float32", trust_remote_code: bool = False, **options: Any) -> Any:
+    """A causal language model. For a folder that holds an adapter, its base model with the adapter on."""
+    if name in tiny.NAMES:
+        return tiny.model(name)
+    if (adapter := Path(name) / "adapter_config.json").is_file():
+        from peft import PeftModel
+
+        beside = Path(name).parent / "base"  # where a run keeps a base model that exists nowhere else
+        base = str(beside) if beside.is_dir() else json.loads(adapter.read_text())["base_model_name_or_path"]
+        model = load_model(base, dtype=dtype, trust_remote_code=trust_remote_code, **options)
+        return PeftModel.from_pretrained(model, name)
+    return load_base(name, dtype=dtype, trust_remote_code=trust_remote_code, **options)
+
+
+def load_base(name: str, *, dtype: Any = "float32", trust_remote_code: bool = False, **options: Any) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    if (Path(name) / "adapter_config.json").is_file():
+        raise UserError(f"{name} holds an adapter, not a model: merge it first, with PEFT's merge_and_unload().")
+    with explaining_errors(name):
+        return AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=dtype,
+            trust_remote_code=trust_remote_code,
+            local_files_only=is_cached(name),
+            **options,
+        )

@@ -1,0 +1,101 @@
+"""Ways to run one rank's experts on rows that are sorted by expert."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+LinearMaker = Callable[[int, int], nn.Module]  # (inputs, outputs) -> a layer with a `weight` and no bias
+
+
+def swiglu(joined: torch.Tensor) -> torch.Tensor:
+    """[rows, 2 * inner] -> [rows, inner]"""
+    gate, up = joined.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+def interleave(gate_up: torch.Tensor, block: int) -> torch.Tensor:
+    """From all the gate's rows and then all of up's, to `block` of each in turn."""
+    return gate_up.unflatten(0, (2, -1, block)).transpose(0, 1).flatten(0, 2)
+
+
+def deinterleave(gate_up: torch.Tensor, block: int) -> torch.Tensor:
+    return gate_up.unflatten(0, (-1, 2, block)).transpose(0, 1).flatten(0, 2)
+
+
+class Kernel(nn.Module):
+    """`kernel(rows, sizes)` applies expert i to the next `sizes[i]` rows: [rows, hidden] -> [rows, hidden]."""
+
+    alignment = 1  # each size must be a multiple of this
+    interleaving = 0  # the block in which it keeps gate and up in turn, if it does
+
+    def stored(self, expert: int, *, gradients: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+        """Views of one expert's gate_up, [2 * inner, hidden], and down, [hidden, inner]."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def put(self, expert: int, gate_up: torch.Tensor, down: torch.Tensor) -> None:
+        """From transformers' layout."""
+        if self.interleaving:
+            gate_up = interleave(gate_up, self.interleaving)
+        stored_gate_up, stored_down = self.stored(expert)
+        stored_gate_up.copy_(gate_up)
+        stored_down.copy_(down)
+
+    def get(self, expert: int, *, gradients: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+        """To transformers' layout."""
+        gate_up, down = self.stored(expert, gradients=gradients)
+        if self.interleaving:
+            gate_up = deinterleave(gate_up, self.interleaving)
+        return gate_up.detach(), down.detach()
+
+
+def weight_or_grad(parameter: torch.Tensor, gradients: bool) -> torch.Tensor:
+    if not gradients:
+        return parameter
+    if parameter.grad is None:  # its expert got no tokens
+        return torch.zeros_like(parameter)
+    return parameter.grad
+
+
+class LoopKernel(Kernel):
+    """Two small products for each expert. Each has weights of its own: indexing one stacked tensor is far slower."""
+
+    def __init__(self, experts: int, hidden: int, inner: int, linear: LinearMaker, alignment: int = 1) -> None:
+        super().__init__()
+        self.gate_up = nn.ModuleList(linear(hidden, 2 * inner) for _ in range(experts))
+        self.down = nn.ModuleList(linear(inner, hidden) for _ in range(experts))
+        self.alignment = alignment
+
+    def stored(self, expert: int, *, gradients: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+        gate_up, down = self.gate_up[expert].get_parameter("weight"), self.down[expert].get_parameter("weight")
+        return weight_or_grad(gate_up, gradients), weight_or_grad(down, gradients)
+
+    def forward(self, rows: torch.Tensor, sizes: list[int]) -> torch.Tensor:
+        outputs = []
+        for its_rows, gate_up, down in zip(rows.split(sizes), self.gate_up, self.down, strict=True):
+            if len(its_rows):
+                outputs.append(down(swiglu(gate_up(its_rows))))
+        return torch.cat(outputs)
+
+
+class GroupedKernel(Kernel):
+    """Two grouped products for all the experts together."""
+
+    def __init__(self, experts: int, hidden: int, inner: int, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__()
+        # Inputs first, because the grouped product gives its gradient in that order, and another would be copied.
+        self.gate_up = nn.Parameter(torch.empty(experts, hidden, 2 * inner, dtype=dtype, device=device))
+        self.down = nn.Parameter(torch.empty(experts, inner, hidden, dtype=dtype, device=device))
+
+    def stored(self, expert: int, *, gradients: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+        return weight_or_grad(self.gate_up, gradients)[expert].T, weight_or_grad(self.down, gradients)[expert].T
+
+    def forward(self, rows: torch.Tensor, sizes: list[int]) -> torch.Tensor:
+        ends = torch.tensor(list(itertools.accumulate(sizes)), dtype=torch.int32).to(rows.device, non_blocking=True)
+        gate_and_up = F.grouped_mm(rows, self.gate_up, offs=ends)  # [rows, 2 * inner]
+        return F.grouped_mm(swiglu(gate_and_up), self.down, offs=ends)

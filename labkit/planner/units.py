@@ -1,0 +1,148 @@
+"""What one rank really holds of each part of the model, as each library lays it out."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from labkit.planner import adapters, textbook
+from labkit.planner.setups import Setup
+from labkit.planner.shapes import Layer, Shape
+from labkit.planner.textbook import BF16, FP32
+
+_NF4_CODE_BYTES = 0.5
+_NF4_SCALE_BYTES = float(textbook.NF4_BYTES) - _NF4_CODE_BYTES
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A part that is gathered and reduced as one: the embedding, a layer or the head. All in bytes, but `updated`."""
+
+    weights: float  # at rest
+    gradients: float  # once reduced
+    optimizer: float
+    updated: float  # the parameters that this rank's optimizer updates on the card
+    gathered: float  # its weights, gathered for computing; 0 where they are not sharded
+    unreduced: float  # its gradients as backward makes them, at full size; 0 where they are not sharded
+    padding: float  # the part of `unreduced` that exists only in the buffer which carries them
+    dequantized: float  # its largest NF4 matrix, turned back into numbers for one product
+
+
+def master_bytes(setup: Setup) -> int:
+    """Of a weight as the optimizer updates it. DeepSpeed and PEFT keep fp32 even when asked for bf16."""
+    if setup.precision == "bf16" and setup.trains_base and not setup.layout.uses_deepspeed:
+        return BF16
+    return FP32
+
+
+def has_fp32_partition(setup: Setup) -> bool:
+    """PyTorch keeps one copy of a weight. In 16 bits, DeepSpeed computes with one and updates a second, in fp32."""
+    return setup.layout.uses_deepspeed and setup.compute_bytes == BF16
+
+
+def _stored_bytes(setup: Setup) -> int:
+    """Of a trained weight at rest, and of its reduced gradient."""
+    return setup.compute_bytes if setup.layout.uses_deepspeed else master_bytes(setup)
+
+
+def _gathered_bytes(setup: Setup) -> int:
+    """Of a trained weight as its layer gets it, and of the gradient that the layer gives back."""
+    if setup.precision == "mixed":
+        return setup.compute_bytes  # cast before it is sent
+    return _stored_bytes(setup)
+
+
+def _optimizer_bytes(setup: Setup) -> int:
+    """For one updated parameter."""
+    moments = textbook.moment_bytes(setup.optimizer, master_bytes(setup))
+    return moments + FP32 if has_fp32_partition(setup) else moments
+
+
+def unit(
+    setup: Setup,
+    params: float,
+    *,
+    experts: float = 0,
+    linear: float = 0,
+    adapter: float = 0,
+    largest: int = 0,
+    padding: float = 0,
+) -> Unit:
+    """All arguments count parameters.
+
+    Of `params`, `experts` are spread by expert parallelism, `linear` are in matrices that NF4 can quantize, of which
+    the largest has `largest`, and `padding` are FSDP2's filler. `adapter` are LoRA's, beside them.
+    """
+    layout = setup.layout
+    unsharded = params - experts + experts / layout.ep_size  # all that this rank computes with
+    shard = (params - experts) / layout.shards + experts / max(layout.shards, layout.ep_size)
+    share = shard / unsharded if unsharded else 1 / layout.shards
+
+    trained, frozen = (unsharded, 0.0) if setup.trains_base else (adapter, unsharded)
+    quantized = 0.0
+    if setup.method == "qlora" and params:
+        quantized = linear * unsharded / params
+    frozen_bytes = (frozen - quantized) * setup.compute_bytes + quantized * _NF4_CODE_BYTES
+
+    weights = frozen_bytes + trained * _stored_bytes(setup)
+    gathered = 0.0
+    if layout.shards_weights:
+        weights = 0 if layout.offload else weights * share
+        gathered = frozen_bytes + trained * _gathered_bytes(setup)
+    weights += quantized * _NF4_SCALE_BYTES  # NF4's scales are not parameters, so nothing shards or offloads them
+
+    updated = 0 if layout.offload else trained * share
+    if layout.stage >= 2:
+        gradients = updated * _stored_bytes(setup)
+        unreduced = trained * _gathered_bytes(setup)
+    else:
+        gradients = trained * _stored_bytes(setup)
+        unreduced = 0
+
+    return Unit(
+        weights=weights,
+        gradients=gradients,
+        optimizer=updated * _optimizer_bytes(setup),
+        updated=updated,
+        gathered=gathered,
+        unreduced=unreduced,
+        padding=padding * _gathered_bytes(setup) if setup.trains_base else 0,
+        dequantized=largest * setup.compute_bytes if setup.method == "qlora" else 0,
+    )
+
+
+def padding_factor(experts: int, setup: Setup) -> float:
+    """FSDP2 cuts a tensor along its first dimension, and pads that to a multiple of the ranks.
+
+    Fused experts are one tensor, [experts, outputs, inputs], so 8 of them on 64 ranks are padded 8 times over.
+    """
+    layout = setup.layout
+    if not experts or layout.engine != "fsdp2" or setup.expert_layout != "fused":
+        return 1
+    local_experts = experts // layout.ep_size
+    ranks = max(1, layout.shards // layout.ep_size)
+    return math.ceil(local_experts / ranks) * ranks / local_experts
+
+
+def of_layer(layer: Layer, shape: Shape, setup: Setup) -> Unit:
+    ep_size = setup.layout.ep_size
+    linear = [m for m in adapters.laid_out(layer, setup.expert_layout) if adapters.is_linear(m, setup)]
+    if shape.bare:
+        depth = shape.layers[0][1]
+        adapter = adapters.total(shape, setup) / depth
+    else:
+        adapted = adapters.in_layer(layer, setup)
+        on_other_ranks = adapters.params(adapted, "expert") * (1 - 1 / ep_size)
+        adapter = adapters.params(adapted) - on_other_ranks
+    experts = sum(m.params for m in layer.of("expert"))
+    factor = padding_factor(layer.experts, setup)
+    filler = experts * (factor - 1)
+    return unit(
+        setup,
+        layer.params + filler,
+        experts=experts * factor,
+        padding=filler / ep_size,
+        linear=sum(m.params for m in linear),
+        adapter=adapter,
+        largest=max((m.inputs * m.outputs for m in linear), default=0),
+    )

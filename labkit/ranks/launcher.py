@@ -1,0 +1,72 @@
+"""What a rank learns from the launcher that started it: torchrun, accelerate, or none. Imports no torch."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import sys
+
+import psutil
+
+from labkit.errors import UserError
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def is_launched() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def local_rank() -> int:
+    """Among the ranks of this node, and so the number of this rank's GPU."""
+    return int(os.environ.get("LOCAL_RANK", "0"))
+
+
+def is_main_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def print_on_main(text: str) -> None:
+    if is_main_process():
+        print(text, flush=True)
+
+
+def flag(name: str) -> bool:
+    return os.environ.get(name, "").lower() in ("true", "1")
+
+
+def choose_world_size(asked: int | None) -> int:
+    """For a command that runs on a launcher's ranks if there are any, and otherwise starts its own."""
+    if not is_launched():
+        return asked or 2
+    if asked not in (None, world_size()):
+        raise UserError(f"--world-size is {asked}, but the launcher started {world_size()} ranks.")
+    return world_size()
+
+
+def stay_on_this_machine() -> None:
+    """Bind gloo and NCCL to loopback, unless the launcher's variables say that there are several nodes."""
+    if int(os.environ.get("LOCAL_WORLD_SIZE", "1")) == world_size():
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", LOOPBACK)
+
+
+def accelerate_options() -> dict[str, str]:
+    """The options of the `accelerate launch` that started this process, if one did.
+
+    Private API: accelerate does not tell its ranks which config file it read, so we read its command line.
+    """
+    command: list[str] = []
+    with contextlib.suppress(psutil.Error):
+        command = psutil.Process(os.getppid()).cmdline()
+    if "ACCELERATE_MIXED_PRECISION" not in os.environ or not any("accelerate" in word for word in command[:3]):
+        return {}
+    words = []
+    for word in command:
+        words += word.split("=", 1) if word.startswith("--") else [word]
+    return {name[2:].replace("-", "_"): value for name, value in itertools.pairwise(words) if name.startswith("--")}

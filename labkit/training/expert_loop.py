@@ -1,0 +1,234 @@
+"""Full fine-tuning with expert parallelism, in a plain PyTorch loop."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+
+from labkit import kernel_support
+from labkit.data.encoding import Row
+from labkit.errors import UserError
+from labkit.kernel_support import KernelChoice
+from labkit.parallel import expert_parallel, moe_model, moe_weights
+from labkit.parallel.expert_parallel import ExpertMesh
+from labkit.ranks import launcher
+from labkit.ranks.api import all_gather_object
+from labkit.ranks.timing import Mark
+from labkit.training import folders, format_v1, report
+from labkit.training.config import RunConfig
+from labkit.training.run import Loop, Run
+
+MAX_GRAD_NORM = 1.0  # as in TRL's loop
+History = list[dict[str, float]]  # for each step, its entry in the report's step_ms, losses, grad_norms, learning_rates
+
+
+def compute_gradients(
+    model: Any,
+    mesh: ExpertMesh,
+    choice: KernelChoice,
+    batches: list[moe_model.PackedBatch],
+    loss_tokens: int,
+    aux_loss_weight: float = 0,
+) -> torch.Tensor:
+    """Leaves one process's gradients in the model, and returns the loss. `loss_tokens` counts those of all ranks.
+
+    Each rank's loss is its share of the global mean, so every reduction is a plain sum, with no scale to get wrong.
+    """
+    shares = []
+    for batch in batches:
+        with moe_model.autocast(choice):
+            summed, aux_loss = moe_model.losses(model, batch, with_aux_loss=aux_loss_weight > 0)
+        share = summed / loss_tokens
+        if aux_loss is not None:
+            share = share + aux_loss_weight * aux_loss / (len(batches) * mesh.world_size)
+        share.backward()
+        shares.append(share.detach())
+    loss = torch.stack(shares).sum()
+    expert_parallel.sum_gradients(model, mesh, along_with=loss)
+    return loss
+
+
+def learning_rate_at(step: int, peak: float, warmup_steps: int, steps: int) -> float:
+    """For a step counted from 0: up in a line, and down in a line to 0. This is the default of TRL's loop too."""
+    if step < warmup_steps:
+        return peak * (step / warmup_steps)
+    return peak * ((steps - step) / (steps - warmup_steps))
+
+
+class ExpertLoop(Loop):
+    def __init__(self, config: RunConfig) -> None:
+        assert config.experts is not None
+        if config.layout.engine != "ddp":
+            raise UserError(
+                f"The config asks for {config.layout.name}, and labkit.expert_sft does its own sharding: "
+                "launch it with ddp.yaml."
+            )
+        if config.experts == "hf" and config.layout.ep_size > 1:
+            raise UserError(
+                "--experts hf is the baseline without expert parallelism: use --ep-size 1, or --experts loop."
+            )
+        self.choice = kernel_support.choose(config.experts, config.precision, *kernel_support.this_machine())
+        on_gpu = torch.cuda.is_available()
+        checkpointing = on_gpu if config.checkpointing is None else config.checkpointing
+        super().__init__(config.but(precision=self.choice.precision, checkpointing=checkpointing))
+
+        self.device = torch.device("cuda", launcher.local_rank()) if on_gpu else torch.device("cpu")
+        if on_gpu:
+            torch.cuda.set_device(self.device)
+        if config.layout.world_size > 1:
+            dist.init_process_group("nccl" if on_gpu else "gloo")
+        self.mesh = ExpertMesh.build(self.device.type, config.layout.ep_size)
+
+    def train(self, run: Run, model_source: str) -> report.Outcome:
+        config, mesh, choice = self.config, self.mesh, self.choice
+        moe_model.require_supported(moe_model.config_of(model_source), config.seq_len, mesh.ep_size)
+        self.model, bytes_read = moe_model.load(model_source, choice, mesh, self.device)
+        if config.checkpointing:
+            moe_model.enable_checkpointing(self.model, choice)
+        torch.manual_seed(config.seed + mesh.rank)  # for dropout, which should differ between ranks
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), weight_decay=0, fused=True)
+
+        precision = f"{choice.precision} (emulated by torchao)" if choice.emulated else choice.precision
+        run.announce(
+            f"{config.model}: DP {mesh.dp_size} x EP {mesh.ep_size} on {self.device.type}, "
+            f"{choice.experts} experts, {precision}, global batch {config.global_batch}"
+        )
+        history = self._load_checkpoint(run)
+        first_step = len(history)
+        progress, tokens = report.Progress(run.steps), 0
+        for step in range(first_step, run.steps):
+            rows = run.rows_of_step(step)
+            rate = learning_rate_at(step, config.peak_learning_rate, config.warmup_steps, run.steps)
+            history.append(self._step(rows, rate))
+            tokens += sum(len(row["input_ids"]) for row in rows)
+            progress.step(step + 1, history[-1]["losses"], tokens)
+            if run.saves_after(step + 1):
+                self._save_checkpoint(run, history)
+
+        ranks = report.describe_ranks(local_params=_count(self.model.parameters()), bytes_read=bytes_read)
+        sample = self._sample(run.sample_ids)
+        self._save_final(run)
+
+        untimed_steps = max(1, config.warmup_steps - first_step)
+        return report.Outcome(
+            total_params=self._total_params(),
+            trainable_params=self._total_params(),
+            losses=[entry["losses"] for entry in history],
+            grad_norms=[entry["grad_norms"] for entry in history],
+            tokens_per_second=progress.tokens_per_second(untimed_steps),
+            ranks=ranks,
+            sample=sample,
+            details={
+                "ep_size": mesh.ep_size,
+                "dp_size": mesh.dp_size,
+                "experts": choice.experts,
+                "precision": choice.precision,
+                "emulated": choice.emulated,
+                "learning_rates": [entry["learning_rates"] for entry in history],
+                **_summarise_times([entry["step_ms"] for entry in history[first_step + untimed_steps :]]),
+            },
+            model_config=self.model.config.to_dict(),
+            plan_options={
+                "optimizer": "adamw-fused",
+                "precision": "fp32" if self.model.dtype == torch.float32 else "bf16",
+            },
+        )
+
+    def _step(self, global_batch: list[Row], learning_rate: float) -> dict[str, float]:
+        model, mesh, size = self.model, self.mesh, self.config.batch
+        # Deal the micro-batches out in turn, as accelerate does for TRL's loop.
+        micro_batches = [global_batch[start : start + size] for start in range(0, len(global_batch), size)]
+        mine = [moe_model.collate(rows, self.choice) for rows in micro_batches[mesh.rank :: mesh.world_size]]
+        loss_tokens = torch.tensor(sum(len(batch.targets) for batch in mine), device=self.device)
+        if mesh.world_size > 1:
+            dist.all_reduce(loss_tokens)
+
+        start = Mark(self.device)
+        loss = compute_gradients(model, mesh, self.choice, mine, int(loss_tokens), self.config.router_aux_loss)
+        grad_norm = expert_parallel.clip_grad_norm(model, mesh, MAX_GRAD_NORM)
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        if moe_model.spans_cards(self.choice, mesh):  # `Mark` waits for one card alone
+            for card in range(torch.cuda.device_count()):
+                torch.cuda.synchronize(card)
+        return {
+            "step_ms": Mark(self.device).ms(start),
+            "losses": loss.item(),
+            "grad_norms": grad_norm.item(),
+            "learning_rates": learning_rate,
+        }
+
+    def _total_params(self) -> int:
+        dense = _count(expert_parallel.dense_parameters(self.model).values())
+        local_experts = _count(self.model.parameters()) - dense
+        return dense + local_experts * self.mesh.ep_size
+
+    def _state_to_store(self, optimizer_state: dict[str, Any]) -> dict[str, Any]:
+        """Each weight with its moments, under a key that is equal on two ranks only if the values are.
+
+        torch.distributed.checkpoint writes each key once, so the dense weights are stored once, and so is each expert.
+        """
+        dense = expert_parallel.dense_parameters(self.model)
+        state = {}
+        for name, parameter in self.model.named_parameters():
+            key = name if name in dense else f"ep_rank_{self.mesh.ep_rank}.{name}"
+            state[key] = {"weight": parameter.detach(), **optimizer_state["state"][name]}
+        return state
+
+    def _save_checkpoint(self, run: Run, history: History) -> None:
+        path = run.checkpoint_path(len(history))
+        dcp.save(self._state_to_store(get_optimizer_state_dict(self.model, self.optimizer)), checkpoint_id=path)
+        if launcher.is_main_process():
+            (path / "history.json").write_text(json.dumps(history))
+        run.seal_checkpoint(len(history))
+
+    def _load_checkpoint(self, run: Run) -> History:
+        if run.checkpoint is None or run.resumed_seal is None:
+            return []
+        if run.resumed_seal["format_version"] == 1:
+            return format_v1.load_expert_checkpoint(run.checkpoint, self.model, self.optimizer, self.mesh.ep_rank)
+        optimizer_state = get_optimizer_state_dict(self.model, self.optimizer)  # this makes the moments, to be filled
+        dcp.load(self._state_to_store(optimizer_state), checkpoint_id=run.checkpoint)  # in place
+        set_optimizer_state_dict(self.model, self.optimizer, optimizer_state)
+        return json.loads((run.checkpoint / "history.json").read_text())
+
+    @torch.no_grad()
+    def _sample(self, input_ids: list[int]) -> dict[str, Any]:
+        batch = moe_model.collate([{"input_ids": input_ids, "labels": input_ids}], self.choice)
+        self.model.eval()
+        with moe_model.autocast(self.choice):
+            logits = self.model(**batch.model_inputs(self.model.device)).logits
+        return report.describe_sample(input_ids, logits)
+
+    def _save_final(self, run: Run) -> None:
+        """Every rank must see the run's folder, because each writes its own experts."""
+        with contextlib.ExitStack() as stack:
+            draft = Path()
+            if launcher.is_main_process():
+                draft = stack.enter_context(folders.final_folder(run.folder))
+            draft = all_gather_object(draft)[0]
+            moe_weights.save_pretrained(self.model, draft, self.mesh)
+            if launcher.is_main_process():
+                run.tokenizer.save_pretrained(draft)
+
+
+def _count(parameters: Any) -> int:
+    return sum(parameter.numel() for parameter in parameters)
+
+
+def _summarise_times(step_ms: list[float]) -> dict[str, Any]:
+    if not step_ms:
+        return {"step_ms": [], "median_step_ms": None, "last_step_ms": None}
+    median, last = statistics.median(step_ms), step_ms[-1]
+    launcher.print_on_main(f"After warm-up, the median step took {median:.1f} ms, and the last {last:.1f} ms.")
+    return {"step_ms": step_ms, "median_step_ms": median, "last_step_ms": last}

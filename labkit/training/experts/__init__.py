@@ -1,1 +1,0 @@
-"""Expert parallelism: the experts stay where they are, and the tokens travel."""

@@ -1,0 +1,148 @@
+"""What a run tells its user: a line as steps end, and report.json at the end."""
+
+from __future__ import annotations
+
+import resource
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from labkit import machine, planner
+from labkit.data.conversations import Data
+from labkit.data.encoding import Encoded
+from labkit.errors import UserError
+from labkit.ranks.api import all_gather_object
+from labkit.ranks.launcher import print_on_main
+from labkit.training import folders
+from labkit.training.config import RunConfig
+
+PROGRESS_LINES = 10  # about this many are printed, and one whenever PATIENCE seconds have passed
+PATIENCE = 5.0
+_PLAN_KEYS = (
+    "options",
+    "total_params",
+    "trainable_params",
+    "model_state_bytes",
+    "peak_bytes",
+    "traffic_bytes",
+    "breakdown",
+)
+
+
+class Progress:
+    """Prints lines, not a bar: a `%%bash` cell shows output a line at a time."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+        self.marks: list[tuple[float, float]] = []  # the time and the tokens so far, after each step
+        self.begin()
+
+    def begin(self) -> None:
+        self.began = self.last_printed = time.perf_counter()
+
+    def step(self, steps_done: int, loss: float, tokens_so_far: float) -> None:
+        now = time.perf_counter()
+        self.marks.append((now, tokens_so_far))
+        is_first_or_last = len(self.marks) == 1 or steps_done == self.steps
+        is_due = steps_done % max(1, self.steps // PROGRESS_LINES) == 0 or now - self.last_printed > PATIENCE
+        if is_first_or_last or is_due:
+            self.last_printed = now
+            seconds_left = (now - self.began) / len(self.marks) * (self.steps - steps_done)
+            width = len(str(self.steps))
+            print_on_main(f"step {steps_done:>{width}}/{self.steps}  loss {loss:.4f}  {seconds_left:4.0f} s left")
+
+    def tokens_per_second(self, untimed_steps: int = 1) -> float | None:
+        """Tokens that are not padding, over all ranks, after the first steps."""
+        if len(self.marks) <= untimed_steps:
+            return None
+        start, tokens_at_start = self.marks[untimed_steps - 1]
+        end, tokens_at_end = self.marks[-1]
+        return (tokens_at_end - tokens_at_start) / (end - start)
+
+
+@dataclass(kw_only=True)
+class Outcome:
+    """What a loop has to report."""
+
+    total_params: int
+    trainable_params: int
+    losses: list[float]
+    grad_norms: list[float]
+    tokens_per_second: float | None
+    ranks: list[dict[str, Any]]  # from `describe_ranks`
+    sample: dict[str, Any]  # from `describe_sample`
+    details: dict[str, Any]  # the keys that only this loop's reports have
+    model_config: dict[str, Any]
+    plan_options: dict[str, Any]  # the planner's options that describe this loop
+
+
+def describe_ranks(**facts: Any) -> list[dict[str, Any]]:
+    """Every rank's facts, and its peak memory so far. Every rank must call this."""
+    if torch.cuda.is_available():
+        peak, method = torch.cuda.max_memory_allocated(), "torch.cuda.max_memory_allocated"
+    else:
+        unit = 1 if sys.platform == "darwin" else 1024
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+        method = "the process's peak resident memory, which includes Python and the libraries"
+    rank = dist.get_rank() if dist.is_initialized() else 0
+    return all_gather_object({"rank": rank, **facts, "peak_bytes": peak, "peak_method": method})
+
+
+def describe_sample(input_ids: list[int], logits: torch.Tensor) -> dict[str, Any]:
+    """logits: [1, at least len(input_ids), vocabulary]"""
+    return {"input_ids": input_ids, "last_logits": logits[0, len(input_ids) - 1, :32].float().tolist()}
+
+
+def write(
+    folder: Path, config: RunConfig, data: Data, encoded: Encoded, outcome: Outcome, *, resumed_from: Path | None
+) -> None:
+    saved = [*folders.sealed_checkpoints(folder)[-1:], folder / "final"]
+    report = {
+        "strategy": config.strategy,
+        "world_size": config.layout.world_size,
+        "total_params": outcome.total_params,
+        "trainable_params": outcome.trainable_params,
+        "losses": outcome.losses,
+        "grad_norms": outcome.grad_norms,
+        "tokens_per_second": outcome.tokens_per_second,
+        "ranks": outcome.ranks,
+        **outcome.details,
+        "resumed_from": str(resumed_from) if resumed_from else None,
+        "sample": outcome.sample,
+        "plan": _plan(config, encoded, outcome),
+        "data": {
+            "format": data.format,
+            "rows": len(data.examples),
+            "sha256": data.sha256,
+            "truncated": encoded.truncated,
+            "nothing_to_learn": encoded.dropped,
+        },
+        "checkpoints": {path.name: folders.file_sizes(path) for path in saved},
+        "options": config.as_flags(),
+        "versions": machine.versions(),
+        "hardware": machine.hardware(),
+    }
+    folders.write_report(folder, report)
+    print(f"Saved the model in {folder / 'final'} and the report in {folder / 'report.json'}", flush=True)
+
+
+def _plan(config: RunConfig, encoded: Encoded, outcome: Outcome) -> dict[str, Any]:
+    """The planner's figures for a batch of the longest rows."""
+    try:
+        plan = planner.plan(
+            outcome.model_config,
+            layout=config.layout,
+            batch=config.batch,
+            seq_len=max(len(row["input_ids"]) for row in encoded.rows),
+            grad_accum=config.grad_accum,
+            checkpointing=config.checkpointing,
+            **outcome.plan_options,
+        ).to_dict()
+    except UserError as error:
+        return {"unavailable": str(error)}
+    return {key: plan[key] for key in _PLAN_KEYS}

@@ -1,0 +1,210 @@
+"""Supervised fine-tuning with TRL's SFTTrainer, under DDP, FSDP or DeepSpeed."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from typing import Any
+
+import datasets
+import torch
+import torch.distributed as dist
+from transformers import PrinterCallback, TrainerCallback
+from trl import SFTTrainer
+
+from labkit.errors import UserError
+from labkit.models import adapters, loading, tiny
+from labkit.parallel import sharding
+from labkit.ranks.api import all_gather_object
+from labkit.ranks.launcher import is_main_process, print_on_main
+from labkit.ranks.recording import Recording, record
+from labkit.training import folders, report, trl_settings
+from labkit.training.config import RunConfig
+from labkit.training.run import Loop, Run
+
+
+class TrlLoop(Loop):
+    def __init__(self, config: RunConfig) -> None:
+        super().__init__(trl_settings.resolve(config))
+        datasets.disable_progress_bars()
+        self.settings = trl_settings.sft_config(self.config)
+
+    def train(self, run: Run, model_source: str) -> report.Outcome:
+        config = self.config
+        model = self._load_model(run, model_source)
+        trainer = self._make_trainer(run, model)
+        unsharded = sharding.count_params(trainer.model)  # the engine wraps the model only once training begins
+        steps = _StepCallback(run)
+        inspection = _InspectionCallback(trainer.model, config, unsharded)
+        trainer.add_callback(inspection)
+        trainer.add_callback(steps)
+
+        run.announce(
+            f"{config.model}: training {unsharded.trainable:,} of {unsharded.total:,} parameters on {len(run.rows):,} rows",
+            f"{config.strategy}: {config.layout.world_size} rank(s) on {self.settings.device.type}, "
+            f"{config.precision} precision, global batch {config.global_batch}",
+        )
+        trainer.train(resume_from_checkpoint=str(run.checkpoint) if run.checkpoint else None)
+
+        held = inspection.sharded
+        ranks = report.describe_ranks(
+            local_params=held.local, local_bytes=held.local_bytes, local_quantized_params=held.local_quantized
+        )
+        fingerprints = all_gather_object(self._save_final(run, trainer))
+        for rank, fingerprint in zip(ranks, fingerprints, strict=True):
+            rank["weights_sha256"] = fingerprint
+
+        history = [entry for entry in trainer.state.log_history if "loss" in entry]
+        return report.Outcome(
+            total_params=unsharded.total,
+            trainable_params=unsharded.trainable,
+            losses=[entry["loss"] for entry in history],
+            grad_norms=[entry["grad_norm"] for entry in history],
+            tokens_per_second=steps.progress.tokens_per_second(),
+            ranks=ranks,
+            sample=_sample(trainer, run.sample_ids),
+            details={
+                "collective_bytes": inspection.first_step.bytes_by_kind() if inspection.first_step else None,
+                "quantization": self._describe_quantization(unsharded.quantized, ranks),
+                "attention": _attention_in_use(model),
+            },
+            model_config=model.config.to_dict(),
+            plan_options={
+                "method": config.method,
+                "lora_rank": config.lora_rank,
+                "lora_targets": config.lora_targets,
+                "precision": config.precision,
+                "optimizer": config.optimizer,
+            },
+        )
+
+    def _load_model(self, run: Run, source: str) -> Any:
+        config = self.config
+        is_tiny = config.model in tiny.NAMES
+        base = run.folder / "base"
+        if is_tiny and config.method != "full" and is_main_process():
+            # An adapter is useless without its base, and this one is on no hub.
+            shutil.copytree(source, base, dirs_exist_ok=True)
+        model = loading.load_base(source, **trl_settings.model_options(config))
+        if is_tiny:
+            model.name_or_path = str(base.resolve())  # which PEFT writes into the adapter's config
+        return model
+
+    def _make_trainer(self, run: Run, model: Any) -> Any:
+        config, layout = self.config, self.config.layout
+        adapter = None
+        if config.method != "full":
+            adapter = adapters.lora_config(
+                model, config.method, config.lora_rank, config.lora_alpha, config.lora_targets
+            )
+        if config.router_aux_loss and not adapters.fused_experts(model):
+            raise UserError(f"--router-aux-loss needs a mixture of experts, and {config.model} is dense.")
+
+        self.settings.output_dir, self.settings.max_steps = str(run.folder), run.steps
+        trainer = SFTTrainer(
+            model,
+            self.settings,
+            train_dataset=datasets.Dataset.from_list(run.rows).select(run.order),
+            processing_class=run.tokenizer,
+            peft_config=adapter,
+        )
+        trainer.remove_callback(PrinterCallback)
+
+        if layout.uses_fsdp and not trainer.is_fsdp_enabled:
+            in_effect = trainer.accelerator.distributed_type.value
+            raise UserError(f"The config asks for {layout.name}, but accelerate has set up {in_effect}.")
+        if trainer.is_fsdp_enabled and self.settings.device.type == "cpu":
+            sharding.unpin_offload(trainer.accelerator)
+        # TRL casts QLoRA's adapters to bf16, in which small updates vanish. FSDP1 and DeepSpeed need one type for all.
+        if config.method == "qlora" and layout.engine in ("ddp", "fsdp2"):
+            for parameter in trainer.model.parameters():
+                if parameter.requires_grad:
+                    parameter.data = parameter.data.float()
+        return trainer
+
+    def _save_final(self, run: Run, trainer: Any) -> str:
+        """For plain `from_pretrained`, whatever the config says of state dicts. Returns this rank's fingerprint."""
+        if self.config.layout.engine == "fsdp1":
+            state, fingerprint = trainer.accelerator.get_state_dict(trainer.model), ""
+        else:
+            state, fingerprint = sharding.gather_state_dict(trainer.model, trainable_only=self.config.method != "full")
+        if is_main_process():
+            with folders.final_folder(run.folder) as draft:
+                trainer.accelerator.unwrap_model(trainer.model).save_pretrained(draft, state_dict=state)
+                run.tokenizer.save_pretrained(draft)
+        return fingerprint
+
+    def _describe_quantization(self, quantized_params: int, ranks: list[dict[str, Any]]) -> dict[str, Any] | None:
+        if not quantized_params:
+            return None
+        return {
+            "storage": self.config.quant_storage,
+            "quantized_params": quantized_params,
+            "sharded": all(rank["local_quantized_params"] < quantized_params for rank in ranks),
+        }
+
+
+@torch.no_grad()
+def _sample(trainer: Any, input_ids: list[int]) -> dict[str, Any]:
+    trainer.model_wrapped.eval()
+    inputs = torch.tensor([input_ids], device=trainer.args.device)
+    return report.describe_sample(input_ids, trainer.model_wrapped(input_ids=inputs, use_cache=False).logits)
+
+
+def _attention_in_use(model: Any) -> str:
+    """Private API: transformers can be told which attention to use, but does not say which it has chosen."""
+    return model.config._attn_implementation
+
+
+class _StepCallback(TrainerCallback):
+    """Shows the progress, asks for each checkpoint, and seals it."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.progress = report.Progress(run.steps)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.progress.begin()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+        if "loss" in logs:
+            self.progress.step(state.global_step, logs["loss"], logs["num_tokens"])
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_save = self.run.saves_after(state.global_step)
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.run.seal_checkpoint(state.global_step)
+
+
+class _InspectionCallback(TrainerCallback):
+    """Counts what this rank holds once the model is wrapped, and on gloo records the first step's collectives."""
+
+    def __init__(self, model: Any, config: RunConfig, unsharded: sharding.ParamCounts) -> None:
+        self.model, self.config = model, config
+        self.unsharded = self.sharded = unsharded
+        self.first_step: Recording | None = None
+        self.until_first_step_ends = contextlib.ExitStack()
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.sharded = sharding.count_params(self.model)
+        layout = self.config.layout
+        if layout.shards_weights and layout.shards > 1:
+            self._require_sharding()
+        if dist.is_initialized() and args.device.type == "cpu":
+            self.first_step = self.until_first_step_ends.enter_context(record())
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.until_first_step_ends.close()
+
+    def _require_sharding(self) -> None:
+        if self.config.quant_storage == "uint8":
+            print_on_main(
+                f"With uint8 storage, each rank holds {self.sharded.local_quantized:,} "
+                f"of {self.unsharded.quantized:,} quantized weights."
+            )
+        elif self.sharded.local >= self.unsharded.total:
+            raise UserError(
+                f"The config asks for {self.config.layout.name}, but this rank holds all "
+                f"{self.unsharded.total:,} parameters: nothing is sharded."
+            )

@@ -1,0 +1,151 @@
+"""From a run's config to TRL's and transformers' settings, to suit the device and the launch."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+import transformers
+from trl import SFTConfig
+
+from labkit.configs import layouts
+from labkit.errors import UserError
+from labkit.parallel import sharding
+from labkit.ranks import launcher
+from labkit.training.config import RunConfig
+
+_OPTIMIZERS = {"adamw": "adamw_torch", "adamw-fused": "adamw_torch_fused", "adamw-8bit": "adamw_bnb_8bit", "sgd": "sgd"}
+
+
+def resolve(config: RunConfig) -> RunConfig:
+    """Fill in what was left open, and refuse the combinations that cannot work."""
+    config = config.but(precision=_precision(config), checkpointing=_checkpointing(config))
+    if config.layout.engine == "fsdp1" and not torch.cuda.is_available():
+        raise UserError(
+            "accelerate runs FSDP1 only on GPUs: set fsdp_version to 2, or see it on CPUs with `labkit measure`."
+        )
+    if config.optimizer == "adamw-8bit" and config.layout.engine != "ddp":
+        raise UserError("8-bit AdamW cannot update sharded weights: use DDP, or another --optimizer.")
+    return config.but(quant_storage=_quant_storage(config))
+
+
+def _precision(config: RunConfig) -> str:
+    launched_with = _mixed_precision_of_launch(config)
+    if launched_with not in ("no", "bf16"):
+        raise UserError(
+            f"The config asks for {launched_with}, and labkit.sft trains in bf16 or fp32: "
+            "set mixed_precision to bf16 or 'no'."
+        )
+    if config.precision is None:
+        return "mixed" if launched_with == "bf16" else "fp32"
+    if config.precision == "bf16" and config.layout.uses_deepspeed:
+        return "mixed"  # DeepSpeed always keeps a master copy
+    return config.precision
+
+
+def _mixed_precision_of_launch(config: RunConfig) -> str:
+    """In accelerate's words: no, bf16, fp16 or fp8."""
+    has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    best = "bf16" if has_bf16 else "no"
+    deepspeed = layouts.deepspeed_of_this_launch() if config.layout.uses_deepspeed else {}
+    if "bf16" in deepspeed:
+        return {"auto": best, True: "bf16"}.get(deepspeed["bf16"].get("enabled"), "no")
+    return os.environ.get("ACCELERATE_MIXED_PRECISION", best)
+
+
+def _checkpointing(config: RunConfig) -> bool:
+    if launcher.flag("FSDP_ACTIVATION_CHECKPOINTING"):
+        return False  # FSDP does it, and both together raise
+    if config.checkpointing is None:
+        return torch.cuda.is_available()
+    return config.checkpointing
+
+
+def _quant_storage(config: RunConfig) -> str | None:
+    """The type of the tensors that hold NF4's packed weights. To be sharded, they must look like the other weights."""
+    asked, layout = config.quant_storage, config.layout
+    if config.method != "qlora":
+        if asked:
+            raise UserError("--quant-storage applies only to --variant qlora.")
+        return None
+    shardable = weight_dtype(config)
+    if asked is None or asked == shardable:
+        return shardable
+    if not layout.shards_weights or layout.shards == 1:
+        return asked
+    if asked == "uint8" and layout.engine == "fsdp2":
+        return asked  # it runs with the base left unsharded, and the report shows that
+    raise UserError(
+        f"{layout.name} shards packed weights only as {shardable}, the type of the other weights, not as {asked}: "
+        "leave --quant-storage out."
+    )
+
+
+def weight_dtype(config: RunConfig) -> str:
+    """In which the model is loaded."""
+    if config.precision == "fp32":
+        return "float32"
+    if config.precision == "mixed" and config.method == "full" and not config.layout.uses_deepspeed:
+        return "float32"  # these are the master weights; DeepSpeed makes its own
+    return "bfloat16"
+
+
+def model_options(config: RunConfig) -> dict[str, Any]:
+    """For `from_pretrained`."""
+    options: dict[str, Any] = {"dtype": weight_dtype(config), "trust_remote_code": config.trust_remote_code}
+    if torch.cuda.is_available() and config.precision != "fp32" and transformers.utils.is_flash_attn_2_available():
+        options["attn_implementation"] = "flash_attention_2"  # else transformers picks SDPA where the model allows it
+    if config.method == "qlora":
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=weight_dtype(config),
+            bnb_4bit_quant_storage=config.quant_storage,
+        )
+    return options
+
+
+def sft_config(config: RunConfig) -> SFTConfig:
+    """Making it also starts the process group. Its `output_dir` and `max_steps` are for the caller to set."""
+    on_gpu, layout = torch.cuda.is_available(), config.layout
+    # The launcher's variable outranks the `bf16` below, so the two must agree.
+    os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16" if config.precision == "mixed" else "no"
+    if layout.uses_deepspeed and not on_gpu:
+        sharding.prepare_deepspeed_for_cpu()
+    settings = SFTConfig(
+        output_dir=".",
+        use_cpu=not on_gpu,  # without it, CPU ranks silently train separate models
+        bf16=config.precision == "mixed",
+        activation_checkpointing=config.checkpointing,
+        per_device_train_batch_size=config.batch,
+        gradient_accumulation_steps=config.grad_accum,
+        # Between syncs, FSDP would keep every gradient at full size.
+        accelerator_config={"gradient_accumulation_kwargs": {"sync_each_batch": layout.uses_fsdp}},
+        learning_rate=config.peak_learning_rate,
+        warmup_steps=config.warmup_steps,
+        optim=_OPTIMIZERS[config.optimizer],
+        optim_args="momentum=0.9" if config.optimizer == "sgd" else None,
+        router_aux_loss_coef=config.router_aux_loss,
+        # The run has tokenized, cut, packed and shuffled the rows already, the same way for both loops.
+        max_length=None,
+        dataset_kwargs={"skip_prepare_dataset": True},
+        train_sampling_strategy="sequential",
+        padding_free=config.packing,
+        pad_to_multiple_of="auto" if on_gpu else None,  # TRL pads to 128 tokens, which a CPU pays for in full
+        seed=config.seed,
+        ddp_find_unused_parameters=False,
+        dataloader_pin_memory=on_gpu,
+        logging_steps=1,
+        logging_nan_inf_filter=False,  # it would report a diverged step as the running average
+        save_strategy="no",  # a callback asks for each save
+        report_to=list(config.report_to),
+        disable_tqdm=True,
+        log_level_replica="error",
+    )
+    if settings.world_size != layout.world_size:
+        raise UserError(f"{layout.world_size} processes were launched, but the trainer sees {settings.world_size}.")
+    if layout.uses_fsdp and not on_gpu:
+        sharding.allow_fsdp_on_cpu(settings)
+    return settings

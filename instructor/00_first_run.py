@@ -23,7 +23,6 @@ import os
 
 import labkit
 from labkit import configs, machine, plots
-from labkit.training import answers, models, orders, runs
 
 lab = labkit.start(TIER)
 
@@ -64,7 +63,7 @@ last message.
 """
 
 # %%
-for message in orders.training()[0]:
+for message in labkit.training_examples()[0]:
     print(f"{message['role']:>9}:  {message['content']}")
 
 # %% [markdown]
@@ -77,10 +76,10 @@ pass by remembering.
 """
 
 # %%
-MODEL = models.pretrained_or_tiny()  # without a network: a tiny model with random weights
+MODEL = labkit.pretrained_or_tiny()  # without a network: a tiny model with random weights
 
-held_out = orders.held_out(16)
-before = answers.ask(MODEL, held_out, device=lab.device)
+held_out = labkit.held_out_examples(16)
+before = labkit.ask(MODEL, held_out, device=lab.device)
 print(f"{before.right.sum()} of {len(before)} right")
 before.head(4)
 
@@ -174,8 +173,8 @@ answer, averaged over its *tokens* (the word pieces that a model reads and write
 """
 
 # %%
-run = runs.latest()
-report = runs.read_report(run)
+run = labkit.latest_run()
+report = labkit.read_report(run)
 plots.lines({"loss": report["losses"]}, title="The model learns to write slips", ylabel="loss")
 
 # %% [markdown]
@@ -184,7 +183,7 @@ A falling loss shows that the model fits its training data. The held-out orders 
 """
 
 # %%
-after = answers.ask(run / "final", held_out, device=lab.device)
+after = labkit.ask(run / "final", held_out, device=lab.device)
 print(f"{before.right.sum()} of {len(before)} right before, {after.right.sum()} after")
 after.assign(before=before.answer, after=after.answer)[["request", "before", "after", "right"]].head(6)
 

@@ -21,9 +21,6 @@ import torch
 
 import labkit
 from labkit import planner, plots
-from labkit.planner import published
-from labkit.ranks import memory
-from labkit.training import tiny
 from labkit.widgets import MemoryPlanner
 
 lab = labkit.start(TIER)
@@ -37,7 +34,7 @@ r"""
 """
 
 # %%
-model = tiny.model("tiny")  # a real Qwen3, two layers deep
+model = labkit.tiny_model("tiny")  # a real Qwen3, two layers deep
 optimizer = torch.optim.AdamW(model.parameters())
 tokens = torch.randint(512, (4, 256))
 model(tokens, labels=tokens).loss.backward()
@@ -51,7 +48,7 @@ held = {
     "AdamW's mean of its square": [state["exp_avg_sq"] for state in optimizer.state.values()],
 }
 for name, tensors in held.items():
-    print(f"{memory.bytes_in(tensors) / count:.0f} bytes  {name}")
+    print(f"{labkit.bytes_in(tensors) / count:.0f} bytes  {name}")
 
 # %% [markdown]
 r"""
@@ -243,12 +240,12 @@ backward reaches it. That adds about a third to the compute. Here is every byte 
 
 # %%
 def follow_a_step(checkpointing):
-    model = tiny.model("tiny", num_hidden_layers=8).train()
+    model = labkit.tiny_model("tiny", num_hidden_layers=8).train()
     if checkpointing:
         model.activation_checkpointing_enable()
     optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
     for _ in range(2):  # the first step creates the optimizer's state; we keep the second
-        with memory.Tracker(model, optimizer) as tracker:
+        with labkit.MemoryTracker(model, optimizer) as tracker:
             output = model(tokens, labels=tokens, use_cache=False)
             output.loss.backward()
             del output
@@ -293,7 +290,7 @@ and RTX 3090s ([fsdp_qlora](https://github.com/AnswerDotAI/fsdp_qlora)).
 """
 
 # %%
-runs = sorted(published.runs(), key=lambda run: run[1])
+runs = sorted(planner.published_runs(), key=lambda run: run[1])
 measured = [peak / 1e9 for _, peak in runs]
 estimates = {
     "the planner's peak": [plan.peak_bytes / 1e9 for plan, _ in runs],

@@ -25,7 +25,6 @@ from torch import nn
 import labkit
 from labkit import plots
 from labkit.measure import measure
-from labkit.ranks import memory
 
 lab = labkit.start(TIER)
 
@@ -91,7 +90,7 @@ r"""
 
 # %%
 quarter = torch.zeros(1000).chunk(4)[0]
-print(f"{quarter.nbytes} bytes of values keep {memory.bytes_in(quarter)} bytes alive")
+print(f"{quarter.nbytes} bytes of values keep {labkit.bytes_in(quarter)} bytes alive")
 
 # %% [markdown]
 r"""
@@ -274,7 +273,7 @@ def peak_of(rank, world_size, stage):
     if stage == 3:
         weights = [nn.Parameter(take_shard(weight)) for weight in weights]
     optimizer = {1: Zero1, 2: Zero2}.get(stage, torch.optim.AdamW)(weights, 0.01)
-    with memory.Tracker(weights, optimizer) as tracker:
+    with labkit.MemoryTracker(weights, optimizer) as tracker:
         for _ in range(2):
             x = torch.randn(4, 256)
             for weight in weights:

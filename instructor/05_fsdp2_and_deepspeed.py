@@ -26,7 +26,6 @@ from torch.distributed.fsdp import fully_shard
 
 import labkit
 from labkit import configs, plots
-from labkit.training import runs, tiny
 
 lab = labkit.start(TIER)
 
@@ -92,7 +91,7 @@ if labkit.passed("shard_model"):
                     loss.backward()
 
     with labkit.record() as recording:
-        labkit.spawn(one_step, tiny.model("tiny", num_hidden_layers=4))
+        labkit.spawn(one_step, labkit.tiny_model("tiny", num_hidden_layers=4))
     display(plots.timeline(recording.within("step"), "Four layers: gather each going forward; gather and reduce each going back"))
 
 # %% [markdown]
@@ -144,7 +143,7 @@ ranks take 4 each. We ask for fp32, so that rounding cannot excuse a difference.
 # done
 
 # %%
-reports = {name: runs.read_report(f"{os.environ['RUNS']}/{name}") for name in ["one", "fsdp2", "zero3"]}
+reports = {name: labkit.read_report(f"{os.environ['RUNS']}/{name}") for name in ["one", "fsdp2", "zero3"]}
 display(plots.lines({name: report["losses"] for name, report in reports.items()}, title="Three curves, one on top of the other", ylabel="loss"))
 
 
@@ -321,7 +320,7 @@ r"""
 #     --max-steps 60 --save-steps 20 --precision fp32 --batch 2 --output-dir "$RUNS/killed" --resume | grep -v '^step'
 
 # %%
-resumed = runs.read_report(f"{os.environ['RUNS']}/killed")
+resumed = labkit.read_report(f"{os.environ['RUNS']}/killed")
 print(f"{len(resumed['losses'])} steps; largest difference from one process that never stopped: {gap(resumed['losses']):.1e}")
 assert gap(resumed["losses"]) < 1e-4
 

@@ -23,7 +23,6 @@ from torch import nn
 
 import labkit
 from labkit import configs, plots
-from labkit.training import answers, models, orders, runs
 
 lab = labkit.start(TIER)
 
@@ -234,7 +233,7 @@ Adapters start from nothing, so they take a higher learning rate than full fine-
 """
 
 # %%
-MODEL = models.pretrained_or_tiny()
+MODEL = labkit.pretrained_or_tiny()
 configs.write("configs/lab06", processes=2, device=lab.device_for(2), reshard=False)
 RUNS = f"runs/lab06-{uuid.uuid4().hex[:6]}"
 os.environ.update(MODEL=MODEL, RUNS=RUNS)
@@ -252,12 +251,12 @@ os.environ.update(MODEL=MODEL, RUNS=RUNS)
 # train qlora 2e-3
 
 # %%
-reports = {variant: runs.read_report(f"{RUNS}/{variant}") for variant in ["full", "lora", "qlora"]}
+reports = {variant: labkit.read_report(f"{RUNS}/{variant}") for variant in ["full", "lora", "qlora"]}
 display(plots.lines({variant: report["losses"] for variant, report in reports.items()}, title="Three ways to learn", ylabel="loss"))
 
 
 def summary(variant, report):
-    marks = answers.ask(f"{RUNS}/{variant}/final", orders.held_out(16), device=lab.device).right
+    marks = labkit.ask(f"{RUNS}/{variant}/final", labkit.held_out_examples(16), device=lab.device).right
     return {
         "held-out slips right": f"{marks.sum()} of {len(marks)}",
         "trained parameters": f"{report['trainable_params']:,}",
@@ -318,7 +317,7 @@ It trains, and the loss falls. Now count what each rank holds, as in lab 05.
 
 # %%
 shares_held = {}
-for report in [reports["qlora"], runs.read_report(f"{RUNS}/uint8")]:
+for report in [reports["qlora"], labkit.read_report(f"{RUNS}/uint8")]:
     for rank in report["ranks"]:
         name = f"stored as {report['quantization']['storage']}, rank {rank['rank']}"
         shares_held[name] = 100 * rank["local_quantized_params"] / report["quantization"]["quantized_params"]

@@ -25,7 +25,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import labkit
 from labkit import configs, plots
-from labkit.training import runs, tiny
 
 lab = labkit.start(TIER)
 
@@ -38,7 +37,7 @@ token. Here is that block in a tiny Qwen3-MoE. The eight experts' matrices are s
 """
 
 # %%
-block = tiny.model("tiny-moe").model.layers[0].mlp
+block = labkit.tiny_model("tiny-moe").model.layers[0].mlp
 for name, p in block.named_parameters():
     print(f"{name:<22}{list(p.shape)}")
 
@@ -121,7 +120,7 @@ Now we can measure lab 03's claim. We add experts to transformers' block, and co
 # %%
 measured = {}
 for experts in [2, 8, 32, 128]:
-    layer = tiny.model("tiny-moe", num_experts=experts, experts_implementation="eager").model.layers[0].mlp
+    layer = labkit.tiny_model("tiny-moe", num_experts=experts, experts_implementation="eager").model.layers[0].mlp
     with FlopCounterMode(display=False) as counter:
         layer(torch.randn(1, 256, 64))
     measured[f"{experts} experts"] = {
@@ -152,7 +151,7 @@ balancing loss on halfway.
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
 torch.manual_seed(0)
-block = tiny.model("tiny-moe").model.layers[0].mlp
+block = labkit.tiny_model("tiny-moe").model.layers[0].mlp
 optimizer = torch.optim.Adam(block.parameters(), lr=3e-3)
 common, target = torch.randn(64), torch.randn(64, 64) / 8
 block.gate.weight.data -= torch.outer(block.gate.weight.data @ common, common) / common.dot(common)  # start with no favourites
@@ -257,7 +256,7 @@ RUNS = os.environ["RUNS"] = f"runs/lab07-{uuid.uuid4().hex[:6]}"
 
 # %%
 names = ["tiny, lora", "tiny-moe, lora", "tiny-moe, moe-lora"]
-plots.lines({name: runs.read_report(f"{RUNS}/{name}")["losses"] for name in names}, title="Every loss falls", ylabel="loss")
+plots.lines({name: labkit.read_report(f"{RUNS}/{name}")["losses"] for name in names}, title="Every loss falls", ylabel="loss")
 
 # %% [markdown]
 r"""

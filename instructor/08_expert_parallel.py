@@ -23,9 +23,7 @@ import torch.nn.functional as F
 
 import labkit
 from labkit import configs, plots
-from labkit.training import runs
-from labkit.training.experts import kernels, mesh
-from labkit.training.experts.dispatch import ParallelExperts
+from labkit.parallel import ExpertMesh, LoopKernel, ParallelExperts
 
 lab = labkit.start(TIER)
 
@@ -214,10 +212,10 @@ def expert_layer(grid, width=16):
         return torch.nn.Linear(inputs, outputs, bias=False)
 
     torch.manual_seed(0)
-    router, whole = linear(width, 8), kernels.Loop(8, width, width, linear)
-    own = kernels.Loop(8 // grid.ep_size, width, width, linear)
+    router, all_experts = linear(width, 8), LoopKernel(8, width, width, linear)
+    own = LoopKernel(8 // grid.ep_size, width, width, linear)
     for local, expert in enumerate(grid.own_experts(8)):
-        own.put(local, *whole.get(expert))
+        own.put(local, *all_experts.get(expert))
     return router, ParallelExperts(own, 8, grid)
 
 
@@ -233,14 +231,14 @@ DATA = torch.randn(4, 64, 16, generator=torch.Generator().manual_seed(1))  # [ra
 
 
 def naive(rank, world_size):
-    grid = mesh.build("cpu", ep_size=2)
+    grid = ExpertMesh.build("cpu", ep_size=2)
     found = one_step(grid, DATA[rank])
     for name, tensor in found.items():
         dist.all_reduce(tensor, dist.ReduceOp.AVG, group=grid.dp_group if "expert" in name else None)
     return found
 
 
-spread, alone = labkit.spawn(naive, world_size=4)[0], one_step(mesh.Mesh(), DATA.flatten(0, 1))
+spread, alone = labkit.spawn(naive, world_size=4)[0], one_step(ExpertMesh(), DATA.flatten(0, 1))
 ratios = {name: (spread[name].norm() / alone[name].norm()).item() for name in alone}
 plots.bars(ratios, limit=1, limit_label="one process", title="DP 2 x EP 2, averaged in the natural way", xlabel="times one process's", digits=3)
 
@@ -282,7 +280,7 @@ Now four ranks with two experts each. First the tokens spread evenly, and then m
 
 # %%
 def busy_step(rank, world_size, favour):
-    _, experts = expert_layer(mesh.build("cpu", ep_size=4), width=512)
+    _, experts = expert_layer(ExpertMesh.build("cpu", ep_size=4), width=512)
     torch.manual_seed(rank)
     x, scores = torch.randn(1024, 512), torch.randn(1024, 8) + favour * (torch.arange(8) == 0)
     weights, chosen = scores.softmax(dim=-1).topk(1)
@@ -348,7 +346,7 @@ RUNS = os.environ["RUNS"] = f"runs/lab08-{uuid.uuid4().hex[:6]}"
 #     $COMMON --ep-size 2 --batch 2 --output-dir "$RUNS/ep" | grep 'DP '
 
 # %%
-one, ep = (runs.read_report(f"{RUNS}/{name}") for name in ["one", "ep"])
+one, ep = (labkit.read_report(f"{RUNS}/{name}") for name in ["one", "ep"])
 print(f"Each rank holds {ep['ranks'][0]['local_params']:,} of {ep['total_params']:,} parameters, and read only those from the files.")
 gaps = {name: (torch.tensor(ep[name]) - torch.tensor(one[name])).abs().max().item() for name in ["losses", "grad_norms"]}
 gaps["control: one step out of phase"] = (torch.tensor(ep["losses"][1:]) - torch.tensor(one["losses"][:-1])).abs().max().item()

@@ -23,9 +23,7 @@ import torch
 import torch.nn.functional as F
 
 import labkit
-from labkit import configs, plots
-from labkit.training import runs
-from labkit.training.experts import rungs
+from labkit import configs, kernel_support, plots
 
 lab = labkit.start(TIER)
 
@@ -205,11 +203,11 @@ would and then multiplying as usual.
 # %%
 RANKS = 1 if lab.gpus == 1 else 2
 configs.write("configs/lab09", processes=RANKS, device=lab.device)
-card, installed = rungs.machine() if lab.gpus else (None, False)
+card, installed = kernel_support.this_machine() if lab.gpus else (None, False)
 unquantized = "bf16" if lab.gpus else "fp32"
 
-ladder = [(experts, unquantized if precision == "bf16" else precision) for experts, precision in rungs.LADDER] + [("loop", "mxfp8")]
-reasons = {rung: rungs.why_not(*rung, card, installed) for rung in ladder}
+ladder = [(experts, unquantized if precision == "bf16" else precision) for experts, precision in kernel_support.LADDER] + [("loop", "mxfp8")]
+reasons = {rung: kernel_support.why_not(*rung, card, installed) for rung in ladder}
 for (experts, precision), reason in reasons.items():
     print(f"--experts {experts:<10} --precision {precision:<5}  {'no: ' + reason.partition(': use')[0] if reason else 'yes'}")
 
@@ -227,7 +225,7 @@ os.environ.update(RUNS=RUNS, RUNGS=" ".join(possible), RANKS=str(RANKS))
 # done
 
 # %%
-reports = {rung: runs.read_report(f"{RUNS}/{rung}") for rung in possible}
+reports = {rung: labkit.read_report(f"{RUNS}/{rung}") for rung in possible}
 curves = {unquantized: reports[f"loop:{unquantized}"]["losses"], "MXFP8, emulated": reports["loop:mxfp8"]["losses"]}
 print(f"largest gap between the curves: {max(abs(a - b) for a, b in zip(*curves.values(), strict=True)):.3f}")
 display(plots.lines(curves, title="Training survives the rounding", ylabel="loss"))

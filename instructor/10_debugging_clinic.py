@@ -30,8 +30,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 import labkit
-from labkit import plots
-from labkit.training import libraries, tiny
+from labkit import parallel, plots
 
 lab = labkit.start(TIER)
 
@@ -357,7 +356,7 @@ The run used DeepSpeed ZeRO-3, and saved the trainable parameters. Here are thei
 # %%
 def patient(rank, world_size):
     model = small_model()
-    libraries.shard_with_zero3(model)
+    parallel.shard_with_zero3(model)
     return {name: list(p.detach().shape) for name, p in model.named_parameters() if p.requires_grad}
 
 
@@ -411,7 +410,7 @@ STOP, examples = 2, [[5, 6, 7, 2], [5, 6, 7, 2], [9, 8, 2]]
 ids = torch.tensor([example + [STOP] * (4 - len(example)) for example in examples])
 labels = ids.masked_fill(ids == STOP, -100)  # padding carries no loss
 
-model = tiny.model("tiny")
+model = labkit.tiny_model("tiny")
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 for _ in range(60):
     optimizer.zero_grad()
@@ -452,7 +451,7 @@ packed before it.
 """
 
 # %%
-model, documents = tiny.model("tiny"), [[11, 12, 13, 14, 15], [21, 22, 23, 24]]
+model, documents = labkit.tiny_model("tiny"), [[11, 12, 13, 14, 15], [21, 22, 23, 24]]
 with torch.no_grad():
     separate = torch.cat([model(torch.tensor([document])).logits[0] for document in documents])
     packed = model(torch.tensor([documents[0] + documents[1]])).logits[0]

@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import os
 import subprocess
 import sys
@@ -6,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import warm
 from hypothesis import settings
 
 from labkit import noise
@@ -17,6 +20,17 @@ BIN = Path(sys.executable).parent
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 noise.hush()
+_until_the_end = contextlib.ExitStack()
+
+
+@functools.cache
+def warm_server():
+    """This process's `warm.server`, started when a test first needs it."""
+    return _until_the_end.enter_context(warm.server())
+
+
+def pytest_sessionfinish():
+    _until_the_end.close()
 
 
 def shared(name):

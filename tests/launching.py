@@ -1,29 +1,30 @@
-"""Start the trainers as users do."""
+"""Start the trainers with the command lines that users type."""
 
-import json
 import subprocess
-import sys
 
-from conftest import BIN, command
+from conftest import BIN, command, warm_server
 
+import labkit
 from labkit import configs
 
 GLOBAL_BATCH = 8
 
 
-def words(folder, strategy, *options, ranks=2, module="labkit.sft", out="out", accumulate=1, **settings):
+def words(folder, strategy, *options, ranks=2, module="labkit.sft", out="out", accumulate=1, cold=False, **settings):
+    """`cold` is the real launcher, with fresh interpreters. Use it where the launch itself is what is tested."""
+    programs = BIN if cold else warm_server()[0]
     ranks = 1 if strategy == "single" else ranks
     sizes = ["--batch", GLOBAL_BATCH // ranks // accumulate, "--grad-accum", accumulate]
     tail = ["-m", module, "--output-dir", folder / out, "--max-steps", 6, *sizes, *options]
     if strategy == "single":
-        return [sys.executable, *tail]
+        return [programs / "python", *tail]
     config = configs.write(folder / f"my configs {ranks}", processes=ranks, device="cpu", **settings)[strategy]
-    return [BIN / "accelerate", "launch", "--config_file", config, *tail]
+    return [programs / "accelerate", "launch", "--config_file", config, *tail]
 
 
 def train(folder, strategy, *options, out="out", **settings):
     command(*words(folder, strategy, *options, out=out, **settings), cwd=folder, env={"CUDA_VISIBLE_DEVICES": ""})
-    return json.loads((folder / out / "report.json").read_text())
+    return labkit.read_report(folder / out)
 
 
 def start(argv, **options):
@@ -32,6 +33,6 @@ def start(argv, **options):
 
 def same_curve(report, reference, tolerance=1e-5):
     for name in ("losses", "grad_norms"):
-        assert len(report[name]) == len(reference[name])
-        gap = max(abs(a - b) for a, b in zip(report[name], reference[name], strict=True))
-        assert gap < tolerance, f"{name} differ by {gap}"
+        assert len(report[name]) == len(reference[name]) > 0
+        gaps = [abs(a - b) for a, b in zip(report[name], reference[name], strict=True)]
+        assert all(gap < tolerance for gap in gaps), f"{name} differ by {gaps}"  # max() would hide a NaN

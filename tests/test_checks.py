@@ -1,3 +1,6 @@
+"""Wrong answers. The right ones are judged in test_grading.py, by way of the grader."""
+
+import importlib.util
 import os
 import re
 
@@ -8,7 +11,6 @@ import labkit
 from labkit.checks import catalogue, trial
 from labkit.checks.verdicts import CaseResult, Verdict
 from labkit.course import build, labs
-from labkit.training import tiny
 
 EXERCISES = catalogue.everything()
 
@@ -22,10 +24,9 @@ def each(values):
     return [pytest.param(*value, id=f"lab{EXERCISES[value[0]].lab}-{value[0]}") for value in values]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exercise", each((name,) for name in EXERCISES))
-def test_the_answer_passes_and_doing_nothing_earns_nothing(exercise):
-    verdict = labkit.check(exercise, answer(exercise), seed=1)
-    assert verdict.passed, verdict
+def test_doing_nothing_earns_nothing(exercise):
     empty = answer(exercise, lambda code: re.sub(r"### BEGIN SOLUTION.*?### END SOLUTION", "pass", code, flags=re.S))
     assert labkit.check(exercise, empty, seed=1).score == 0
 
@@ -41,6 +42,42 @@ def test_a_mistake_fails_with_its_hint(exercise, old, new, hint):
 
     verdict = labkit.check(exercise, answer(exercise, edit), seed=2)
     assert not verdict.passed and hint in repr(verdict), verdict
+
+
+@pytest.mark.parametrize(
+    ("exercise", "shortcut", "named"),
+    [
+        ("zero_bytes", "labkit.plan('7.5B')", "labkit.planner."),
+        ("expert_adapter", "from labkit.planner.adapters import expert_rank; expert_rank(8, 2)", "labkit.planner."),
+        (
+            "aligned_layout",
+            "from labkit.parallel import expert_parallel as e; e.group_by_expert([[1]], 2)",
+            "labkit.parallel.",
+        ),
+        (
+            "aligned_layout",
+            "from labkit.training.experts import dispatch; dispatch.layout([[1]], 2)",
+            "labkit.parallel.",
+        ),
+        ("permute", "from labkit.training.experts import mesh; mesh.build('cpu', 1)", "labkit.parallel."),
+        (
+            "make_groups",
+            "import torch; torch.distributed.init_device_mesh('cpu', (1,))",
+            "torch.distributed.device_mesh.",
+        ),
+    ],
+)
+def test_borrowing_from_a_library_is_caught_by_any_path(exercise, shortcut, named):
+    verdict = labkit.check(exercise, lambda *_: exec(shortcut, {"labkit": labkit}) or [])
+    assert verdict.score == 0 and f"Your answer calls {named}" in verdict.cases[0].hint, verdict
+
+
+def test_a_forbidden_module_that_has_moved_is_noticed():
+    named = {name for exercise in EXERCISES.values() for name in exercise.forbidden}
+    assert [name for name in named if importlib.util.find_spec(name) is None] == []
+    for moved in ("labkit.nowhere", "labkit.training.experts", "labkit.training.tiny", "torch.distributed.nowhere"):
+        with pytest.raises(ValueError, match="has it moved"):
+            catalogue.exercise({}, forbidden=(moved,))
 
 
 def test_every_exercise_has_two_mistakes():
@@ -91,6 +128,8 @@ def test_a_misspelt_exercise_is_named():
 
 
 def test_a_library_that_is_merely_loaded_is_not_taken_for_a_shortcut():
-    labkit.spawn(lambda rank, world_size, model: None, tiny.model("tiny-moe"), world_size=1)  # loads transformers there
+    labkit.spawn(
+        lambda rank, world_size, model: None, labkit.tiny_model("tiny-moe"), world_size=1
+    )  # loads transformers there
     verdict = labkit.check("run_experts", answer("run_experts"))
     assert verdict.passed, verdict

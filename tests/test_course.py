@@ -3,7 +3,8 @@ import re
 
 import nbformat
 import pytest
-from conftest import ROOT, command
+from conftest import ROOT, command, warm_server
+from nbformat.v4 import new_code_cell
 
 from labkit import UserError
 from labkit.checks import catalogue
@@ -37,31 +38,42 @@ def test_the_published_run_is_current_and_clean(lab):
     assert any("image/png" in output.get("data", {}) for cell in published.cells for output in cell.get("outputs", ()))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("lab", LABS)
-def test_the_solved_lab_runs_and_passes_its_checks(lab, tmp_path):
-    notebook = tmp_path / f"{LABS[lab].stem}.ipynb"
-    notebook.write_text(build.text(build.solved(LABS[lab])))
-    bare = {"PATH": "/usr/bin:/bin"}  # the environment is not activated
-    done = command("labkit", "run", notebook, "--out", tmp_path / "my labs", "--json", env=bare)
+def run(notebook, folder, env):
+    nbformat.write(notebook, folder / "lab.ipynb")
+    done = command("labkit", "run", folder / "lab.ipynb", "--out", folder / "my labs", "--json", env=env)
     (outcome,) = json.loads(done.stdout)["notebooks"]
-    assert outcome["checks_passed"] == len(exercises(lab))
-    executed = nbformat.read(outcome["output"], as_version=4)
-    build.published(executed, LABS[lab])
-    if lab == "00":
-        before, after = re.search(r"(\d+) of 16 right before, (\d+) after", json.dumps(executed)).groups()
-        assert int(before) <= 2 and int(after) >= 12
+    return outcome, nbformat.read(outcome["output"], as_version=4)
+
+
+def right_before_and_after(executed):
+    return map(int, re.search(r"(\d+) of 16 right before, (\d+) after", json.dumps(executed)).groups())
+
+
+@pytest.mark.slow
+def test_the_first_lab_fine_tunes_a_real_model_with_the_real_launcher(tmp_path):
+    bare = {"PATH": "/usr/bin:/bin"}  # the environment is not activated
+    outcome, executed = run(build.solved(LABS["00"]), tmp_path, bare)
+    before, after = right_before_and_after(executed)
+    assert outcome["checks_passed"] == len(exercises("00")) and before <= 2 and after >= 12
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("lab", LABS)
-def test_the_untouched_lab_runs_offline(lab, tmp_path):
-    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty"), "HF_HUB_CACHE": str(tmp_path / "empty")}
-    (outcome,) = json.loads(command("labkit", "run", lab, "--out", tmp_path, "--json", env=offline).stdout)["notebooks"]
+def test_the_untouched_lab_runs_offline_and_then_the_cells_that_wait_for_answers(lab, tmp_path):
+    """So every cell runs. The answers are judged in test_grading.py."""
+    solved = build.solved(LABS[lab])
+    notebook = build.without_answers(solved)
+    answers = [cell.source for cell in solved.cells if reading.answer_id(cell)]
+    waiting = [cell.source for cell in solved.cells if cell.cell_type == "code" and "labkit.passed(" in cell.source]
+    notebook.cells += map(new_code_cell, [*answers, "labkit.passed = lambda exercise: True", *waiting])
+    outcome, executed = run(notebook, tmp_path, warm_server()[1])
     assert outcome["checks_not_attempted"] == len(exercises(lab))
+    build.published(executed, LABS[lab])  # raises on a warning or a local path
+    for cell in executed.cells[len(executed.cells) - len(waiting) :]:
+        assert cell.outputs and not any(output.get("name") == "stderr" for output in cell.outputs)
     if lab == "00":
-        text = (tmp_path / "00_first_run.ipynb").read_text()
-        assert "Offline:" in text and int(re.search(r"right before, (\d+) after", text)[1]) >= 12
+        _, after = right_before_and_after(executed)
+        assert "Offline:" in json.dumps(executed) and after >= 12
 
 
 @pytest.mark.parametrize(

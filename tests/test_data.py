@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from labkit import UserError
-from labkit.training import conversations, encoding, models, tiny
+from labkit.data import conversations, encoding
+from labkit.models import loading, tiny
 
 PAIRS = [("Où est le café?", 'Là, "tout" droit;\nà gauche.'), ("1, 2", "3")]
 LAYOUTS = {
@@ -90,7 +91,7 @@ def test_named_columns_and_the_loss_mask(tmp_path, cli):
 @pytest.mark.parametrize("example", ["send hats", LAYOUTS["messages"]("a", "b")["messages"]])
 def test_a_base_model_gets_one_bos_and_learns_to_stop(example):
     tokenizer = tiny.tokenizer()
-    tokenizer.bos_token, tokenizer.add_bos_token, tokenizer.chat_template = "<|im_start|>", True, models.PLAIN_TEMPLATE
+    tokenizer.bos_token, tokenizer.add_bos_token, tokenizer.chat_template = "<|im_start|>", True, loading.PLAIN_TEMPLATE
     ids, labels = encoding.encode(example, tokenizer)
     assert ids.count(tokenizer.bos_token_id) == 1 and labels[-1] == tokenizer.eos_token_id
 

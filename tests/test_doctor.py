@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import socket
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -12,7 +13,7 @@ from conftest import shared
 from hypothesis import given
 from hypothesis import strategies as st
 
-from labkit import UserError, configs
+from labkit import Layout, UserError, configs
 from labkit.configs import doctor, templates
 
 FSDP = {"distributed_type": "FSDP", "num_processes": 4, "mixed_precision": "bf16"}
@@ -86,46 +87,69 @@ def fsdp(**keys):
     return FSDP | {"fsdp_config": V2 | {f"fsdp_{key}": value for key, value in keys.items()}}
 
 
-RAISES = None
-# (config, words of the finding, what the libraries end up with in spite of the file)
+# (config, words of the finding, the libraries' own error, or what they end up with in spite of the file)
 CASES = [
-    (FSDP | {"num_proceses": 2}, "did you mean num_processes", RAISES),
-    (FSDP | {"fsdp_version": 2}, "indent it under fsdp_config", RAISES),
-    (FSDP | {"distributed_type": "fsdp"}, "did you mean FSDP", RAISES),
-    (FSDP | {"num_processes": "four"}, "whole number", RAISES),
-    (FSDP | {"mixed_precision": "bfloat16"}, "not one of its values", RAISES),
-    ({"num_processes": 2}, "It is missing", RAISES),
-    (fsdp(reshard_after_forward="FULL_SHARD"), "value of FSDP1", RAISES),
-    (fsdp(state_dict_type="LOCAL_STATE_DICT"), "value of FSDP1", RAISES),
-    (fsdp(auto_wrap_policy="TRANSFORMER_WRAP"), "did you mean TRANSFORMER_BASED_WRAP", RAISES),
-    (fsdp(version=1, sync_module_states=False, cpu_ram_efficient_loading=True), "RAM-efficient", RAISES),
+    (FSDP | {"num_proceses": 2}, "did you mean num_processes", "unknown keys.*num_proceses"),
+    (FSDP | {"fsdp_version": 2}, "indent it under fsdp_config", "unknown keys.*fsdp_version"),
+    (FSDP | {"distributed_type": "fsdp"}, "did you mean FSDP", "not a valid DistributedType"),
+    (FSDP | {"num_processes": "four"}, "whole number", "invalid literal.*four"),
+    (FSDP | {"mixed_precision": "bfloat16"}, "not one of its values", "Unknown mixed_precision"),
+    ({"num_processes": 2}, "It is missing", "`distributed_type` must be specified"),
+    (fsdp(reshard_after_forward="FULL_SHARD"), "value of FSDP1", "invalid truth value full_shard"),
+    (fsdp(state_dict_type="LOCAL_STATE_DICT"), "value of FSDP1", "not support LOCAL_STATE_DICT"),
+    (fsdp(auto_wrap_policy="TRANSFORMER_WRAP"), "did you mean TRANSFORMER_BASED_WRAP", "Invalid auto wrap policy"),
+    (
+        fsdp(version=1, sync_module_states=False, cpu_ram_efficient_loading=True),
+        "RAM-efficient",
+        "set `--fsdp_sync_module_states`",
+    ),
     (fsdp(sharding_strategy="SHARD_GRAD_OP"), "belongs to FSDP1", {"reshard": True}),
     (fsdp(backward_prefetch="BACKWARD_PRE"), "belongs to FSDP1", {"prefetch": None}),
     (fsdp(version=1, reshard_after_forward=False), "FSDP2's setting", {"reshard": None}),
     (fsdp(reshard_after_foward=False), "did you mean fsdp_reshard_after_forward", {"reshard": True}),
     (fsdp() | {"distributed_type": "MULTI_GPU"}, "section is ignored", {"fsdp": False}),
-    (fsdp() | {"parallelism_config": {"parallelism_config_dp_shard_size": 3}}, "multiply to 3", RAISES),
+    (
+        fsdp() | {"parallelism_config": {"parallelism_config_dp_shard_size": 3}},
+        "multiply to 3",
+        "total_size .3. does not match",
+    ),
     (fsdp() | {"num_machines": 3, "main_process_ip": "127.0.0.1"}, "does not divide", {"ranks": 3}),
     ({"distributed_type": "MULTI_CPU", "num_processes": 2}, "one process", {"ranks": 1}),
-    ({"distributed_type": "MULTI_GPU", "num_processes": 2, "gpu_ids": "0"}, "names 1 GPU", RAISES),
-    (ZERO | {"deepspeed_config": {"deepspeed_config_file": "ok.json", "zero_stage": 2}}, "owns this setting", RAISES),
+    ({"distributed_type": "MULTI_GPU", "num_processes": 2, "gpu_ids": "0"}, "names 1 GPU", "Less than two GPU ids"),
+    (
+        ZERO | {"deepspeed_config": {"deepspeed_config_file": "ok.json", "zero_stage": 2}},
+        "owns this setting",
+        "variables will be ignored",
+    ),
     (
         ZERO | {"deepspeed_config": {"deepspeed_config_file": "ok.json"}, "mixed_precision": "bf16"},
         "owns this setting",
-        RAISES,
+        "variables will be ignored",
     ),
-    (ZERO | {"deepspeed_config": {"deepspeed_config_file": "absent.json"}}, "does not exist", RAISES),
+    (
+        ZERO | {"deepspeed_config": {"deepspeed_config_file": "absent.json"}},
+        "does not exist",
+        "existing deepspeed config",
+    ),
     (ZERO | {"deepspeed_config": {"zero_stage": 3}}, "writes no weights", {"save": False}),
-    (JSON | {"zero_optimization": {"stage": 4}}, "4 is refused", RAISES),
-    (JSON | {"zero_optimization": {"stage": 2, "overlap_com": True}}, "did you mean overlap_comm", RAISES),
-    (JSON | {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "ram"}}}, "is refused", RAISES),
-    (JSON | {"zero_optimization": {"stage": 2, "allgather_bucket_size": "big"}}, "is refused", RAISES),
+    (JSON | {"zero_optimization": {"stage": 4}}, "4 is refused", "input_value=4"),
+    (
+        JSON | {"zero_optimization": {"stage": 2, "overlap_com": True}},
+        "did you mean overlap_comm",
+        "overlap_com\\s+Extra inputs",
+    ),
+    (
+        JSON | {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "ram"}}},
+        "is refused",
+        "input_value='ram'",
+    ),
+    (JSON | {"zero_optimization": {"stage": 2, "allgather_bucket_size": "big"}}, "is refused", "input_value='big'"),
     (JSON | {"zero_optimization": {"stage": 3}}, "writes no weights", {"save": False}),
-    (JSON | {"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "both on", RAISES),
-    (JSON | {"train_batch_size": 20, "gradient_accumulation_steps": 2}, "20 is not 2 x 2 x 4", RAISES),
-    (JSON | {"gradient_cliping": 0.5}, "did you mean gradient_clipping", {"clip": mock.ANY}),
+    (JSON | {"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "both on", "cannot be simultaneously enabled"),
+    (JSON | {"train_batch_size": 20, "gradient_accumulation_steps": 2}, "20 is not 2 x 2 x 4", "20 != 2 . 2 . 4"),
+    (JSON | {"gradient_cliping": 0.5}, "did you mean gradient_clipping", {"clip": 1.0}),
     (JSON | {"overlap_comm": True}, "outside its section", {"overlap": False}),
-    ({"train_batch_size": 8}, "section is missing", RAISES),
+    ({"train_batch_size": 8}, "section is missing", "specify the ZeRO optimization"),
 ]
 
 
@@ -135,14 +159,12 @@ def test_an_error_is_found_and_is_real(config, words, outcome, tmp_path, monkeyp
     (tmp_path / "ok.json").write_text(json.dumps(JSON))
     path = write(tmp_path, config)
     assert words in " ".join(map(str, errors(path, gpus=4)))
-    with (
-        pytest.raises((ValueError, TypeError, AssertionError, KeyError))
-        if outcome is RAISES
-        else contextlib.nullcontext()
-    ):
+    if isinstance(outcome, str):
+        with pytest.raises((ValueError, AssertionError), match=outcome):
+            in_effect(path)
+    else:
         found = in_effect(path)
-    if outcome is not RAISES:
-        assert found.get("clip") != 0.5 and {key: found[key] for key in outcome} == outcome
+        assert {key: found[key] for key in outcome} == outcome
 
 
 @pytest.mark.parametrize("config", [fsdp(), fsdp(version=1), JSON, ZERO | {"deepspeed_config": {"zero_stage": 2}}])
@@ -153,7 +175,7 @@ def test_the_files_that_those_cases_start_from_are_sound(config, tmp_path):
 def test_findings_that_need_the_model_or_the_run(tmp_path):
     from accelerate.utils import FullyShardedDataParallelPlugin
 
-    from labkit.training import tiny
+    from labkit.models import tiny
 
     path = write(tmp_path, fsdp(transformer_layer_cls_to_wrap="LlamaDecoderLayer"))
     assert "write Qwen3DecoderLayer" in str(errors(path, model="tiny")[0]) and not errors(path, model="Llama-2-7B")
@@ -209,12 +231,12 @@ VALUES = st.sampled_from([None, True, -1, 0, 3, 2.5, "", "auto", "x", "2", [1], 
 
 @given(st.data())
 def test_no_value_crashes_the_doctor(tmp_path_factory, data):
-    launch = templates.Launch(4, "cuda")
+    cluster = templates.Cluster("cuda")
     config = data.draw(
         st.sampled_from(
             [
-                yaml.safe_load("\n".join(templates.hsdp(launch))),
-                templates.deepspeed(launch, 3),
+                yaml.safe_load(templates.accelerate_config(Layout.preset("hsdp", 4), cluster, Path())),
+                templates.deepspeed_config(Layout.preset("zero3", 4), cluster),
                 ZERO | {"deepspeed_config": {"zero_stage": 3, "deepspeed_config_file": None}},
             ]
         )

@@ -12,10 +12,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import labkit
-from labkit import planner
+from labkit import expert_sft, kernel_support, planner
 from labkit.bench import gpu
-from labkit.training import runs, tiny
-from labkit.training.experts import assembly, dispatch, kernels, loading, mesh, rungs, step
+from labkit.kernel_support import KernelChoice
+from labkit.models import tiny
+from labkit.parallel import ExpertMesh, expert_parallel, kernels, moe_model
+from labkit.training import expert_loop
 
 CPU = torch.device("cpu")
 EP = {"module": "labkit.expert_sft"}
@@ -25,7 +27,7 @@ EP = {"module": "labkit.expert_sft"}
     st.lists(st.lists(st.integers(0, 9), min_size=3, max_size=3), min_size=1, max_size=4), st.sampled_from([1, 4, 32])
 )
 def test_the_layout_gives_each_row_its_own_place_with_its_expert(counts, alignment):
-    shifts, sizes = dispatch.layout(counts, alignment)
+    shifts, sizes = expert_parallel.group_by_expert(counts, alignment)
     runs_of_rows = [(expert, count) for row in counts for expert, count in enumerate(row)]
     rows = [(expert, shift) for (expert, count), shift in zip(runs_of_rows, shifts, strict=True) for _ in range(count)]
     owners = [expert for expert, size in enumerate(sizes) for _ in range(size)]
@@ -63,14 +65,15 @@ def test_every_gradient_equals_one_processs(name, experts, world_size, ep_size, 
     learned = sum(len(text) - 1 for text in texts)
 
     def work(rank, world_size):
-        grid = mesh.build("cpu", ep_size)
-        model, read = loading.load(str(tmp_path), rungs.Rung(experts, "fp32"), grid, CPU)
+        grid, choice = ExpertMesh.build("cpu", ep_size), KernelChoice(experts, "fp32")
+        model, read = moe_model.load(str(tmp_path), choice, grid, CPU)
         rows = [{"input_ids": text, "labels": text} for text in texts[rank::world_size]]
-        step.BUCKET_BYTES = 50_000
-        loss = step.gradients(model, grid, [step.collate(rows[:1], 16), step.collate(rows[1:], 16)], learned)
-        norm = step.clip(model, grid, 0.1)
-        found = {(key, ...): p.grad for key, p in assembly.dense_parameters(model).items()}
-        for prefix, block in assembly.parallel_experts(model).items():
+        expert_parallel.BUCKET_BYTES, moe_model.LOSS_CHUNK = 50_000, 20
+        batches = [moe_model.collate(rows[:1], choice), moe_model.collate(rows[1:], choice)]
+        loss = expert_loop.compute_gradients(model, grid, choice, batches, learned)
+        norm = expert_parallel.clip_grad_norm(model, grid, 0.1)
+        found = {(key, ...): p.grad for key, p in expert_parallel.dense_parameters(model).items()}
+        for prefix, block in expert_parallel.expert_blocks(model).items():
             for local, expert in enumerate(grid.own_experts(8)):
                 found[f"{prefix}.gate_up_proj", expert], found[f"{prefix}.down_proj", expert] = block.kernel.get(
                     local, gradients=True
@@ -101,33 +104,37 @@ def test_a_checkpoint_that_does_not_match_is_refused(edit, message, tmp_path):
     edit(tensors)
     save_file(tensors, tmp_path / "model.safetensors")
     with pytest.raises(labkit.UserError, match=message):
-        loading.load(str(tmp_path), rungs.Rung("loop", "fp32"), mesh.Mesh(0, 2, 2), CPU)
+        moe_model.load(str(tmp_path), KernelChoice("loop", "fp32"), ExpertMesh(0, 2, 2), CPU)
 
 
-def test_sizes_that_do_not_divide_are_refused():
-    for sizes in ((4, 3, 6), (6, 3, 8)):
-        with pytest.raises(labkit.UserError, match="does not divide"):
-            mesh.require_divisible(*sizes)
+def test_sizes_that_do_not_divide_are_refused(monkeypatch, capsys):
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    assert expert_sft.main(["--ep-size", "3"]) == 2
+    assert "does not divide the 4 ranks" in capsys.readouterr().err
+    with pytest.raises(labkit.UserError, match="does not divide the 8 experts"):
+        moe_model.require_supported(tiny.model("tiny-moe").config, 512, ep_size=3)
 
 
 @given(
-    st.sampled_from(rungs.EXPERTS),
-    st.sampled_from(rungs.PRECISIONS),
+    st.sampled_from(kernel_support.EXPERTS),
+    st.sampled_from(kernel_support.PRECISIONS),
     st.sampled_from([None, (7, 5), (8, 0), (8, 9), (9, 0), (10, 0), (11, 0), (12, 0)]),
     st.booleans(),
 )
 def test_a_refusal_names_a_choice_that_works(experts, precision, card, installed):
     asked = {"--experts": experts, "--precision": precision}
     for _ in range(2):  # an old card can refuse the first suggestion too
-        if reason := rungs.why_not(*asked.values(), card, installed):
+        if reason := kernel_support.why_not(*asked.values(), card, installed):
             words = reason.rpartition(": use ")[2].partition(",")[0].split()
             asked |= dict(zip(words[::2], words[1::2], strict=True))
-    assert rungs.why_not(*asked.values(), card, installed) is None or asked["--experts"] == "hf"
+    assert kernel_support.why_not(*asked.values(), card, installed) is None or asked["--experts"] == "hf"
 
 
 def test_recipes_by_card():
     cards = [(8, 0), (8, 9), (9, 0), (10, 0), (12, 0)]
-    allowed = {p: [card for card in cards if not rungs.why_not("te-grouped", p, card, True)] for p in ("fp8", "mxfp8")}
+    allowed = {
+        p: [card for card in cards if not kernel_support.why_not("te-grouped", p, card, True)] for p in ("fp8", "mxfp8")
+    }
     assert allowed == {"fp8": cards[1:], "mxfp8": [(10, 0)]}
 
 
@@ -145,11 +152,22 @@ def test_launches_follow_trls_curve_resume_and_export(tmp_path):
     assert not info["missing_keys"] and not info["unexpected_keys"]
     logits = model(torch.tensor([report["sample"]["input_ids"]])).logits[0, -1, :32]
     torch.testing.assert_close(logits, torch.tensor(report["sample"]["last_logits"]), atol=1e-5, rtol=0)
+    # Each expert and each dense weight is stored once, with its two moments.
+    stored = sum(path.stat().st_size for path in (tmp_path / "out/checkpoint-4").glob("*.distcp"))
+    assert 1 < stored / (3 * 4 * report["total_params"]) < 1.2
     launcher = ("torchrun", "--nproc-per-node", 2, "--rdzv-backend", "loopback", "-m", "labkit.expert_sft")
     command(
         *launcher, *options, "--max-steps", 6, "--resume", "out/checkpoint-4", "--output-dir", "again", cwd=tmp_path
     )
-    same_curve(runs.read_report(tmp_path / "again"), reference)
+    same_curve(labkit.read_report(tmp_path / "again"), reference)
+
+
+@pytest.mark.slow
+def test_one_process_resumes_with_packing_and_the_routers_loss(tmp_path):
+    options = ("--model", "tiny-moe", "--packing", "--max-length", 128, "--router-aux-loss", 0.1, "--save-steps", 3)
+    report = train(tmp_path, "single", *options, **EP)
+    same_curve(report, train(tmp_path, "single", *options, out="trl"), 1e-4)
+    same_curve(train(tmp_path, "single", *options, "--resume", "out/checkpoint-3", out="again", **EP), report)
 
 
 def test_the_gpu_bench_lists_what_it_skips(cli, tmp_path, monkeypatch):
@@ -160,8 +178,10 @@ def test_the_gpu_bench_lists_what_it_skips(cli, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_gpu_benchs_parts_at_toy_size(tmp_path):
-    found = gpu.peak(planner.config_of("tiny"), {"precision": "fp32", "batch": 4, "seq_len": 256}, 300)
-    assert abs(found["error"]) < 0.05 or torch.cuda.is_available()  # there, cuBLAS's workspace outweighs this model
-    gpu.mixtral(tmp_path, planner.config_of("tiny-mixtral"), 32)
-    assert len(gpu.rung(tmp_path, "grouped", "bf16", 1, 32, 600)["step_ms"]) == 9
+def test_the_gpu_benchs_parts_at_toy_size(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:  # on a GPU, cuBLAS's workspace would outweigh this model
+        patch.setattr(torch.cuda, "device_count", lambda: 0)
+        found = gpu.peak(planner.config_of("tiny"), {"precision": "fp32", "batch": 4, "seq_len": 256}, 300)
+    assert abs(found["error"]) < 0.05
+    gpu.save_mixtral(tmp_path, planner.config_of("tiny-mixtral"), 32)
+    assert len(gpu.time_kernel(tmp_path, "grouped", "bf16", 1, 32, 600)["step_ms"]) == 9

@@ -32,7 +32,7 @@ BAD = {
     "import os; os._exit(3)": "exited with status 3",
     "import ctypes; ctypes.string_at(0)": "SIGSEGV",
     "while True: print('x' * 1000)": "still running",
-    "hoard = [bytearray(10**8) for _ in range(10**4)]": "MemoryError",
+    "hoard = bytearray(3 * 10**9)": "MemoryError",
     "import sys; sys.exit(0)": "SystemExit",
 }
 
@@ -190,6 +190,7 @@ def test_a_busy_machine_does_not_time_a_right_answer_out(tmp_path):
 
 
 def test_every_solved_lab_gets_full_marks(tmp_path):
+    """Here each right answer is judged, by the checks that notebooks call."""
     for lab in labs.sources():
         save(tmp_path / "in" / "ana" / f"{lab}.ipynb", solved(lab))
     rows = grade(tmp_path / "in", tmp_path / "out")["rows"]

@@ -33,10 +33,11 @@ def test_every_lab_is_recognised_and_sheds_its_demonstrations(lab):
 
 
 @given(
-    st.randoms(use_true_random=True),
+    st.integers(0, 2**32),
     st.sets(st.sampled_from(["shuffle", "double", "blank", "strip", "retype", "ids", "windows"])),
 )
-def test_damage_changes_nothing(rng: random.Random, damage):
+def test_damage_changes_nothing(seed, damage):
+    rng = random.Random(seed)
     notebook = solved()
     clean, cells = taken(notebook), notebook["cells"]
     if "double" in damage:

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -6,17 +7,24 @@ import sys
 import pytest
 from conftest import ROOT, command
 
+import labkit
 from labkit.course import labs
+
+
+def holders_of_answers(folder):
+    marker = re.compile(rb"BEGIN SOLUTION(\n|\\n\",)")  # in a lab's source, or in a notebook's JSON
+    return [path for path in folder.rglob("*") if path.is_file() and marker.search(path.read_bytes())]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_installed_copy_hands_out_labs_that_run(route, tmp_path):
+def test_an_installed_copy_holds_no_answer_and_hands_out_labs_that_run(route, tmp_path):
     clone, site = tmp_path / "clone", tmp_path / "site"
-    for name in ("labkit", "notebooks"):
-        shutil.copytree(ROOT / name, clone / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
-        shutil.copy(ROOT / name, clone)
+    for name in command("git", "ls-files", "-z", "-co", "--exclude-standard", cwd=ROOT).stdout.split("\0"):
+        if (ROOT / name).is_file():
+            (clone / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, clone / name)
+    assert holders_of_answers(clone / "instructor")
     if route == "wheel":
         command("python", "-m", "build", "--outdir", tmp_path / "dist", clone)
         (source,) = (tmp_path / "dist").glob("*.whl")
@@ -26,6 +34,8 @@ def test_an_installed_copy_hands_out_labs_that_run(route, tmp_path):
         source = f"git+{clone.as_uri()}"
     command("python", "-m", "pip", "install", "--no-deps", "--target", site, source)
     shutil.rmtree(clone)
+    assert holders_of_answers(site) == []
+    assert {path.name for path in site.iterdir()} == {"bin", "labkit", f"labkit-{labkit.__version__}.dist-info"}
 
     def python(*words):
         return command(sys.executable, *words, cwd=tmp_path, env={"PYTHONPATH": str(site)}).stdout

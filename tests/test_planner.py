@@ -1,5 +1,6 @@
 import csv
 import json
+import random
 import statistics
 import sys
 
@@ -83,8 +84,11 @@ def test_our_copy_of_the_published_peaks_is_faithful(cli):
     assert sorted(found) == sorted((plan.peak_bytes, measured) for plan, measured in published.runs())
 
 
-@given(st.sampled_from(sorted(families.FAMILIES)), st.randoms(use_true_random=True))
-def test_each_family_counts_as_transformers_builds_it(family, rng):
+@pytest.mark.parametrize("family", families.FAMILIES)
+@pytest.mark.parametrize("switch", [None, "tie_word_embeddings", "attention_bias", "mlp_bias"])
+def test_each_family_counts_as_transformers_builds_it(family, switch):
+    """With transformers' defaults for the three switches, and then with each on and the others off."""
+    rng = random.Random(f"{family} {switch}")
     config = {
         "model_type": family,
         "num_attention_heads": 4,
@@ -95,16 +99,14 @@ def test_each_family_counts_as_transformers_builds_it(family, rng):
         "hidden_size intermediate_size vocab_size moe_intermediate_size shared_expert_intermediate_size kv_lora_rank"
     )
     config |= {key: 16 * rng.randint(2, 9) for key in sizes.split()}
-    config |= {
-        key: rng.random() < 0.5 for key in ("tie_word_embeddings", "attention_bias", "mlp_bias") if rng.random() < 0.7
-    }
-    experts = (
-        "n_routed_experts"
-        if "deepseek" in family
-        else "num_experts"
-        if "qwen" in family or family == "olmoe"
-        else "num_local_experts"
-    )
+    if switch:
+        config |= {key: key == switch for key in ("tie_word_embeddings", "attention_bias", "mlp_bias")}
+    if "deepseek" in family:
+        experts = "n_routed_experts"
+    elif "qwen" in family or family == "olmoe":
+        experts = "num_experts"
+    else:
+        experts = "num_local_experts"
     config |= {
         experts: 8,
         "num_experts_per_tok": 2,
@@ -112,7 +114,7 @@ def test_each_family_counts_as_transformers_builds_it(family, rng):
         "n_shared_experts": 2,
         "first_k_dense_replace": 1,
     }
-    config |= {"q_lora_rank": rng.choice([None, 32]), "decoder_sparse_step": rng.choice([1, 2])}
+    config |= {"q_lora_rank": 32 if switch else None, "decoder_sparse_step": 1 if switch else 2}
     ours, theirs = families.shape_of(config, "x"), meta.shape_of(config, "x")
     assert (ours.total_params, ours.active_params, ours.layer_class) == (
         theirs.total_params,

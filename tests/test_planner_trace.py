@@ -3,8 +3,7 @@
 import pytest
 
 import labkit
-from labkit import planner
-from labkit.planner import trace
+from labkit import planner, trace
 
 FSDP = {"strategy": "fsdp2", "gpus": 8}
 GRID = [

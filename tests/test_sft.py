@@ -1,4 +1,4 @@
-"""Every variant under every strategy, against one process."""
+"""The methods and the strategies, against one process."""
 
 import functools
 import os
@@ -7,14 +7,14 @@ import socket
 import psutil
 import pytest
 import torch
-from conftest import command, eventually, gone
+from conftest import ROOT, command, eventually, gone
 from launching import same_curve, start, train, words
 
-from labkit import UserError, processes
-from labkit.training import checkpoints, runs
+from labkit import processes, read_report
+from labkit.models import tiny
 
 pytestmark = pytest.mark.slow
-VARIANTS = {
+METHODS = {
     "full": (),
     "lora": ("--variant", "lora"),
     "qlora": ("--variant", "qlora"),
@@ -27,13 +27,13 @@ def alone(tmp_path_factory):
     return functools.cache(lambda *options: train(tmp_path_factory.mktemp("alone"), "single", *options))
 
 
-def reload(folder, variant):
+def reload(folder, method):
     from peft import AutoPeftModelForCausalLM
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
-    loader = AutoModelForCausalLM if variant == "full" else AutoPeftModelForCausalLM
-    return loader.from_pretrained(folder / "final", **({"quantization_config": nf4} if variant == "qlora" else {}))
+    loader = AutoModelForCausalLM if method == "full" else AutoPeftModelForCausalLM
+    return loader.from_pretrained(folder / "final", **({"quantization_config": nf4} if method == "qlora" else {}))
 
 
 def gap(model, report):
@@ -42,30 +42,46 @@ def gap(model, report):
     return (logits - torch.tensor(report["sample"]["last_logits"])).abs().max()
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp2", "zero3"])
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_the_table(variant, strategy, alone, tmp_path):
-    report = train(tmp_path, strategy, *VARIANTS[variant])
-    same_curve(report, alone(*VARIANTS[variant]))
+# With the tests of resuming, below, these cover every pair of a method and a strategy.
+@pytest.mark.parametrize(
+    ("method", "strategy"),
+    [
+        ("full", "ddp"),
+        ("full", "zero3"),
+        ("lora", "ddp"),
+        ("lora", "fsdp2"),
+        ("lora", "zero3"),
+        ("qlora", "ddp"),
+        ("qlora", "zero3"),
+        ("moe-lora", "fsdp2"),
+    ],
+)
+def test_the_table(method, strategy, alone, tmp_path):
+    report = train(tmp_path, strategy, *METHODS[method])
+    same_curve(report, alone(*METHODS[method]))
     assert (report["strategy"], report["world_size"]) == (strategy, 2)
+    holds_and_saves_what_it_should(report, method, tmp_path / "out")
+
+
+def holds_and_saves_what_it_should(report, method, out):
     assert report["trainable_params"] == report["plan"]["trainable_params"]
-    assert [rank["local_params"] for rank in report["ranks"]] == [
-        report["total_params"] // (1 if strategy == "ddp" else 2)
-    ] * 2
-    model = reload(tmp_path / "out", variant)
+    shards = 1 if report["strategy"] in ("single", "ddp") else report["world_size"]
+    assert {rank["local_params"] for rank in report["ranks"]} == {report["total_params"] // shards}
+    assert len({rank["weights_sha256"] for rank in report["ranks"]}) == 1
+    model = reload(out, method)
     assert gap(model, report) < 1e-5
-    if variant != "full":
+    if method != "full":
         assert all(p.any() for name, p in model.named_parameters() if "lora_B" in name)
         with model.disable_adapter():
             untrained = gap(model, report)
         assert untrained > 1e-2
         # Merging into NF4 rounds the sum to 4 bits again.
-        assert gap(model.merge_and_unload(), report) < (untrained if variant == "qlora" else 1e-5)
-    if variant == "qlora":
+        assert gap(model.merge_and_unload(), report) < (untrained if method == "qlora" else 1e-5)
+    if method == "qlora":
         assert report["quantization"] == {
             "storage": "float32",
             "quantized_params": 98_304,
-            "sharded": strategy != "ddp",
+            "sharded": shards > 1,
         }
 
 
@@ -83,6 +99,17 @@ def test_the_other_strategies(strategy, settings, alone, tmp_path):
     assert report["strategy"] == strategy and gap(reload(tmp_path / "out", "full"), report) < 1e-5
 
 
+@pytest.mark.parametrize(("method", "strategy"), [("full", "zero3"), ("qlora", "fsdp2")])
+def test_a_model_whose_head_is_its_embedding(method, strategy, tmp_path):
+    """As SmolLM2 is, which the labs fine-tune."""
+    tiny.model("tiny", tie_word_embeddings=True).save_pretrained(tmp_path / "tied")
+    tiny.tokenizer().save_pretrained(tmp_path / "tied")
+    options = ("--model", tmp_path / "tied", "--learning-rate", 3e-3, *METHODS[method])
+    report = train(tmp_path, strategy, *options)
+    same_curve(report, train(tmp_path, "single", *options, out="alone"))
+    assert gap(reload(tmp_path / "out", method), report) < 1e-5
+
+
 def test_packed_examples_do_not_see_each_other(tmp_path):
     """All eight fit in one row, so one packed row is the same batch as eight padded ones."""
     few = ("--max-examples", 8)
@@ -93,7 +120,7 @@ def test_packed_examples_do_not_see_each_other(tmp_path):
 
 def test_mixed_precision_qlora_shards_and_stays_near_fp32(alone, tmp_path):
     report = train(tmp_path, "fsdp2", "--variant", "qlora", "--precision", "mixed")
-    same_curve(report, alone(*VARIANTS["qlora"]), 0.1)
+    same_curve(report, alone(*METHODS["qlora"]), 0.1)
     assert report["quantization"]["storage"] == "bfloat16" and report["quantization"]["sharded"]
 
 
@@ -103,35 +130,42 @@ def test_uint8_storage_is_reported_as_unsharded(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "variant", "ranks"),
-    [("fsdp2", "full", 4), ("fsdp2", "qlora", 2), ("zero3", "moe-lora", 2), ("ddp", "moe-lora", 1)],
+    ("strategy", "method", "ranks", "cold"),
+    [
+        ("fsdp2", "full", 4, True),
+        ("fsdp2", "qlora", 2, False),
+        ("zero3", "moe-lora", 2, False),
+        ("ddp", "moe-lora", 1, False),
+    ],
 )
-def test_a_run_killed_while_saving_resumes_on_its_curve(strategy, variant, ranks, alone, tmp_path):
-    options, out = (*VARIANTS[variant], "--save-steps", 2), tmp_path / "out"
-    launcher = start(words(tmp_path, strategy, *options), cwd=tmp_path)
+def test_a_run_killed_while_saving_resumes_on_its_curve(strategy, method, ranks, cold, alone, tmp_path):
+    """It is saved by two ranks, and resumed by `ranks`."""
+    options, out = (*METHODS[method], "--save-steps", 2), tmp_path / "out"
+    argv = words(tmp_path, strategy, *options, module="stalling_sft", cold=cold)
+    launcher = start(argv, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT / "tests")})
     try:
-        eventually(lambda: (out / "checkpoint-2").exists() or launcher.poll(), 600)
-        below = processes.descendants(launcher.pid)
-        addresses = {
-            c.laddr.ip
-            for p in [psutil.Process(launcher.pid), *below]
-            for c in p.net_connections()
-            if c.status == "LISTEN"
-        }
-        eventually(lambda: (out / "checkpoint-4").exists())
+        eventually(lambda: len(list(tmp_path.glob("stalled-*"))) == 2 or launcher.poll() is not None, 600)
+        assert launcher.poll() is None
+        pids = [launcher.pid, *(int(path.name.removeprefix("stalled-")) for path in tmp_path.glob("stalled-*"))]
+        sockets = [found for pid in pids for found in psutil.Process(pid).net_connections()]
+        assert {found.laddr.ip for found in sockets if found.status == "LISTEN"} == {"127.0.0.1"}
+        pids += [process.pid for process in processes.descendants(launcher.pid)]
     finally:
         launcher.kill()
         launcher.wait()
-    eventually(lambda: all(gone(process.pid) for process in below))
-    assert addresses == {"127.0.0.1"}
-    for late in checkpoints.whole(out)[1:]:  # if the kill came late, leave what an earlier one would have
-        (late / checkpoints.SEAL).unlink()
-    (out / "report.json").unlink(missing_ok=True)
+    eventually(lambda: all(map(gone, pids)))
+
     report = train(tmp_path, "single" if ranks == 1 else strategy, *options, "--resume", ranks=ranks)
     assert report["resumed_from"].endswith("checkpoint-2")
-    same_curve(report, alone(*VARIANTS[variant]))
-    with pytest.raises(UserError, match="global_batch 8"):
-        checkpoints.require_same_run(out / "checkpoint-2", {"global_batch": 16})
+    assert (out / "unfinished-checkpoint-4").is_dir() and (out / "checkpoint-4/labkit.json").is_file()
+    same_curve(report, alone(*METHODS[method]))
+    holds_and_saves_what_it_should(report, method, out)
+
+
+def test_a_different_run_is_not_resumed(tmp_path):
+    train(tmp_path, "single", "--save-steps", 4)
+    argv = words(tmp_path, "single", "--seed", 1, "--resume", "out/checkpoint-4", out="other")
+    assert "saved with seed 0, and this run has 1" in command(*argv, cwd=tmp_path, ok=False).stderr
 
 
 def test_two_nodes_through_the_sbatch_script(alone, tmp_path):
@@ -140,7 +174,7 @@ def test_two_nodes_through_the_sbatch_script(alone, tmp_path):
     for name, script in tools.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
-    argv = words(tmp_path, "fsdp2", nodes=2)
+    argv = words(tmp_path, "fsdp2", nodes=2, cold=True)
 
     def free(port):
         with socket.socket() as probe:
@@ -154,7 +188,7 @@ def test_two_nodes_through_the_sbatch_script(alone, tmp_path):
         "PATH": f"{tmp_path}:{argv[0].parent}:{os.environ['PATH']}",
     }
     command("bash", argv[3].with_name("train.sbatch"), argv[3], *argv[6:], cwd=tmp_path, env=env)
-    same_curve(runs.read_report(tmp_path / "out"), alone())
+    same_curve(read_report(tmp_path / "out"), alone())
 
 
 @pytest.mark.parametrize(
@@ -162,10 +196,11 @@ def test_two_nodes_through_the_sbatch_script(alone, tmp_path):
     [
         ("ddp", ("MULTI_GPU", "MULTI_CPU"), (), "silently has one rank"),
         ("zero3", ("", ""), ("--variant", "qlora", "--quant-storage", "uint8"), "only as float32"),
+        ("fsdp2", ("", ""), ("--optimizer", "adamw-8bit"), "cannot update sharded weights"),
     ],
 )
 def test_a_run_that_would_mislead_is_refused(strategy, edit, options, message, tmp_path):
-    argv = words(tmp_path, strategy, *options)
+    argv = words(tmp_path, strategy, *options, cold=strategy == "ddp")  # the doctor needs the real launcher
     argv[3].write_text(argv[3].read_text().replace(*edit))
     done = command(*argv, cwd=tmp_path, ok=False)
     assert done.returncode and message in done.stderr and not (tmp_path / "out" / "final").exists()
@@ -190,6 +225,7 @@ def test_a_real_mixture_of_experts(tmp_path):
         4,
         "--learning-rate",
         1e-3,
+        cold=True,
     )
     assert (
         report["trainable_params"] == report["plan"]["trainable_params"] and report["losses"][-1] < report["losses"][0]

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import labkit
-from labkit.ranks import relay, server_client, tap
+from labkit.ranks import fork_server, job, tap
 
 
 def test_eight_ranks_return_in_rank_order():
@@ -101,7 +101,7 @@ def test_prints_arrive_while_the_rank_runs(tmp_path, monkeypatch):
 def test_a_flood_of_output_is_cut(capsys):
     labkit.spawn(lambda rank, world_size: [print("x" * 999) for _ in range(5000)] and None, world_size=1)
     out = capsys.readouterr().out
-    assert len(out) < relay.LIMIT + 100
+    assert len(out) < job.OUTPUT_LIMIT + 100
     assert out.endswith("is dropped)\n")
 
 
@@ -137,7 +137,7 @@ def test_a_ranks_own_children_end_with_it():
 
 
 def test_a_dead_server_is_replaced():
-    server = server_client.get()
+    server = fork_server.get()
     server.process.terminate()
     server.process.wait()
     assert labkit.spawn(lambda rank, world_size: rank) == [0, 1]

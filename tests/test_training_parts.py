@@ -1,6 +1,8 @@
 """The trainers' parts that need no launch."""
 
+import contextlib
 import json
+import re
 from collections import Counter
 
 import pytest
@@ -10,16 +12,62 @@ from hypothesis import strategies as st
 
 import labkit
 from labkit import UserError, planner, sft
+from labkit.cli import training
+from labkit.data import batches
+from labkit.models import adapters
 from labkit.planner import meta
-from labkit.training import adapters, batches, checkpoints, orders, runs
+from labkit.training import expert_loop, folders, format_v1, run
 
 
+@pytest.mark.parametrize("pack", [batches.pack, format_v1.pack])
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=40))
-def test_packing_keeps_every_example_whole(lengths):
-    packed = batches.pack([{"input_ids": [i] * n, "labels": [i] * n} for i, n in enumerate(lengths)], 20)
+def test_packing_keeps_every_example_whole(pack, lengths):
+    packed = pack([{"input_ids": [i] * n, "labels": [i] * n} for i, n in enumerate(lengths)], 20)
     assert all(sum(row["seq_lengths"]) == len(row["labels"]) <= 20 for row in packed)
     assert Counter(token for row in packed for token in row["input_ids"]) == dict(enumerate(lengths))
     assert sum(len(row["labels"]) <= 10 for row in packed) <= 1
+
+
+def test_packing_looks_past_the_first_thousand_rows():
+    rows = [{"input_ids": [1] * n, "labels": [1] * n} for n in [15] * 1000 + [5] * 1000]
+    assert len(batches.pack(rows, 20)) == 1000
+
+
+@given(st.integers(0, 12), st.integers(1, 9))
+def test_the_expert_loops_learning_rates_are_transformers_own(warmup_steps, steps):
+    from transformers import get_linear_schedule_with_warmup
+
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.003)
+    schedule = get_linear_schedule_with_warmup(optimizer, warmup_steps, steps)
+    for step in range(steps):
+        assert expert_loop.learning_rate_at(step, 0.003, warmup_steps, steps) == schedule.get_last_lr()[0]
+        optimizer.step()
+        schedule.step()
+
+
+@pytest.mark.parametrize("parser", [training.sft_parser(), training.expert_parser()], ids=lambda parser: parser.prog)
+def test_a_report_gives_the_value_of_every_flag_under_its_name(parser):
+    flags = set(re.findall(r"^  --([\w-]+)", parser.format_help(), re.M))
+    config = training.run_config(parser.parse_args(["--max-length", "77", "--text-column", "Body"]))
+    values = config.as_flags()
+    assert values.keys() == {flag.replace("-", "_") for flag in flags}
+    assert (values["max_length"], values["text_column"], values["learning_rate"]) == (77, "Body", 3e-3)
+
+
+@pytest.mark.parametrize(
+    ("then", "now", "refusal"),
+    [
+        ({"global_batch": 8}, {"global_batch": 16}, "global_batch 8"),
+        ({"strategy": "zero3", "world_size": 2}, {"strategy": "zero3", "world_size": 4}, "world_size 2"),
+        ({"strategy": "ep"}, {"strategy": "ddp"}, "strategy ep"),
+        ({"lora_targets": "q_proj"}, {"lora_targets": None}, "lora_targets q_proj"),
+        ({"strategy": "hsdp", "world_size": 4}, {"strategy": "fsdp2", "world_size": 2}, None),
+        ({"lora_targets": "q_proj, v_proj"}, {"lora_targets": "q_proj,v_proj"}, None),
+    ],
+)
+def test_only_the_same_run_resumes(then, now, refusal):
+    with pytest.raises(UserError, match=refusal) if refusal else contextlib.nullcontext():
+        run.require_same_run("checkpoint-2", then, now)
 
 
 @given(st.integers(1, 50), st.integers(1, 9), st.integers(1, 30))
@@ -29,21 +77,21 @@ def test_the_data_cycles_evenly(rows, batch, steps):
 
 
 def test_no_held_out_slip_is_trained_on():
-    assert not {chat[-1]["content"] for chat in orders.training()} & {
-        chat[-1]["content"] for chat in orders.held_out(128)
+    assert not {chat[-1]["content"] for chat in labkit.training_examples()} & {
+        chat[-1]["content"] for chat in labkit.held_out_examples(128)
     }
 
 
-@pytest.mark.parametrize("variant", ["lora", "moe-lora"])
+@pytest.mark.parametrize("method", ["lora", "moe-lora"])
 @pytest.mark.parametrize("preset", ["Qwen3-30B-A3B", "Mixtral-8x7B", "OLMoE-1B-7B", "Granite-3.1-1B-A400M"])
-def test_each_family_gets_the_adapters_that_the_planner_counts(preset, variant):
+def test_each_family_gets_the_adapters_that_the_planner_counts(preset, method):
     from peft import get_peft_model
 
     config = planner.config_of(preset) | {"num_hidden_layers": 2}
     with torch.device("meta"):
         model = meta.build(config, preset)
-        model = get_peft_model(model, adapters.lora_config(model, variant, 16, 32))
-    assert model.get_nb_trainable_parameters()[0] == labkit.plan(config, method=variant).trainable_params
+        model = get_peft_model(model, adapters.lora_config(model, method, 16, 32))
+    assert model.get_nb_trainable_parameters()[0] == labkit.plan(config, method=method).trainable_params
     assert {module.scaling["default"] for module in model.modules() if hasattr(module, "lora_A")} == {2}
 
 
@@ -67,8 +115,8 @@ def test_only_sealed_checkpoints_count_and_old_ones_go_on_request(tmp_path):
     for step in (2, 10, 12, 14):
         (tmp_path / f"checkpoint-{step}").mkdir()
         if step < 14:
-            checkpoints.seal(tmp_path / f"checkpoint-{step}", {}, keep=2)
-    assert runs.claim(str(tmp_path), "")[1].name == "checkpoint-12"
+            folders.seal(tmp_path / f"checkpoint-{step}", {}, keep=2)
+    assert folders.claim(str(tmp_path), "")[1].name == "checkpoint-12"
     assert sorted(path.name for path in tmp_path.iterdir()) == [
         "checkpoint-10",
         "checkpoint-12",
@@ -76,7 +124,8 @@ def test_only_sealed_checkpoints_count_and_old_ones_go_on_request(tmp_path):
     ]
 
 
-def test_a_newer_report_is_not_misread(tmp_path):
-    (tmp_path / "report.json").write_text(json.dumps({"format_version": 2}))
+@pytest.mark.parametrize(("name", "read"), [("report.json", folders.read_report), (folders.SEAL, folders.read_seal)])
+def test_a_newer_report_or_checkpoint_is_not_misread(name, read, tmp_path):
+    (tmp_path / name).write_text(json.dumps({"format_version": 99}))
     with pytest.raises(UserError, match="newer labkit"):
-        runs.read_report(tmp_path)
+        read(tmp_path)

@@ -1,6 +1,7 @@
 """Our calls against the pinned release's source, which needs no GPU; and its kernels against PyTorch's, which does."""
 
 import ast
+import os
 import re
 import sys
 import zipfile
@@ -10,10 +11,12 @@ import pytest
 import torch
 from conftest import ROOT, command
 
-from labkit.training.experts import assembly, dispatch, loading, mesh, rungs
+from labkit import kernel_support
+from labkit.kernel_support import KernelChoice
+from labkit.parallel import ExpertMesh, ParallelExperts, moe_model
 
 PINNED = "transformer-engine==2.21.0"
-OURS = (ROOT / "labkit/training/experts/engine.py").read_text()
+OURS = (ROOT / "labkit/parallel/te_kernels.py").read_text()
 ROOTS = {"te": "transformer_engine.pytorch", "recipe": "transformer_engine.common.recipe"}
 
 
@@ -21,8 +24,9 @@ ROOTS = {"te": "transformer_engine.pytorch", "recipe": "transformer_engine.commo
 def source(tmp_path_factory):
     """The small wheel holds all the Python source, and no kernels."""
     folder = tmp_path_factory.mktemp("te")
-    if command(sys.executable, "-m", "pip", "download", "--no-deps", PINNED, "-d", folder, ok=False).returncode:
-        pytest.skip(f"{PINNED} could not be downloaded")
+    if os.environ.get("LABKIT_TEST_OFFLINE"):
+        pytest.skip(f"LABKIT_TEST_OFFLINE is set, and this downloads {PINNED}")
+    command(sys.executable, "-m", "pip", "download", "--no-deps", PINNED, "-d", folder)
     with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
         return {name: wheel.read(name).decode() for name in wheel.namelist() if name.endswith(".py")}
 
@@ -110,14 +114,15 @@ def test_only_one_module_imports_it():
         for path in (ROOT / "labkit").rglob("*.py")
         if re.search(r"(import|from) transformer_engine", path.read_text())
     ]
-    assert users == ["engine.py"]
+    assert users == ["te_kernels.py"]
 
 
 @pytest.mark.parametrize(
-    ("experts", "precision"), [("loop", "mxfp8"), *(rung for rung in rungs.LADDER if rung[0].startswith("te-"))]
+    ("experts", "precision"),
+    [("loop", "mxfp8"), *(choice for choice in kernel_support.LADDER if choice[0].startswith("te-"))],
 )
 def test_a_kernel_matches_plain_pytorch(experts, precision):
-    if reason := rungs.why_not(experts, precision, *rungs.machine()):
+    if reason := kernel_support.why_not(experts, precision, *kernel_support.this_machine()):
         pytest.skip(reason)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     torch.manual_seed(0)
@@ -125,20 +130,20 @@ def test_a_kernel_matches_plain_pytorch(experts, precision):
     chosen = torch.rand(200, 3, device=device).topk(2).indices  # expert 3 gets no tokens
     values = [(torch.randn(512, 256, device=device) / 16, torch.randn(256, 256, device=device) / 16) for _ in range(4)]
 
-    def run(rung, dtype):
-        layer = dispatch.ParallelExperts(assembly.kernel(rung, 4, 256, 256, dtype, device), 4, mesh.Mesh())
+    def run(choice, dtype):
+        layer = ParallelExperts(moe_model.make_kernel(choice, 4, 256, 256, dtype, device), 4, ExpertMesh())
         for expert, pair in enumerate(values):
             layer.kernel.put(expert, *pair)
         assert layer.kernel.get(1)[0].equal(values[1][0].to(dtype))
         rows = x.to(dtype, copy=True).requires_grad_()
-        with loading.forward_context(rung)():
+        with moe_model.autocast(choice):
             y = layer(rows, chosen, weights)
         y.float().square().sum().backward()
         return [y, rows.grad, *layer.kernel.get(0, gradients=True)]
 
     half = torch.bfloat16 if device.type == "cuda" else torch.float32
     for got, want in zip(
-        run(rungs.Rung(experts, precision), half), run(rungs.Rung("loop", "fp32"), torch.float32), strict=True
+        run(KernelChoice(experts, precision), half), run(KernelChoice("loop", "fp32"), torch.float32), strict=True
     ):
         error = (got.float() - want).norm() / want.norm()
         assert (

@@ -1,7 +1,6 @@
 """What holds across all the labs and the docs."""
 
 import ast
-import importlib
 import os
 import re
 import shlex
@@ -11,12 +10,11 @@ from conftest import ROOT
 
 import labkit
 from labkit import cli, machine
-from labkit.arguments import Parser
 from labkit.checks import catalogue
-from labkit.configs import doctor, handover
+from labkit.cli import training
+from labkit.configs import commands, doctor
 from labkit.course import labs
 from labkit.notebook import Lab
-from labkit.training import options
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 AT_SCALE = [
@@ -29,7 +27,7 @@ AT_SCALE = [
 
 def parse(words):
     trainer = words[words.index("-m") + 1]
-    return (options.sft_parser if trainer == "labkit.sft" else options.expert_parser)().parse_args(
+    return (training.sft_parser if trainer == "labkit.sft" else training.expert_parser)().parse_args(
         words[words.index("-m") + 2 :]
     )
 
@@ -63,10 +61,10 @@ def test_a_large_launch_parses_passes_the_doctor_and_fits(call, tmp_path, monkey
 def test_a_plans_commands_work(changes, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write, launch = map(
-        shlex.split, handover.commands(labkit.plan("Qwen3-8B", gpus=4, batch=2, **changes)).splitlines()
+        shlex.split, commands.for_shell(labkit.plan("Qwen3-8B", gpus=4, batch=2, **changes)).splitlines()
     )
     assert cli(*write[1:])[0] == 0 and cli("doctor", launch[3])[0] == 0
-    assert (parse(launch).model, parse(launch).batch, parse(launch).variant) == (
+    assert (parse(launch).model, parse(launch).batch, parse(launch).method) == (
         "Qwen/Qwen3-8B",
         2,
         changes.get("method", "full"),
@@ -80,10 +78,8 @@ def test_local_links_lead_somewhere(page):
 
 
 def test_the_docs_name_only_flags_that_exist():
-    parsers = [options.sft_parser(), options.expert_parser()]
-    for name in cli.COMMANDS:
-        importlib.import_module(f"labkit.cli.{name}").add_arguments(parser := Parser())
-        parsers.append(parser)
+    parsers = [training.sft_parser(), training.expert_parser()]
+    parsers += [cli.parser_of(name) for name in cli.COMMANDS]
     ours = set(re.findall(r"--[a-z][\w-]*", " ".join(parser.format_help() for parser in parsers)))
     others = {
         "--nproc-per-node",

@@ -1,0 +1,161 @@
+"""The rules in docs/architecture.md, held against the source."""
+
+import ast
+import graphlib
+import re
+import sys
+
+import pytest
+from conftest import ROOT, command
+
+import labkit
+from labkit import compat
+from labkit.course import labs
+
+PAGE = (ROOT / "docs/architecture.md").read_text()
+FILES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in sorted((ROOT / "labkit").rglob("*.py"))
+}
+TREES = {module: ast.parse(path.read_text()) for module, path in FILES.items()}
+
+
+def first_cells(heading):
+    """The names in the first column of the table under this heading, a list for each row."""
+    section = PAGE.partition(f"## {heading}\n")[2].partition("\n## ")[0]
+    rows = [re.findall(r"`([^`]+)`", line.split("|")[1]) for line in section.splitlines() if line.startswith("| `")]
+    assert rows
+    return rows
+
+
+def imports(tree):
+    """The labkit modules that it imports, wherever the statement stands."""
+    found = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, "imports are absolute"
+            for alias in node.names:
+                child = f"{node.module}.{alias.name}"
+                found.add(child if child in FILES or child in compat.ALIASES else node.module)
+    return {name for name in found if name.startswith("labkit.")}
+
+
+# The package's own __init__ names everything, and imports nothing until it is asked to.
+IMPORTS = {module: imports(tree) for module, tree in TREES.items() if module != "labkit"}
+
+
+def test_imports_point_down_the_table():
+    row_of = {
+        name.removesuffix("/").removesuffix(".py"): row
+        for row, names in enumerate(first_cells("Parts"))
+        for name in names
+    }
+    assert row_of.keys() == {module.split(".")[1] for module in IMPORTS}
+    upward = [
+        (module, other)
+        for module, others in IMPORTS.items()
+        for other in others
+        if row_of[other.split(".")[1]] < row_of[module.split(".")[1]]
+    ]
+    assert upward == []
+
+
+def test_there_is_no_cycle():
+    assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) == len(IMPORTS)  # raises on a cycle
+
+
+def test_no_module_goes_round_the_table_by_the_short_names():
+    for module in IMPORTS:
+        short = set(re.findall(r"^\s*from labkit import (.*)", FILES[module].read_text(), re.M))
+        assert not set(re.findall(r"\w+", " ".join(short))) & set(labkit.__all__), module
+
+
+def test_the_parts_that_plan_and_parse_import_no_torch():
+    light = ["layout", "kernel_support", "planner", "configs.doctor", "configs.layouts", "sft", "expert_sft"]
+    light += ["cli.course", "cli.planning", "cli.selftests"]
+    code = f"import sys, {', '.join(f'labkit.{name}' for name in light)}; print('torch' in sys.modules)"
+    assert command(sys.executable, "-c", code).stdout == "False\n"
+
+
+def test_only_the_command_line_sees_a_namespace():
+    users = {module for module, path in FILES.items() if "Namespace" in path.read_text()}
+    assert users and all(module.startswith("labkit.cli.") for module in users)
+
+
+def is_condition(node):
+    negation = isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not)
+    cast = isinstance(node, ast.Call) and ast.unparse(node.func) == "bool"
+    both = isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And)
+    return isinstance(node, ast.Compare) or negation or cast or both
+
+
+def test_no_condition_is_used_as_a_number():
+    found = [
+        f"{module}:{node.lineno}"
+        for module, tree in TREES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult | ast.Add | ast.Sub)
+        if is_condition(node.left) or is_condition(node.right)
+    ]
+    assert found == []
+
+
+def test_no_format_version_is_a_literal():
+    assert [module for module, path in FILES.items() if re.search(r'"format_version": \d', path.read_text())] == []
+
+
+def test_every_private_interface_is_listed():
+    marked = {
+        f"{FILES[module].relative_to(ROOT / 'labkit')}:{node.name}"
+        for module, tree in TREES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and "Private API:" in (ast.get_docstring(node) or "")
+    }
+    listed = {f"{file}:{name}" for file, *names in first_cells("Private interfaces") for name in names}
+    assert marked == listed
+
+
+def unmarked_private_uses(node):
+    if isinstance(node, ast.FunctionDef) and "Private API:" in (ast.get_docstring(node) or ""):
+        return []
+    found = []
+    if isinstance(node, ast.Attribute) and re.match(r"_[^_]", node.attr) and ast.unparse(node.value) != "self":
+        found.append(ast.unparse(node))
+    if isinstance(node, ast.ImportFrom) and "._" in node.module:
+        found.append(node.module)
+    return found + [name for child in ast.iter_child_nodes(node) for name in unmarked_private_uses(child)]
+
+
+def test_no_name_with_an_underscore_is_used_outside_those_functions():
+    found = {name for tree in TREES.values() for name in unmarked_private_uses(tree)}
+    documented = {"os._exit", "super()._repr_mimebundle_", "verdict._repr_mimebundle_", "figure._repr_png_"}
+    assert found - documented == {"torch.utils._python_dispatch"}  # the base class of `Tracker`, which is listed
+
+
+def test_nothing_of_today_uses_an_alias():
+    sources = [*(imports(ast.parse(path.read_text())) for path in labs.sources().values()), *IMPORTS.values()]
+    assert not set().union(*sources) & {*compat.ALIASES, *compat.PACKAGES}
+
+
+@pytest.mark.parametrize("lab", labs.sources())
+def test_the_reference_lists_every_name_that_a_lab_uses(lab):
+    reference = (ROOT / "docs/reference.md").read_text()
+    text = labs.sources()[lab].read_text()
+    nodes = list(ast.walk(ast.parse(text)))
+    full_names = {"labkit": "labkit"}
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("labkit"):
+            full_names |= {alias.name: f"{node.module}.{alias.name}" for alias in node.names}
+    used = {name for name in full_names.values() if name not in FILES}
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and full_names.get(getattr(node.value, "id", None)) in FILES:
+            used.add(f"{full_names[node.value.id]}.{node.attr}")
+    assert used and [name for name in used if not re.search(rf"`{re.escape(name)}\b", reference)] == []
+    assert all(name.count(".") <= 2 for name in used)
+
+
+def test_every_short_name_loads_and_is_in_the_reference():
+    reference = (ROOT / "docs/reference.md").read_text()
+    assert [name for name in labkit.__all__ if f"`labkit.{name}" not in reference or not getattr(labkit, name)] == []

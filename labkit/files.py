@@ -94,7 +94,8 @@ def write_unless_edited(folder: Path, contents: dict[str, str]) -> dict[str, str
     receipts = _read_receipts(folder)
     outcomes = {}
     for name, text in contents.items():
-        path, data = folder / name, text.encode(errors="replace")
+        path = folder / name
+        data = text.encode(errors="replace")
         if _holds(path, data):
             outcomes[name] = "unchanged"
         elif is_unedited(path):

@@ -7,7 +7,7 @@ import torch
 from conftest import command
 from hypothesis import given
 from hypothesis import strategies as st
-from launching import same_curve, train
+from launching import same_curve, train, words
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -125,8 +125,8 @@ def test_a_refusal_names_a_choice_that_works(experts, precision, card, installed
     asked = {"--experts": experts, "--precision": precision}
     for _ in range(2):  # an old card can refuse the first suggestion too
         if reason := kernel_support.why_not(*asked.values(), card, installed):
-            words = reason.rpartition(": use ")[2].partition(",")[0].split()
-            asked |= dict(zip(words[::2], words[1::2], strict=True))
+            advice = reason.rpartition(": use ")[2].partition(",")[0].split()
+            asked |= dict(zip(advice[::2], advice[1::2], strict=True))
     assert kernel_support.why_not(*asked.values(), card, installed) is None or asked["--experts"] == "hf"
 
 
@@ -168,6 +168,10 @@ def test_one_process_resumes_with_packing_and_the_routers_loss(tmp_path):
     report = train(tmp_path, "single", *options, **EP)
     same_curve(report, train(tmp_path, "single", *options, out="trl"), 1e-4)
     same_curve(train(tmp_path, "single", *options, "--resume", "out/checkpoint-3", out="again", **EP), report)
+    next((tmp_path / "out/checkpoint-3").glob("*.distcp")).unlink()
+    argv = words(tmp_path, "single", *options, "--resume", "out/checkpoint-3", out="damaged", **EP)
+    errors = command(*argv, cwd=tmp_path, ok=False).stderr
+    assert "checkpoint-3 is damaged" in errors and "Traceback" not in errors
 
 
 def test_the_gpu_bench_lists_what_it_skips(cli, tmp_path, monkeypatch):

@@ -50,7 +50,8 @@ def _real_peak(rank: int, world_size: int, config: dict[str, Any], plan: Plan) -
 
 def peak(config: dict[str, Any], options: dict[str, Any], seconds: float) -> dict[str, Any]:
     """The planner against a real step, with random weights. The loss is full, which needs no TRL."""
-    plan, cards = planner.plan(config, loss="full", **options), machine.hardware()["gpus"]
+    plan = planner.plan(config, loss="full", **options)
+    cards = machine.hardware()["gpus"]
     if cards and plan.needed_bytes > cards[0]["memory_bytes"]:
         raise Skipped("it would not fit this card")
     backend = "nccl" if cards else "gloo"
@@ -86,7 +87,8 @@ def save_mixtral(folder: Path, config: dict[str, Any], seq_len: int) -> None:
         tiny.model("tiny-mixtral", **config, dtype="bfloat16").save_pretrained(folder / "model")
     torch.cuda.empty_cache()
     tiny.tokenizer().save_pretrained(folder / "model")
-    (folder / "text.txt").write_text("\n".join(" ".join(str(n * i) for i in range(seq_len)) for n in range(1, 33)))
+    lines = [" ".join(str(factor * i) for i in range(seq_len)) for factor in range(1, 33)]
+    (folder / "text.txt").write_text("\n".join(lines))
 
 
 def time_kernel(
@@ -124,7 +126,8 @@ def _mixtral_that_fits(card_bytes: int) -> dict[str, Any]:
 
 def run(out: Path) -> dict[str, Any]:
     """Writes the report to `out`, and returns it."""
-    hardware, deadline = machine.hardware(), time.monotonic() + SECONDS
+    hardware = machine.hardware()
+    deadline = time.monotonic() + SECONDS
     cards = hardware["gpus"]
     world_size = len(cards)
     if world_size > 2:

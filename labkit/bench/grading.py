@@ -38,7 +38,8 @@ def _make_class(folder: Path, count: int) -> list[Path]:
 def _grade(folder: Path, count: int) -> tuple[float, float]:
     """Seconds, and the peak of memory over all the grader's processes, in MB."""
     command = [sys.executable, "-m", "labkit", "grade", str(folder), "--out", f"{folder}-out", "--json"]
-    began, peak = time.perf_counter(), 0
+    began = time.perf_counter()
+    peak = 0
     with tempfile.TemporaryFile() as output, subprocess.Popen(command, stdout=output) as grader:
         while True:
             try:
@@ -49,7 +50,9 @@ def _grade(folder: Path, count: int) -> tuple[float, float]:
         seconds = time.perf_counter() - began
         output.seek(0)
         rows = json.load(output)["rows"]
-    if [row["score"] == row["max_score"] > 0 for row in rows] != [n % 6 not in (1, 2) for n in range(count)]:
+    got_full_marks = [row["score"] == row["max_score"] > 0 for row in rows]
+    should_have = [number % 6 not in (1, 2) for number in range(count)]
+    if got_full_marks != should_have:
         raise RuntimeError("the grades are wrong, so their speed means nothing")
     return seconds, peak / 1e6
 

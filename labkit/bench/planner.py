@@ -57,6 +57,7 @@ def against_peers() -> list[Comparison]:
             found.append(Comparison(f"Median error on {len(runs)} {what} runs", error, theirs, name, "%"))
     from labkit.widgets import MemoryPlanner
 
-    widget, turns = MemoryPlanner("Qwen3-32B", gpu="24GB"), iter(range(1000))
+    widget = MemoryPlanner("Qwen3-32B", gpu="24GB")
+    turns = iter(range(1000))
     redraw = median_seconds(lambda: setattr(widget.controls["batch"], "value", 2 ** (1 + next(turns) % 5)), 25)
     return [*found, Comparison("Redraw the widget, with the search for a change", redraw, 0.1, "the budget", at_most=1)]

@@ -75,7 +75,8 @@ def _time_expert_steps(rank: int, world_size: int, folder: str) -> list[float]:
     from labkit.training.expert_loop import compute_gradients
 
     noise.quieten_hugging_face()
-    mesh, choice = ExpertMesh.build("cpu", world_size), KernelChoice("grouped", "fp32")
+    mesh = ExpertMesh.build("cpu", world_size)
+    choice = KernelChoice("grouped", "fp32")
     ours, _ = moe_model.load(folder, choice, mesh, torch.device("cpu"))
     theirs = AutoModelForCausalLM.from_pretrained(
         folder, distributed_config=DistributedConfig(fsdp_size=world_size, ep_size=world_size)

@@ -37,7 +37,8 @@ def exercise(cases: dict[str, tuple[Any, ...]], *, forbidden: tuple[str, ...] = 
         _require_module(module)
 
     def register(examine: Examiner) -> Examiner:
-        name, lab = examine.__name__, examine.__module__.rpartition(".lab")[2]
+        name = examine.__name__
+        lab = examine.__module__.rpartition(".lab")[2]
         if name in _exercises and _exercises[name].lab != lab:
             raise ValueError(f"labs {_exercises[name].lab} and {lab} both have an exercise named {name}")
         _exercises[name] = Exercise(name, lab, examine, cases, forbidden)

@@ -49,6 +49,10 @@ def _difference(got: Any, want: Any, tolerance: float) -> str | None:
             return f"expected {len(want)} items, and got {len(got) if isinstance(got, list) else 'no list'}"
         found = ((i, _difference(a, b, tolerance)) for i, (a, b) in enumerate(zip(got, want, strict=True)))
         return next((f"in item {i}, {problem}" for i, problem in found if problem), None)
+    return _numeric_difference(got, want, tolerance)
+
+
+def _numeric_difference(got: Any, want: Any, tolerance: float) -> str | None:
     try:
         ours, theirs = (torch.as_tensor(value, dtype=torch.float64).detach() for value in (got, want))
     except (TypeError, ValueError, RuntimeError):
@@ -59,15 +63,18 @@ def _difference(got: Any, want: Any, tolerance: float) -> str | None:
         return f"the shape is {list(ours.shape)}, and should be {list(theirs.shape)}"
     if not theirs.numel():
         return None
-    gap, scale = (ours - theirs).abs().max().item(), theirs.abs().max().item()
+    gap = (ours - theirs).abs().max().item()
+    scale = theirs.abs().max().item()
     if gap <= tolerance * (scale or 1):
         return None
     if not ours.isfinite().all():
         return "got NaN or infinity"
-    if theirs.numel() <= 12 and theirs.dim() <= 1 and (theirs.dim() == 0 or theirs.eq(theirs.round()).all()):
+    is_a_few_integers = theirs.dim() == 1 and len(theirs) <= 12 and theirs.equal(theirs.round())
+    if theirs.dim() == 0 or is_a_few_integers:
         return f"got {_show(ours)}, and expected {_show(theirs)}"
-    ratio = ((ours * theirs).sum() / (theirs * theirs).sum()).item()
-    if ours.any() and (ours - ratio * theirs).abs().max() <= 1e-4 * abs(ratio) * scale and abs(ratio - 1) > 1e-3:
+    ratio = ((ours * theirs).sum() / (theirs * theirs).sum()).item()  # the factor that fits best, by least squares
+    factor_explains_it = (ours - ratio * theirs).abs().max() <= 1e-4 * abs(ratio) * scale
+    if ours.any() and factor_explains_it and abs(ratio - 1) > 1e-3:
         return f"the values are {ratio:.3g}x the reference"
     return f"the values differ from the reference by up to {gap:.2g}"
 

@@ -41,7 +41,8 @@ def shard_indices(trial: Trial, world_size: int, left_over: int, epoch: int) -> 
         len(seen) == size,
         f"Only {len(seen)} of {size} examples were handed out. Shuffle alike on every rank, and pad, do not cut.",
     )
-    order = [i for row in zip(*(library(rank, epoch) for rank in range(world_size)), strict=True) for i in row]
+    dealt = torch.tensor([library(rank, epoch) for rank in range(world_size)])  # [ranks, examples of each]
+    order = dealt.T.flatten().tolist()  # as shuffled, before the dealing
     for rank in range(world_size):
         suspects = {
             "That is the order of epoch 0: seed the generator with the epoch.": library(rank, 0),
@@ -93,7 +94,8 @@ def broadcast_state(trial: Trial, world_size: int, kind: str) -> None:
     forbidden=_DDP,
 )
 def average_gradients(trial: Trial, world_size: int, kind: str) -> None:
-    model, xs = models.mlp(kind), models.batches(world_size)
+    model = models.mlp(kind)
+    xs = models.batches(world_size)
 
     def loss(network: nn.Sequential, rank: int) -> torch.Tensor:
         return models.loss(network[:-2] if kind == "unused" and rank == 1 else network, xs[rank])
@@ -133,7 +135,8 @@ def make_buckets(trial: Trial, lengths: list[int], cap: int, frozen: int | None)
 
     got = trial.run(observe)[0]
     told = f"With parameters of {[n * unit * 4 for n in lengths]} bytes and a cap of {cap * unit * 4}, you made {got}. "
-    flat, want = [i for bucket in got for i in bucket], [i for i in reversed(range(len(lengths))) if i != frozen]
+    flat = [i for bucket in got for i in bucket]
+    want = [i for i in reversed(range(len(lengths))) if i != frozen]
     demand(frozen not in flat, told + "A frozen parameter gets no gradient, so its bucket would never fill.")
     demand(sorted(flat) == sorted(want), told + "Each parameter belongs in exactly one bucket: is the last one kept?")
     demand(flat == want, told + "Backward reaches the last parameter first, so go in reverse.")
@@ -158,12 +161,14 @@ def make_buckets(trial: Trial, lengths: list[int], cap: int, frozen: int | None)
     forbidden=_DDP,
 )
 def overlapped_averager(trial: Trial, world_size: int, kind: str, steps: int, aspect: str) -> None:
-    model, data = models.mlp(kind), [models.batches(world_size) for _ in range(steps)]
+    model = models.mlp(kind)
+    data = [models.batches(world_size) for _ in range(steps)]
     backwards = list(model.parameters())[::-1]
     buckets = [backwards[:2], backwards[2:3], backwards[3:]]
 
     def observe(answer: Any, rank: int) -> Any:
-        averager, seen = answer(buckets), []
+        averager = answer(buckets)
+        seen = []
         for xs in data:
             model.zero_grad()
             loss = models.loss(model, xs[rank])

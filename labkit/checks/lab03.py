@@ -72,7 +72,8 @@ def count_dense(trial: Trial, changes: dict[str, Any]) -> None:
 @exercise({"total parameters": (False,), "active parameters": (True,)}, forbidden=_PLANNER)
 def count_moe(trial: Trial, active: bool) -> None:
     config = _config(trial, "Qwen3-30B-A3B", num_experts=trial.random.randint(16, 200))
-    shape, got = planner.load_shape(config), trial.call(config)
+    shape = planner.load_shape(config)
+    got = trial.call(config)
     demand(isinstance(got, list) and len(got) == 2, "Return two numbers: the total, and the active.")
     got_total, got_active = got
     if active:
@@ -97,17 +98,21 @@ def count_moe(trial: Trial, active: bool) -> None:
     }
 )
 def mlp_activation_bytes(trial: Trial, dtype: torch.dtype, trained: bool) -> None:
-    tokens, hidden, inner = trial.random.randint(3, 20), trial.random.randint(8, 30), trial.random.randint(40, 90)
+    tokens = trial.random.randint(3, 20)
+    hidden = trial.random.randint(8, 30)
+    inner = trial.random.randint(40, 90)
     gate, up, down = (
         torch.zeros(shape, dtype=dtype, requires_grad=trained)
         for shape in [(hidden, inner), (hidden, inner), (inner, hidden)]
     )
-    x, saved = torch.zeros(tokens, hidden, dtype=dtype, requires_grad=True), []
+    x = torch.zeros(tokens, hidden, dtype=dtype, requires_grad=True)
+    saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.detach()), lambda _: x):
         (torch.nn.functional.silu(x @ gate) * (x @ up)) @ down
     weights = [w.detach() for w in (gate, up, down)]
     want = memory.bytes_in(saved, weights) - memory.bytes_in(weights)
-    wide, narrow = tokens * inner * dtype.itemsize, x.nbytes
+    wide = tokens * inner * dtype.itemsize
+    narrow = x.nbytes
     suspects = {
         "One tensor of the inner width is missing. What does SiLU need, and what does the product need?": want - wide,
     }

@@ -37,7 +37,8 @@ def take_shard(trial: Trial, world_size: int, shape: tuple[int, ...]) -> None:
         shard = answer(tensor)
         return shard, memory.bytes_in(shard)
 
-    got, want = trial.run(observe, world_size), _shards(tensor, world_size)
+    got = trial.run(observe, world_size)
+    want = _shards(tensor, world_size)
     lengths = [shard.numel() for shard, _ in got]
     demand(len(set(lengths)) == 1, f"The shards have {lengths} values. Collectives need equal sizes: pad with zeros.")
     for rank, (shard, held) in enumerate(got):
@@ -50,7 +51,8 @@ def take_shard(trial: Trial, world_size: int, shape: tuple[int, ...]) -> None:
 
 def _train(trial: Trial, world_size: int, kind: str, *, layers: int = 3, width: int = 7) -> tuple[list[Any], int, int]:
     """Three steps, held against one process. Returns what each rank held, and the bytes of the model and of one shard."""
-    model, data = models.mlp(kind, layers, width), [models.batches(world_size, 1, width) for _ in range(3)]
+    model = models.mlp(kind, layers, width)
+    data = [models.batches(world_size, 1, width) for _ in range(3)]
 
     def observe(answer: Any, rank: int) -> Any:
         with memory.Tracker(model) as tracker:
@@ -140,11 +142,13 @@ def zero2(trial: Trial, world_size: int, kind: str, aspect: str) -> None:
     forbidden=_LIBRARY,
 )
 def zero3(trial: Trial, world_size: int, trained: bool, aspect: str) -> None:
-    weight, xs = trial.randn(13, 11).requires_grad_(), [trial.randn(2, 11).requires_grad_() for _ in range(world_size)]
+    weight = trial.randn(13, 11).requires_grad_()
+    xs = [trial.randn(2, 11).requires_grad_() for _ in range(world_size)]
     shards = _shards(weight, world_size)
 
     def observe(answer: Any, rank: int) -> Any:
-        shard, saved = shards[rank].clone().requires_grad_(trained), []
+        shard = shards[rank].clone().requires_grad_(trained)
+        saved = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):  # type: ignore[func-returns-value]
             y = answer.apply(xs[rank], shard, weight.shape)
         held = memory.bytes_in(saved, vars(y.grad_fn))

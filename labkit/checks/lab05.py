@@ -137,11 +137,9 @@ def fsdp_config(trial: Trial, brief: dict[str, Any], why: str) -> None:
 
 @exercise({"the batch": ("batch",), "the memory": ("memory",), "the saved model": ("saving",)})
 def deepspeed_config(trial: Trial, aspect: str) -> None:
-    world_size, batch, accumulation = (
-        trial.random.choice([2, 4, 8]),
-        trial.random.choice([2, 3]),
-        trial.random.randint(2, 9),
-    )
+    world_size = trial.random.choice([2, 4, 8])
+    batch = trial.random.choice([2, 3])
+    accumulation = trial.random.randint(2, 9)
     config = trial.call(world_size, world_size * batch * accumulation, batch)
     demand(isinstance(config, dict), "Return a dict.")
     _examine("answer.json", json.dumps(config))
@@ -178,7 +176,9 @@ def load_sharded(trial: Trial, world_size: int) -> None:
     from torch.distributed.checkpoint.state_dict import get_state_dict
     from torch.distributed.fsdp import fully_shard
 
-    first, other, xs = models.mlp(), models.mlp(), models.batches(2)
+    first = models.mlp()
+    other = models.mlp()
+    xs = models.batches(2)
 
     def start(model: Any) -> Any:
         fully_shard(model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))

@@ -21,7 +21,8 @@ def _pefts(base: nn.Linear, a: torch.Tensor, b: torch.Tensor, alpha: float) -> A
 
     config = peft.LoraConfig(r=len(a), lora_alpha=alpha, target_modules=["0"])
     layer = peft.inject_adapter_in_model(config, nn.Sequential(copy.deepcopy(base)))[0].double()
-    layer.lora_A["default"].weight.data, layer.lora_B["default"].weight.data = a.clone(), b.clone()
+    layer.lora_A["default"].weight.data = a.clone()
+    layer.lora_B["default"].weight.data = b.clone()
     return layer
 
 
@@ -38,11 +39,14 @@ def _parts(trial: Trial, inputs: int, outputs: int, rank: int) -> tuple[nn.Linea
     forbidden=_PEFT,
 )
 def lora_linear(trial: Trial, aspect: str) -> None:
-    (base, a, b), x, alpha = _parts(trial, 9, 5, 3), trial.randn(2, 4, 9), 12
+    base, a, b = _parts(trial, 9, 5, 3)
+    x = trial.randn(2, 4, 9)
+    alpha = 12
 
     def observe(answer: Any, rank: int) -> Any:
         layer = answer(base, 3, alpha).double()
-        first, shapes = layer(x), [list(layer.A.shape), list(layer.B.shape)]
+        first = layer(x)
+        shapes = [list(layer.A.shape), list(layer.B.shape)]
         first.sum().backward()
         learns = any(p.grad is not None and bool(p.grad.any()) for p in (layer.A, layer.B))
         if shapes != [[3, 9], [5, 3]]:
@@ -53,7 +57,8 @@ def lora_linear(trial: Trial, aspect: str) -> None:
         trained = [name for name, p in layer.named_parameters() if p.requires_grad]
         return {"first": first, "learns": learns, "y": y, "trained": trained, "gradients": [layer.A.grad, layer.B.grad]}
 
-    got, theirs = trial.run(observe)[0], _pefts(base, a, b, alpha)
+    got = trial.run(observe)[0]
+    theirs = _pefts(base, a, b, alpha)
     demand("shapes" not in got, f"A and B are {got.get('shapes')}, and should be [rank, inputs] and [outputs, rank].")
     if aspect == "start":
         same(got["first"], base(x), "The output before any training", suspects={"B must start at zero.": got["first"]})
@@ -76,7 +81,8 @@ def lora_linear(trial: Trial, aspect: str) -> None:
 
 @exercise({"a square weight": (6, 6), "a wide weight": (11, 4)}, forbidden=_PEFT)
 def merged_weight(trial: Trial, inputs: int, outputs: int) -> None:
-    (base, a, b), alpha = _parts(trial, inputs, outputs, 2), trial.random.randint(5, 30)
+    base, a, b = _parts(trial, inputs, outputs, 2)
+    alpha = trial.random.randint(5, 30)
     weight = base.weight.detach()
     got, kept = trial.run(lambda answer, rank: (answer(weight, a, b, alpha), weight))[0]
 
@@ -153,7 +159,8 @@ def double_quantize(trial: Trial, count: int) -> None:
 
     weight = trial.randn(count, 64, dtype=torch.float32) * torch.linspace(1, 3, count)[:, None]
     state = functional.quantize_4bit(weight, blocksize=64, quant_type="nf4", compress_statistics=True)[1]
-    scales, levels = weight.abs().amax(1), state.state2.code
+    scales = weight.abs().amax(1)
+    levels = state.state2.code
     codes, outer, mean = trial.call(scales, levels)
     same(mean, state.offset, "The mean", tolerance=1e-5)
     groups = scales.view(-1, 256)

@@ -34,7 +34,9 @@ def moe_block(experts: int, top_k: int, *, normalise: bool = True) -> Any:
     forbidden=_LIBRARY,
 )
 def route(trial: Trial, experts: int, top_k: int, backward: bool) -> None:
-    router, x, push = moe_block(experts, top_k).gate, trial.randn(10, 8), trial.randn(10, top_k)
+    router = moe_block(experts, top_k).gate
+    x = trial.randn(10, 8)
+    push = trial.randn(10, top_k)
     weight = router.weight.detach().requires_grad_()
 
     def observe(answer: Any, rank: int) -> Any:
@@ -74,7 +76,8 @@ def route(trial: Trial, experts: int, top_k: int, backward: bool) -> None:
     forbidden=_LIBRARY,
 )
 def run_experts(trial: Trial, experts: int, tokens: int, aspect: str) -> None:
-    block, x = moe_block(experts, 2), trial.randn(tokens, 8)
+    block = moe_block(experts, 2)
+    x = trial.randn(tokens, 8)
     _, weights, chosen = block.gate(x)
     inputs = [t.detach().requires_grad_() for t in (x, weights, block.experts.gate_up_proj, block.experts.down_proj)]
 
@@ -135,7 +138,8 @@ def balance_loss(trial: Trial, top_k: int, backward: bool) -> None:
 
 @exercise({"eight experts": ("Mixtral-8x7B", 32), "more experts than rank": ("Qwen3-30B-A3B", 16)}, forbidden=_LIBRARY)
 def expert_adapter(trial: Trial, model: str, rank: int) -> None:
-    alpha, shape = rank * trial.random.randint(2, 5), planner.load_shape(model)
+    alpha = rank * trial.random.randint(2, 5)
+    shape = planner.load_shape(model)
     got_rank, got_alpha = trial.call(rank, alpha, shape.experts)
     want = expert_rank(rank, shape.experts)
     demand(got_rank != 0, "A rank of 0 is no adapter at all: keep at least 1.")

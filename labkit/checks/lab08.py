@@ -26,7 +26,8 @@ def make_groups(trial: Trial, world_size: int, ep_size: int) -> None:
 
     grid = torch.arange(world_size).view(-1, ep_size)
     for rank, (ep, dp) in enumerate(trial.run(observe, world_size)):
-        row, column = grid[rank // ep_size].tolist(), grid[:, rank % ep_size].tolist()
+        row = grid[rank // ep_size].tolist()
+        column = grid[:, rank % ep_size].tolist()
         same(
             ep,
             row,
@@ -56,7 +57,8 @@ def _counts(chosen: torch.Tensor) -> torch.Tensor:
 
 @exercise({"every expert has tokens": (40, EXPERTS), "the last experts have none": (9, 3)}, forbidden=_LIBRARY)
 def permute(trial: Trial, tokens: int, among: int) -> None:
-    x, chosen = trial.randn(tokens, WIDTH), _routing(tokens, among)
+    x = trial.randn(tokens, WIDTH)
+    chosen = _routing(tokens, among)
     rows, order, counts = trial.call(x, chosen, EXPERTS)
     same(
         counts,
@@ -145,7 +147,8 @@ def combine(trial: Trial, world_size: int, among: int) -> None:
             ys[sender][token] = ys[sender][token] + weight_of(sender, token, slot) * row
         return [torch.stack(y) for y in ys]
 
-    got, want = trial.run(observe, world_size), alone(lambda sender, token, slot: weights[sender][token, slot])
+    got = trial.run(observe, world_size)
+    want = alone(lambda sender, token, slot: weights[sender][token, slot])
     unsorted = alone(
         lambda sender, token, slot: weights[sender].flatten()[orders[sender].tolist().index(2 * token + slot)]
     )
@@ -166,7 +169,8 @@ def combine(trial: Trial, world_size: int, among: int) -> None:
 @exercise({"DP 2 x EP 2": (4, 2), "DP 1 x EP 3": (3, 3), "DP 3 x EP 2": (6, 2)}, forbidden=_LIBRARY)
 def sync_gradients(trial: Trial, world_size: int, ep_size: int) -> None:
     # What each rank's loss contributes to the dense weight, and to the experts at each place in its EP group.
-    dense, experts = trial.randn(world_size, 5), trial.randn(world_size, ep_size, 5)
+    dense = trial.randn(world_size, 5)
+    experts = trial.randn(world_size, ep_size, 5)
     after_backward = experts.view(-1, ep_size, ep_size, 5).sum(1).flatten(0, 1)
 
     def observe(answer: Any, rank: int) -> Any:

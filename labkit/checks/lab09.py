@@ -108,7 +108,8 @@ def mx_quantize(trial: Trial, kind: str) -> None:
         scales, values = to_mx(x, E4M3, 32, mode)
         return values.float(), scales.view(torch.uint8).flatten().long() - 127
 
-    (values, exponents), (want_values, want_exponents) = trial.call(x), theirs(ScaleCalculationMode.FLOOR)
+    values, exponents = trial.call(x)
+    want_values, want_exponents = theirs(ScaleCalculationMode.FLOOR)
     demand(exponents.isfinite().all(), "An exponent is infinite: a block of zeros takes the lowest, -127.")
     suspects = {
         "Subtract 8, so that the block's largest value lands near the top of E4M3.": want_exponents + 8,

@@ -43,7 +43,8 @@ def _trained(trial: Trial, model: nn.Module, shards: list[list[torch.Tensor]]) -
 
 @exercise({"two ranks": (2,), "three ranks": (3,)})
 def train_together(trial: Trial, world_size: int) -> None:
-    model, shards = models.mlp(), [models.batches(3) for _ in range(world_size)]
+    model = models.mlp()
+    shards = [models.batches(3) for _ in range(world_size)]
     suspects = {
         "Rank 0 has learned from its own data alone: the call must go through the DDP wrapper.": _alone(
             model, shards[:1]
@@ -55,7 +56,8 @@ def train_together(trial: Trial, world_size: int) -> None:
 
 @exercise({"one batch fewer": ([3, 2],), "three ranks, and rank 0 runs out first": ([1, 4, 2],)})
 def train_uneven(trial: Trial, counts: list[int]) -> None:
-    model, shards = models.mlp(), [models.batches(count) for count in counts]
+    model = models.mlp()
+    shards = [models.batches(count) for count in counts]
     suspects = {
         "The extra batches were dropped.": _alone(model, [shard[: min(counts)] for shard in shards]),
         "The last steps are divided by all the ranks, not by those that had a batch.": _alone(
@@ -124,7 +126,9 @@ def learning_rates(trial: Trial, world_size: int) -> None:
     }
 )
 def busy_experts(trial: Trial, choices: list[list[int]]) -> None:
-    layers, xs, chosen = nn.ModuleList(list(models.mlp())[::2]), models.batches(len(choices)), torch.tensor(choices)
+    layers = nn.ModuleList(list(models.mlp())[::2])
+    xs = models.batches(len(choices))
+    chosen = torch.tensor(choices)
 
     def observe(answer: Any, rank: int) -> Any:
         model = DistributedDataParallel(answer(layers))
@@ -158,7 +162,8 @@ def padded_labels(trial: Trial, pad: int) -> None:
 
 @exercise({"two documents": ([5, 3],), "four documents": ([2, 6, 1, 4],)})
 def packed_logits(trial: Trial, lengths: list[int]) -> None:
-    model, documents = tiny.model("tiny"), [trial.random.sample(range(3, 512), length) for length in lengths]
+    model = tiny.model("tiny")
+    documents = [trial.random.sample(range(3, 512), length) for length in lengths]
 
     def observe(answer: Any, rank: int) -> Any:
         calls: list[Any] = []
@@ -183,7 +188,8 @@ def packed_logits(trial: Trial, lengths: list[int]) -> None:
 
 @exercise({"small steps add up": (1e-4, 400), "large steps still work": (0.05, 10)})
 def descend(trial: Trial, rate: float, steps: int) -> None:
-    weight, target = (1 + torch.rand(50) / 2).bfloat16(), 3 + torch.rand(50)
+    weight = (1 + torch.rand(50) / 2).bfloat16()
+    target = 3 + torch.rand(50)
 
     def observe(answer: Any, rank: int) -> Any:
         types = set()
@@ -212,7 +218,8 @@ def adapter_state(trial: Trial, world_size: int) -> None:
         shard_with_zero3(model)
         return answer(model)
 
-    got, want = trial.run(observe, world_size)[0], {name: p for name, p in model.named_parameters() if p.requires_grad}
+    got = trial.run(observe, world_size)[0]
+    want = {name: p for name, p in model.named_parameters() if p.requires_grad}
     demand(set(got) == set(want), "Return the trainable parameters, and only those, by name.")
     demand(
         all(tensor.numel() for tensor in got.values()),

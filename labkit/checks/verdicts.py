@@ -51,7 +51,8 @@ class Verdict:
             if text and number and text == self.cases[number - 1].hint:
                 text = "As above."
             if case.printed and not printed:
-                text, printed = f"{text}\nYour code printed:\n{case.printed.rstrip()}", True
+                text = f"{text}\nYour code printed:\n{case.printed.rstrip()}"
+                printed = True
             lines.append((case, text))
         return lines
 
@@ -63,7 +64,9 @@ class Verdict:
         return "\n".join(lines)
 
     def to_html(self) -> str:
-        colour = _GREEN if self.passed else _RED if self.attempted else _GREY
+        colour = _GREEN if self.passed else _RED
+        if not self.attempted:
+            colour = _GREY
         rows = []
         for case, text in self._lines():
             mark = f'<b style="color:{_GREEN if case.passed else _RED}">{"✓" if case.passed else "✗"}</b>'

@@ -28,7 +28,8 @@ def plan_arguments(parser: argparse.ArgumentParser) -> None:
             about += f" (default: {getattr(defaults, name)})"
         parser.add_argument(flag, *aliases, help=about, default=None, **options)
 
-    count, switch = integer(1), argparse.BooleanOptionalAction
+    count = integer(1)
+    switch = argparse.BooleanOptionalAction
     parser.add_argument(
         "model", metavar="MODEL", help="a preset, a config.json or its folder, a Hub id, or a size such as 7.5B"
     )
@@ -87,7 +88,8 @@ def _given(args: argparse.Namespace, names: list[str]) -> dict[str, Any]:
 
 def _one_plan(asked: Plan, model: str, *, trace: bool) -> tuple[dict[str, Any], str]:
     """As JSON and as text."""
-    data, page = {**asked.to_dict(), "verdict": planner.verdict(asked)}, repr(asked)
+    data = {**asked.to_dict(), "verdict": planner.verdict(asked)}
+    page = repr(asked)
     if trace:
         from labkit.trace import peak_bytes
 

@@ -122,7 +122,8 @@ def _pop_columns(flags: dict[str, object]) -> dict[str, str]:
 def run_config(args: argparse.Namespace) -> RunConfig:
     """The flags say what to train, and the launcher says on which ranks."""
     flags = dict(vars(args))
-    layout, ep_size = layouts.of_this_launch(), flags.pop("ep_size", 1)
+    layout = layouts.of_this_launch()
+    ep_size = flags.pop("ep_size", 1)
     if layout.world_size % ep_size:
         raise UserError(f"--ep-size {ep_size} does not divide the {layout.world_size} ranks.")
     flags["layout"] = dataclasses.replace(layout, ep_size=ep_size)

@@ -76,7 +76,8 @@ def check(config: dict[str, Any], report: Report, world_size: int | None) -> Non
 
 
 def _check_zero(config: dict[str, Any], report: Report) -> None:
-    zero, stage = config.get("zero_optimization"), zero_stage(config)
+    zero = config.get("zero_optimization")
+    stage = zero_stage(config)
     if not isinstance(zero, dict):
         report.error(
             "zero_optimization", "The section is missing.", "accelerate refuses the file.", "add it, with a stage."

@@ -41,18 +41,17 @@ def of_deepspeed(config: Config, dp_size: int) -> Layout:
 
 def _of_fsdp(fsdp: Config, mesh: dict[str, int], dp_size: int) -> Layout:
     offload = is_on(fsdp.get("fsdp_offload_params"))
-    reshard = str(fsdp.get("fsdp_reshard_after_forward")).upper()
     if str(fsdp.get("fsdp_version")) == "2":
+        reshard = str(fsdp.get("fsdp_reshard_after_forward")).lower() != "false"
         if mesh.get("dp_replicate", 1) == 1:
-            return Layout.preset("fsdp2", dp_size, reshard=reshard != "FALSE", offload=offload)
+            return Layout.preset("fsdp2", dp_size, reshard=reshard, offload=offload)
         shard_size = mesh.get("dp_shard", 1)
-        return Layout.preset("hsdp", dp_size, shard_size=shard_size, reshard=reshard != "FALSE", offload=offload)
+        return Layout.preset("hsdp", dp_size, shard_size=shard_size, reshard=reshard, offload=offload)
 
-    # FSDP1 takes its strategy from either key, by name or by number.
-    asked = {reshard, str(fsdp.get("fsdp_sharding_strategy")).upper()}
-    if asked & {"NO_SHARD", "3"}:
+    strategy = str(fsdp.get("fsdp_sharding_strategy")).upper()  # by name or by number
+    if strategy in ("NO_SHARD", "3"):
         return Layout(replicas=dp_size, engine="fsdp1")
-    return Layout.preset("fsdp1", dp_size, reshard=not asked & {"SHARD_GRAD_OP", "2"}, offload=offload)
+    return Layout.preset("fsdp1", dp_size, reshard=strategy not in ("SHARD_GRAD_OP", "2"), offload=offload)
 
 
 def deepspeed_from_section(settings: Config) -> Config:

@@ -49,7 +49,8 @@ def brief(value: Any) -> str:
 
 
 def read(path: Path) -> tuple[dict[str, Any], Report]:
-    text, report = files.read_text(path, LIMIT), Report(str(path))
+    text = files.read_text(path, LIMIT)
+    report = Report(str(path))
 
     def mapping(pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
         """Both parsers would let a repeated key replace the earlier one without a word."""

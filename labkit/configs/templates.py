@@ -41,7 +41,8 @@ def write(
 
     `processes` is the world size, over all nodes. A YAML file names its DeepSpeed file by way of `folder`, as given.
     """
-    folder, world_size = Path(folder), processes
+    folder = Path(folder)
+    world_size = processes
     if device == "auto":
         import torch
 

@@ -34,9 +34,12 @@ def solved(source: Path) -> Any:
         }
     )
     notebook.nbformat_minor = 5
-    answers, checks, ids = [], [], set()
+    answers = []
+    checks = []
+    ids = set()
     for cell in notebook.cells:
-        answer, check = reading.answer_id(cell), reading.CHECK.fullmatch(cell.source.strip())
+        answer = reading.answer_id(cell)
+        check = reading.CHECK.fullmatch(cell.source.strip())
         cell.metadata = nbformat.from_dict({"tags": cell.metadata.tags} if "tags" in cell.metadata else {})
         cell.id = hashlib.sha256(cell.source.encode()).hexdigest()[:8]
         if bool(answer) != bool(_SOLUTION.search(cell.source)) or "SOLUTION" in _SOLUTION.sub("", cell.source):

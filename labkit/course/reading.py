@@ -61,7 +61,8 @@ def _dict(value: Any) -> dict[str, Any]:
 def _cell(raw: dict[str, Any], number: int, ids: set[str]) -> dict[str, Any]:
     source = raw.get("source") or ""
     source = "".join(map(str, source)) if isinstance(source, list) else str(source)
-    given, tags = str(raw.get("id")), _dict(raw.get("metadata")).get("tags")
+    given = str(raw.get("id"))
+    tags = _dict(raw.get("metadata")).get("tags")
     metadata: dict[str, Any] = {"tags": list(dict.fromkeys(map(str, tags)))} if isinstance(tags, list) else {}
     if nbgrader := _dict(_dict(raw.get("metadata")).get("nbgrader")):
         metadata["nbgrader"] = nbgrader

@@ -59,7 +59,8 @@ def run_all(
     bar = tqdm(total=sum(len(notebook.cells) for notebook in notebooks), unit="cell", leave=False, disable=None)
 
     def run(index: int) -> tuple[int, Any, str | None, float]:
-        folder, began = targets[index].with_suffix(""), time.monotonic()
+        folder = targets[index].with_suffix("")
+        began = time.monotonic()
         folder.mkdir(exist_ok=True)
         bar.write(f"running {paths[index].name}", file=sys.stderr)
         done, problem = kernels.execute(
@@ -105,5 +106,6 @@ def _output_paths(inputs: list[Path], out: Path) -> list[Path]:
 def _tally(notebook: Any) -> tuple[int, int, int]:
     outputs = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())]
     verdicts = [Verdict.from_dict(data[MIME]) for data in outputs if MIME in data]
-    passed, skipped = sum(v.passed for v in verdicts), sum(not v.attempted for v in verdicts)
+    passed = sum(v.passed for v in verdicts)
+    skipped = sum(not v.attempted for v in verdicts)
     return passed, len(verdicts) - passed - skipped, skipped

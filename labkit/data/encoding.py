@@ -79,7 +79,8 @@ def _encode_chat(chat: Conversation, tokenizer: Any, stops: set[int]) -> tuple[l
         # Label the tokens of the message, then any white space after it, and the stop token that ends it.
         start, end = _place_of(turn, chat, text, tokenizer)
         for i, (left, right) in enumerate(offsets):
-            is_stop, is_space = ids[i] in stops, text[left:right].isspace()
+            is_stop = ids[i] in stops
+            is_space = text[left:right].isspace()
             if right > start and (left < end or is_stop or is_space):
                 labels[i] = ids[i]
             if left >= end and (is_stop or not is_space):
@@ -87,7 +88,8 @@ def _encode_chat(chat: Conversation, tokenizer: Any, stops: set[int]) -> tuple[l
 
     # Nothing after the last label is worth computing, and the model must learn to stop there.
     last = max((i for i, label in enumerate(labels) if label != IGNORED), default=len(ids) - 1)
-    ids, labels = ids[: last + 1], labels[: last + 1]
+    ids = ids[: last + 1]
+    labels = labels[: last + 1]
     if ids[-1] not in stops:
         ids.append(tokenizer.eos_token_id)
         labels.append(tokenizer.eos_token_id)

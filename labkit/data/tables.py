@@ -70,15 +70,19 @@ def _parquet(path: Path) -> Iterator[Record]:
 def _json(path: Path, text: str) -> Iterator[Record]:
     """One value a line, one array of values, or one object that holds such an array."""
     decoder = json.JSONDecoder(strict=False)
-    position, line, counted = _skip(text, 0), 1, 0
+    position = _skip(text, 0)
+    line = 1
+    counted = 0
     # A file of `[{"role": ...}]` lines holds one conversation a line; any other `[` opens the list of rows.
     in_array = text.startswith("[", position) and not _OPENS_CONVERSATION.match(text, position)
     if in_array:
         position += 1
     while (position := _skip(text, position)) < len(text):
-        line, counted = line + text.count("\n", counted, position), position
+        line = line + text.count("\n", counted, position)
+        counted = position
         if in_array and text[position] == "]":
-            position, in_array = position + 1, False
+            position = position + 1
+            in_array = False
             continue
         try:
             value, position = decoder.raw_decode(text, position)
@@ -111,7 +115,8 @@ def _skip(text: str, position: int) -> int:
 
 def _header(text: str, known: set[str], at_least: int = 1) -> tuple[int, str] | None:
     """The index of the header line and its separator. Title lines may stand above it."""
-    best, most = None, at_least - 1
+    best = None
+    most = at_least - 1
     for index, line in enumerate(text.split("\n", 20)[:20]):
         for separator in ",;\t|":
             cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
@@ -132,7 +137,8 @@ def _csv(path: Path, text: str, known: set[str]) -> Iterator[Record]:
     line = skipped + 1
     try:
         for cells in reader:
-            place, line = f"line {line}", skipped + reader.line_num + 1
+            place = f"line {line}"
+            line = skipped + reader.line_num + 1
             if not any(cell.strip() for cell in cells):
                 continue
             if not names:

@@ -80,7 +80,8 @@ def grade_all(
     # A worker dies with the thread that started it, so the pool's threads must outlive the workers' use.
     with ThreadPoolExecutor(jobs) as pool:
         try:
-            results, count = pool.map(grade, submissions), len(submissions)
+            results = pool.map(grade, submissions)
+            count = len(submissions)
             interval = 0.1 if sys.stderr.isatty() else 30
             return list(tqdm(results, desc="grading", total=count, mininterval=interval, disable=count < 2))
         finally:

@@ -26,7 +26,8 @@ def run(rank: int, world_size: int, notebook: Any, skip: list[int], seconds: flo
     """JSON: each cell's text and error, and the cell that was stopped, if one was."""
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         del os.environ[name]  # this is a notebook, not a rank
-    kernel, folder = forked_kernel.fork(), Path.cwd()
+    kernel = forked_kernel.fork()
+    folder = Path.cwd()
     for index, cell in enumerate(notebook.cells):
         notes = cell.metadata.get("labkit", {})
         if index in skip:
@@ -58,7 +59,10 @@ def _is_banner(cell: Any) -> bool:
 def _summary(cell: Any) -> dict[str, Any]:
     """Text only: HTML or a script in a student's output must not reach the instructor's browser."""
     outputs = cell.get("outputs", ())
-    text = "".join(str(o.get("text") or o.get("data", {}).get("text/plain", ""))[:KEPT] for o in outputs[:1000])
+    text = ""
+    for output in outputs[:1000]:
+        plain = output.get("text") or output.get("data", {}).get("text/plain", "")
+        text += str(plain)[:KEPT]
     errors = [[str(o.ename)[:200], str(o.evalue)[:1000]] for o in outputs if o.output_type == "error"]
     return {"text": text[:KEPT], "error": errors[0] if errors else None}
 
@@ -67,11 +71,14 @@ class _Watch:
     def __init__(self, kernel: kernels.Kernel, notebook: Any, seconds: float) -> None:
         self.kernel, self.notebook, self.seconds = kernel, notebook, seconds
         self.index, self.reason = -1, ""
-        self.clock, self.memory = FairClock(), 0
+        self.clock = FairClock()
+        self.memory = 0
 
     def begin(self, index: int) -> None:
         if not self.reason:
-            self.index, self.clock, self.memory = index, FairClock(), psutil.Process().memory_info().rss
+            self.index = index
+            self.clock = FairClock()
+            self.memory = psutil.Process().memory_info().rss
 
     def run(self) -> None:
         while not self.reason and not threading.Event().wait(0.1):

@@ -48,7 +48,8 @@ def write_autograder(zip_path: Path, lab: str, seconds: float, seed: int | None)
     """It holds this labkit and the student notebooks, and so no answer."""
     if zip_path.exists():
         raise UserError(f"{zip_path} exists already: choose another name.")
-    package, file = Path(labkit.__file__).parent, io.BytesIO()
+    package = Path(labkit.__file__).parent
+    file = io.BytesIO()
     run = RUN.format(lab=lab, seconds=seconds, seed="" if seed is None else f"--seed {seed}")
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, text in {"setup.sh": SETUP, "run_autograder": run}.items():

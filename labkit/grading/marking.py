@@ -86,7 +86,8 @@ def _execute(notebook: Any, seconds: float) -> dict[str, str]:
 
 
 def _judge(name: str, error: str | None, seed: int, seconds: float) -> Verdict:
-    exercise, packed = catalogue.find(name), Path(f"{name}.pickle")
+    exercise = catalogue.find(name)
+    packed = Path(f"{name}.pickle")
     if not packed.is_file() or packed.stat().st_size > ANSWER_LIMIT:
         return trial.unanswered(exercise, error or "The answer could not be collected.", attempted=True)
     modules = []

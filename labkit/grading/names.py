@@ -37,27 +37,31 @@ def _from_lms(parts: Sequence[str]) -> Owner | None:
 
 def owners(paths: Sequence[PurePosixPath], container: str) -> list[Owner]:
     """`paths` are relative to the folder or archive whose stem is `container`."""
-    everyone = [tuple(unicodedata.normalize("NFC", part) for part in path.parts) for path in paths]
-    while _has_wrapper(everyone, container):
-        everyone = [parts[1:] for parts in everyone]
+    split_paths = [tuple(unicodedata.normalize("NFC", part) for part in path.parts) for path in paths]
+    while _has_wrapper(split_paths, container):
+        split_paths = [parts[1:] for parts in split_paths]
     return [
         _from_lms(parts) or Owner(parts[0].removesuffix(".zip") if parts[1:] else PurePosixPath(parts[0]).stem)
-        for parts in everyone
+        for parts in split_paths
     ]
 
 
-def _has_wrapper(everyone: list[tuple[str, ...]], container: str) -> bool:
+def _has_wrapper(split_paths: list[tuple[str, ...]], container: str) -> bool:
     """Whether one folder holds everything, and is not itself a student's."""
-    tops = {parts[0] for parts in everyone}
-    if len(tops) != 1 or any(len(parts) < 2 for parts in everyone) or _from_lms(list(tops)):
+    tops = {parts[0] for parts in split_paths}
+    if len(tops) != 1 or any(len(parts) < 2 for parts in split_paths) or _from_lms(list(tops)):
         return False
-    top, below = everyone[0][0], {parts[1] for parts in everyone}
+    top = split_paths[0][0]
+    below = {parts[1] for parts in split_paths}
     unlike_labs = [
         name
         for name in below
         if not re.match(r"\d|lab|untitled", name, re.I) and PurePosixPath(name).suffix.lower() in ("", ".ipynb")
     ]
-    return (top == container and len(below) > 1) or bool(_WRAPPER.search(top)) or len(unlike_labs) > 1
+    named_like_its_archive = top == container and len(below) > 1
+    named_like_a_class = _WRAPPER.search(top) is not None
+    holds_several_students = len(unlike_labs) > 1
+    return named_like_its_archive or named_like_a_class or holds_several_students
 
 
 def folder_name(student: str) -> str:

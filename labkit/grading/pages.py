@@ -51,11 +51,13 @@ def overview(rows: list[Row], seed: int) -> str:
             by_lab[row.result.lab].append(row.result)
     sections: list[dict[str, Any]] = []
     for lab, results in sorted(by_lab.items()):
-        scores, most = [result.score for result in results], results[0].max_score
+        scores = [result.score for result in results]
+        most = results[0].max_score
         mistakes: Counter[tuple[str, str]] = Counter()
         exercises = []
         for verdicts in zip(*(result.verdicts for result in results), strict=True):
-            passed, skipped = sum(v.passed for v in verdicts), sum(not v.attempted for v in verdicts)
+            passed = sum(v.passed for v in verdicts)
+            skipped = sum(not v.attempted for v in verdicts)
             exercises.append({"name": verdicts[0].exercise, "passed": passed, "skipped": skipped})
             for v in verdicts:
                 if v.attempted and not v.passed:

@@ -30,7 +30,8 @@ class Sheet:
         except csv.Error as error:
             raise UserError(f"{path} is not a CSV file ({error}).") from None
         self.separator = max(readings, key=lambda sep: _width(readings[sep]))
-        self.table, width = readings[self.separator], _width(readings[self.separator])
+        self.table = readings[self.separator]
+        width = _width(readings[self.separator])
         top = next((i for i, row in enumerate(self.table) if sum(map(bool, map(str.strip, row))) >= 3), None)
         if top is None:
             raise UserError(f"{path} has no header row: export it from Canvas's gradebook or as Moodle's worksheet.")
@@ -56,7 +57,8 @@ class Sheet:
             self.maxima = {chosen[0]: self.maxima[chosen[0]]}
 
     def _canvas(self, folded: list[str]) -> None:
-        self.id_column, self.name_column = folded.index("id"), folded.index("student") if "student" in folded else 0
+        self.id_column = folded.index("id")
+        self.name_column = folded.index("student") if "student" in folded else 0
         staff = [row for row in self.body if not row[self.id_column].strip()]
         points = next(
             (row for row in staff if "point" in row[self.name_column].casefold() or any(map(_number, row))),
@@ -70,19 +72,21 @@ class Sheet:
         """Moodle translates its headers, so the columns are known by what they hold."""
         columns = [[row[i].strip() for row in self.body] for i in range(len(folded))]
         ids = [i for i, cells in enumerate(columns) if cells and all(map(_PARTICIPANT.fullmatch, cells))]
-        full = [i for i, cells in enumerate(columns) if i and len(set(cells)) == 1 and _number(cells[0])]
+        # The maximum grade is the same number on every line, and the grade stands before it.
+        constant = [i for i, cells in enumerate(columns) if i and len(set(cells)) == 1 and _number(cells[0])]
         grade = None
         if "grade" in folded:
             grade = folded.index("grade")
-        elif full:  # the maximum is the same number on every line, and the grade stands before it
-            grade = full[-1] - 1
+        elif constant:
+            grade = constant[-1] - 1
         if not ids or grade is None:
             raise UserError(
                 f"{self.path} is neither a Canvas export (with an ID column) nor a Moodle grading worksheet."
             )
-        self.id_column, self.name_column = ids[0], min(ids[0] + 1, len(folded) - 1)
+        self.id_column = ids[0]
+        self.name_column = min(ids[0] + 1, len(folded) - 1)
         most = folded.index("maximum grade") if "maximum grade" in folded else grade + 1
-        self.maxima = {grade: columns[most][0] if most in full else ""}
+        self.maxima = {grade: columns[most][0] if most in constant else ""}
 
     def _column(self, lab: str, only_lab: bool) -> int:
         if only_lab and len(self.maxima) == 1:
@@ -98,7 +102,8 @@ class Sheet:
 
     def fill(self, rows: list[Row]) -> tuple[str, list[str]]:
         """The filled-in text, and the students who are not in the sheet. Scores are scaled to the column's points."""
-        graded, missing = [row for row in rows if row.graded], []
+        graded = [row for row in rows if row.graded]
+        missing = []
         for row in graded:
             column = self._column(row.result.lab, len({other.result.lab for other in graded}) == 1)
             owner = row.result.submission.owner

@@ -55,7 +55,8 @@ def unfence(markdown: str) -> str:
 
 def _describe(node: ast.stmt, code: str, cell: int) -> Statement:
     compiled = compile(ast.Module([node], []), "<cell>", "exec", dont_inherit=True)
-    sets, reads = set(), set()
+    sets = set()
+    reads = set()
     for block in _blocks(compiled):
         for step in dis.get_instructions(block):
             if step.opname == "STORE_GLOBAL" or (step.opname == "STORE_NAME" and block is compiled):

@@ -86,7 +86,8 @@ def collect(source: Path, *, leave_out: Path | None = None) -> Iterator[list[Sub
 
 
 def _folder(root: Path, leave_out: Path | None) -> Iterator[Submission]:
-    count, skipped = 0, leave_out.resolve() if leave_out else None
+    count = 0
+    skipped = leave_out.resolve() if leave_out else None
     for here, folders, found in os.walk(root):
         links = [name for name in folders if Path(here, name).is_symlink()]
         folders[:] = [
@@ -147,7 +148,8 @@ def _unwrap(outer: Submission) -> list[Submission]:
     try:
         inner = list(_archive(_open(io.BytesIO(outer.read()), "It"), "It"))
     except UserError as error:
-        outer.problem, inner = str(error), []
+        outer.problem = str(error)
+        inner = []
     if not inner:
         return [outer]
     return [

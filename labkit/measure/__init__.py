@@ -35,7 +35,8 @@ def measure(
     **sizes: int,
 ) -> dict[str, Any] | None:
     """The summary; with `out`, also each rank's files. `sizes` are `Workload`'s. Under torchrun, None on all ranks but the first."""
-    world_size, work = launcher.choose_world_size(world_size), Workload(**sizes)
+    world_size = launcher.choose_world_size(world_size)
+    work = Workload(**sizes)
     names = _choose_modes(modes, world_size)
     if work.params > MAX_PARAMS:
         raise UserError(f"That model has {work.params:,} parameters, and the limit is {MAX_PARAMS:,}.")
@@ -126,7 +127,8 @@ def _summarise(states: list[dict[str, Any]]) -> dict[str, Any]:
 
 def _write(stem: Path, state: dict[str, Any]) -> None:
     del state["output"]  # a tensor; its hash stays
-    rows, text = state.pop("iterations"), io.StringIO()
+    rows = state.pop("iterations")
+    text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]))
     writer.writeheader()
     writer.writerows(rows)

@@ -41,7 +41,7 @@ class ExpertMesh:
 
     @property
     def dp_size(self) -> int:
-        """How many copies of each expert there are."""
+        """The ranks in `dp_group`: how many copies of each expert there are. Every rank has data of its own."""
         return self.world_size // self.ep_size
 
     @property
@@ -214,7 +214,8 @@ def clip_grad_norm(model: nn.Module, mesh: ExpertMesh, max_norm: float) -> torch
     """By the norm of all the model's gradients, which it returns. Dense weights count once, and each expert once."""
     dense, experts = _dense_and_expert_gradients(model)
     device = dense[0].device
-    dense_squares, expert_squares = _sum_of_squares(dense, device), _sum_of_squares(experts, device)
+    dense_squares = _sum_of_squares(dense, device)
+    expert_squares = _sum_of_squares(experts, device)
     if mesh.ep_size > 1:
         dist.all_reduce(expert_squares, group=mesh.ep_group)
     norm = (dense_squares + expert_squares).sqrt()

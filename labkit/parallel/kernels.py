@@ -72,7 +72,8 @@ class LoopKernel(Kernel):
         self.alignment = alignment
 
     def stored(self, expert: int, *, gradients: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
-        gate_up, down = self.gate_up[expert].get_parameter("weight"), self.down[expert].get_parameter("weight")
+        gate_up = self.gate_up[expert].get_parameter("weight")
+        down = self.down[expert].get_parameter("weight")
         return weight_or_grad(gate_up, gradients), weight_or_grad(down, gradients)
 
     def forward(self, rows: torch.Tensor, sizes: list[int]) -> torch.Tensor:

@@ -32,10 +32,12 @@ def count_params(model: torch.nn.Module) -> ParamCounts:
     counts = ParamCounts()
     for parameter in model.parameters():
         shard = _local_shard(parameter)
-        total, local = math.prod(full_shape(parameter)), shard.numel()
+        total = math.prod(full_shape(parameter))
+        local = shard.numel()
         if id(parameter) in packed:
             weights_per_element = 2 * parameter.element_size()  # NF4 packs two into each byte
-            total, local = total * weights_per_element, local * weights_per_element
+            total = total * weights_per_element
+            local = local * weights_per_element
             counts.quantized += total
             counts.local_quantized += local
         if parameter.requires_grad:

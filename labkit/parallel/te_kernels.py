@@ -35,7 +35,8 @@ class _Stacked(Kernel):
     down: nn.Module
 
     def stored(self, expert: int, *, gradients: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
-        gate_up, down = getattr(self.gate_up, f"weight{expert}"), getattr(self.down, f"weight{expert}")
+        gate_up = getattr(self.gate_up, f"weight{expert}")
+        down = getattr(self.down, f"weight{expert}")
         return weight_or_grad(gate_up, gradients), weight_or_grad(down, gradients)
 
 

@@ -80,6 +80,7 @@ class _Parts:
         if not training:
             return 0
         if self.casts_its_input(training[0]):
+            # Each map keeps a copy of its own: in fp32 from PEFT, unless autocast turns that back into bf16.
             cast_bytes = FP32 if self.setup.precision == "bf16" else self.setup.compute_bytes
             return self.input_width(training) * cast_bytes
         if kept_anyway:

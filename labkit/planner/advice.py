@@ -133,7 +133,7 @@ def cheapest_change(plan: AnyPlan) -> tuple[str, AnyPlan] | None:
     none_or_one: list[list[_Remedy]] = [[], *([remedy] for remedy in _costly_remedies(plan))]
     for costly in none_or_one:
         if not _fitting(plan, free + costly) and not _fitting(plan, costly):
-            continue  # if every free remedy together is not enough, no few of them are
+            continue  # a shortcut: where neither all the free remedies nor none of them suffice, a few rarely do
         for some in _fewest_first(free):
             remedies = [*some, *costly]
             if changed := _fitting(plan, remedies):

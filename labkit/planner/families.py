@@ -149,9 +149,11 @@ def _attention(config: Config) -> _Attention:
     # Some families normalise the queries and the keys: with one weight for all heads, or OLMoE with one for each.
     norms, norm_weights = [], 0
     if family in ("qwen3", "qwen3_moe", "gemma3_text"):
-        norms, norm_weights = [q, kv], 2 * head_dim
+        norms = [q, kv]
+        norm_weights = 2 * head_dim
     elif family == "olmoe":
-        norms, norm_weights = [q, kv], q + kv
+        norms = [q, kv]
+        norm_weights = q + kv
 
     width = q + 2 * kv
     if family == "phi3":

@@ -58,7 +58,8 @@ def shape_of(config: dict[str, Any], name: str) -> Shape:
     with torch.device("meta"):
         model = build(config, name)
     text_config = model.config.get_text_config()
-    embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings()
+    embedding = model.get_input_embeddings().weight
+    head = model.get_output_embeddings()
     vocabulary, hidden = embedding.shape
     tied = head is None or head.weight is embedding
     blocks = decoder_layers(model)
@@ -135,9 +136,11 @@ def _matrix(key: str, module: Any, name: str, shape: Any, hidden: int) -> Matrix
     """What the parameter `name` of the module `key` is, if it is a matrix."""
     import torch
 
-    leaf, kind = key.rpartition(".")[2], type(module).__name__
+    leaf = key.rpartition(".")[2]
+    kind = type(module).__name__
     if len(shape) == 3 and "expert" in key:
-        experts, inner = shape[0], shape[1:].numel() // hidden
+        experts = shape[0]
+        inner = shape[1:].numel() // hidden
         if "down" in name or "out" in key:
             return Matrix(name, inner, hidden, "expert", experts, closes=True)
         return Matrix(name, hidden, inner, "expert", experts)

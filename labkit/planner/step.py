@@ -25,7 +25,7 @@ class Moment:
 
 
 def moments(shape: Shape, setup: Setup) -> list[Moment]:
-    """In order. Memory changes linearly along a run of equal layers, so only each run's ends are listed."""
+    """In order. Memory changes almost linearly along a run of equal layers, so only each run's ends are listed."""
     step = _Step(shape, setup)
     found = [step.at("at rest"), step.end_of_forward()]
     if setup.loss == "full":
@@ -161,7 +161,8 @@ class _Step:
     def full_loss(self) -> list[Moment]:
         """transformers' own loss, which holds [tokens, vocabulary] several times over."""
         shape, setup = self.shape, self.setup
-        saved, gathered = self.saved_at_head(), self.gathered_at_head()
+        saved = self.saved_at_head()
+        gathered = self.gathered_at_head()
         last_layer = self.prefetched(self.units[-1])
         logits = self.logit_count * setup.compute_bytes
         fp32_logits = self.logit_count * FP32
@@ -196,7 +197,8 @@ class _Step:
     def fused_loss(self) -> list[Moment]:
         """TRL's loss, which makes one tile of logits at a time, and again in backward."""
         shape, setup = self.shape, self.setup
-        saved, gathered = self.saved_at_head(), self.gathered_at_head()
+        saved = self.saved_at_head()
+        gathered = self.gathered_at_head()
         tile = min(setup.tokens, TILE_TOKENS) * min(shape.vocabulary, TILE_WORDS) * setup.compute_bytes
 
         # The tiles' gradients are summed in fp32, and then cast if the model is in bf16.
@@ -251,7 +253,7 @@ class _Step:
         if not activations.uses_autocast(self.setup):
             copies *= 4 / 3  # PEFT's W + BA needs a gradient like W, first for the down matrix: a third of the experts
         # Of the layer's own gradients, only that matrix's exists yet.
-        own_gradients = unit.unreduced - unit.padding or unit.gradients
+        own_gradients = unit.unreduced - unit.padding if self.layout.stage >= 2 else unit.gradients
         down_params = sum(m.params for m in layer.matrices if m.closes and m.role != "attention")
         down_gradient = own_gradients * down_params / max(layer.params, 1)
         return copies + unit.dequantized + down_gradient

@@ -49,14 +49,16 @@ def model_states(shape: Shape, setup: Setup) -> tuple[dict[str, Fraction], Fract
     if setup.trains_base:
         trained, trained_in_experts = shape.total_params, shape.expert_params
     else:
-        trained, trained_in_experts = adapters.total(shape, setup), adapters.total(shape, setup, "expert")
+        trained = adapters.total(shape, setup)
+        trained_in_experts = adapters.total(shape, setup, "expert")
     bytes_each = {
         "weights": setup.compute_bytes,
         "gradients": setup.compute_bytes,
         "optimizer": _optimizer_bytes(setup),
     }
 
-    on_card, on_host = {}, Fraction(0)
+    on_card = {}
+    on_host = Fraction(0)
     for state, first_stage in SHARDED_FROM_STAGE.items():
         sharded = layout.stage >= first_stage
         size = bytes_each[state] * local_params(trained, trained_in_experts, layout, sharded=sharded)
@@ -79,7 +81,8 @@ def traffic(shape: Shape, setup: Setup) -> float:
     if setup.trains_base:
         trained, frozen = base, 0.0
     else:
-        trained, frozen = adapters.total(shape, setup), base
+        trained = adapters.total(shape, setup)
+        frozen = base
     weights = trained * setup.compute_bytes + frozen * float(_frozen_bytes(setup))
     if layout.stage == 0 and setup.precision == "mixed":
         gradients = trained * FP32  # under autocast, DDP's weights are fp32, and so are their gradients
@@ -96,7 +99,7 @@ def traffic(shape: Shape, setup: Setup) -> float:
         # The gradients are reduce-scattered, at stage 2 after every pass. The updated weights are gathered once.
         reductions = setup.grad_accum if layout.stage == 2 else 1
         within_replica = ring * gradients * (reductions + 1)
-    # The replicas all-reduce their shards of the gradients.
+    # The replicas all-reduce their shards of the gradients. Experts count too, though fewer ranks hold each.
     between_replicas = 2 * (layout.replicas - 1) / layout.replicas * gradients / layout.shards
     return within_replica + between_replicas + _expert_traffic(shape, setup)
 

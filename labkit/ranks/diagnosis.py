@@ -50,11 +50,12 @@ class Diagnosis:
     def deadlock(self) -> Fault | None:
         """Ranks that wait only for each other, or for one that has returned."""
         stuck = {r.rank: r.waiting for r in self.ledgers if r.waiting and not r.stopped}
-        while free := [
-            rank
-            for rank, call in stuck.items()
-            if not any(other in stuck or self.ledgers[other].returned for other in self.missing(call))
-        ]:
+
+        def may_go_on(call: Call) -> bool:
+            return not any(other in stuck or self.ledgers[other].returned for other in self.missing(call))
+
+        # Strike out each rank that waits only for ranks which can still come, until none is left to strike.
+        while free := [rank for rank, call in stuck.items() if may_go_on(call)]:
             for rank in free:
                 del stuck[rank]
         if not stuck:
@@ -65,7 +66,8 @@ class Diagnosis:
                     summary = f"rank {other} returned without answering rank {call.rank}'s {call}."
                     return Fault(other, "skipped", summary, call.stack)
         wanted = [other for call in stuck.values() for other in self.missing(call)]
-        call = stuck[max(stuck, key=lambda rank: (wanted.count(rank), -rank))]
+        most_wanted = max(stuck, key=lambda rank: (wanted.count(rank), -rank))
+        call = stuck[most_wanted]
         summary = f"rank {call.rank} is in a deadlock: it waits in {call} for a rank that is waiting too."
         if all(call.kind == "send" for call in stuck.values()):
             summary += " Each is sending and none is receiving: a send ends only once its receive has begun."
@@ -89,10 +91,12 @@ class Diagnosis:
         if ledger.raised and not _ECHO.search(ledger.raised.message):
             what, stack = f"raised {ledger.raised.type}", ledger.raised.stack
         elif ledger.exit_code is not None:
-            what, stack = _ending(ledger.exit_code), ledger.stack
+            what = _ending(ledger.exit_code)
+            stack = ledger.stack
         elif call := ledger.waiting or self._blocked_in(ledger):
-            absent = ", ".join(map(str, self.missing(call)))
-            what, stack = f"waiting in {call}" + (f" for rank {absent}" if absent else ""), call.stack
+            what, stack = f"waiting in {call}", call.stack
+            if absent := self.missing(call):
+                what += f" for rank {', '.join(map(str, absent))}"
         elif ledger.raised:
             what = "lost its connection" + (f" in {ledger.calls[-1]}" if ledger.calls else "")
             stack = ledger.raised.stack

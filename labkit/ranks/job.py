@@ -198,7 +198,8 @@ class _Watch:
         while not all(rank.pid for rank in self.ranks):  # the server's imports are not the user's time
             self.poll()
         pids = [rank.pid for rank in self.ranks if rank.pid]
-        started, clock = time.monotonic(), FairClock()
+        started = time.monotonic()
+        clock = FairClock()
         while True:
             if self.diagnosis.fault():
                 self.settle()

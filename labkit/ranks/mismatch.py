@@ -70,7 +70,8 @@ def _went_past(call: Call, missed: Call) -> bool:
         if mine != theirs:
             if (mine.file, mine.function) != (theirs.file, theirs.function):
                 return False
-            own, other = source.guards(mine), source.guards(theirs)
+            own = source.guards(mine)
+            other = source.guards(theirs)
             if {line for line, _ in own - other} & {line for line, _ in other - own}:
                 return False  # opposite branches of one `if`
             return own < other or (mine.line > theirs.line and not other < own)
@@ -83,7 +84,8 @@ def _unequal_splits(calls: list[Call]) -> Fault | None:
     for i, sender in tables.items():
         for j, receiver in tables.items():
             assert sender.splits and receiver.splits
-            sent, expected = sender.splits[0][j : j + 1], receiver.splits[1][i : i + 1]
+            sent = sender.splits[0][j : j + 1]
+            expected = receiver.splits[1][i : i + 1]
             if sent and expected and sent != expected:
                 summary = (
                     f"rank {receiver.rank} expects {expected[0]} values from rank {sender.rank} in "

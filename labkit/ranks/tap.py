@@ -118,7 +118,9 @@ def _stamp(what: str, call_id: int) -> None:
 
 
 def _flatten(value: Any) -> list[torch.Tensor]:
-    return [value] if isinstance(value, torch.Tensor) else [t for part in value for t in _flatten(part)]
+    if isinstance(value, torch.Tensor):
+        return [value]
+    return [tensor for part in value for tensor in _flatten(part)]
 
 
 def _type_name(tensor: torch.Tensor) -> str:

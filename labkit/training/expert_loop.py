@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import statistics
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,8 +39,9 @@ def compute_gradients(
     loss_tokens: int,
     aux_loss_weight: float = 0,
 ) -> torch.Tensor:
-    """Leaves one process's gradients in the model, and returns the loss. `loss_tokens` counts those of all ranks.
+    """Leaves in the model the gradients that a single process would get from the global batch, and returns that loss.
 
+    `loss_tokens` is the number of tokens that carry loss, on all ranks together.
     Each rank's loss is its share of the global mean, so every reduction is a plain sum, with no scale to get wrong.
     """
     shares = []
@@ -87,12 +89,15 @@ class ExpertLoop(Loop):
             dist.init_process_group("nccl" if on_gpu else "gloo")
         self.mesh = ExpertMesh.build(self.device.type, config.layout.ep_size)
 
-    def train(self, run: Run, model_source: str) -> report.Outcome:
+    def load_model(self, run: Run, source: str) -> None:
         config, mesh, choice = self.config, self.mesh, self.choice
-        moe_model.require_supported(moe_model.config_of(model_source), config.seq_len, mesh.ep_size)
-        self.model, bytes_read = moe_model.load(model_source, choice, mesh, self.device)
+        moe_model.require_supported(moe_model.config_of(source), config.seq_len, mesh.ep_size)
+        self.model, self.bytes_read = moe_model.load(source, choice, mesh, self.device)
         if config.checkpointing:
             moe_model.enable_checkpointing(self.model, choice)
+
+    def train(self, run: Run) -> report.Outcome:
+        config, mesh, choice = self.config, self.mesh, self.choice
         torch.manual_seed(config.seed + mesh.rank)  # for dropout, which should differ between ranks
         self.optimizer = torch.optim.AdamW(self.model.parameters(), weight_decay=0, fused=True)
 
@@ -103,7 +108,8 @@ class ExpertLoop(Loop):
         )
         history = self._load_checkpoint(run)
         first_step = len(history)
-        progress, tokens = report.Progress(run.steps), 0
+        progress = report.Progress(run.steps)
+        tokens = 0
         for step in range(first_step, run.steps):
             rows = run.rows_of_step(step)
             rate = learning_rate_at(step, config.peak_learning_rate, config.warmup_steps, run.steps)
@@ -113,7 +119,7 @@ class ExpertLoop(Loop):
             if run.saves_after(step + 1):
                 self._save_checkpoint(run, history)
 
-        ranks = report.describe_ranks(local_params=_count(self.model.parameters()), bytes_read=bytes_read)
+        ranks = report.describe_ranks(local_params=_count(self.model.parameters()), bytes_read=self.bytes_read)
         sample = self._sample(run.sample_ids)
         self._save_final(run)
 
@@ -187,7 +193,11 @@ class ExpertLoop(Loop):
 
     def _save_checkpoint(self, run: Run, history: History) -> None:
         path = run.checkpoint_path(len(history))
-        dcp.save(self._state_to_store(get_optimizer_state_dict(self.model, self.optimizer)), checkpoint_id=path)
+        state = self._state_to_store(get_optimizer_state_dict(self.model, self.optimizer))
+        # Copying ahead waits for the current card alone, and the baseline's tensors are on several.
+        writer = dcp.FileSystemWriter(path, per_thread_copy_ahead=0)
+        with _explaining_failure(f"{path} could not be saved"):
+            dcp.save(state, storage_writer=writer)
         if launcher.is_main_process():
             (path / "history.json").write_text(json.dumps(history))
         run.seal_checkpoint(len(history))
@@ -198,7 +208,8 @@ class ExpertLoop(Loop):
         if run.resumed_seal["format_version"] == 1:
             return format_v1.load_expert_checkpoint(run.checkpoint, self.model, self.optimizer, self.mesh.ep_rank)
         optimizer_state = get_optimizer_state_dict(self.model, self.optimizer)  # this makes the moments, to be filled
-        dcp.load(self._state_to_store(optimizer_state), checkpoint_id=run.checkpoint)  # in place
+        with _explaining_failure(f"{run.checkpoint} is damaged, so resume from an earlier checkpoint"):
+            dcp.load(self._state_to_store(optimizer_state), checkpoint_id=run.checkpoint)  # in place
         set_optimizer_state_dict(self.model, self.optimizer, optimizer_state)
         return json.loads((run.checkpoint / "history.json").read_text())
 
@@ -222,13 +233,24 @@ class ExpertLoop(Loop):
                 run.tokenizer.save_pretrained(draft)
 
 
-def _count(parameters: Any) -> int:
+@contextlib.contextmanager
+def _explaining_failure(what: str) -> Iterator[None]:
+    """torch.distributed.checkpoint raises on every rank, with each failed rank's error and traceback inside."""
+    try:
+        yield
+    except dcp.CheckpointException as failure:
+        cause, _ = next(iter(failure.failures.values()))
+        raise UserError(f"{what}: {str(cause) or type(cause).__name__}") from None
+
+
+def _count(parameters: Iterable[torch.Tensor]) -> int:
     return sum(parameter.numel() for parameter in parameters)
 
 
 def _summarise_times(step_ms: list[float]) -> dict[str, Any]:
     if not step_ms:
         return {"step_ms": [], "median_step_ms": None, "last_step_ms": None}
-    median, last = statistics.median(step_ms), step_ms[-1]
+    median = statistics.median(step_ms)
+    last = step_ms[-1]
     launcher.print_on_main(f"After warm-up, the median step took {median:.1f} ms, and the last {last:.1f} ms.")
     return {"step_ms": step_ms, "median_step_ms": median, "last_step_ms": last}

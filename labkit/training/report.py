@@ -84,7 +84,8 @@ class Outcome:
 def describe_ranks(**facts: Any) -> list[dict[str, Any]]:
     """Every rank's facts, and its peak memory so far. Every rank must call this."""
     if torch.cuda.is_available():
-        peak, method = torch.cuda.max_memory_allocated(), "torch.cuda.max_memory_allocated"
+        peak = torch.cuda.max_memory_allocated()
+        method = "torch.cuda.max_memory_allocated"
     else:
         unit = 1 if sys.platform == "darwin" else 1024
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -51,19 +51,25 @@ class Loop(ABC):
         self.config = config
 
     @abstractmethod
-    def train(self, run: Run, model_source: str) -> report.Outcome:
-        """Load the model, take the steps that remain after `run.checkpoint`, and save the result in `final`."""
+    def load_model(self, run: Run, source: str) -> None:
+        """`source` is a Hub id, or a folder that may be gone afterwards."""
+
+    @abstractmethod
+    def train(self, run: Run) -> report.Outcome:
+        """Take the steps that remain after `run.checkpoint`, and save the result in `final`."""
 
 
 def execute(make_loop: type[Loop], config: RunConfig, data: Data, claimed: tuple[Path, Path | None] | None) -> None:
     """`claimed` is the run's folder and the checkpoint to start from. Only the main process knows it."""
-    with _model_source(config.model) as source:  # before the ranks join: then only rank 0 could save a model
+    # The source comes first: once the ranks have joined, `save_pretrained` writes only on rank 0.
+    with _model_source(config.model) as source:
         loop = make_loop(config)
         from_main = all_gather_object(claimed)[0]
         assert from_main is not None
         folder, checkpoint = from_main
         run = Run(loop.config, data, folder, checkpoint)
-        outcome = loop.train(run, source)
+        loop.load_model(run, source)
+    outcome = loop.train(run)
     if is_main_process():
         report.write(folder, run.config, data, run.encoded, outcome, resumed_from=checkpoint)
     if dist.is_initialized():
@@ -151,7 +157,7 @@ def _encode(data: Data, tokenizer: Any, seq_len: int) -> encoding.Encoded:
 def _identity(config: RunConfig, steps: int, data_sha256: str, packer: str) -> dict[str, Any]:
     flags = config.as_flags()
     return {
-        "strategy": config.strategy if config.experts is None else "ep",  # which names the checkpoint's files
+        "strategy": config.strategy if config.experts is None else "ep",  # the kind of checkpoint
         "world_size": config.layout.world_size,
         "global_batch": config.global_batch,
         "max_steps": steps,

@@ -29,9 +29,19 @@ class TrlLoop(Loop):
         datasets.disable_progress_bars()
         self.settings = trl_settings.sft_config(self.config)
 
-    def train(self, run: Run, model_source: str) -> report.Outcome:
+    def load_model(self, run: Run, source: str) -> None:
         config = self.config
-        model = self._load_model(run, model_source)
+        is_tiny = config.model in tiny.NAMES
+        base = run.folder / "base"
+        if is_tiny and config.method != "full" and is_main_process():
+            # An adapter is useless without its base, and this one is on no hub.
+            shutil.copytree(source, base, dirs_exist_ok=True)
+        self.model = loading.load_base(source, **trl_settings.model_options(config))
+        if is_tiny:
+            self.model.name_or_path = str(base.resolve())  # which PEFT writes into the adapter's config
+
+    def train(self, run: Run) -> report.Outcome:
+        config, model = self.config, self.model
         trainer = self._make_trainer(run, model)
         unsharded = sharding.count_params(trainer.model)  # the engine wraps the model only once training begins
         steps = _StepCallback(run)
@@ -78,18 +88,6 @@ class TrlLoop(Loop):
             },
         )
 
-    def _load_model(self, run: Run, source: str) -> Any:
-        config = self.config
-        is_tiny = config.model in tiny.NAMES
-        base = run.folder / "base"
-        if is_tiny and config.method != "full" and is_main_process():
-            # An adapter is useless without its base, and this one is on no hub.
-            shutil.copytree(source, base, dirs_exist_ok=True)
-        model = loading.load_base(source, **trl_settings.model_options(config))
-        if is_tiny:
-            model.name_or_path = str(base.resolve())  # which PEFT writes into the adapter's config
-        return model
-
     def _make_trainer(self, run: Run, model: Any) -> Any:
         config, layout = self.config, self.config.layout
         adapter = None
@@ -100,7 +98,8 @@ class TrlLoop(Loop):
         if config.router_aux_loss and not adapters.fused_experts(model):
             raise UserError(f"--router-aux-loss needs a mixture of experts, and {config.model} is dense.")
 
-        self.settings.output_dir, self.settings.max_steps = str(run.folder), run.steps
+        self.settings.output_dir = str(run.folder)
+        self.settings.max_steps = run.steps
         trainer = SFTTrainer(
             model,
             self.settings,
@@ -125,7 +124,8 @@ class TrlLoop(Loop):
     def _save_final(self, run: Run, trainer: Any) -> str:
         """For plain `from_pretrained`, whatever the config says of state dicts. Returns this rank's fingerprint."""
         if self.config.layout.engine == "fsdp1":
-            state, fingerprint = trainer.accelerator.get_state_dict(trainer.model), ""
+            state = trainer.accelerator.get_state_dict(trainer.model)
+            fingerprint = ""
         else:
             state, fingerprint = sharding.gather_state_dict(trainer.model, trainable_only=self.config.method != "full")
         if is_main_process():

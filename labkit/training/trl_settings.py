@@ -109,7 +109,8 @@ def model_options(config: RunConfig) -> dict[str, Any]:
 
 def sft_config(config: RunConfig) -> SFTConfig:
     """Making it also starts the process group. Its `output_dir` and `max_steps` are for the caller to set."""
-    on_gpu, layout = torch.cuda.is_available(), config.layout
+    on_gpu = torch.cuda.is_available()
+    layout = config.layout
     # The launcher's variable outranks the `bf16` below, so the two must agree.
     os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16" if config.precision == "mixed" else "no"
     if layout.uses_deepspeed and not on_gpu:

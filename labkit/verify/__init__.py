@@ -67,14 +67,16 @@ def verify(world_size: int | None = None, *, steps: int = 8, seed: int = 0) -> d
 
 def environment() -> dict[str, Any]:
     """Can this machine run the course?"""
-    versions, hardware = machine.versions(), machine.hardware()
+    versions = machine.versions()
+    hardware = machine.hardware()
     problems = [f"{name} is not installed: run `make setup`." for name, version in versions.items() if version is None]
     try:
         sums = [found["all_reduce_sum"] for found in api.spawn(collectives.tour, world_size=2)]
         works = sums == collectives.closed_forms(2)["all_reduce_sum"]
         detail = "they start, and their all-reduce is right" if works else f"their all-reduce gave {sums}"
     except RuntimeError as error:
-        works, detail = False, str(error)
+        works = False
+        detail = str(error)
     if not works:
         problems.append("two ranks could not work together; a firewall that blocks loopback does that.")
     reasons = {tier: machine.why_not(tier, hardware["gpus"]) for tier in machine.TIERS}

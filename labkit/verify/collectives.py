@@ -23,7 +23,8 @@ def tour(rank: int, n: int) -> dict[str, list[float]]:
     out["all_reduce_avg"] = out["all_reduce_avg"].round(decimals=9)  # a backend may multiply by 1/n first
     gathered = [torch.empty_like(x) for _ in range(n)]
     dist.all_gather(gathered, x)
-    out["all_gather"], out["reduce_scatter"] = torch.cat(gathered), x.new_empty(1)
+    out["all_gather"] = torch.cat(gathered)
+    out["reduce_scatter"] = x.new_empty(1)
     dist.reduce_scatter(out["reduce_scatter"], list(x.clone().chunk(n)))
     dist.broadcast(out["broadcast"], src=0)
     dist.all_to_all_single(out["all_to_all"], x)
@@ -50,7 +51,8 @@ def closed_forms(n: int) -> dict[str, list[list[float]]]:
 
 def time_all_reduce(nbytes: int, repeats: int = 11) -> float:
     """The median, in seconds."""
-    x, times = torch.zeros(nbytes // 4, device=device()), []
+    x = torch.zeros(nbytes // 4, device=device())
+    times = []
     for _ in range(repeats):
         dist.barrier()
         began = time.perf_counter()

@@ -49,7 +49,8 @@ def train(rank: int, world_size: int, way: str, steps: int, seed: int) -> dict[s
             dist.broadcast(parameter.detach(), src=0)
     elif way != "control":
         network = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=BUCKET_MB)
-    optimizer, trace = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    trace = []
     for x in _shard(data.to(device()), rank, world_size, seed):
         optimizer.zero_grad()
         pieces = x.chunk(2 if way == "no_sync" else 1)
@@ -68,7 +69,8 @@ def train(rank: int, world_size: int, way: str, steps: int, seed: int) -> dict[s
 
 def one_process(world_size: int, steps: int, seed: int) -> torch.Tensor:
     model, data = _setup(seed, seed, steps * BATCH * world_size)
-    optimizer, trace = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    trace = []
     for batches in zip(*(_shard(data, rank, world_size, seed) for rank in range(world_size)), strict=True):
         optimizer.zero_grad()
         _loss(model, torch.cat(batches)).backward()

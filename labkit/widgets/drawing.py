@@ -20,9 +20,11 @@ def _text(x: float, y: float, words: str, anchor: str = "start", bold: bool = Fa
 def _bars(title: str, rows: list[tuple[str, dict[str, int], bool]], limit: int | None, slots: int) -> str:
     """`slots` fixes the height, so that the page does not jump when a row comes or goes."""
     top = max([sum(parts.values()) for _, parts, _ in rows] + [limit or 0])
-    scale, shapes = (WIDTH - LEFT - 80) / top, [_text(0, 14, title, bold=True)]
+    scale = (WIDTH - LEFT - 80) / top
+    shapes = [_text(0, 14, title, bold=True)]
     for number, (name, parts, marked) in enumerate(rows):
-        x, y = float(LEFT), 36 + ROW * number
+        x = float(LEFT)
+        y = 36 + ROW * number
         shapes.append(_text(LEFT - 8, y + 13, name, "end", marked))
         for part, size in parts.items():
             box = f'x="{x:.1f}" y="{y}" width="{size * scale:.1f}" height="{ROW - 6}" fill="{COLOURS.get(part, _HEADROOM)}"'

@@ -63,7 +63,8 @@ class MemoryPlanner(w.VBox):
     def _redraw(self, _: Any = None) -> None:
         options = {name: control.value for name, control in self.controls.items()}
         options["shard_size"] = options["shard_size"] or None
-        model, problem = options.pop("model"), None
+        model = options.pop("model")
+        problem = None
         try:
             self.plan = planner.plan(self._shapes.get(model, model), **asdict(self.plan.setup) | options)
         except UserError as error:

@@ -20,10 +20,10 @@ def holders_of_answers(folder):
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_installed_copy_holds_no_answer_and_hands_out_labs_that_run(route, tmp_path):
     clone, site = tmp_path / "clone", tmp_path / "site"
-    for name in command("git", "ls-files", "-z", "-co", "--exclude-standard", cwd=ROOT).stdout.split("\0"):
-        if (ROOT / name).is_file():
-            (clone / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, clone / name)
+    for name in ("labkit", "notebooks", "instructor", "executed", "docs", "tests"):
+        shutil.copytree(ROOT / name, clone / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, clone)
     assert holders_of_answers(clone / "instructor")
     if route == "wheel":
         command("python", "-m", "build", "--outdir", tmp_path / "dist", clone)

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from labkit.errors import UserError
 
 EXPERTS = ("hf", "loop", "grouped", "te-loop", "te-grouped", "te-fused")
-PRECISIONS = ("fp32", "bf16", "fp8", "mxfp8")
+# mixed computes in bf16 from fp32 weights. With the three after it, a GPU keeps only bf16 weights, and loses small updates.
+PRECISIONS = ("fp32", "mixed", "bf16", "fp8", "mxfp8")
 # NVIDIA's ladder of speed-ups, and between its steps the ones that need no Transformer Engine.
 LADDER = (
     ("hf", "bf16"),

@@ -15,7 +15,7 @@ import labkit
 from labkit import expert_sft, kernel_support, planner
 from labkit.bench import gpu
 from labkit.kernel_support import KernelChoice
-from labkit.models import tiny
+from labkit.models import loading, tiny
 from labkit.parallel import ExpertMesh, expert_parallel, kernels, moe_model
 from labkit.training import expert_loop
 
@@ -160,6 +160,22 @@ def test_launches_follow_trls_curve_resume_and_export(tmp_path):
         *launcher, *options, "--max-steps", 6, "--resume", "out/checkpoint-4", "--output-dir", "again", cwd=tmp_path
     )
     same_curve(labkit.read_report(tmp_path / "again"), reference)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("experts", ["hf", "loop", "grouped"])
+def test_mixed_precision_keeps_the_small_updates_that_bf16_loses(experts, tmp_path):
+    options = ("--model", "tiny-mixtral", "--experts", experts, "--learning-rate", 2e-5)
+    start = tiny.model("tiny-mixtral").model.layers[0].mlp.experts.down_proj
+    stuck, losses = {}, {}
+    for precision in ("fp32", "mixed", "bf16"):
+        spread = ("--ep-size", 1 if experts == "hf" else 2)
+        report = train(tmp_path, "ddp", *options, *spread, "--precision", precision, out=precision, **EP)
+        model = loading.load_base(str(tmp_path / precision / "final"), dtype="auto")
+        weight = model.model.layers[0].mlp.experts.down_proj
+        stuck[precision], losses[precision] = (weight == start.to(weight.dtype)).float().mean(), report["losses"]
+    assert stuck["mixed"] < 0.01 and stuck["bf16"] > 0.5
+    assert 0 < max(abs(a - b) for a, b in zip(losses["mixed"], losses["fp32"], strict=True)) < 0.02
 
 
 @pytest.mark.slow

@@ -110,7 +110,11 @@ def expert_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--ep-size", type=integer(1), default=1, help="the ranks over which the experts are spread (default: 1)")
     add("--experts", choices=kernel_support.EXPERTS, default="grouped", help="how they are computed (default: grouped)")
-    add("--precision", choices=kernel_support.PRECISIONS, help="default: bf16 on a GPU, and fp32 on a CPU")
+    add(
+        "--precision",
+        choices=kernel_support.PRECISIONS,
+        help="mixed keeps fp32 master weights, and bf16 does not (default: bf16 on a GPU, and fp32 on a CPU)",
+    )
     return parser
 
 

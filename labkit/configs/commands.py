@@ -28,8 +28,8 @@ def obstacle(plan: Plan) -> str | None:
     if setup.loss == "full" or setup.ends_in_root or separate_experts:
         return "labkit.sft always fuses the loss and the experts, and wraps as accelerate does"
     if layout.ep_size > 1:
-        if layout.engine != "ddp" or not setup.trains_base or setup.precision == "mixed":
-            return "labkit.expert_sft trains in full, in bf16 or fp32, with the dense weights replicated (ddp)"
+        if layout.engine != "ddp" or not setup.trains_base:
+            return "labkit.expert_sft trains in full, with the dense weights replicated (ddp)"
         if setup.optimizer not in ("adamw", "adamw-fused"):
             return "labkit.expert_sft trains with AdamW"
     return None
@@ -84,12 +84,13 @@ def _model_to_load(name: str) -> str:
 
 
 def _trainer_flags(setup: Setup) -> list[str]:
-    unless_default = ["grad_accum", "precision"]
+    unless_default = ["grad_accum"]
     if setup.layout.ep_size > 1:
         words = as_flag("ep_size", setup.layout.ep_size)  # labkit.expert_sft has one method and one optimizer
+        words += as_flag("precision", setup.precision)  # its default is not the planner's
     else:
         words = as_flag("variant", setup.method)
-        unless_default.append("optimizer")
+        unless_default += ["precision", "optimizer"]
     if not setup.trains_base:
         unless_default += ["lora_rank", "lora_targets"]
     unless_default.append("checkpointing")

@@ -98,5 +98,6 @@ class GroupedKernel(Kernel):
 
     def forward(self, rows: torch.Tensor, sizes: list[int]) -> torch.Tensor:
         ends = torch.tensor(list(itertools.accumulate(sizes)), dtype=torch.int32).to(rows.device, non_blocking=True)
-        gate_and_up = F.grouped_mm(rows, self.gate_up, offs=ends)  # [rows, 2 * inner]
-        return F.grouped_mm(swiglu(gate_and_up), self.down, offs=ends)
+        gate_up, down = self.gate_up.to(rows.dtype), self.down.to(rows.dtype)  # autocast does not know grouped_mm
+        gate_and_up = F.grouped_mm(rows, gate_up, offs=ends)  # [rows, 2 * inner]
+        return F.grouped_mm(swiglu(gate_and_up), down, offs=ends)

@@ -55,7 +55,7 @@ def spans_cards(choice: KernelChoice, mesh: ExpertMesh) -> bool:
 
 def load(source: str, choice: KernelChoice, mesh: ExpertMesh, device: torch.device) -> tuple[Any, int | None]:
     """The model, ready to train; and the bytes that this rank read, unless transformers did the reading."""
-    in_fp32 = choice.precision == "fp32" or (choice.emulated and device.type == "cpu")
+    in_fp32 = choice.precision in ("fp32", "mixed") or (choice.emulated and device.type == "cpu")
     dtype = torch.float32 if in_fp32 else torch.bfloat16
     if choice.experts == "hf":
         device_map = "balanced" if spans_cards(choice, mesh) else {"": device}
@@ -99,7 +99,8 @@ def make_kernel(
     """Its weights are not yet set."""
     multiple = choice.alignment
     if choice.experts == "grouped":
-        multiple = max(multiple, 16 // dtype.itemsize)  # grouped_mm needs strides in multiples of 16 bytes
+        itemsize = 2 if choice.precision == "mixed" else dtype.itemsize
+        multiple = max(multiple, 16 // itemsize)  # grouped_mm needs strides in multiples of 16 bytes
     if hidden % multiple or inner % multiple:
         raise UserError(
             f"{choice.experts} in {choice.precision} needs widths that {multiple} divides, not {hidden} and {inner}."
@@ -154,6 +155,8 @@ def enable_checkpointing(model: Any, choice: KernelChoice) -> None:
 
 def autocast(choice: KernelChoice) -> contextlib.AbstractContextManager[Any]:
     """Around each forward pass."""
+    if choice.precision == "mixed":
+        return torch.autocast("cuda" if torch.cuda.is_available() else "cpu", torch.bfloat16)
     if not choice.uses_te:
         return contextlib.nullcontext()
     from labkit.parallel import te_kernels

@@ -28,6 +28,7 @@ from labkit.training.config import RunConfig
 from labkit.training.run import Loop, Run
 
 MAX_GRAD_NORM = 1.0  # as in TRL's loop
+_PLANNED_AS = {torch.float32: "fp32", torch.bfloat16: "bf16"}
 History = list[dict[str, float]]  # for each step, its entry in the report's step_ms, losses, grad_norms, learning_rates
 
 
@@ -144,7 +145,7 @@ class ExpertLoop(Loop):
             model_config=self.model.config.to_dict(),
             plan_options={
                 "optimizer": "adamw-fused",
-                "precision": "fp32" if self.model.dtype == torch.float32 else "bf16",
+                "precision": "mixed" if choice.precision == "mixed" else _PLANNED_AS[self.model.dtype],
             },
         )
 

@@ -13,6 +13,8 @@ from collections.abc import Iterator
 _KNOWN = {
     "torchao": r"Failed to load .*\.so|Skipping import of cpp extensions",  # CUDA kernels, on a CPU
     "torch.utils._pytree": r"is an Enum subclass",
+    "torch.distributed.tensor._redistribute": r"sequential all_gather operations",  # gathering a spread expert
+    "torch.distributed.run": r"master_addr is only used for static",
     "DeepSpeed": r"Setting (ds_)?accelerator to",
     "accelerate.accelerator": r"Gradient accumulation steps mismatch",  # the Trainer accumulates by itself
     "bitsandbytes.backends.cpu.ops": r"Failed to load CPU gemm_4bit_forward",
@@ -28,6 +30,25 @@ _WARNINGS = (
 
 def _keep(record: logging.LogRecord) -> bool:
     return not re.search(_KNOWN[record.name], record.getMessage())
+
+
+# What the same libraries, and torchrun, print in a process that has no labkit in it.
+_LINES = re.compile(
+    "|".join([*_KNOWN.values(), *_WARNINGS, r"torch/distributed/run\.py:\d+\] *(\**|Setting OMP_NUM_THREADS.*)$"])
+    + r"|^\[Gloo\] Rank \d+ is connected|find_unused_parameters=True was specified"  # the Trainer's own default
+)
+
+
+def without_known_lines(text: str) -> str:
+    """For the output of a student's script. A Python warning goes together with the line of source below it."""
+    kept = []
+    after_warning = False
+    for line in text.splitlines(keepends=True):
+        is_known = bool(_LINES.search(line.rstrip()))
+        if not is_known and not (after_warning and line.startswith("  ")):
+            kept.append(line)
+        after_warning = is_known and "Warning: " in line
+    return "".join(kept)
 
 
 def hush() -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from labkit import configs, machine, noise, planner
 from labkit.configs import commands
 from labkit.errors import UserError
-from labkit.ranks import fork_server
+from labkit.ranks import fork_server, launcher, shell
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,14 @@ class Lab:
     def backend(self, world_size: int) -> str:
         """NCCL if each rank can have a GPU of its own, else gloo."""
         return "nccl" if self.gpus >= world_size else "gloo"
+
+    def variables_for(self, world_size: int) -> dict[str, str]:
+        """For launching a script that picks its own device: it sees the GPUs only if each rank can have one."""
+        variables = {"DS_ACCELERATOR": self.device_for(world_size), "OMP_NUM_THREADS": "1"}
+        variables |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), launcher.LOOPBACK)
+        if self.gpus < world_size:
+            variables["CUDA_VISIBLE_DEVICES"] = ""
+        return variables
 
     def at_scale(self, tier: str, model: str, **options: Any) -> None:
         """Print the plan and the command of a run that needs `tier`. If it can run here, put the command in $LAUNCH.
@@ -67,6 +75,7 @@ def start(tier: str = "cpu") -> Lab:
     others = [entry for entry in os.environ.get("PATH", os.defpath).split(os.pathsep) if entry not in ours]
     os.environ["PATH"] = os.pathsep.join(ours + others)
     noise.hush()
+    _take_over_bash_cells()
     fork_server.get()
     if tier == "cpu":
         return Lab(tier, 0)
@@ -75,3 +84,18 @@ def start(tier: str = "cpu") -> Lab:
         where = "the GPUs that it has" if gpus else "the CPU"
         print(f"This machine is below the {tier} tier: {reason}. What fits will run on {where}.")
     return Lab(tier, len(gpus))
+
+
+def _take_over_bash_cells() -> None:
+    """IPython's own `%%bash` answers Stop with a page of traceback, and can leave ranks running."""
+    ipython = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if ipython is None:
+        return
+
+    def bash(options: str, cell: str) -> None:
+        if options.strip():
+            ipython.run_cell_magic("script", f"bash {options}", cell)  # --bg, --out and the like are IPython's
+        else:
+            shell.run(cell)
+
+    ipython.register_magic_function(bash, magic_kind="cell")

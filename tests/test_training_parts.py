@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 from collections import Counter
 
@@ -16,6 +17,7 @@ from labkit.cli import training
 from labkit.data import batches
 from labkit.models import adapters
 from labkit.planner import meta
+from labkit.ranks import launcher
 from labkit.training import expert_loop, folders, format_v1, run
 
 
@@ -129,3 +131,22 @@ def test_a_newer_report_or_checkpoint_is_not_misread(name, read, tmp_path):
     (tmp_path / name).write_text(json.dumps({"format_version": 99}))
     with pytest.raises(UserError, match="newer labkit"):
         read(tmp_path)
+
+
+def test_a_stopped_run_is_not_mistaken_for_an_older_one(tmp_path, capsys):
+    folders.write_report(tmp_path / "sft-1", {})
+    os.utime(tmp_path / "sft-1" / "report.json", (1, 1))
+    assert folders.latest_run(tmp_path) == tmp_path / "sft-1" and not capsys.readouterr().out
+    (tmp_path / "sft-2").mkdir()
+    assert folders.latest_run(tmp_path) == tmp_path / "sft-1" and "sft-2 has not finished" in capsys.readouterr().out
+    with pytest.raises(UserError, match="was stopped"):
+        folders.read_report(tmp_path / "sft-2")
+
+
+@pytest.mark.parametrize(("variables", "left"), [("2,3", "2"), ("", ""), (None, "0"), ("2,3 launched", "2,3")])
+def test_one_process_keeps_to_one_card(variables, left, monkeypatch):
+    monkeypatch.setattr(os, "environ", {} if variables is None else {"CUDA_VISIBLE_DEVICES": variables[:3]})
+    if variables and "launched" in variables:
+        os.environ.update(RANK="0", WORLD_SIZE="2")
+    launcher.keep_to_one_card()
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == left

@@ -81,7 +81,10 @@ class Diagnosis:
         if returned and self._inside_torch(late):
             summary = f"rank {returned[0]} returned, and rank {late.rank} still waited for it after {seconds:g} s."
             return Fault(returned[0], "skipped", summary, late.stack)
-        summary = f"rank {late.rank} was still running after {seconds:g} s. {ADVICE_ON_TIME}"
+        if late.waiting:
+            summary = f"rank {late.rank} was still waiting in {late.waiting} after {seconds:g} s."
+        else:
+            summary = f"rank {late.rank} was still running after {seconds:g} s. {ADVICE_ON_TIME}"
         return Fault(late.rank, "timeout", summary, late.stack)
 
     def state(self, ledger: Ledger) -> str:
@@ -120,7 +123,19 @@ class Diagnosis:
         return bool(ledger.stack) and _IN_TORCH in ledger.stack[-1].file
 
     def _mismatch(self) -> Fault | None:
-        return self._mismatched_collective() or self._mismatched_message()
+        return self._mismatched_collective() or self._no_such_peer() or self._mismatched_message()
+
+    def _no_such_peer(self) -> Fault | None:
+        """gloo does not check, and the call would wait for ever, or crash."""
+        for ledger in self.ledgers:
+            for (_, (_, members), peer, _), calls in ledger.channels.items():
+                if members and peer is not None and peer not in members:
+                    summary = (
+                        f"rank {ledger.rank} called {calls[0]}, and there is no rank {peer}: "
+                        f"the ranks are {', '.join(map(str, members))}."
+                    )
+                    return Fault(ledger.rank, "mismatch", summary, calls[0].stack)
+        return None
 
     def _mismatched_collective(self) -> Fault | None:
         for group in {group: None for ledger in self.ledgers for group in ledger.collectives}:

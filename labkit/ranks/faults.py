@@ -1,4 +1,4 @@
-"""The error that names the rank at fault."""
+"""The errors that say which rank was at fault, and where each was."""
 
 from __future__ import annotations
 
@@ -44,3 +44,18 @@ class RankError(RuntimeError):
 
 class ServerStopped(RuntimeError):
     """The fork server ended in the middle of a job."""
+
+
+class Stopped(KeyboardInterrupt):
+    """The user pressed Stop, or Ctrl+C."""
+
+    @classmethod
+    def describing(cls, states: dict[int, str]) -> Stopped:
+        lines = ["stopped, as you asked."]
+        if states:
+            lines += ["", "Where each rank was:"]
+            lines += [f"  rank {rank}: {state}" for rank, state in sorted(states.items())]
+        return cls("\n".join(lines))
+
+    def _render_traceback_(self) -> list[str]:
+        return f"This cell was {self}".splitlines()

@@ -37,13 +37,14 @@ _lock = threading.Lock()
 class ForkServer:
     """The caller's handle on a server."""
 
-    def __init__(self) -> None:
+    def __init__(self, backend: str) -> None:
         self.root = Path(tempfile.mkdtemp(prefix="labkit-"))  # the server removes it when it ends
         self.log = tempfile.TemporaryFile()  # noqa: SIM115
         self.control, theirs = socket.socketpair()
         home = Path(__file__).parents[2]
         # -P: a student's random.py beside the notebook must not shadow what torch imports.
         command = [sys.executable, "-P", "-u", "-c", _START, home, theirs.fileno(), os.getpid(), self.root]
+        ours = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "PYTHONIOENCODING": "utf-8"}
         with theirs:
             self.process = subprocess.Popen(
                 [str(word) for word in command],
@@ -52,7 +53,7 @@ class ForkServer:
                 stderr=self.log,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Jupyter signals its kernel's whole group; we outlive it to clean up
-                env={**os.environ, "PYTORCH_NVML_BASED_CUDA_CHECK": "1", "PYTHONIOENCODING": "utf-8"},
+                env=os.environ | ours | hidden_cards(backend),
             )
 
     def request(self, folder: Path, rank: int, fds: list[int]) -> None:
@@ -65,6 +66,11 @@ class ForkServer:
         return self.log.read().decode(errors="replace").strip()[-1000:]
 
 
+def hidden_cards(backend: str) -> dict[str, str]:
+    """gloo's ranks must see no GPU. Importing a model would start CUDA in the server, and CUDA cannot fork."""
+    return {"CUDA_VISIBLE_DEVICES": ""} if backend == "gloo" else {}
+
+
 def get(backend: str = "gloo") -> ForkServer:
     """This process's server, started if need be. It imports torch in the background."""
     key = (os.getpid(), backend)
@@ -74,7 +80,7 @@ def get(backend: str = "gloo") -> ForkServer:
             return server
         if server is not None:
             server.control.close()
-        _servers[key] = ForkServer()
+        _servers[key] = ForkServer(backend)
         return _servers[key]
 
 

@@ -21,7 +21,7 @@ from typing import Any
 from labkit.machine import usable_cores
 from labkit.ranks import fork_server, pickling, source
 from labkit.ranks.diagnosis import Diagnosis
-from labkit.ranks.faults import Fault, RankError, ServerStopped
+from labkit.ranks.faults import Fault, RankError, ServerStopped, Stopped
 from labkit.ranks.ledger import Ledger
 from labkit.ranks.recording import open_recordings
 from labkit.ranks.timing import FairClock
@@ -162,7 +162,7 @@ def run(
         "threads": max(1, int(asked) if asked.isdigit() else usable_cores() // world_size),
         "cwd": os.getcwd(),
         "path": [str(entry) for entry in sys.path],
-        "env": dict(os.environ),
+        "env": os.environ | fork_server.hidden_cards(backend),
     }
     ranks: list[_Rank] = []
     try:
@@ -171,7 +171,11 @@ def run(
         for number in range(world_size):
             ranks.append(_Rank(folder, number, capture))
             ranks[-1].start(server, folder)
-        _Watch(server, folder, ranks, timeout, fair_clock).until_done()
+        watch = _Watch(server, folder, ranks, timeout, fair_clock)
+        try:
+            watch.until_done()
+        except KeyboardInterrupt:
+            raise watch.stopped() from None
         return [(folder / f"{number}.result").read_bytes() for number in range(world_size)]
     finally:
         for rank in ranks:
@@ -259,6 +263,11 @@ class _Watch:
         for ledger, file in zip(self.ledgers, files, strict=True):
             if file.exists():
                 ledger.stack = source.parse_dump(file.read_text(errors="replace"))
+
+    def stopped(self) -> Stopped:
+        self.dump_stacks()
+        started = [rank.ledger for rank in self.ranks if rank.pid]
+        return Stopped.describing({ledger.rank: self.diagnosis.state(ledger) for ledger in started})
 
     def error(self, fault: Fault | None) -> RankError:
         assert fault is not None  # ledgers only grow, so a fault once seen stays

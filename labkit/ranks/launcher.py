@@ -56,6 +56,12 @@ def stay_on_this_machine() -> None:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", LOOPBACK)
 
 
+def keep_to_one_card() -> None:
+    """For a process that no launcher started. With several cards in sight, the Trainer would try DataParallel."""
+    if not is_launched():
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+
+
 def accelerate_options() -> dict[str, str]:
     """The options of the `accelerate launch` that started this process, if one did.
 

@@ -157,6 +157,8 @@ def write_report(folder: Path, report: dict[str, Any]) -> None:
 def read_report(folder: str | Path) -> dict[str, Any]:
     """The report.json of the run in this folder."""
     path = Path(folder) / "report.json"
+    if not path.exists():
+        raise UserError(f"{folder} holds no report.json: its run has not started, or was stopped. Launch it again.")
     text = files.read_text(path, 100_000_000)
     try:
         report = json.loads(text)
@@ -173,4 +175,8 @@ def latest_run(parent: str | Path = "runs") -> Path:
     reports = list(Path(parent).glob("*/report.json"))
     if not reports:
         raise UserError(f"There is no finished run in {parent}/: run the training cell first.")
-    return max(reports, key=lambda path: path.stat().st_mtime_ns).parent
+    newest = max(reports, key=lambda path: path.stat().st_mtime_ns)
+    for other in sorted(Path(parent).glob("sft-*")):
+        if not (other / "report.json").exists() and other.stat().st_mtime_ns > newest.stat().st_mtime_ns:
+            print(f"{other} has not finished. This is the older run in {newest.parent}.")
+    return newest.parent

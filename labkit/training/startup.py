@@ -28,6 +28,8 @@ def train(config: RunConfig) -> None:
     )
     claimed = folders.claim(config.output_dir, config.resume) if launcher.is_main_process() else None
 
+    if config.experts is None:
+        launcher.keep_to_one_card()
     launcher.print_on_main("Loading the libraries and the model ...")
     with heavy_imports():
         from labkit.training import run

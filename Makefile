@@ -4,7 +4,7 @@ BUILD := $(BIN)/python -m labkit.course.build
 # For `make executed LABS=02`: the start of the names of the labs to run again.
 LABS ?=
 
-.PHONY: setup lab test quick lint notebooks solved executed bench
+.PHONY: setup lab test quick lint figures notebooks solved executed bench
 
 setup: .venv/installed
 
@@ -30,6 +30,9 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/python -m mypy
+
+figures: setup
+	PYTHONPATH=instructor $(BIN)/python -m drawings
 
 notebooks: setup
 	$(BUILD) notebooks notebooks

@@ -19,6 +19,7 @@ if TYPE_CHECKING:  # for editors and type checkers, which do not run `__getattr_
     from labkit.models.generation import ask as ask
     from labkit.models.loading import pretrained_or_tiny as pretrained_or_tiny
     from labkit.models.tiny import model as tiny_model
+    from labkit.models.tiny import save_task as save_tiny_task
     from labkit.notebook import start as start
     from labkit.planner import plan as plan
     from labkit.ranks.api import device as device
@@ -50,6 +51,7 @@ _HOMES = {
     "MemoryTracker": "labkit.ranks.memory:Tracker",
     # Models, data and runs
     "tiny_model": "labkit.models.tiny:model",
+    "save_tiny_task": "labkit.models.tiny:save_task",
     "pretrained_or_tiny": "labkit.models.loading:pretrained_or_tiny",
     "ask": "labkit.models.generation:ask",
     "training_examples": "labkit.data.builtin:training_examples",

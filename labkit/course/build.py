@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import base64
 import copy
 import hashlib
+import linecache
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jupytext
 import nbformat
 
-from labkit import files, formats
+from labkit import editions, files, formats
 from labkit.arguments import Parser, run_command
+from labkit.checks.answers import Script
 from labkit.course import labs, reading
 from labkit.errors import UserError
 
 _SOLUTION = re.compile(r"^( *)### BEGIN SOLUTION\n.*?### END SOLUTION *$", re.M | re.S)
 STUDENTS = r"\1# YOUR CODE HERE\n\1raise NotImplementedError"
 READERS = r"\1...  # the answer that ran here is left out"
+WRITTEN = "YOUR ANSWER HERE"  # in the place of a model answer, as nbgrader has it
+_DRAWING = re.compile(r"!\[([^\]]*)\]\(figures/([\w.-]+)\)")
 _LOCAL_PATH = re.compile(r"(?<![\w.!])/(home|Users|root|work|tmp|usr|opt|var)/|site-packages")
 
 
@@ -30,7 +35,7 @@ def solved(source: Path) -> Any:
         {
             "kernelspec": reading.KERNEL,
             "language_info": {"name": "python"},
-            "labkit": {"format_version": formats.NOTEBOOK, "lab": source.name[:2]},
+            "labkit": {"format_version": formats.NOTEBOOK, "lab": source.name[:2], "edition": editions.CURRENT},
         }
     )
     notebook.nbformat_minor = 5
@@ -39,19 +44,28 @@ def solved(source: Path) -> Any:
     ids = set()
     for cell in notebook.cells:
         answer = reading.answer_id(cell)
+        question = reading.written_id(cell)
+        points = cell.metadata.get("nbgrader", {}).get("points", 1)
         check = reading.CHECK.fullmatch(cell.source.strip())
         cell.metadata = nbformat.from_dict({"tags": cell.metadata.tags} if "tags" in cell.metadata else {})
         cell.id = hashlib.sha256(cell.source.encode()).hexdigest()[:8]
-        if bool(answer) != bool(_SOLUTION.search(cell.source)) or "SOLUTION" in _SOLUTION.sub("", cell.source):
+        if bool(answer or question) != bool(_SOLUTION.search(cell.source)) or "SOLUTION" in _SOLUTION.sub(
+            "", cell.source
+        ):
             raise UserError(
                 f"{source.name}: an answer cell needs both nbgrader metadata and a marked solution: {cell.source[:60]!r}"
             )
         if answer:
             answers.append(answer)
             _label_for_nbgrader(cell, answer, is_answer=True)
+        elif question:
+            _label_for_nbgrader(cell, question, is_answer=True)
+            cell.metadata.nbgrader.update(grade=True, points=points)  # so nbgrader offers it for marking by hand
         elif check:
             checks.append(check[1])
             _label_for_nbgrader(cell, f"check-{check[1]}", is_answer=False)
+        if cell.cell_type == "markdown":
+            _attach_drawings(cell, source.parent / "figures")
         while cell.id in ids:
             cell.id += "x"
         ids.add(cell.id)
@@ -66,10 +80,22 @@ def _label_for_nbgrader(cell: Any, name: str, *, is_answer: bool) -> None:
     cell.id = name
 
 
+def _attach_drawings(cell: Any, folder: Path) -> None:
+    """Put each drawing inside the cell that shows it, so that the notebook is still whole when it is sent alone."""
+    for alt_text, name in _DRAWING.findall(cell.source):
+        if not alt_text.strip():
+            raise UserError(f"The drawing {name} has no alt text: describe it between the square brackets.")
+        if not (folder / name).is_file():
+            raise UserError(f"There is no drawing {folder / name}: run `make figures`.")
+        picture = {"image/png": base64.b64encode((folder / name).read_bytes()).decode()}
+        cell.setdefault("attachments", nbformat.NotebookNode())[name] = nbformat.from_dict(picture)
+    cell.source = _DRAWING.sub(lambda found: f"![{' '.join(found[1].split())}](attachment:{found[2]})", cell.source)
+
+
 def without_answers(notebook: Any, placeholder: str = STUDENTS) -> Any:
     notebook = copy.deepcopy(notebook)
     for cell in notebook.cells:
-        cell.source = _SOLUTION.sub(placeholder, cell.source)
+        cell.source = _SOLUTION.sub(placeholder if cell.cell_type == "code" else WRITTEN, cell.source)
     return notebook
 
 
@@ -97,17 +123,23 @@ def published(executed: Any, source: Path) -> Any:
     return notebook
 
 
-def load_answers(source: Path, edit: Callable[[str], str] = str) -> dict[str, Any]:
-    """Each exercise's reference answer, for tests and benchmarks. `edit` may change the code first."""
-    cells = [cell for cell in solved(source).cells if cell.cell_type == "code"]
-    needed = [c for c in cells if reading.answer_id(c) or {"parameters", "setup"} & set(c.metadata.get("tags", ()))]
+def load_answers(source: Path, edits: Mapping[str, Callable[[str], str]] | None = None) -> dict[str, Any]:
+    """Each exercise's reference answer, for tests and benchmarks. `edits` change some exercises' cells first."""
     names: dict[str, Any] = {"__name__": "__main__"}
-    exec(
-        compile(edit("\n".join(cell.source for cell in needed)), f"<{source.stem}>", "exec", dont_inherit=True),
-        names,
-    )
-    checks = (reading.CHECK.fullmatch(cell.source.strip()) for cell in cells)
-    return {check[1]: names[check[2]] for check in checks if check}
+    answers = {}
+    for cell in solved(source).cells:
+        is_needed = reading.answer_id(cell) or reading.tagged(cell, "parameters") or reading.tagged(cell, "setup")
+        code = (edits or {}).get(cell.id, str)(cell.source)
+        if check := reading.CHECK.fullmatch(cell.source.strip()):
+            answers[check[1]] = names[check[2]]
+        elif is_needed and cell.source.startswith("%%writefile"):
+            magic, _, program = code.partition("\n")
+            names[magic.split()[-1]] = Script(magic.split()[-1], program)
+        elif is_needed:
+            file = f"<{source.stem} {cell.id}>"
+            linecache.cache[file] = (0, None, code.splitlines(keepends=True), file)  # for hints that quote a line
+            exec(compile(code, file, "exec", dont_inherit=True), names)
+    return answers
 
 
 def text(notebook: Any) -> str:

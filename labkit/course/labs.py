@@ -4,22 +4,18 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from labkit import files
+from labkit import editions, files
 from labkit.errors import UserError
-
-_PACKAGE = Path(__file__).parents[1]
-CHECKOUT = _PACKAGE.parent  # meaningful only where labkit runs from a clone
 
 
 def student_notebooks() -> dict[str, Path]:
-    """By lab number. A wheel carries them inside the package, and a clone beside it."""
-    folder = _PACKAGE / "notebooks" if (_PACKAGE / "notebooks").is_dir() else CHECKOUT / "notebooks"
-    return {path.name[:2]: path for path in sorted(folder.glob("[0-9][0-9]_*.ipynb"))}
+    """By lab number."""
+    return editions.notebooks()
 
 
 def sources() -> dict[str, Path]:
     """The labs with their answers, by number. Only a clone has them."""
-    return {path.name[:2]: path for path in sorted((CHECKOUT / "instructor").glob("[0-9][0-9]_*.py"))}
+    return {path.name[:2]: path for path in sorted((editions.CHECKOUT / "instructor").glob("[0-9][0-9]_*.py"))}
 
 
 def number(name: str) -> str:

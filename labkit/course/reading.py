@@ -13,7 +13,8 @@ from labkit import files, formats
 from labkit.errors import UserError
 
 LIMIT = 200_000_000  # bytes
-CHECK = re.compile(r'labkit\.check\("(\w+)", (\w+)\)')  # a check cell: the exercise, and the answer's name
+# A check cell: the exercise, and the name of the function, class or script that answers it.
+CHECK = re.compile(r'labkit\.check\("(\w+)", "?([\w.]+)"?\)')
 KERNEL = {"name": "python3", "display_name": "Python 3 (ipykernel)", "language": "python"}
 
 
@@ -86,6 +87,15 @@ def tagged(cell: Any, tag: str) -> bool:
 
 
 def answer_id(cell: Any) -> str | None:
-    """The exercise that this cell answers, by nbgrader's metadata."""
+    """The exercise that this code cell answers."""
+    return _solution_id(cell) if cell.cell_type == "code" else None
+
+
+def written_id(cell: Any) -> str | None:
+    """The review question that this cell answers, in words."""
+    return _solution_id(cell) if cell.cell_type == "markdown" else None
+
+
+def _solution_id(cell: Any) -> str | None:
     nbgrader = cell.metadata.get("nbgrader", {})
     return str(nbgrader["grade_id"]) if nbgrader.get("solution") and "grade_id" in nbgrader else None

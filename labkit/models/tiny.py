@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Any
 
-from labkit.data import builtin
+from labkit import files, noise
+from labkit.data import builtin, encoding
 from labkit.planner.sources import presets
 
 NAMES = ("tiny", "tiny-moe", "tiny-mixtral")
@@ -49,3 +51,27 @@ def model(name: str, **changes: Any) -> Any:
 def save(name: str, folder: str | Path) -> None:
     model(name).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
+
+
+def save_task(folder: str | Path, name: str = "tiny") -> None:
+    """Files for a script that has no labkit in it: a tiny model, and the built-in task as text and as tokens.
+
+    Those that exist already are left as they are.
+    """
+    import torch
+
+    noise.quieten_hugging_face()
+    folder = Path(folder)
+    if not (folder / "model").exists():
+        save(name, folder / "model")
+    chats = builtin.training_examples()
+    if not (folder / "chats.jsonl").exists():
+        lines = [json.dumps({"prompt": chat[:-1], "completion": chat[-1:]}) + "\n" for chat in chats]
+        files.write_atomic(folder / "chats.jsonl", "".join(lines))
+    if not (folder / "tokens.pt").exists():
+        rows = encoding.encode_all(list(chats), tokenizer(), seq_len=512).rows
+        columns = {}
+        for column, padding in [("input_ids", 0), ("labels", encoding.IGNORED)]:
+            unpadded = [torch.tensor(row[column]) for row in rows]
+            columns[column] = torch.nn.utils.rnn.pad_sequence(unpadded, batch_first=True, padding_value=padding)
+        torch.save(columns, folder / "tokens.pt")

@@ -112,9 +112,16 @@ def differences(gaps: Mapping[str, float], *, tolerance: float, title: str = "")
 
 
 def heatmap(
-    panels: Mapping[str, Any], *, title: str = "", xlabel: str = "", ylabel: str = "", unit: str = ""
+    panels: Mapping[str, Any],
+    *,
+    title: str = "",
+    xlabel: str = "",
+    ylabel: str = "",
+    unit: str = "",
+    rows: Sequence[str] = (),
+    columns: Sequence[str] = (),
 ) -> Picture:
-    """Matrices side by side on one colour scale. Small ones have their values written in."""
+    """Matrices side by side on one colour scale. Small ones have their values written in. `rows` and `columns` name them."""
     matrices = {name: np.asarray(values, dtype=float) for name, values in panels.items()}
     figure, axes = style.canvas(title, 3.3, width=8 if len(panels) > 1 else 6, columns=len(panels), sharey=True)
     top = max(matrix.max() for matrix in matrices.values()) or 1
@@ -122,8 +129,12 @@ def heatmap(
         image = ax.imshow(matrix, cmap="Blues", vmin=0, vmax=top, aspect="auto", interpolation="nearest")
         ax.set_title(name, fontsize=10)
         ax.set_xlabel(xlabel)
-        ax.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=8))
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=8 if len(panels) < 3 else 4))
         ax.yaxis.set_major_locator(MaxNLocator(integer=True))
+        if rows:
+            ax.set_yticks(range(len(rows)), rows)
+        if columns:
+            ax.set_xticks(range(len(columns)), columns)
         if matrix.size <= 100:
             for (row, column), value in np.ndenumerate(matrix):
                 ink = "white" if value > 0.6 * top else style.INK

@@ -5,18 +5,37 @@ import os
 import re
 
 import pytest
-from mistakes import MISTAKES
+from conftest import ROOT
+from mistakes import MISTAKES, STYLES
 
 import labkit
-from labkit.checks import catalogue, trial
+from labkit import configs
+from labkit.checks import adapter_runs, catalogue, trial
 from labkit.checks.verdicts import CaseResult, Verdict
 from labkit.course import build, labs
 
 EXERCISES = catalogue.everything()
 
 
-def answer(exercise, edit=str):
-    return build.load_answers(labs.sources()[EXERCISES[exercise].lab], edit)[exercise]
+def answer(exercise, edit=str, **others):
+    """Ours, with its cell passed through `edit`, and other exercises' cells through theirs."""
+    return build.load_answers(labs.sources()[EXERCISES[exercise].lab], {exercise: edit, **others})[exercise]
+
+
+def replacing(old, new):
+    def edit(code):
+        assert old in code
+        return code.replace(old, new)
+
+    return edit
+
+
+def solution(new):
+    """An edit that writes this in the place of each marked solution."""
+    return lambda code: re.sub(r"^( *)### BEGIN SOLUTION.*?### END SOLUTION", new, code, flags=re.S | re.M)
+
+
+BLANK = solution(build.STUDENTS)
 
 
 def each(values):
@@ -27,8 +46,8 @@ def each(values):
 @pytest.mark.slow
 @pytest.mark.parametrize("exercise", each((name,) for name in EXERCISES))
 def test_doing_nothing_earns_nothing(exercise):
-    empty = answer(exercise, lambda code: re.sub(r"### BEGIN SOLUTION.*?### END SOLUTION", "pass", code, flags=re.S))
-    assert labkit.check(exercise, empty, seed=1).score == 0
+    verdict = labkit.check(exercise, answer(exercise, solution(r"\1pass")), seed=1)
+    assert verdict.score == 0 and verdict.attempted
 
 
 @pytest.mark.slow
@@ -36,12 +55,80 @@ def test_doing_nothing_earns_nothing(exercise):
     ("exercise", "old", "new", "hint"), each((name, *wrong) for name, some in MISTAKES.items() for wrong in some)
 )
 def test_a_mistake_fails_with_its_hint(exercise, old, new, hint):
-    def edit(code):
-        assert old in code
-        return code.replace(old, new)
-
-    verdict = labkit.check(exercise, answer(exercise, edit), seed=2)
+    verdict = labkit.check(exercise, answer(exercise, replacing(old, new)), seed=2)
     assert not verdict.passed and hint in repr(verdict), verdict
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("exercise", "old", "new"), each((name, *right) for name, some in STYLES.items() for right in some)
+)
+def test_another_right_answer_gets_full_marks(exercise, old, new):
+    verdict = labkit.check(exercise, answer(exercise, replacing(old, new)), seed=3)
+    assert verdict.passed, verdict
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted(ROOT.parent.glob("shared/cases/answers/*/*.py")), ids=lambda path: path.stem)
+def test_the_outside_answers_are_judged_rightly(path):
+    exercise = path.stem.partition("__")[0]
+    verdict = labkit.check(exercise, answer(exercise, lambda _: path.read_text()), seed=4)
+    assert verdict.attempted and verdict.passed == (path.parent.name == "must_pass"), verdict
+
+
+@pytest.mark.parametrize("lab", labs.sources())
+def test_an_untouched_answer_is_not_attempted(lab):
+    names = [name for name, exercise in EXERCISES.items() if exercise.lab == lab]
+    for name, blank in build.load_answers(labs.sources()[lab], dict.fromkeys(names, BLANK)).items():
+        assert repr(labkit.check(name, blank)) == f"{name}: not attempted"
+
+
+@pytest.mark.parametrize(
+    ("exercise", "written"),
+    [
+        ("ring_bytes_sent", r"\1sent = nbytes\n\1raise NotImplementedError"),
+        ("ring_bytes_sent", r"\1raise NotImplementedError\n\1return nbytes"),
+        ("ring_reduce_scatter", r"\1chunks.reverse()\n\1raise NotImplementedError"),
+    ],
+)
+def test_a_leftover_placeholder_is_named(exercise, written):
+    verdict = labkit.check(exercise, answer(exercise, solution(written)))
+    assert verdict.attempted and "is still there" in verdict.cases[0].hint, verdict
+
+
+@pytest.mark.parametrize(
+    ("exercise", "others", "hint"),
+    [
+        ("ring_all_reduce", {"pass_right": BLANK}, "uses pass_right, which you have not written yet"),
+        ("ring_reduce_scatter", {"pass_right": replacing("return buffer", "return x")}, "uses pass_right, which fails"),
+        ("zero2", {"zero1": BLANK}, "uses Zero1, which you have not written yet"),
+    ],
+)
+def test_the_fault_of_an_earlier_answer_is_laid_at_its_door(exercise, others, hint):
+    verdict = labkit.check(exercise, answer(exercise, **others))
+    assert verdict.attempted and all(hint in case.hint for case in verdict.cases), verdict
+
+
+def test_a_misspelt_answer_is_named():
+    verdict = labkit.check("pass_right", answer("pass_right", lambda code: f"{BLANK(code)}\ndef pass_rigth(x): pass"))
+    assert verdict.attempted and "You wrote pass_rigth" in verdict.cases[0].hint
+
+
+def test_a_script_is_read_as_it_was_saved_and_a_missing_one_is_named(tmp_path):
+    (tmp_path / "train_ddp.py").write_bytes(b"\xef\xbb\xbf# YOUR CODE HERE\r\nraise NotImplementedError\r\n")
+    assert not labkit.check("ddp_script", tmp_path / "train_ddp.py").attempted
+    with pytest.raises(labkit.UserError, match=r"nothing\.py"):
+        labkit.check("ddp_script", str(tmp_path / "nothing.py"))
+
+
+def test_the_checks_variables_for_fsdp2_are_the_launchers(tmp_path):
+    from accelerate.commands import launch
+
+    config = configs.write(tmp_path, processes=2, device="cpu")["fsdp2"]
+    words = ["--config_file", str(config), "--fsdp_state_dict_type", "FULL_STATE_DICT", "train.py"]
+    arguments, _, _ = launch._validate_launch_command(launch.launch_command_parser().parse_args(words))
+    variables = launch.prepare_multi_gpu_env(arguments)
+    assert {name: variables[name] for name in adapter_runs.FSDP2} == adapter_runs.FSDP2
 
 
 @pytest.mark.parametrize(
@@ -59,6 +146,12 @@ def test_a_mistake_fails_with_its_hint(exercise, old, new, hint):
             "from labkit.training.experts import dispatch; dispatch.layout([[1]], 2)",
             "labkit.parallel.",
         ),
+        (
+            "save_whole",
+            "from labkit.parallel.sharding import gather_state_dict as g; g(_[0], trainable_only=False)",
+            "labkit.parallel.",
+        ),
+        ("permute", "from labkit.checks import lab08; lab08._pairs(_[1])", "labkit.checks.lab08."),
         ("permute", "from labkit.training.experts import mesh; mesh.build('cpu', 1)", "labkit.parallel."),
         (
             "make_groups",
@@ -68,7 +161,9 @@ def test_a_mistake_fails_with_its_hint(exercise, old, new, hint):
     ],
 )
 def test_borrowing_from_a_library_is_caught_by_any_path(exercise, shortcut, named):
-    verdict = labkit.check(exercise, lambda *_: exec(shortcut, {"labkit": labkit}) or [])
+    verdict = labkit.check(
+        exercise, lambda *_: exec(compile(shortcut, "answer.py", "exec"), {"labkit": labkit, "_": _}) or []
+    )
     assert verdict.score == 0 and f"Your answer calls {named}" in verdict.cases[0].hint, verdict
 
 

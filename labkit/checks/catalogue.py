@@ -15,8 +15,6 @@ from labkit import compat
 from labkit.errors import UserError, did_you_mean
 
 Examiner = Callable[..., None]
-# For `forbidden`: labkit's own versions of what the later labs build.
-TRAINING_CODE = ("labkit.data", "labkit.models", "labkit.parallel", "labkit.training")
 
 
 @dataclass(frozen=True)
@@ -25,23 +23,26 @@ class Exercise:
     lab: str
     examine: Examiner  # (trial, *arguments of the case); raises Wrong
     cases: dict[str, tuple[Any, ...]]  # one point each
-    forbidden: tuple[str, ...]  # the modules and packages that would do the exercise for the student
+    forbidden: tuple[str, ...]  # the modules and packages that would do the exercise for the student; labkit always is
+    is_script: bool = False  # the answer is a program, which each case launches
 
 
 _exercises: dict[str, Exercise] = {}
 
 
-def exercise(cases: dict[str, tuple[Any, ...]], *, forbidden: tuple[str, ...] = ()) -> Callable[[Examiner], Examiner]:
-    """Register a function of the module `labNN` as the check of the exercise that has its name."""
+def exercise(
+    cases: dict[str, tuple[Any, ...]], *, forbidden: tuple[str, ...] = (), is_script: bool = False
+) -> Callable[[Examiner], Examiner]:
+    """Register a function of the module `labNN`, or `labNN_part`, as the check of the exercise that has its name."""
     for module in forbidden:
         _require_module(module)
 
     def register(examine: Examiner) -> Examiner:
         name = examine.__name__
-        lab = examine.__module__.rpartition(".lab")[2]
+        lab = examine.__module__.rpartition(".lab")[2][:2]
         if name in _exercises and _exercises[name].lab != lab:
             raise ValueError(f"labs {_exercises[name].lab} and {lab} both have an exercise named {name}")
-        _exercises[name] = Exercise(name, lab, examine, cases, forbidden)
+        _exercises[name] = Exercise(name, lab, examine, cases, forbidden, is_script)
         return examine
 
     return register

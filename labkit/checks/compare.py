@@ -69,6 +69,8 @@ def _numeric_difference(got: Any, want: Any, tolerance: float) -> str | None:
         return None
     if not ours.isfinite().all():
         return "got NaN or infinity"
+    if gap <= 3e-7 * scale and getattr(want, "dtype", None) == torch.float64:
+        return f"the values are off by {gap:.2g}, which is float32's rounding. The inputs are float64: keep their type"
     is_a_few_integers = theirs.dim() == 1 and len(theirs) <= 12 and theirs.equal(theirs.round())
     if theirs.dim() == 0 or is_a_few_integers:
         return f"got {_show(ours)}, and expected {_show(theirs)}"

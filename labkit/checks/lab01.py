@@ -24,9 +24,9 @@ def _only_neighbours(trial: Trial, world_size: int) -> None:
 
 @exercise(
     {
-        "shards of equal length": ([5, 5],),
-        "unequal lengths, three ranks": ([2, 9, 40],),
-        "a rank with no values": ([60, 0],),
+        "shards of equal length": ([3000, 3000],),
+        "unequal lengths, three ranks": ([2, 9, 4000],),
+        "a rank with no values": ([6000, 0],),
     }
 )
 def global_mean(trial: Trial, lengths: list[int]) -> None:
@@ -39,9 +39,12 @@ def global_mean(trial: Trial, lengths: list[int]) -> None:
         "That is the sum of the ranks' means.": means.sum(),
     }
     is_nan = got[0] != got[0]
-    demand(not is_nan, "The result is NaN. An empty shard has no mean, but it has a sum and a count.")
+    demand(
+        not (is_nan and 0 in lengths), "The result is NaN. An empty shard has no mean, but it has a sum and a count."
+    )
     same_on_all(got, torch.cat(shards).mean(), "The mean", suspects=suspects, tolerance=1e-6)
-    demand(trial.traffic() <= 32 * len(lengths), "The mean is right, but the values were sent. Two numbers are enough.")
+    most_sent = max(trial.traffic(rank=rank) for rank in range(len(lengths)))
+    demand(most_sent < max(lengths), "The mean is right, but the values were sent. Two numbers are enough.")
 
 
 @exercise(
@@ -49,6 +52,10 @@ def global_mean(trial: Trial, lengths: list[int]) -> None:
 )
 def gather_uneven(trial: Trial, lengths: list[int]) -> None:
     shards = [trial.randn(length) for length in lengths]
+    if len(lengths) == 3:
+        shards = [
+            torch.randint(-(2**40), 2**40, (length,)) for length in lengths
+        ]  # such as ids, which no float32 holds
     shards[-1][-1] = 0  # a real zero, which must not be taken for padding
     got = trial.run(lambda answer, rank: answer(shards[rank]), len(lengths))
     want = torch.cat(shards)
@@ -60,6 +67,7 @@ def gather_uneven(trial: Trial, lengths: list[int]) -> None:
     }
     demand(not isinstance(got[0], list), "You returned a list: join the pieces into one tensor.")
     same_on_all(got, want, "The joined values", suspects=suspects, tolerance=1e-6)
+    demand(got[0].dtype == want.dtype, f"x holds {want.dtype}, and the result {got[0].dtype}. Keep x's type.")
 
 
 @exercise({"two ranks": (2, 4), "three ranks": (3, 4), "a large message": (4, 200_000)})
@@ -76,6 +84,14 @@ def pass_right(trial: Trial, world_size: int, length: int) -> None:
     _only_neighbours(trial, world_size)
 
 
+def _run_keeping(trial: Trial, xs: list[torch.Tensor], *args: Any) -> list[Any]:
+    """Each rank's result for its own x, which it must leave as it was."""
+    got = trial.run(lambda answer, rank: (answer(xs[rank], *args), xs[rank]), len(xs))
+    for x, (_, kept) in zip(xs, got, strict=True):
+        demand(close(kept, x), "x was changed. Its chunks are views of it, so add into a copy.")
+    return [result for result, _ in got]
+
+
 def _chunks_sent(trial: Trial, world_size: int, chunk_bytes: int, most: int) -> None:
     _only_neighbours(trial, world_size)
     sent = max(trial.traffic("send", rank=rank) for rank in range(world_size))
@@ -89,7 +105,7 @@ def _chunks_sent(trial: Trial, world_size: int, chunk_bytes: int, most: int) -> 
 @exercise({"two ranks": (2,), "three ranks": (3,), "five ranks": (5,)})
 def ring_reduce_scatter(trial: Trial, world_size: int) -> None:
     xs = [trial.randn(world_size * 6) for _ in range(world_size)]
-    got = trial.run(lambda answer, rank: answer(xs[rank]), world_size)
+    got = _run_keeping(trial, xs)
     sums = torch.stack(xs).sum(0).chunk(world_size)
     for rank in range(world_size):
         suspects: dict[str, Any] = {
@@ -114,7 +130,7 @@ def ring_reduce_scatter(trial: Trial, world_size: int) -> None:
 )
 def ring_all_reduce(trial: Trial, world_size: int, shape: tuple[int, ...]) -> None:
     xs = [trial.randn(*shape) for _ in range(world_size)]
-    got = trial.run(lambda answer, rank: answer(xs[rank]), world_size)
+    got = _run_keeping(trial, xs)
     want = torch.stack(xs).sum(0)
     chunk = math.ceil(want.numel() / world_size)
     padded = torch.nn.functional.pad(want.flatten(), (0, chunk * world_size - want.numel()))
@@ -124,21 +140,20 @@ def ring_all_reduce(trial: Trial, world_size: int, shape: tuple[int, ...]) -> No
             "Cut the padding off again.": padded,
             "That is the mean; this exercise asks for the sum.": want / world_size,
         }
-        if isinstance(got[rank], torch.Tensor) and close(
-            got[rank].flatten().sort().values, want.flatten().sort().values
-        ):
+        is_tensor = isinstance(got[rank], torch.Tensor) and got[rank].shape == want.shape
+        if is_tensor and close(got[rank].flatten().sort().values, want.flatten().sort().values):
             suspects["The sums are right, but in the wrong places: which chunk arrives at each step?"] = got[rank]
         same(got[rank], want, f"The sum on rank {rank}", suspects=suspects)
-    _chunks_sent(trial, world_size, chunk * want.element_size(), 2 * (world_size - 1))
+    _chunks_sent(trial, world_size, (chunk + 1) * want.element_size(), 2 * (world_size - 1))
 
 
 @exercise({"two ranks": (2,), "eight ranks": (8,), "a thousand ranks": (1000,)})
 def ring_bytes_sent(trial: Trial, world_size: int) -> None:
     chunk = trial.random.randint(100, 9999)
-    hops = len(range(1, world_size))  # a chunk reaches every other rank once while it is summed, and once after
+    hops = len(range(1, world_size))  # from the rank where a chunk starts to the last of the others
     same(
         trial.call(chunk * world_size, world_size),
-        chunk * (hops + hops),
+        sum(chunk for _half in ("summing", "spreading") for _step in range(hops)),
         f"ring_bytes_sent({chunk * world_size}, {world_size})",
         suspects={
             "That is one half. Count the reduce-scatter and the all-gather.": chunk * hops,
@@ -146,3 +161,39 @@ def ring_bytes_sent(trial: Trial, world_size: int) -> None:
             "That is all ranks together, or the whole tensor at each step.": 2 * hops * chunk * world_size,
         },
     )
+
+
+@exercise(
+    {
+        "two nodes of two": (4, 2, (600,)),
+        "two nodes of three, and a length that the ranks do not divide": (6, 3, (601,)),
+        "four nodes of two, and a matrix": (8, 2, (23, 31)),
+        "one node, and nodes of one rank": (3, None, (20, 30)),
+    }
+)
+def two_level_all_reduce(trial: Trial, world_size: int, node_size: int | None, shape: tuple[int, ...]) -> None:
+    padding = 1.03
+    for size in [node_size] if node_size else [world_size, 1]:
+        xs = [trial.randn(*shape) for _ in range(world_size)]
+        got = _run_keeping(trial, xs, size)
+        want = torch.stack(xs).sum(0)
+        suspects = {
+            "Give the result the shape of x.": want.flatten(),
+            "That is the sum of one node only.": torch.stack(xs[:size]).sum(0),
+        }
+        same_on_all(got, want, f"With nodes of {size}, the sum", suspects=suspects)
+        for rank in range(world_size):
+            for call in trial.calls(rank=rank):
+                demand(call.point_to_point, f"Your answer calls {call.kind}. Build it from sends and receives alone.")
+            sends = trial.calls("send", rank=rank)
+            total = sum(call.bytes for call in sends) / want.nbytes
+            demand(
+                total <= 2 * padding,
+                f"The sum is right, but rank {rank} sent {total:.2f} times the tensor, and may send 2.",
+            )
+            away = sum(call.bytes for call in sends if (call.peer or 0) // size != rank // size) / want.nbytes
+            demand(
+                away <= 2 * padding / size,
+                f"The sum is right, but rank {rank} sent {away:.2f} times the tensor to other nodes, "
+                f"and may send {2 / size:.2f}.",
+            )

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import copy
+import itertools
+import math
+import time
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.data import DistributedSampler
 
-from labkit.checks import models
+from labkit.checks import models, pretend_gpus, scripts
 from labkit.checks.catalogue import exercise
 from labkit.checks.compare import close, demand, same, same_on_all
+from labkit.checks.fine_tunes import FineTune
 from labkit.checks.trial import Trial
+from labkit.ranks import memory
 from labkit.ranks.recording import span
 
 _DDP = ("torch.nn.parallel.distributed",)
@@ -35,11 +40,21 @@ def shard_indices(trial: Trial, world_size: int, left_over: int, epoch: int) -> 
         return list(sampler)
 
     lengths = [len(shard) for shard in got]
-    demand(len(set(lengths)) == 1, f"The ranks got {lengths} examples, so some would wait for ever. Pad the order.")
+    each = len(library(0, epoch))
+    if sum(lengths) == size:
+        advice = "Pad the order."
+    else:
+        advice = f"That makes {sum(lengths)}. The next multiple of {world_size} from {size} is {each * world_size}."
+    demand(
+        len(set(lengths)) == 1,
+        f"Of {size} examples the ranks got {lengths}, so some would wait for ever. {advice}",
+    )
+    demand(lengths[0] <= each, f"Of {size} examples each rank got {lengths[0]}, and {each} are enough. {advice}")
     seen = {index for shard in got for index in shard}
     demand(
         len(seen) == size,
-        f"Only {len(seen)} of {size} examples were handed out. Shuffle alike on every rank, and pad, do not cut.",
+        f"Only {len(seen)} of {size} examples were handed out. "
+        + ("Pad the order, do not cut it." if sum(lengths) < size else "The ranks' shares overlap."),
     )
     dealt = torch.tensor([library(rank, epoch) for rank in range(world_size)])  # [ranks, examples of each]
     order = dealt.T.flatten().tolist()  # as shuffled, before the dealing
@@ -127,23 +142,35 @@ def average_gradients(trial: Trial, world_size: int, kind: str) -> None:
 )
 def make_buckets(trial: Trial, lengths: list[int], cap: int, frozen: int | None) -> None:
     unit = trial.random.randint(2, 9)
-    parameters = [nn.Parameter(torch.zeros(n, unit), requires_grad=i != frozen) for i, n in enumerate(lengths)]
+    dtype = trial.random.choice([torch.bfloat16, torch.float64]) if frozen else torch.float32
+    parameters = [
+        nn.Parameter(torch.zeros(n, unit, dtype=dtype), requires_grad=i != frozen) for i, n in enumerate(lengths)
+    ]
+    unit_bytes = unit * dtype.itemsize
 
     def observe(answer: Any, rank: int) -> Any:
         places = {id(p): i for i, p in enumerate(parameters)}
-        return [[places[id(p)] for p in bucket] for bucket in answer(list(parameters), cap * unit * 4)]
+        return [[places[id(p)] for p in bucket] for bucket in answer(list(parameters), cap * unit_bytes)]
 
     got = trial.run(observe)[0]
-    told = f"With parameters of {[n * unit * 4 for n in lengths]} bytes and a cap of {cap * unit * 4}, you made {got}. "
+    told = (
+        f"With parameters of {[p.nbytes for p in parameters]} bytes and a cap of {cap * unit_bytes}, you made {got}. "
+    )
     flat = [i for bucket in got for i in bucket]
     want = [i for i in reversed(range(len(lengths))) if i != frozen]
     demand(frozen not in flat, told + "A frozen parameter gets no gradient, so its bucket would never fill.")
-    demand(sorted(flat) == sorted(want), told + "Each parameter belongs in exactly one bucket: is the last one kept?")
+    demand(len(flat) == len(want) or flat != want[: len(flat)], told + "The last bucket is missing.")
+    demand(sorted(flat) == sorted(want), told + "Each parameter belongs in exactly one bucket.")
     demand(flat == want, told + "Backward reaches the last parameter first, so go in reverse.")
     demand(all(got), told + "One bucket is empty.")
     sizes = [sum(lengths[i] for i in bucket) for bucket in got]
     for bucket, size in zip(got, sizes, strict=True):
-        demand(size <= cap or len(bucket) == 1, told + f"{bucket} is over the cap: count bytes, not elements.")
+        advice = ""
+        if size - lengths[bucket[-1]] <= cap:
+            advice = " Its last parameter took it over: start a new bucket before that happens, not after."
+        elif size <= cap * dtype.itemsize:
+            advice = " Its number of elements is not: count bytes."
+        demand(size <= cap or len(bucket) == 1, told + f"{bucket} is over the cap.{advice}")
     for size, following in zip(sizes, got[1:], strict=False):
         demand(
             size + lengths[following[0]] > cap,
@@ -155,7 +182,7 @@ def make_buckets(trial: Trial, lengths: list[int], cap: int, frozen: int | None)
     {
         "the gradients are averaged": (2, "plain", 1, "values"),
         "tied weights, three ranks, two steps": (3, "tied", 2, "values"),
-        "one all_reduce for each bucket": (2, "plain", 1, "count"),
+        "one all_reduce for each bucket": (2, "plain", 3, "count"),
         "buckets leave during backward, and nobody waits": (2, "plain", 1, "overlap"),
     },
     forbidden=_DDP,
@@ -168,33 +195,42 @@ def overlapped_averager(trial: Trial, world_size: int, kind: str, steps: int, as
 
     def observe(answer: Any, rank: int) -> Any:
         averager = answer(buckets)
-        seen = []
+        seen, kept = [], []
         for xs in data:
             model.zero_grad()
             loss = models.loss(model, xs[rank])
+            time.sleep(0.05 * rank)  # so that rank 0 cannot have the averages without waiting for them
             with span("backward"):
                 loss.backward()
             averager.finish()
             seen.append(models.gradients(model))
-        return seen
+            kept.append(memory.bytes_in(averager))
+        return seen, kept
 
-    got = trial.run(observe, world_size)
+    got, kept = zip(*trial.run(observe, world_size), strict=True)
+    sizes = sorted(call.bytes for call in trial.calls())
+    demand(sizes, "Nothing was sent. Start a bucket's all_reduce once all its gradients are ready.")
     for step, xs in enumerate(data):
         own = models.mean_gradients(model, xs[:1])
-        demand(not (step and close(got[0][step], own)), "Step 2 was not averaged: reset your counters in finish().")
+        want = models.mean_gradients(model, xs)
+        if not all(close(seen[step], want) for seen in got):
+            waited = all(call.waited for call in trial.calls())
+            demand(waited, "The gradients were read before they had arrived. Call wait() on each handle first.")
+            stopped_sending = step > 0 and len(sizes) <= len(buckets)
+            demand(not stopped_sending, "Nothing was sent in step 2: reset your counters in finish().")
         suspects = {_SUMMED: models.mean_gradients(model, xs, world_size), _ALONE + " Did you copy them back?": own}
-        same_on_all(
-            [seen[step] for seen in got],
-            models.mean_gradients(model, xs),
-            f"Step {step + 1}'s gradients",
-            suspects=suspects,
-        )
-    sizes = sorted(call.bytes for call in trial.calls())
+        same_on_all([seen[step] for seen in got], want, f"Step {step + 1}'s gradients", suspects=suspects)
+    demand(
+        kept[0][-1] <= kept[0][0],
+        f"The averager held {kept[0][0]:,} bytes after step 1, and {kept[0][-1]:,} after step {steps}. "
+        "Old buckets pile up: clear in_flight in finish().",
+    )
     if aspect == "count":
-        want = sorted(sum(p.nbytes for p in bucket) for bucket in buckets)
+        bucket_sizes = sorted(sum(p.nbytes for p in bucket) for bucket in buckets)
         demand(
-            sizes == want,
-            f"You sent messages of {sizes} bytes, and the buckets hold {want}. Send each as one tensor.",
+            sizes == sorted(bucket_sizes * steps),
+            f"In {steps} steps you sent messages of {sizes} bytes, and the buckets hold {bucket_sizes}. "
+            "Send each once, as one tensor.",
         )
     if aspect == "overlap":
         early = trial.calls(within="backward")
@@ -218,11 +254,13 @@ def token_weighted_loss(trial: Trial, counts: list[int]) -> None:
 
     def observe(answer: Any, rank: int) -> Any:
         loss = answer(logits[rank], labels[rank])
+        demand(getattr(loss, "requires_grad", False), "Return a loss that backward() can be called on, on every rank.")
         loss.backward()
         return loss, logits[rank].grad
 
     got = trial.run(observe, world_size)
-    demand(all(loss.isfinite() for loss, _ in got), "The loss is NaN: a mean over no tokens is 0/0. Sum, then divide.")
+    if 0 in counts:
+        demand(got[-1][0].isfinite(), "The loss is NaN: a mean over no tokens is 0/0. Sum, then divide.")
     averaged = torch.cat([gradient for _, gradient in got]) / world_size  # as DDP would
     want = torch.cat(torch.autograd.grad(nn.functional.cross_entropy(torch.cat(logits), torch.cat(labels)), logits))
     own = [sum(counts) / max(count, 1) / world_size for count in counts]
@@ -233,3 +271,62 @@ def token_weighted_loss(trial: Trial, counts: list[int]) -> None:
         "Padding (label -100) was counted among the tokens.": want * sum(counts) / (12 * world_size),
     }
     same(averaged, want, "The gradient after DDP's averaging", suspects=suspects, tolerance=1e-6)
+
+
+@exercise(
+    {
+        "it trains the model that one process would": (2, 1, 12, False),
+        "every example in every epoch, on three ranks": (3, 1, 17, False),
+        "every token weighs the same": (2, 1, 12, True),
+        "on two nodes, each rank takes its own GPU, and one saves": (2, 2, 12, False),
+    },
+    is_script=True,
+)
+def ddp_script(trial: Trial, world_size: int, nodes: int, examples: int, uneven: bool) -> None:
+    epochs = trial.random.randint(2, 3)
+    batch = trial.random.choice([2, 3]) if world_size == 2 else 4
+    with scripts.workspace() as folder:
+        task = FineTune(folder, examples, uneven=uneven)
+        out = "out" if nodes == 1 else "out-{rank}"  # each node has a disk of its own
+        options = task.options | {"out": folder / out, "epochs": epochs, "batch": batch}
+        ranks = scripts.launch(trial, folder, options, world_size=world_size, nodes=nodes)
+        if nodes > 1:
+            demand(
+                not any(folder.glob("out-1/*")),
+                "The first rank of the second node wrote to --out too. Save when RANK is 0, not LOCAL_RANK.",
+            )
+            _require_own_cards(pretend_gpus.cards_taken(trial, folder, options))
+        saved = task.read_result(folder / out.format(rank=0), "--out")
+    _require_epochs(task.examples_of(ranks), examples, epochs, batch)
+    task.require_one_process(ranks, saved)
+
+
+def _require_own_cards(cards: list[int | None] | None) -> None:
+    if cards is None:
+        return
+    demand(None not in cards, "Told that there are GPUs, the script still leaves its model on the CPU.")
+    demand(
+        cards == [0, 1, 0, 1],
+        f"On two nodes of two GPUs, ranks 0 to 3 would take the GPUs {cards}. A rank's own is its LOCAL_RANK.",
+    )
+
+
+def _require_epochs(steps: list[list[list[int]]], examples: int, epochs: int, batch: int) -> None:
+    """`steps[step][rank]` is a list of examples."""
+    world_size = len(steps[0])
+    demand(steps[0][0] != steps[0][1], "Ranks 0 and 1 took the same examples. Each needs a shard of its own.")
+    largest = max(len(own) for step in steps for own in step)
+    demand(largest == batch, f"With --batch {batch}, a rank took {largest} examples in a step.")
+    per_epoch = math.ceil(examples / (world_size * batch))
+    demand(
+        len(steps) == epochs * per_epoch,
+        f"{epochs} epochs of {examples} examples, {batch} at a time on {world_size} ranks, are {epochs * per_epoch} "
+        f"steps. The script took {len(steps)}.",
+    )
+    orders = []
+    for first in range(0, len(steps), per_epoch):
+        orders.append([example for step in steps[first : first + per_epoch] for own in step for example in own])
+        seen = len(set(orders[-1]))
+        demand(seen == examples, f"Epoch {len(orders)} used {seen} of the {examples} examples.")
+    is_reshuffled = all(a != b for a, b in itertools.pairwise(orders))
+    demand(is_reshuffled, "Two epochs took the examples in the same order. Does the sampler know which epoch it is?")

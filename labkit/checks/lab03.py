@@ -5,6 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from labkit import planner
 from labkit.checks.catalogue import exercise
@@ -14,7 +17,8 @@ from labkit.errors import UserError
 from labkit.layout import Layout
 from labkit.ranks import memory
 
-_PLANNER = ("labkit.planner", "transformers")
+_PLANNER = ("transformers",)
+_CHOICES = ("strategy", "method", "batch", "grad_accum", "checkpointing", "reshard", "optimizer", "shard_size")
 
 
 @exercise({f"stage {stage}": (stage,) for stage in range(4)}, forbidden=_PLANNER)
@@ -26,8 +30,12 @@ def zero_bytes(trial: Trial, stage: int) -> None:
         layout = Layout.preset(f"zero{stage}" if stage else "ddp", world_size)
         return planner.plan(params, layout=layout, **options).model_state_bytes
 
-    suspects = {f"That is stage {other}.": states(other) for other in range(4)}
+    suspects = {"That is PyTorch's 4 + 4 + 8. This exercise counts 2 + 2 + 12.": states(stage, precision="fp32")}
+    if stage == 2:  # the two mistakes give the same number
+        suspects = {"That is stage 1, or else stage 2 counted as 4 + 4 + 8.": states(1)}
+    suspects |= {f"That is stage {other}.": states(other) for other in range(4)}
     suspects["The optimizer also keeps an fp32 master copy: 12 bytes, not 8."] = states(stage, optimizer="sgd")
+    suspects["Return bytes, not GB."] = states(stage) / 1e9
     same(
         trial.call(params, world_size, stage),
         states(stage),
@@ -51,7 +59,8 @@ def _config(trial: Trial, preset: str, **changes: Any) -> dict[str, Any]:
     forbidden=_PLANNER,
 )
 def count_dense(trial: Trial, changes: dict[str, Any]) -> None:
-    config = _config(trial, "Qwen3-8B", **changes)
+    sizes = {"head_dim": trial.random.choice([64, 96, 160]), "intermediate_size": 256 * trial.random.randint(20, 45)}
+    config = _config(trial, "Qwen3-8B", **sizes, **changes)
 
     def count(**wrong: Any) -> int:
         return planner.load_shape(config | wrong).total_params
@@ -71,7 +80,13 @@ def count_dense(trial: Trial, changes: dict[str, Any]) -> None:
 
 @exercise({"total parameters": (False,), "active parameters": (True,)}, forbidden=_PLANNER)
 def count_moe(trial: Trial, active: bool) -> None:
-    config = _config(trial, "Qwen3-30B-A3B", num_experts=trial.random.randint(16, 200))
+    changes = {
+        "num_experts": trial.random.randint(16, 200),
+        "num_experts_per_tok": trial.random.randint(2, 7),
+        "moe_intermediate_size": 64 * trial.random.randint(3, 11),
+        "tie_word_embeddings": active,
+    }
+    config = _config(trial, "Qwen3-30B-A3B", **changes)
     shape = planner.load_shape(config)
     got = trial.call(config)
     demand(isinstance(got, list) and len(got) == 2, "Return two numbers: the total, and the active.")
@@ -129,13 +144,16 @@ def _budget(trial: Trial, model: str, sequences: int, most_sent: float | None, *
     """The answer's plan, if it keeps to the brief and fits."""
     got = trial.call()
     demand(isinstance(got, dict), "Return a dict of the planner's options.")
-    fixed |= {"offload": False, "precision": "mixed", "expert_layout": "fused", "ep_size": 1}
+    fixed |= {"offload": False, "precision": "mixed", "loss": "fused", "expert_layout": "fused", "ep_size": 1}
+    for name in got.keys() - fixed.keys():
+        demand(name in _CHOICES, f"{name} is not yours to choose here. You may set {', '.join(_CHOICES)}.")
     for name in fixed.keys() & got.keys():
         demand(got[name] == fixed[name], f"The brief fixes {name} at {fixed[name]}.")
     try:
         plan = planner.plan(model, **got | fixed)
     except UserError as error:
         raise Wrong(str(error)) from None
+    demand(plan.setup.optimizer in ("adamw", "adamw-fused"), "The optimizer must be adamw or adamw-fused.")
     taken = plan.layout.dp_size * plan.setup.batch * plan.setup.grad_accum
     demand(taken == sequences, f"A step must take {sequences} sequences, and GPUs x batch x grad_accum is {taken}.")
     part = max(plan.peak.parts, key=lambda name: plan.peak.parts[name])
@@ -167,3 +185,58 @@ def budget_moe(trial: Trial, most_sent: float | None) -> None:
         trial, "Qwen3-30B-A3B", 16, most_sent, gpus=4, gpu="24GB", seq_len=2048, lora_targets="", lora_rank=16
     )
     demand(plan.setup.method == "moe-lora", "It fits, but the experts learn nothing: only attention has adapters.")
+
+
+def _measured_peak(tokens: int, vocabulary: int, hidden: int, inner: int, layers: int, checkpointing: bool) -> int:
+    """The lab's `watch_step`."""
+    embedding, head = nn.Embedding(vocabulary, hidden), nn.Linear(hidden, vocabulary, bias=False)
+    shapes = [(hidden, inner), (hidden, inner), (inner, hidden)]
+    blocks = [nn.ModuleList(nn.Linear(*shape, bias=False) for shape in shapes) for _ in range(layers)]
+    model = nn.ModuleList([embedding, *blocks, head])
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+
+    def mlp(x: torch.Tensor, gate: nn.Module, up: nn.Module, down: nn.Module) -> torch.Tensor:
+        return x + down(F.silu(gate(x)) * up(x))
+
+    def loss_of(ids: torch.Tensor) -> torch.Tensor:
+        x = embedding(ids)
+        for block in blocks:
+            x = checkpoint(mlp, x, *block, use_reentrant=False) if checkpointing else mlp(x, *block)
+        return F.cross_entropy(head(x), ids)
+
+    for _ in range(2):
+        with memory.Tracker(model, optimizer) as tracker:
+            loss_of(torch.randint(vocabulary, (tokens,))).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return tracker.peak
+
+
+@exercise(
+    {
+        "few tokens": ((24, 300, 64, 192, 6), False),
+        "many tokens, and many layers": ((600, 100, 32, 96, 12), False),
+        "a large vocabulary": ((400, 3000, 32, 96, 3), False),
+        "checkpointing": ((1000, 60, 32, 96, 10), True),
+        "checkpointing, and a large vocabulary": ((600, 800, 32, 96, 10), True),
+    }
+)
+def peak_bytes(trial: Trial, typical: tuple[int, ...], checkpointing: bool) -> None:
+    tokens, vocabulary, hidden, inner, layers = (round(size * trial.random.uniform(0.8, 1.25)) for size in typical)
+    sizes = (tokens, vocabulary, hidden, inner, layers, checkpointing)
+
+    def observe(answer: Any, rank: int) -> Any:
+        with memory.Tracker() as tracker:
+            predicted = answer(*sizes)
+        return predicted, tracker.peak
+
+    got, allocated = trial.run(observe)[0]
+    demand(allocated < 1000, "Your answer makes tensors. Work the peak out from the sizes alone.")
+    demand(isinstance(got, int | float), "Return a number of bytes.")
+    want = _measured_peak(*sizes)
+    advice = " Each value takes 4 bytes." if abs(4 * got / want - 1) <= 0.05 else ""
+    demand(
+        abs(got / want - 1) <= 0.05,
+        f"peak_bytes{sizes} is {got:,.0f}, and watch_step{sizes} measures {want:,}: you are {got / want - 1:+.0%} off."
+        + advice,
+    )

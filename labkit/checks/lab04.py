@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import copy
 import math
+from collections import Counter
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from labkit.checks import models
 from labkit.checks.catalogue import exercise
@@ -20,33 +22,47 @@ _LIBRARY = ("torch.distributed.fsdp", "torch.distributed.optim", "torch.nn.paral
 _RATE = 0.01
 
 
-def _shards(tensor: torch.Tensor, world_size: int) -> torch.Tensor:
-    """[world_size, values]"""
-    padded = tensor.new_zeros(math.ceil(tensor.numel() / world_size) * world_size)
-    padded[: tensor.numel()] = tensor.detach().flatten()
-    return padded.view(world_size, -1)
+def _in_rows(tensor: torch.Tensor, rows: int) -> torch.Tensor:
+    """[rows, values]: what the ranks should hold between them, to hand to answers and to compare with."""
+    grid = tensor.new_zeros(rows, math.ceil(tensor.numel() / rows))
+    grid.view(-1)[: tensor.numel()] = tensor.detach().flatten()
+    return grid
 
 
 @exercise(
     {"a size that divides": (2, (4, 6)), "a size that does not": (3, (5, 5)), "fewer values than ranks": (4, (2,))}
 )
 def take_shard(trial: Trial, world_size: int, shape: tuple[int, ...]) -> None:
-    tensor = trial.randn(*shape)
+    tensor = torch.nn.Parameter(trial.randn(*shape))
 
     def observe(answer: Any, rank: int) -> Any:
         shard = answer(tensor)
-        return shard, memory.bytes_in(shard)
+        return shard, memory.bytes_in(shard), getattr(shard, "grad_fn", None) is not None
 
-    got = trial.run(observe, world_size)
-    want = _shards(tensor, world_size)
-    lengths = [shard.numel() for shard, _ in got]
+    shards, held, has_history = zip(*trial.run(observe, world_size), strict=True)
+    demand(all(isinstance(shard, torch.Tensor) and shard.dim() == 1 for shard in shards), "Return a flat tensor.")
+    lengths = [len(shard) for shard in shards]
     demand(len(set(lengths)) == 1, f"The shards have {lengths} values. Collectives need equal sizes: pad with zeros.")
-    for rank, (shard, held) in enumerate(got):
-        same(shard, want[rank], f"Rank {rank}'s shard")
-        demand(
-            held == shard.nbytes,
-            f"The values are right, but they keep {held} bytes alive. A slice is a view of the whole: clone it.",
-        )
+    joined = torch.cat(shards)
+    spare = len(joined) - tensor.numel()
+    demand(
+        0 <= spare < world_size, f"{world_size} shards of {lengths[0]} values do not suit a tensor of {tensor.numel()}."
+    )
+    same(joined[: tensor.numel()], tensor.flatten(), "The shards, end to end")
+    demand(not joined[tensor.numel() :].any(), "The padding must be zeros.")
+    demand(
+        max(held) == shards[0].nbytes,
+        f"The values are right, but they keep {max(held)} bytes alive. A slice is a view of the whole: clone it.",
+    )
+    demand(
+        not any(has_history), "The shard still leads back to the parameter, and no optimizer would take it: detach it."
+    )
+
+
+def _let_go_of_messages() -> None:
+    """gloo's threads each hold their last message until they begin the next."""
+    for _ in range(4):
+        dist.barrier()
 
 
 def _train(trial: Trial, world_size: int, kind: str, *, layers: int = 3, width: int = 7) -> tuple[list[Any], int, int]:
@@ -78,14 +94,16 @@ def _train(trial: Trial, world_size: int, kind: str, *, layers: int = 3, width: 
 
     got = trial.run(observe, world_size)
     suspects = {
-        "The weights never changed: copy the gathered values into each parameter.": dict(model.named_parameters()),
+        "The weights never changed. Step the optimizer, and copy the gathered values into each parameter.": dict(
+            model.named_parameters()
+        ),
         "The gradients were summed, not averaged.": alone(world_size, world_size),
     }
     same_on_all(
         [seen["weights"] for seen in got], alone(1, world_size), "The weights after three steps", suspects=suspects
     )
     weights = list(model.parameters())
-    return got, sum(p.nbytes for p in weights), sum(_shards(p, world_size)[0].nbytes for p in weights)
+    return got, sum(p.nbytes for p in weights), sum(_in_rows(p, world_size)[0].nbytes for p in weights)
 
 
 def _within(trial: Trial, budget: int, advice: str) -> None:
@@ -144,14 +162,14 @@ def zero2(trial: Trial, world_size: int, kind: str, aspect: str) -> None:
 def zero3(trial: Trial, world_size: int, trained: bool, aspect: str) -> None:
     weight = trial.randn(13, 11).requires_grad_()
     xs = [trial.randn(2, 11).requires_grad_() for _ in range(world_size)]
-    shards = _shards(weight, world_size)
+    shards = _in_rows(weight, world_size)
 
     def observe(answer: Any, rank: int) -> Any:
         shard = shards[rank].clone().requires_grad_(trained)
-        saved = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):  # type: ignore[func-returns-value]
+        with memory.Tracker() as tracker:
             y = answer.apply(xs[rank], shard, weight.shape)
-        held = memory.bytes_in(saved, vars(y.grad_fn))
+            _let_go_of_messages()
+        held = tracker.current
         y.square().sum().backward()
         return y, xs[rank].grad, shard.grad, held
 
@@ -162,14 +180,14 @@ def zero3(trial: Trial, world_size: int, trained: bool, aspect: str) -> None:
         same(y, ys[rank], f"The output on rank {rank}")
         same(x_grad, x_grads[rank], f"The gradient of x on rank {rank}")
         if trained:
-            own = _shards(2 * ys[rank].T @ xs[rank], world_size)[rank]
+            own = _in_rows(2 * ys[rank].T @ xs[rank], world_size)[rank]
             suspects = {
-                "Summed, not averaged?": _shards(summed, world_size)[rank],
+                "Summed, not averaged?": _in_rows(summed, world_size)[rank],
                 "That is cut from this rank's own gradient.": own,
             }
             same(
                 shard_grad,
-                _shards(summed / world_size, world_size)[rank],
+                _in_rows(summed / world_size, world_size)[rank],
                 f"The shard's gradient on rank {rank}",
                 suspects=suspects,
             )
@@ -179,11 +197,14 @@ def zero3(trial: Trial, world_size: int, trained: bool, aspect: str) -> None:
                 "The whole weight is kept for backward, so nothing is saved. Keep the shard, and gather again.",
             )
     if aspect == "sent":
-        kinds = sorted(call.kind for call in trial.calls())
+        kinds = sorted(call.kind for call in trial.calls() if call.kind != "barrier")
         if trained:
             want, advice = ["all_gather", "all_gather", "reduce_scatter"], ""
         else:
-            want, advice = ["all_gather", "all_gather"], " See ctx.needs_input_grad."
+            want, advice = (
+                ["all_gather", "all_gather"],
+                " See ctx.needs_input_grad." if "reduce_scatter" in kinds else "",
+            )
         demand(kinds == want, f"You called {kinds}, and it takes {want}.{advice}")
 
 
@@ -191,16 +212,20 @@ def zero3(trial: Trial, world_size: int, trained: bool, aspect: str) -> None:
     {"a gradient that is too large": (2, 0.5), "three ranks": (3, 0.1), "a gradient that is small enough": (2, 2.0)}
 )
 def clip_sharded(trial: Trial, world_size: int, share: float) -> None:
-    parameters = [torch.nn.Parameter(trial.randn(*shape)) for shape in [(5, 7), (7,), (1,)]]
+    parameters = [torch.nn.Parameter(trial.randn(*shape)) for shape in [(50, 70), (7,), (1,)]]
     for p in parameters:
         p.grad = p.detach().clone()
     limit = share * torch.cat([p.detach().flatten() for p in parameters]).norm().item()
-    mine = [[_shards(p, world_size)[rank].clone() for p in parameters] for rank in range(world_size)]
+    mine = [[_in_rows(p, world_size)[rank].clone() for p in parameters] for rank in range(world_size)]
     got = trial.run(lambda answer, rank: (answer(mine[rank], limit), mine[rank]), world_size)
     norms = torch.stack([torch.cat(shards).norm() for shards in mine])
     suspects = {
         "That is the norm of this rank's shards alone.": norms[0],
         "Norms do not add; their squares do.": norms.sum(),
+        "That is the square of the norm.": norms.square().sum(),
+        "The squares were averaged over the ranks. They are parts of one vector, so sum them.": norms.square()
+        .mean()
+        .sqrt(),
     }
     same_on_all(
         [norm for norm, _ in got],
@@ -210,8 +235,88 @@ def clip_sharded(trial: Trial, world_size: int, share: float) -> None:
         tolerance=1e-6,
     )
     for rank, (_, shards) in enumerate(got):
-        want = torch.cat([_shards(p.grad, world_size)[rank] for p in parameters if p.grad is not None])
+        want = torch.cat([_in_rows(p.grad, world_size)[rank] for p in parameters if p.grad is not None])
         before = torch.cat(mine[rank])
         suspects = {"Scale the shards in place.": before, "Clipping only ever shrinks a gradient.": before * share}
         same(torch.cat(shards), want, f"Rank {rank}'s gradients", suspects=suspects, tolerance=1e-5)
-    demand(trial.traffic() <= 64, "The result is right, but gradients were sent. One number is enough.")
+    demand(trial.traffic() <= 3000, "The result is right, but gradients were sent. One number is enough.")
+
+
+class _Gated(nn.Module):
+    """A layer that is no plain product, with weights of several shapes."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm, self.linear = nn.LayerNorm(width), nn.Linear(width, width)
+        self.gate = nn.Parameter(torch.randn(()))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + self.gate * self.linear(self.norm(x)).tanh()
+
+
+@exercise(
+    {
+        "it trains the model that one process would": (2, 3, ""),
+        "three ranks, sizes that do not divide": (3, 3, ""),
+        "between steps, only shards": (4, 16, "resting"),
+        "in a step, only a few whole layers": (4, 24, "peak"),
+        "three messages for each layer": (2, 4, "sent"),
+    },
+    forbidden=_LIBRARY,
+)
+def zero3_trainer(trial: Trial, world_size: int, depth: int, aspect: str) -> None:
+    width = 47 if aspect else 7
+    model = nn.Sequential(*[_Gated(width) for _ in range(depth)]).double()
+    data = [models.batches(world_size, 1, width) for _ in range(2)]
+
+    def loss_of(output: torch.Tensor) -> torch.Tensor:
+        return (output - 1).square().mean()
+
+    def observe(answer: Any, rank: int) -> Any:
+        layers = [copy.deepcopy(layer) for layer in model]
+        with memory.Tracker(layers) as tracker:
+            trainer = answer(layers, _RATE)
+            del layers
+            for xs in data:
+                _let_go_of_messages()
+                resting = tracker.reset_peak()
+                with span("step"):
+                    trainer.step(xs[rank], loss_of)
+        return trainer.whole_weights(), resting, tracker.peak
+
+    def alone(scale: float, ranks: int = world_size, *, zero: bool = True) -> Any:
+        network = copy.deepcopy(model)
+        optimizer = torch.optim.AdamW(network.parameters(), _RATE, eps=0.1)
+        for xs in data:
+            if zero:
+                optimizer.zero_grad()
+            (scale * loss_of(network(torch.cat(xs[:ranks])))).backward()
+            optimizer.step()
+        return [dict(layer.named_parameters()) for layer in network]
+
+    weights, resting, peaks = zip(*trial.run(observe, world_size), strict=True)
+    suspects = {
+        "The weights never changed.": [dict(layer.named_parameters()) for layer in model],
+        "The gradients were summed over the ranks, not averaged.": alone(world_size),
+        "The first step's gradients were still there in the second.": alone(1, zero=False),
+    }
+    same_on_all(weights, alone(1), "The weights after two steps", suspects=suspects)
+
+    one_layer = sum(p.nbytes for p in model[0].parameters())
+    shards = 4 * depth / world_size  # in layers: the weights, their gradients, and two means
+    if aspect == "resting":
+        demand(
+            max(resting) / one_layer <= shards + 1,
+            f"Between steps a rank holds as much as {max(resting) / one_layer:.1f} of the {depth} layers. Its shards, with "
+            f"their gradients and means, make {shards:.0f}.",
+        )
+    if aspect == "peak":
+        demand(
+            max(peaks) / one_layer <= shards + depth / 2,
+            f"At its peak a rank holds {max(peaks) / one_layer - shards:.0f} layers' worth beside its shards, "
+            f"and the model has {depth}. What keeps the gathered weights, or their gradients, alive?",
+        )
+    if aspect == "sent":
+        counts = Counter(call.kind for call in trial.calls(within="step"))
+        allowed = Counter(all_gather=2 * depth * len(data), reduce_scatter=depth * len(data))
+        demand(counts <= allowed, f"Two steps of {depth} layers made {dict(counts)}, and may make {dict(allowed)}.")

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from labkit.checks import adapter_runs, scripts, work
 from labkit.checks.catalogue import exercise
 from labkit.checks.compare import demand, same
 from labkit.checks.trial import Trial
+from labkit.models import tiny
 
 _PEFT = ("peft",)
 _BNB = ("bitsandbytes", "torchao")
@@ -39,49 +41,63 @@ def _parts(trial: Trial, inputs: int, outputs: int, rank: int) -> tuple[nn.Linea
     forbidden=_PEFT,
 )
 def lora_linear(trial: Trial, aspect: str) -> None:
-    base, a, b = _parts(trial, 9, 5, 3)
-    x = trial.randn(2, 4, 9)
-    alpha = 12
+    inputs, outputs, lora_rank = 200, 150, trial.random.randint(2, 4)
+    base, a, b = _parts(trial, inputs, outputs, lora_rank)
+    x = trial.randn(2, 2, inputs).requires_grad_()
+    alpha = trial.random.randint(9, 30)
 
     def observe(answer: Any, rank: int) -> Any:
-        layer = answer(base, 3, alpha).double()
-        first = layer(x)
+        layer = answer(base, lora_rank, alpha).double()
+        matrices = [getattr(layer, name, None) for name in "AB"]
+        demand(all(isinstance(m, nn.Parameter) for m in matrices), "self.A and self.B must be nn.Parameters.")
         shapes = [list(layer.A.shape), list(layer.B.shape)]
-        first.sum().backward()
-        learns = any(p.grad is not None and bool(p.grad.any()) for p in (layer.A, layer.B))
-        if shapes != [[3, 9], [5, 3]]:
-            return {"shapes": shapes}
-        layer.zero_grad()
+        demand(
+            shapes == [list(a.shape), list(b.shape)],
+            f"A and B are {shapes}, and should be [rank, inputs] and [outputs, rank].",
+        )
+        seen = {"first": layer(x), "A at first": layer.A.detach().clone(), "B at first": layer.B.detach().clone()}
         layer.A.data, layer.B.data = a, b
-        (y := layer(x)).square().sum().backward()
-        trained = [name for name, p in layer.named_parameters() if p.requires_grad]
-        return {"first": first, "learns": learns, "y": y, "trained": trained, "gradients": [layer.A.grad, layer.B.grad]}
+        seen["y"], seen["cost"] = work.measured(lambda: layer(x), layer, x)
+        seen["y"].square().sum().backward()
+        seen["trained"] = [name for name, p in layer.named_parameters() if p.requires_grad]
+        return seen | {"gradients": {"A": layer.A.grad, "B": layer.B.grad}, "to x": x.grad}
 
     got = trial.run(observe)[0]
     theirs = _pefts(base, a, b, alpha)
-    demand("shapes" not in got, f"A and B are {got.get('shapes')}, and should be [rank, inputs] and [outputs, rank].")
     if aspect == "start":
-        same(got["first"], base(x), "The output before any training", suspects={"B must start at zero.": got["first"]})
-        demand(got["learns"], "With A and B both at zero, neither ever gets a gradient. Start A at random.")
+        random_start = bool(got["A at first"].any() and got["B at first"].any())
+        suspects = {"B must start at zero.": got["first"]} if random_start else {}
+        same(got["first"], base(x), "The output before any training", suspects=suspects)
+        can_learn = got["A at first"].any() or got["B at first"].any()
+        demand(can_learn, "With A and B both at zero, neither ever gets a gradient. Start A at random.")
+        directions = torch.linalg.matrix_rank(got["A at first"] if got["A at first"].any() else got["B at first"])
+        demand(directions == lora_rank, "The adapter's rows start alike, so they would stay alike. Start A at random.")
         return
     suspects = {
-        "Scale the adapter's output by alpha / rank.": _pefts(base, a, b, 3)(x),
-        "Divide alpha by the rank.": _pefts(base, a, b, 3 * alpha)(x),
+        "Scale the adapter's output by alpha / rank.": _pefts(base, a, b, lora_rank)(x),
+        "Divide alpha by the rank.": _pefts(base, a, b, lora_rank * alpha)(x),
     }
     same(got["y"], theirs(x), "The output", suspects=suspects)
-    if aspect == "gradients":
-        demand(sorted(got["trained"]) == ["A", "B"], f"These would train: {got['trained']}. Freeze the base layer.")
-        theirs(x).square().sum().backward()
-        same(
-            got["gradients"],
-            [theirs.lora_A["default"].weight.grad, theirs.lora_B["default"].weight.grad],
-            "The gradients of A and B",
+    if aspect == "outputs":
+        demand(
+            got["cost"]["peak"] < base.weight.nbytes,
+            "The output is right, but forward made a tensor as large as the weight. Apply A to x first, and then B.",
         )
+    else:
+        demand(sorted(got["trained"]) == ["A", "B"], f"These would train: {got['trained']}. Freeze the base layer.")
+        y = theirs(x)
+        y.square().sum().backward()
+        want = {"A": theirs.lora_A["default"].weight.grad, "B": theirs.lora_B["default"].weight.grad}
+        same(got["gradients"], want, "The adapter's gradients")
+        assert x.grad is not None
+        adapter_only = x.grad - 2 * y.detach() @ base.weight
+        suspects = {"None of it came through the base. Freeze its weights, but do not stop the gradient.": adapter_only}
+        same(got["to x"], x.grad, "The gradient of x", suspects=suspects)
 
 
-@exercise({"a square weight": (6, 6), "a wide weight": (11, 4)}, forbidden=_PEFT)
-def merged_weight(trial: Trial, inputs: int, outputs: int) -> None:
-    base, a, b = _parts(trial, inputs, outputs, 2)
+@exercise({"a square weight": (6, 6, 2), "a wide weight": (11, 4, 3)}, forbidden=_PEFT)
+def merged_weight(trial: Trial, inputs: int, outputs: int, lora_rank: int) -> None:
+    base, a, b = _parts(trial, inputs, outputs, lora_rank)
     alpha = trial.random.randint(5, 30)
     weight = base.weight.detach()
     got, kept = trial.run(lambda answer, rank: (answer(weight, a, b, alpha), weight))[0]
@@ -94,7 +110,10 @@ def merged_weight(trial: Trial, inputs: int, outputs: int) -> None:
         got,
         merged(alpha),
         "The merged weight",
-        suspects={"The scale alpha / rank belongs in the merge too.": merged(2)},
+        suspects={
+            "The scale alpha / rank belongs in the merge too.": merged(lora_rank),
+            "Divide alpha by the rank.": merged(alpha * lora_rank),
+        },
     )
     demand(kept.equal(weight), "You changed the base weight in place, so the original is gone. Return a new tensor.")
 
@@ -125,22 +144,34 @@ def quantize_nf4(trial: Trial, kind: str) -> None:
     _, scales, levels, restored = _bitsandbytes(weight)
     got_codes, got_scales = trial.call(weight)
     blocks = weight.view(-1, 64)
-    suspects = {
-        "Take the largest absolute value.": blocks.amax(1),
-        "Each block of 64 has a scale of its own.": weight.abs().max(),
-    }
-    same(got_scales.flatten().squeeze(), blocks.abs().amax(1), "The scales", suspects=suspects, tolerance=1e-6)
-    demand(
-        got_codes.shape == blocks.shape and not got_codes.is_floating_point(),
-        "The codes must be whole numbers, [blocks, 64].",
-    )
+    demand(not got_codes.is_floating_point(), "Return the codes first, as whole numbers, and then the scales.")
+    demand(got_codes.shape == blocks.shape, f"The codes are {list(got_codes.shape)}, and should be [blocks, 64].")
+    demand(got_scales.numel() == len(blocks), f"There are {len(blocks)} blocks, and each has a scale of its own.")
+    demand(got_scales.isfinite().all(), "A scale is NaN or infinite.")
+    nonzero = blocks.any(dim=1)  # a block of zeros may have any scale
+    suspects = {"Take the largest absolute value.": blocks.amax(1)[nonzero]}
+    same(got_scales.flatten()[nonzero], scales[nonzero], "The scales", suspects=suspects, tolerance=1e-6)
     # Where a value lies midway between two levels, either is right.
     errors = [(values - blocks).abs() for values in (levels[got_codes.long()] * scales[:, None], restored.view(-1, 64))]
     demand((errors[0] <= errors[1] + 1e-5 * scales[:, None]).all(), "Some values are not at their nearest level.")
     demand(
-        kind != "zeros" or not levels[got_codes[4].long()].any(),
-        "A block of zeros has the scale 0, and 0 / 0 is NaN. Its codes should mean 0.",
+        not levels[got_codes[~nonzero].long()].any(),
+        "A block of zeros got the codes of other levels. Its largest value is 0, and 0 / 0 is NaN.",
     )
+    if kind == "plain":
+        _other_levels_and_blocks(trial)
+
+
+def _other_levels_and_blocks(trial: Trial) -> None:
+    """Values that lie exactly on the levels must get the codes that they were made from."""
+    levels = torch.tensor([-1, -0.6, -0.1, 0, 0.3, 0.7, 1])
+    codes = torch.randint(len(levels), (8, 16))
+    codes[:, 0] = 0
+    got, _ = trial.call(levels[codes] * (1 + torch.rand(8, 1)), levels, 16)
+    demand(
+        got.shape == codes.shape, f"With block=16 the codes are {list(got.shape)}. Use the block that you are given."
+    )
+    demand(got.long().equal(codes), "With other levels the codes are wrong. Use the levels that you are given.")
 
 
 @exercise({"ordinary weights": ("plain",), "an outlier": ("outlier",)}, forbidden=_BNB)
@@ -174,3 +205,34 @@ def double_quantize(trial: Trial, count: int) -> None:
     demand(
         ((ours - groups).abs() <= (theirs - groups).abs() + 1e-4).all(), "Some scales are not at their nearest level."
     )
+
+
+@exercise(
+    {
+        "an NF4 base, with adapters on every linear layer": ("single",),
+        "DDP trains the adapter that one process would": ("ddp",),
+        "so does FSDP2, and the base is sharded": ("fsdp2",),
+    },
+    is_script=True,
+)
+def qlora_script(trial: Trial, strategy: str) -> None:
+    model = tiny.model("tiny").bfloat16()  # as most published models are stored
+    with scripts.workspace() as folder:
+        task = adapter_runs.AdapterTask(trial, folder, model, rank=trial.random.choice([2, 4, 6]))
+        alone = task.launch("single")
+        if strategy == "single":
+            kinds = alone.first_step["four_bit"]
+            demand(kinds, "No layer is quantized. Pass the quantization_config to from_pretrained.")
+            for levels, has_double in kinds:
+                demand(levels == "nf4", f"The base is quantized to {levels}, not nf4.")
+                demand(has_double, "The scales are not quantized: turn double quantization on.")
+            linear = [name for name, _ in model.named_parameters() if name.endswith("_proj.weight")]
+            adapter_runs.require_adapters(task.adapters(alone), dict.fromkeys(linear, task.rank), scale=2)
+            return
+        run = task.launch(strategy)
+    if strategy == "fsdp2":
+        adapter_runs.require_sharded(run, alone)
+        share = run.first_step["quantized_share"]
+        demand(share > 0, "No layer is quantized.")
+        demand(share < 0.75, f"Each rank holds {share:.0%} of the quantized weights. In which type are they stored?")
+    adapter_runs.require_same_adapter(run, alone)

@@ -5,14 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from labkit.checks.catalogue import TRAINING_CODE, exercise
+from labkit.checks.catalogue import exercise
 from labkit.checks.compare import demand, same
 from labkit.checks.trial import Trial
-from labkit.parallel.expert_parallel import group_by_expert
+from labkit.ranks import memory
 
-_LIBRARY = ("torchao", *TRAINING_CODE)
+_LIBRARY = ("torchao",)
 E4M3 = torch.float8_e4m3fn
 
 
@@ -67,9 +68,10 @@ def scale_per_tensor(trial: Trial, size: float) -> None:
     x = size * trial.randn(8, 32, dtype=torch.float32)
     x[0, 0] = -6 * size
     values, scale = trial.call(x)
+    values = values.float()  # they may be float8
     demand(
         torch.as_tensor(values * scale).isfinite().all(),
-        "The result holds NaN: a tensor of zeros must not be divided by 0.",
+        "The result holds NaN or infinity." + ("" if size else " A tensor of zeros must not be divided by 0."),
     )
     if size:
         suspects = {
@@ -110,14 +112,18 @@ def mx_quantize(trial: Trial, kind: str) -> None:
 
     values, exponents = trial.call(x)
     want_values, want_exponents = theirs(ScaleCalculationMode.FLOOR)
-    demand(exponents.isfinite().all(), "An exponent is infinite: a block of zeros takes the lowest, -127.")
+    demand(
+        kind != "zeros" or exponents.isfinite().all(),
+        "An exponent is infinite: a block of zeros takes the lowest, -127.",
+    )
     suspects = {
         "Subtract 8, so that the block's largest value lands near the top of E4M3.": want_exponents + 8,
         "Round the logarithm down, not up.": theirs(ScaleCalculationMode.CEIL)[1],
     }
-    rounded_up = want_exponents.clone()
-    rounded_up[7] += 1
-    suspects["In fp32, the logarithm of a value just under a power of two rounds up: use double."] = rounded_up
+    if kind == "edge":
+        rounded_up = want_exponents.clone()
+        rounded_up[7] += 1
+        suspects["In fp32, the logarithm of a value just under a power of two rounds up: use double."] = rounded_up
     same(exponents.flatten(), want_exponents, "The exponents", suspects=suspects)
     _exact(values.reshape(x.shape), want_values, x, "Divide by the block's scale, and round to E4M3.")
 
@@ -135,17 +141,96 @@ def aligned_layout(trial: Trial, alignment: int, edges: bool) -> None:
     if edges:
         counts[1:3] = 0, 2 * alignment
     places, sizes = trial.call(torch.tensor(counts), alignment)
-    shifts, want = group_by_expert([counts], alignment)
-    suspects = {
-        "A count that is a multiple already, or 0, needs no padding.": [
-            (count // alignment + 1) * alignment for count in counts
-        ]
-    }
-    same(sizes, want, f"The sizes for {counts}", suspects=suspects)
+    sizes = torch.as_tensor(sizes).tolist()
+    demand(len(sizes) == len(counts), "Return the places first, and then one size for each expert.")
+    told = f"For the counts {counts} and an alignment of {alignment}, your sizes are {sizes}. "
+    for count, size in zip(counts, sizes, strict=True):
+        demand(size >= count and size % alignment == 0, told + "Each must be a multiple, with room for its rows.")
+    for count, size in zip(counts, sizes, strict=True):
+        advice = "A count that is a multiple already, or 0, needs no padding." if count % alignment == 0 else ""
+        demand(size < count + alignment, told + f"{size} is more than {count} rows need. {advice}")
+
+    # Write each row's number at its place, and then read the buffer as a grouped product would.
+    places = torch.as_tensor(places).long()
     rows = torch.arange(sum(counts))
-    same(
-        places,
-        rows + torch.tensor(shifts).repeat_interleave(torch.tensor(counts)),
-        "The places",
-        suspects={"Each expert starts after the padding of those before it.": rows},
+    demand(places.shape == rows.shape, f"There are {len(rows)} rows, and you gave {places.numel()} places.")
+    demand(not places.equal(rows), "Each expert starts after the padding of those before it.")
+    demand(places.min() >= 0 and places.max() < sum(sizes), "Some places lie outside the buffer.")
+    buffer = torch.full((int(sum(sizes)),), -1).index_put((places,), rows)
+    for expert, (part, own) in enumerate(
+        zip(buffer.split([int(size) for size in sizes]), rows.split(counts), strict=True)
+    ):
+        demand(
+            part[: len(own)].equal(own),
+            f"Expert {expert}'s part of the buffer does not begin with its own rows, in order.",
+        )
+
+
+def _in_mxfp8(matrix: torch.Tensor, dim: int) -> torch.Tensor:
+    """As torchao rounds it, with the blocks along this dimension."""
+    from torchao.prototype.mx_formats.mx_tensor import MXTensor
+
+    along_rows = matrix.detach().movedim(dim, 1)
+    filled = F.pad(along_rows, (0, -along_rows.shape[1] % 32)).contiguous()
+    return MXTensor.to_mx(filled, E4M3, 32).dequantize()[:, : along_rows.shape[1]].movedim(1, dim)
+
+
+@exercise(
+    {
+        "the output": (64, "output"),
+        "the gradient of x": (64, "x"),
+        "the gradient of the weight": (64, "weight"),
+        "a number of tokens that 32 does not divide": (45, "weight"),
+        "x is kept in 8 bits": (512, "held"),
+    },
+    forbidden=_LIBRARY,
+)
+def mxfp8_linear(trial: Trial, tokens: int, aspect: str) -> None:
+    def uneven(rows: int, columns: int) -> torch.Tensor:
+        """Rows and columns differ so much in size that it shows which way the blocks run."""
+        return torch.randn(rows, columns) * 10 ** (4 * torch.rand(rows, 1) - 2) * 10 ** (4 * torch.rand(columns) - 2)
+
+    x, weight, dy = uneven(tokens, 96), uneven(32, 96), 1e-5 * uneven(tokens, 32)
+
+    def observe(answer: Any, rank: int) -> Any:
+        leaf = x.requires_grad_()
+        with memory.Tracker(weight) as tracker:
+            before = tracker.current
+            y = answer.apply(leaf.clone(), weight.requires_grad_())  # the clone lives only if the layer keeps it
+        held = tracker.current - before - memory.bytes_in(y.detach())
+        if aspect == "output":
+            return {"output": y}
+        y.backward(dy)
+        return {"output": y, "x": leaf.grad, "weight": weight.grad, "held": held}
+
+    got = trial.run(observe)[0]
+    # name: (what it is called, its two factors, the dimension that is summed)
+    products = {
+        "output": ("The output", x, weight.T, "inputs"),
+        "x": ("The gradient of x", dy, weight, "outputs"),
+        "weight": ("The gradient of the weight", dy.T, x, "tokens"),
+    }
+    name = "weight" if aspect == "held" else aspect
+    what, left, right, summed = products[name]
+    suspects = {
+        "Neither factor was rounded.": left @ right,
+        "The right factor was not rounded.": _in_mxfp8(left, 1) @ right,
+        "The left factor was not rounded.": left @ _in_mxfp8(right, 0),
+        f"The left factor's blocks must run along the {summed}.": _in_mxfp8(left, 0) @ _in_mxfp8(right, 0),
+        f"The right factor's blocks must run along the {summed}.": _in_mxfp8(left, 1) @ _in_mxfp8(right, 1),
+        f"Both factors' blocks must run along the {summed}.": _in_mxfp8(left, 0) @ _in_mxfp8(right, 1),
+    }
+    rounded_twice = _in_mxfp8(left, 1) @ _in_mxfp8(_in_mxfp8(right, 1), 0)
+    suspects["The right factor was rounded twice. Round it from its fp32 original."] = rounded_twice
+    want = _in_mxfp8(left, 1) @ _in_mxfp8(right, 0)
+    size = left.detach().abs() @ right.detach().abs()  # so that small values count as much as large ones
+    demand(
+        isinstance(got[name], torch.Tensor) and got[name].shape == want.shape, f"{what} should be {list(want.shape)}."
     )
+    if aspect == "held":
+        demand((got[name] - want).norm() < 0.2 * want.norm(), f"{what} is far from right.")
+        each = got["held"] / x.numel()
+        demand(each < 1.5, f"Between forward and backward, the layer keeps {each:.1f} bytes for each value of x.")
+        return
+    suspects = {hint: wrong / size for hint, wrong in suspects.items()}
+    same(got[name] / size, want / size, f"{what}, relative to its terms", suspects=suspects, tolerance=1e-5)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import nn
@@ -40,3 +41,22 @@ def mean_gradients(
     alone = copy.deepcopy(model)
     (scale * loss(alone, torch.cat(list(shards)))).backward()
     return gradients(alone)
+
+
+def moe_block(experts: int, top_k: int, *, hidden: int = 8, inner: int = 6) -> Any:
+    """transformers' own block, with random weights."""
+    from transformers import Qwen3MoeConfig
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
+
+    sizes = {
+        "hidden_size": hidden,
+        "moe_intermediate_size": inner,
+        "num_experts": experts,
+        "num_experts_per_tok": top_k,
+    }
+    block = Qwen3MoeSparseMoeBlock(
+        Qwen3MoeConfig(**sizes, norm_topk_prob=True, experts_implementation="eager")
+    ).double()
+    for p in block.parameters():
+        torch.nn.init.normal_(p, std=0.5)
+    return block

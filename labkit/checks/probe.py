@@ -1,4 +1,4 @@
-"""The part of a check that runs beside the answer, inside a rank. It observes, and never judges."""
+"""The part of a check that runs beside the answer, inside a rank. It observes; the marks are given elsewhere."""
 
 from __future__ import annotations
 
@@ -7,53 +7,50 @@ import numbers
 import os
 import pickle
 import sys
-import traceback
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import numpy as np
 import torch
 
 from labkit import processes
+from labkit.checks import borrowing
+from labkit.checks.answers import Script
+from labkit.checks.catalogue import Exercise
+from labkit.checks.compare import demand
+from labkit.ranks.ledger import Ledger, listeners
 
 MEMORY = 1_500_000_000  # bytes that an answer may take in each rank
 Probe = Callable[[Any, int], Any]  # (answer, rank)
 
 
-def run(rank: int, world_size: int, answer: bytes, probe: Probe, forbidden: tuple[str, ...], seed: int) -> bytes:
+def run(rank: int, world_size: int, answer: bytes, probe: Probe, exercise: Exercise, seed: int) -> bytes:
     processes.limit(MEMORY)
     sys.path.append(os.getcwd())  # as in a notebook, for modules that the student has written
     torch.set_num_threads(1)
     torch.manual_seed(seed + rank)
     loaded = pickle.loads(answer)
-    borrowed: list[str] = []
-    prefixes = tuple(f"{name}." for name in forbidden)  # with the dot, peft does not cover peft_notes
+    wanted = "the name of your script, in quotes" if exercise.is_script else "your function or class, without quotes"
+    demand(isinstance(loaded, Script) == exercise.is_script, f"This check takes {wanted}.")
+    ledger = Ledger(rank)
+    listeners[ledger.apply] = False
 
-    def watch(frame: FrameType, event: str, _: Any) -> None:
-        if event != "call" or borrowed:
-            return
-        module = f"{frame.f_globals.get('__name__')}."
-        if module.startswith(prefixes) and not _is_lookup(frame):
-            borrowed.append(module + frame.f_code.co_qualname)
-
-    if forbidden:
-        sys.setprofile(watch)
-    try:
+    if exercise.is_script:
+        borrowing.refuse_in_script(loaded.text)
         result = probe(loaded, rank)
-    finally:
-        sys.setprofile(None)
+    else:
+        with borrowing.refused(exercise.forbidden):
+            result = probe(loaded, rank)
+
+    # Such a message may arrive or not, and the other rank may wait for it for ever.
+    for call in ledger.calls:
+        demand(
+            not call.point_to_point or call.waited is not None,
+            f"Rank {rank} started {call} and never waited for it. Call wait() on every handle before you go on.",
+        )
     file = io.BytesIO()
-    torch.save({"result": plain(result), "borrowed": borrowed}, file)
+    torch.save(plain(result), file)
     return file.getvalue()
-
-
-def _is_lookup(frame: FrameType) -> bool:
-    """Whether this call only serves an import or an attribute lookup, which can wake a library that nobody uses."""
-    stack = (caller.f_code for caller, _ in traceback.walk_stack(frame))
-    return any(
-        code.co_name.startswith("__getattr") or code.co_filename.startswith("<frozen importlib") for code in stack
-    )
 
 
 def plain(value: Any) -> Any:

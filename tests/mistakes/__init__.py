@@ -1,10 +1,12 @@
-"""Plausible wrong answers, a module for each lab: (text in the right answer, what replaces it, words of the hint)."""
+"""Other answers than ours, a module for each lab.
+
+`MISTAKES` are plausible and wrong: (text in the right answer, what replaces it, words of the hint).
+`STYLES` are right, and must get full marks: (text in the right answer, what replaces it).
+"""
 
 import importlib
 import pkgutil
 
-MISTAKES = {
-    exercise: wrong
-    for module in pkgutil.iter_modules(__path__)
-    for exercise, wrong in importlib.import_module(f"{__name__}.{module.name}").MISTAKES.items()
-}
+_LABS = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
+MISTAKES = {exercise: wrong for lab in _LABS for exercise, wrong in lab.MISTAKES.items()}
+STYLES = {exercise: right for lab in _LABS for exercise, right in getattr(lab, "STYLES", {}).items()}

@@ -6,11 +6,21 @@ MISTAKES = {
             "mean of the ranks' means",
         ),
         ("dist.all_reduce(totals)", "pass", "own mean"),
+        (
+            "    totals = torch.stack",
+            "    every = [None] * dist.get_world_size()\n    dist.all_gather_object(every, values)\n    return torch.cat(every).mean()\n    totals = torch.stack",
+            "values were sent",
+        ),
     ],
     "gather_uneven": [
         ("piece[:length]", "piece", "padding is still there"),
         ("piece[:length]", "piece[piece != 0]", "by length, not by value"),
         ("longest = int(max(lengths))", "longest = len(x)", "same shape"),
+        (
+            "return torch.cat([piece[:length] for piece, length in zip(pieces, lengths, strict=True)])",
+            "return torch.cat([piece[:length] for piece, length in zip(pieces, lengths)]).float()",
+            "Keep x's type",
+        ),
     ],
     "pass_right": [
         (
@@ -19,14 +29,17 @@ MISTAKES = {
             "came from the right",
         ),
         ("dist.isend(x, dst=(rank + 1) % n)", "dist.send(x, dst=(rank + 1) % n)", "deadlock"),
+        ("transfer.wait()", "pass", "never waited"),
+        ("dst=(rank + 1) % n", "dst=rank + 1", "there is no rank 2"),
     ],
     "ring_reduce_scatter": [
         ("% n] += pass_right", "% n] = pass_right", "nothing was added"),
         (
             "    return chunks[rank]",
-            "    dist.all_reduce(x)\n    return x.chunk(n)[rank]",
+            "    dist.all_reduce(x := x.clone())\n    return x.chunk(n)[rank]",
             "sends and receives alone",
         ),
+        ("x.clone()", "x", "x was changed"),
     ],
     "ring_all_reduce": [
         ("[: x.numel()].view(x.shape)", "", "Cut the padding"),
@@ -40,5 +53,29 @@ MISTAKES = {
     "ring_bytes_sent": [
         ("return 2 * (world_size - 1)", "return (world_size - 1)", "one half"),
         ("return 2 * (world_size - 1)", "return 2 * world_size", "N - 1 steps"),
+    ],
+    "two_level_all_reduce": [
+        ("    my_node = [", "    return ring_all_reduce(x)\n    my_node = [", "to other nodes"),
+        ("part = all_gather_in(same_place, reduce_scatter_in(same_place, part))", "pass", "one node only"),
+        (
+            "    my_node = [",
+            "    dist.all_reduce(x := x.clone())\n    return x\n    my_node = [",
+            "sends and receives alone",
+        ),
+    ],
+}
+
+STYLES = {
+    "global_mean": [
+        (
+            "    dist.all_reduce(totals)",
+            "    every = [None] * dist.get_world_size()\n    dist.all_gather_object(every, totals)\n    totals = sum(every)",
+        )
+    ],
+    "pass_right": [
+        (
+            "[dist.isend(x, dst=(rank + 1) % n), dist.irecv(buffer, src=(rank - 1) % n)]",
+            "dist.batch_isend_irecv([dist.P2POp(dist.isend, x, (rank + 1) % n), dist.P2POp(dist.irecv, buffer, (rank - 1) % n)])",
+        )
     ],
 }

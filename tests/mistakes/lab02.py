@@ -7,6 +7,11 @@ MISTAKES = {
             "return list(DistributedSampler(range(size), world_size, rank))",
             "library's own",
         ),
+        (
+            "order[: math.ceil(size / world_size) * world_size - size]",
+            "order[: size % world_size]",
+            "next multiple of 4",
+        ),
     ],
     "broadcast_state": [
         ("model.state_dict().values()", "(p.data for p in model.parameters())", "It is a buffer"),
@@ -30,11 +35,18 @@ MISTAKES = {
             "count bytes",
         ),
         ("p.nbytes > cap_bytes", "p.nbytes >= cap_bytes", "still fitted"),
+        (
+            "sum(q.nbytes for q in buckets[-1]) + p.nbytes > cap_bytes",
+            "sum(q.nbytes for q in buckets[-1]) > cap_bytes",
+            "before that happens",
+        ),
     ],
     "overlapped_averager": [
         ("        self.ready = [0] * len(self.buckets)\n", "", "reset your counters"),
         ("p.grad.copy_(piece.view_as(p))", "pass", "copy them back"),
         ("async_op=True)))", "async_op=True)))\n            self.in_flight[-1][2].wait()", "wait in finish()"),
+        ("handle.wait()", "pass", "before they had arrived"),
+        ("        self.in_flight = []\n        ### END", "        ### END", "pile up"),
     ],
     "token_weighted_loss": [
         (" * dist.get_world_size() / tokens", " / tokens", "divide by the world size once more"),
@@ -45,4 +57,36 @@ MISTAKES = {
         ),
         ("(labels != -100).sum()", "torch.tensor(len(labels))", "Padding"),
     ],
+    "ddp_script": [
+        ("sampler.set_epoch(epoch)", "pass", "same order"),
+        ("logits = wrapped(", "logits = model(", "rank 0's examples alone"),
+        (
+            'F.cross_entropy(logits, targets, reduction="sum") * dist.get_world_size() / tokens',
+            "F.cross_entropy(logits, targets)",
+            "its own number of tokens",
+        ),
+        (" * dist.get_world_size() / tokens", " / tokens", "0.5x as large"),
+        (", sampler=sampler", "", "same examples"),
+        (
+            "if is_main:\n    model.save_pretrained(args.out)",
+            "if os.environ['LOCAL_RANK'] == '0':\n    model.save_pretrained(args.out)\n    os.makedirs(args.out, exist_ok=True)\n    torch.save(optimizer.state_dict(), f'{args.out}/optimizer.pt')",
+            "not LOCAL_RANK",
+        ),
+        ('int(os.environ["LOCAL_RANK"])', "0", "GPUs [0, 0, 0, 0]"),
+        ("LOCAL_RANK", "RANK", "GPUs [0, 1, 2, 3]"),
+        ("if torch.cuda.is_available():", "if False:", "leaves its model on the CPU"),
+        ("optim.AdamW", "optim.Adam", "AdamW with its default"),
+        (".logits[:, :-1]", ".logits[:, 1:]", "predict the next"),
+        ("optimizer.zero_grad()", "pass", "never cleared"),
+        ("import argparse", "import argparse, labkit", "without labkit"),
+    ],
+}
+
+STYLES = {
+    "ddp_script": [
+        (
+            "wrapped = DistributedDataParallel(model)",
+            "wrapped = model\nfor p in model.parameters():\n    p.register_post_accumulate_grad_hook(lambda p: dist.all_reduce(p.grad, dist.ReduceOp.AVG))",
+        )
+    ]
 }

@@ -5,7 +5,7 @@ MISTAKES = {
     ],
     "count_dense": [
         ('config["num_key_value_heads"] * head', 'config["num_attention_heads"] * head', "num_key_value_heads"),
-        ("2 * hidden + 2 * head", "2 * hidden", "q_norm and k_norm"),
+        ("2 * hidden + 2 * head_dim", "2 * hidden", "q_norm and k_norm"),
     ],
     "count_moe": [
         ("(router + experts * expert)", "(experts * expert)", "has a router"),
@@ -18,6 +18,7 @@ MISTAKES = {
     "budget_8b": [
         ('"strategy": "zero2"', '"strategy": "zero1"', "does not fit"),
         ('"strategy": "zero2"', '"strategy": "fsdp2"', "the budget is 80"),
+        ('"checkpointing": False}', '"checkpointing": False, "wrap": "root"}', "not yours to choose"),
     ],
     "budget_32b": [
         ('"method": "qlora"', '"method": "lora"', "largest part is weights"),
@@ -26,5 +27,10 @@ MISTAKES = {
     "budget_moe": [
         ('"method": "moe-lora"', '"method": "qlora"', "experts learn nothing"),
         ('"batch": 2, "grad_accum": 2', '"batch": 2', "must take 16"),
+    ],
+    "peak_bytes": [
+        ("max(moments.values())", "sum(moments.values())", "% off"),
+        ("return 4 * (", "return (", "4 bytes"),
+        ("    head = vocabulary * hidden\n", "    head = torch.zeros(vocabulary, hidden).numel()\n", "makes tensors"),
     ],
 }

@@ -6,6 +6,16 @@ MISTAKES = {
             "tensor.flatten().tensor_split(dist.get_world_size())[dist.get_rank()]",
             "pad with zeros",
         ),
+        (
+            "padded(tensor).chunk",
+            "F.pad(tensor.flatten(), (0, -tensor.numel() % dist.get_world_size())).chunk",
+            "detach it",
+        ),
+        (
+            "    return padded",
+            "    from labkit.checks.lab04 import _in_rows\n    return _in_rows(tensor, dist.get_world_size())[dist.get_rank()].clone()\n    return padded",
+            "without labkit",
+        ),
     ],
     "zero1": [
         ("dist.all_reduce(p.grad, dist.ReduceOp.AVG)", "dist.all_reduce(p.grad)", "summed, not averaged"),
@@ -40,5 +50,23 @@ MISTAKES = {
     "clip_sharded": [
         ("dist.all_reduce(squares)", "pass", "shards alone"),
         ("min(1.0, max_norm / norm)", "max_norm / norm", "only ever shrinks"),
+    ],
+    "zero3_trainer": [
+        ('layer.to("meta")', "pass", "Between steps"),
+        (
+            "scatter_average(flat_gradient)",
+            "scatter_average(flat_gradient) * dist.get_world_size()",
+            "summed over the ranks",
+        ),
+        (
+            "self.shards[index].grad = scatter_average(flat_gradient)",
+            "dist.all_reduce(flat_gradient, dist.ReduceOp.AVG)\n            self.shards[index].grad = take_shard(flat_gradient)",
+            "may make",
+        ),
+        (
+            "        inputs = []\n",
+            "        inputs, every = [], [self.gather(i) for i in range(len(self.layers))] * 2\n        every = [flat.clone() for flat in every]\n",
+            "At its peak",
+        ),
     ],
 }

@@ -2,6 +2,11 @@ MISTAKES = {
     "shard_model": [
         ("    fully_shard(model, mesh=mesh)", "", "needs a fully_shard too"),
         ("in model.model.layers:", "in []:", "Shard each layer"),
+        (
+            "fully_shard(layer, mesh=mesh)",
+            "fully_shard(layer, mesh=mesh, reshard_after_forward=False)",
+            "Let them reshard",
+        ),
     ],
     "hybrid_mesh": [
         (
@@ -14,14 +19,18 @@ MISTAKES = {
             "(dist.get_world_size(),)",
             "two dimensions",
         ),
+        (', mesh_dim_names=("replicate", "shard")', "", "no names"),
     ],
     "fsdp_config": [
         ("num_processes: 16", "num_processes: 8", "all nodes"),
         ("forward: false", "forward: SHARD_GRAD_OP", "FSDP1"),
+        ("num_machines: 2", "num_machines: 2\nuse_cpu: true", "use_cpu"),
+        ("  fsdp_version: 2", "  fsdp_version: 2\n  fsdp_offload_params: true", "scarce RAM"),
     ],
     "deepspeed_config": [
         ("global_batch // (gpus * batch)", "global_batch // batch", "GPUs x micro-batch"),
         ('"offload_optimizer"', '"offload_optimiser"', "offload_optimizer"),
+        ("global_batch // (gpus * batch)", '"auto"', "write the value"),
     ],
     "load_sharded": [
         (
@@ -29,6 +38,44 @@ MISTAKES = {
             '{"model": model_state}, checkpoint_id',
             "running means",
         ),
-        ("dcp.load(", "dict(", "differ from the reference"),
+        ("dcp.load(", "dict(", "still the fresh model"),
+        ("    set_state_dict(", "    dict(a=0) or (lambda *_, **__: 0)(", "learning rate is"),
     ],
+    "fsdp_script": [
+        ("dtype=torch.float32).train()", "dtype='auto').train()", "Load the model in fp32"),
+        ("reduce_dtype=torch.float32", "reduce_dtype=None", "averaged in bf16"),
+        ("[*model.model.layers, model]", "[model]", "gathered at once"),
+        ("model.activation_checkpointing_enable()", "pass", "checkpointing is off"),
+        ("torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_norm)", "pass", "--max-norm is 0.3"),
+        ("/checkpoint-{step}/.metadata", "/checkpoint-{step}", "metadata"),
+        ("done = max(saved, default=0)", "done = 0", "from step 0"),
+        ("max(saved, default=0)", "max(saved, default=0, key=str)", "from step 5"),
+        ("done = max(", "get_state_dict(model, optimizer)\ndone = max(", "before training began"),
+        ("(step + 1) % args.save_every", "step % args.save_every", "saved after the steps [1, 3]"),
+        ("mp_policy=policy", "mp_policy=policy, reshard_after_forward=False", "Let them reshard"),
+        (
+            'dcp.load({"model": model_state, "optimizer": optimizer_state}',
+            'dcp.load({"model": model_state}',
+            "FAIL  killed in a save",
+        ),
+    ],
+    "deepspeed_script": [
+        ('"stage": 3', '"stage": 2', "stage 2"),
+        ('"gradient_clipping": args.max_norm', '"gradient_clipping": 0.0', "--max-norm is 0.3"),
+        ("with deepspeed.zero.GatheredParameters(list(model.parameters())):", "if True:", "gather it first"),
+    ],
+}
+
+STYLES = {
+    "shard_model": [
+        (
+            "    fully_shard(model, mesh=mesh)",
+            "    fully_shard(model.model.norm, mesh=mesh)\n    fully_shard(model, mesh=mesh, reshard_after_forward=True)",
+        )
+    ],
+    "deepspeed_config": [
+        ('"gradient_accumulation_steps": global_batch // (gpus * batch),', ""),
+        ('"train_batch_size": global_batch,', ""),
+    ],
+    "fsdp_config": [("  fsdp_state_dict_type: SHARDED_STATE_DICT\n", "")],
 }

@@ -3,6 +3,13 @@ MISTAKES = {
         ("torch.zeros(base.out_features, rank)", "torch.randn(base.out_features, rank)", "B must start at zero"),
         ("self.base.requires_grad_(False)", "pass", "Freeze the base"),
         ("self.scale = alpha / rank", "self.scale = alpha", "Divide alpha"),
+        ("self.base(x) + ", "self.base(x).detach() + ", "None of it came through the base"),
+        (
+            "self.base(x) + self.scale * (x @ self.A.T) @ self.B.T",
+            "x @ (self.base.weight + self.scale * self.B @ self.A).T + self.base.bias",
+            "as large as the weight",
+        ),
+        ("torch.randn(rank, base.in_features)", "torch.ones(rank, base.in_features)", "start alike"),
     ],
     "merged_weight": [
         ("weight + alpha / len(A) * B @ A", "weight + B @ A", "belongs in the merge"),
@@ -11,6 +18,8 @@ MISTAKES = {
     "quantize_nf4": [
         ("blocks.abs().amax(dim=1)", "blocks.amax(dim=1)", "absolute value"),
         (".clamp(min=1e-30)", "", "0 / 0"),
+        ("reshape(-1, block)", "reshape(-1, 64)", "Use the block"),
+        ("1e-30), levels)", "1e-30), NF4)", "Use the levels"),
     ],
     "dequantize_nf4": [
         ("NF4[codes] * scales[:, None]", "NF4[codes]", "by its scale"),
@@ -20,4 +29,18 @@ MISTAKES = {
         ("quantize_nf4(scales - mean,", "quantize_nf4(scales,", "Subtract the mean"),
         ("levels, block=256)", "levels)", "groups of 256"),
     ],
+    "qlora_script": [
+        ("bnb_4bit_quant_storage=dtype", "bnb_4bit_quant_storage=torch.uint8", "100% of the quantized"),
+        ('bnb_4bit_quant_type="nf4",', "", "fp4"),
+        ('"all-linear"', '["q_proj", "v_proj"]', "has no adapter"),
+        ("args.model, dtype=dtype", "args.model", "in fp32"),
+        ("logging_steps=10,", "seed=os.getpid(),", "different random adapters"),
+        ('== "true":', '== "never":', "fallen back to DDP"),
+        ("use_cpu=not on_gpu,", "", "use_cpu=True"),
+        ("logging_steps=10,", "completion_only_loss=False,", "prompts should not"),
+    ],
+}
+
+STYLES = {
+    "quantize_nf4": [("    return nearest", "    scales = torch.where(scales > 0, scales, 1.0)\n    return nearest")]
 }

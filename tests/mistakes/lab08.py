@@ -7,10 +7,15 @@ MISTAKES = {
         ),
         ("dp_groups[rank % ep_size]", "dist.group.WORLD", "same experts"),
     ],
-    "permute": [("minlength=experts", "", "need a count too"), ("x[order // k]", "x[order % len(x)]", "i // k")],
+    "permute": [
+        ("minlength=experts", "", "need a count too"),
+        ("x[order // k]", "x[order % len(x)]", "i // k"),
+        ("x[order // k]", "x[order // k].detach()", "lead back to x"),
+    ],
     "dispatch": [
         ("group), received", "group).detach(), received", "No gradient"),
         ("group), received", "group), counts.view(n, -1)", "counts that it sent"),
+        ("counts, group=group)", "counts)", "Pass the group"),
     ],
     "combine": [
         ("weights.flatten()[order, None]", "weights.flatten()[:, None]", "sort the weights too"),
@@ -24,4 +29,18 @@ MISTAKES = {
         ("return 1 - 1 / ep_size", "return 1 / ep_size", "useful share"),
         ("1 - 1 / ep_size", "1 - 1 / world_size", "different batches"),
     ],
+    "expert_parallel_layer": [
+        ("down.detach().chunk(ep_size)[place].clone()", "down.detach().chunk(ep_size)[place]", "only clones"),
+        ("received.flatten())", "received.flatten()).sort().values", "sorted by sender"),
+        ("(rows[its] @ self.gate_up[expert].T)", "(rows @ self.gate_up[expert].T)[its]", "only its own rows"),
+        ("        dist.all_reduce(squares, group=self.ep_group)\n", "", "other ranks' experts"),
+        ("dist.all_reduce(squares, group=self.ep_group)", "dist.all_reduce(squares)", "each of its copies"),
+        (
+            "        senders, own = received.shape\n",
+            "        if not len(rows):\n            return torch.zeros_like(rows)\n        senders, own = received.shape\n",
+            "FAIL  a rank whose experts get no tokens",
+        ),
+    ],
 }
+
+STYLES = {"permute": [("argsort(stable=True)", "argsort(stable=True, descending=True).flip(0)")]}

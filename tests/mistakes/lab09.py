@@ -17,4 +17,14 @@ MISTAKES = {
         ("(counts + alignment - 1) //", "(counts + alignment) //", "needs no padding"),
         ("padding.cumsum(0) - padding", "0 * padding", "after the padding"),
     ],
+    "mxfp8_linear": [
+        ("rounded(grad_y) @ rounded(weight.T).T", "rounded(grad_y) @ rounded(weight)", "must run along the outputs"),
+        ("rounded(grad_y) @ rounded(weight.T).T", "grad_y @ weight", "Neither factor"),
+        ("pack(x.T)", "pack(Mxfp8Linear.rounded(x).T)", "rounded twice"),
+        (
+            "        ctx.save_for_backward(weight,",
+            "        ctx.x = x\n        ctx.save_for_backward(weight,",
+            "bytes for each value",
+        ),
+    ],
 }

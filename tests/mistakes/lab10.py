@@ -12,14 +12,26 @@ MISTAKES = {
     "epoch_orders": [
         ("sampler.set_epoch(epoch)", "pass", "same order"),
         ("set_epoch(epoch)", "set_epoch(max(0, epoch - 1))", "before the epoch"),
+        ("set_epoch(epoch)", "set_epoch(epoch + 9 * dist.get_rank())", "each example once"),
+        (
+            "orders.append(torch.cat(list(loader)).tolist())",
+            "sampler.set_epoch(0)\n        orders.append(torch.cat(list(loader)).roll(epoch).tolist())",
+            "same examples in every",
+        ),
     ],
     "save_whole": [
         ("model.state_dict().items()}", "model.state_dict().items() if dist.get_rank() == 0}", "all_gather"),
         ("tensor.full_tensor()", "tensor.to_local()", "only rank 0's shard"),
+        ("if dist.get_rank() == 0:", "if True:", "all wrote the file"),
     ],
     "learning_rates": [
         ("steps * accelerator.num_processes", "steps", "too fast"),
         ("steps * accelerator.num_processes", "steps * 2", "two ranks only"),
+        (
+            "    total = steps *",
+            "    return [1 - step / steps for step in range(steps)]\n    total = steps *",
+            "took 0 steps",
+        ),
     ],
     "busy_experts": [
         (
@@ -32,6 +44,7 @@ MISTAKES = {
             "out[rows] = expert(x[rows]) + 1e-3 * expert(x).sum()",
             "differ from the reference",
         ),
+        ("out[rows] = expert(x[rows])", "out[rows] = expert(x)[rows]", "every expert gets every token"),
     ],
     "padded_labels": [
         ("return ids, labels", "return ids, ids.masked_fill(ids == pad, -100)", "by position"),
@@ -48,5 +61,44 @@ MISTAKES = {
     "adapter_state": [
         ("with deepspeed.zero.GatheredParameters(p):", "if True:", "are empty"),
         ("p.detach().clone()", "p", "are empty"),
+    ],
+    "steady_memory": [
+        (".detach().clone()", ".detach()", "FAIL  memory does not grow"),
+        ("with torch.no_grad():", "with torch.enable_grad():", "FAIL  nor with the validation"),
+        ("model.eval()", "pass", "validation losses"),
+        ("torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)", "pass", "The weights"),
+    ],
+    "finite_losses": [
+        (" | itself", "", "NaN"),
+        ("(earlier & real[:, None, :]) | itself", "earlier", "differ from the reference"),
+    ],
+    "lean_steps": [
+        ("with wrapped.no_sync():", "if True:", "4 times the model"),
+        (
+            "        optimizer.step()\n",
+            "        optimizer.step()\n        dist.barrier()\n        dist.barrier()\n",
+            "4 collectives",
+        ),
+    ],
+    "preflight": [
+        (
+            "if any(from_all(any(p.grad is None for p in trainable))):",
+            "if any(p.grad is None for p in trainable):",
+            "FAIL  a gradient that is missing",
+        ),
+        ("> 1e-6 * want.norm()", "> 1e-6", "FAIL  three ranks"),
+        ("> 1e-6 * want.norm()", "> 0.03 * want.norm()", "FAIL  three ranks"),
+        ("torch.cat(from_all(batch))", "batch", "deserves 'ok'"),
+    ],
+}
+
+STYLES = {
+    "epoch_orders": [("set_epoch(epoch)", "set_epoch(epoch + 1)")],
+    "finite_losses": [(".masked_fill(~visible, -torch.inf)", ".masked_fill(~(earlier & real[:, None, :]), -1e9)")],
+    "learning_rates": [
+        (
+            "    optimizer, schedule = accelerator.prepare(optimizer, schedule)",
+            "    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)\n    optimizer = accelerator.prepare(optimizer)",
+        )
     ],
 }

@@ -1,0 +1,141 @@
+"""An answer, packed for the ranks, with what can be told about it without running it."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import dis
+import inspect
+import os
+import re
+import types
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from labkit import files
+from labkit.checks import scaffolds
+from labkit.checks.catalogue import Exercise
+from labkit.ranks import pickling, source
+
+SCRIPT_LIMIT = 1_000_000  # bytes
+_PLACEHOLDER = "raise NotImplementedError"
+# The placeholder, and under it a line of the same block, which can never run.
+_CODE_AFTER_PLACEHOLDER = re.compile(rf"^( *){_PLACEHOLDER}.*\n(?: *(?:#.*)?\n)*\1 *([^\s#].*)", re.M)
+
+
+class Script(NamedTuple):
+    """The answer to an exercise that asks for a whole program."""
+
+    name: str
+    text: str
+
+
+@dataclass
+class Answer:
+    pickle: bytes  # which only ranks load
+    modules: list[str] = field(default_factory=list)  # the heavy ones that loading it imports
+    untouched: bool = False
+    uses: list[str] = field(default_factory=list)  # the other exercises whose answers it calls
+
+
+def pack(exercise: Exercise, answer: Any) -> Answer:
+    """`answer` is a function, a class, or the path of a script."""
+    if isinstance(answer, str | os.PathLike):
+        answer = Script(Path(answer).name, files.read_text(Path(answer), SCRIPT_LIMIT))
+    packed, modules = pickling.pack(answer, "Your answer, or a value that it uses,")
+    return Answer(packed, modules, is_untouched(exercise, answer), list(earlier_answers(exercise, answer)))
+
+
+def is_untouched(exercise: Exercise, answer: Any) -> bool:
+    if isinstance(answer, Script):
+        lines = [line.partition("#")[0].strip() for line in answer.text.splitlines()]
+        return [line for line in lines if line] == [_PLACEHOLDER]
+    functions = _functions_of(answer)
+    if not functions or any(_has_code_after_placeholder(exercise, function) for function in functions):
+        return False
+    if all(_only_raises(function) for function in functions):
+        return True
+    if exercise.is_script:
+        return False
+    outlines = [scaffolds.outline(function.__code__) for function in functions]
+    return outlines in scaffolds.outlines(exercise.lab, exercise.name)
+
+
+def _only_raises(function: types.FunctionType) -> bool:
+    names, variables, steps = scaffolds.outline(function.__code__)
+    operations = [name for name, _ in steps if name != "RESUME"]
+    has_locals = len(variables) > len(inspect.signature(function).parameters)
+    return names == ("NotImplementedError",) and operations == ["LOAD_GLOBAL", "RAISE_VARARGS"] and not has_locals
+
+
+def _has_code_after_placeholder(exercise: Exercise, function: types.FunctionType) -> bool:
+    """Python drops such code when it compiles, so only the source shows it."""
+    handed_out = "\n".join(scaffolds.handout(exercise.lab).cells.get(exercise.name, []))
+    with contextlib.suppress(OSError, SyntaxError):
+        return not _after_placeholders(inspect.getsource(function)) <= _after_placeholders(handed_out)
+    return False
+
+
+def _after_placeholders(code: str) -> set[str]:
+    return {line.strip() for _, line in _CODE_AFTER_PLACEHOLDER.findall(code)}
+
+
+def _functions_of(value: Any) -> list[types.FunctionType]:
+    """The function itself, or a class's own methods; only those that the student's cells define."""
+    members = vars(value).values() if isinstance(value, type) else [value]
+    found = [inspect.unwrap(member) for member in members if isinstance(member, types.FunctionType | staticmethod)]
+    return [f for f in found if isinstance(f, types.FunctionType) and _is_students(f)]
+
+
+def _is_students(function: types.FunctionType) -> bool:
+    return function.__module__ == "__main__" or source.is_users(function.__code__.co_filename)
+
+
+def earlier_answers(exercise: Exercise, answer: Any) -> dict[str, Any]:
+    """The answers to the lab's other exercises that this one calls or inherits from, in the order of the lab."""
+    reached: dict[str, Any] = {}
+    waiting = [answer]
+    while waiting:
+        for name, value in _mentioned_by(waiting.pop()):
+            if name not in reached:
+                reached[name] = value
+                waiting.append(value)
+    names = scaffolds.handout(exercise.lab).answer_names
+    return {other: reached[name] for other, name in names.items() if name in reached and other != exercise.name}
+
+
+def _mentioned_by(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, type):
+        yield from ((base.__name__, base) for base in value.__bases__)
+    for function in _functions_of(value):
+        for name in _global_names(function.__code__):
+            if name in function.__globals__:
+                yield name, function.__globals__[name]
+
+
+def _global_names(code: types.CodeType) -> Iterator[str]:
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _global_names(constant)
+
+
+def misspelling(exercise: Exercise, names: Iterable[str]) -> str | None:
+    """For an answer that is missing or untouched: a hint, if one of the student's `names` is nearly the right one."""
+    handout = scaffolds.handout(exercise.lab)
+    wanted = handout.answer_names.get(exercise.name, exercise.name)
+    own = {name.lower(): name for name in names if name not in {*handout.defined, *handout.answer_names.values()}}
+    if near := difflib.get_close_matches(wanted.lower(), own, n=1, cutoff=0.8):
+        return f"You wrote {own[near[0]]}, and the check looks for {wanted}. If that is your answer, rename it."
+    return None
+
+
+def names_beside(answer: Any) -> list[str]:
+    """The student's functions and classes in the same notebook, or the scripts in the same folder."""
+    if isinstance(answer, str | os.PathLike):
+        return [path.name for path in Path(answer).parent.glob("*.py")]
+    functions = _functions_of(answer)
+    notebook = dict(functions[0].__globals__) if functions else {}
+    return [name for name, value in notebook.items() if value is not answer and _functions_of(value)]

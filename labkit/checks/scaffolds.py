@@ -1,0 +1,71 @@
+"""What a student was handed: each exercise's unfinished cell, and the names that the lab itself defines."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import json
+import re
+import types
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from labkit import editions
+
+_CHECK = re.compile(r'labkit\.check\("(\w+)", "?([\w.]+)"?\)')
+# Whether Python emits these depends on the layout, and on what else stands in the cell.
+_INCIDENTAL = ("NOP", "PUSH_NULL", "LOAD_METHOD", "LOAD_ATTR")
+
+
+@dataclass
+class Handout:
+    """One lab, over all its editions."""
+
+    answer_names: dict[str, str] = field(default_factory=dict)  # by exercise, in the order of the lab
+    cells: dict[str, list[str]] = field(default_factory=dict)  # by exercise: its answer cell in each edition
+    defined: set[str] = field(default_factory=set)  # every function and class of the lab's own
+
+
+@functools.cache
+def handout(lab: str) -> Handout:
+    found = Handout()
+    for path in editions.of_lab(lab).values():
+        for cell in json.loads(path.read_bytes())["cells"]:
+            if cell["cell_type"] != "code":
+                continue
+            source = "".join(cell["source"])
+            found.defined |= set(re.findall(r"^(?:def|class) (\w+)", source, re.M))
+            if check := _CHECK.fullmatch(source.strip()):
+                found.answer_names[check[1]] = check[2]
+            elif cell["metadata"].get("nbgrader", {}).get("solution"):
+                found.cells.setdefault(cell["id"], []).append(source)
+    return found
+
+
+def outline(code: types.CodeType) -> Any:
+    """Equal for two functions that differ only in comments and layout. It needs no source."""
+    steps = [
+        (step.opname, step.argrepr if step.opname == "LOAD_CONST" and not _is_code(step.argval) else "")
+        for step in dis.get_instructions(code)
+        if step.opname not in _INCIDENTAL
+    ]
+    return code.co_names, code.co_varnames, steps
+
+
+def outlines(lab: str, exercise: str) -> list[list[Any]]:
+    """For each edition, the outline of the exercise's unfinished function, or of each method of its class."""
+    found = []
+    for source in handout(lab).cells.get(exercise, []):
+        (definition,) = _inside(compile(source, "<scaffold>", "exec", dont_inherit=True))
+        is_class = re.search(r"^class ", source, re.M)
+        found.append([outline(code) for code in (_inside(definition) if is_class else [definition])])
+    return found
+
+
+def _is_code(value: Any) -> bool:
+    return isinstance(value, types.CodeType)
+
+
+def _inside(code: types.CodeType) -> Iterator[types.CodeType]:
+    return filter(_is_code, code.co_consts)

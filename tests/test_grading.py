@@ -9,6 +9,7 @@ import zipfile
 import nbformat
 import psutil
 import pytest
+import released
 from classroom import answering, cell, code, save, solved, table, untouched
 from conftest import command, eventually, gone
 
@@ -23,6 +24,7 @@ FULL = {
     "make_buckets": 4,
     "overlapped_averager": 4,
     "token_weighted_loss": 3,
+    "ddp_script": 4,
 }
 BAD = {
     "raise ValueError('<script>alert(1)</script>')": "&lt;script&gt;",
@@ -56,10 +58,9 @@ def feedback(out, student):
 def test_a_bad_answer_costs_only_its_exercise(tmp_path):
     for number, body in enumerate(BAD):
         function = f"def bad(*args):\n    {body}\n"
-        save(
-            tmp_path / "in" / f"called{number}.ipynb", answering(shard_indices=function.replace("bad", "shard_indices"))
-        )
-        save(tmp_path / "in" / f"defined{number}.ipynb", answering(shard_indices=function + "shard_indices = bad()"))
+        answers = {"called": function.replace("bad", "shard_indices"), "defined": function + "shard_indices = bad()"}
+        for name, source in answers.items():  # with no script, whose launches would only take time
+            save(tmp_path / "in" / f"{name}{number}.ipynb", answering(shard_indices=source, ddp_script=""))
     deadlock = (
         "def broadcast_state(model):\n    dist.recv(torch.ones(1), (dist.get_rank() + 1) % dist.get_world_size())"
     )
@@ -67,7 +68,7 @@ def test_a_bad_answer_costs_only_its_exercise(tmp_path):
     grade(tmp_path / "in", tmp_path / "out", "--timeout", 2)
     found = scores(tmp_path / "out")
     assert found.pop("deadlock") == FULL | {"broadcast_state": 0}
-    assert list(found.values()) == [FULL | {"shard_indices": 0}] * 2 * len(BAD)
+    assert list(found.values()) == [FULL | {"shard_indices": 0, "ddp_script": 0}] * 2 * len(BAD)
     for number, words in enumerate(BAD.values()):
         assert words in feedback(tmp_path / "out", f"called{number}")
     assert "crashed the kernel" in feedback(tmp_path / "out", "defined4")
@@ -132,8 +133,8 @@ def test_a_canvas_zip_is_wholly_accounted_for(tmp_path):
     grade(tmp_path / "all.zip", out, "--sheet", sheet)
     rows = table(out / "gradebook.csv")
     assert [(r["student"], r["lab"], r["score"], r["status"], r["flags"]) for r in rows] == [
-        ("'=cmd|<b>", "00", "3", "graded", ""),
-        ("ana", "02", "21", "graded", "late repeat"),
+        ("'=cmd|<b>", "00", "7", "graded", ""),
+        ("ana", "02", "25", "graded", "late repeat"),
         ("bo", "", "", "unreadable", ""),
         ("cy", "", "", "unreadable", ""),
         ("di", "", "", "unrecognised", ""),
@@ -166,7 +167,7 @@ def test_a_killed_batch_resumes_and_regrades_only_changes(tmp_path):
     save(source / "s3.ipynb", solved("00"))
     (out / "gradebook.csv").write_text("my overrides")
     second = grade(source, out)
-    assert second["graded_now"] == 1 and second["rows"][3]["score"] == 3
+    assert second["graded_now"] == 1 and second["rows"][3]["score"] == 7
     assert (out / "gradebook.edited-1.csv").read_text() == "my overrides"
 
 
@@ -182,7 +183,7 @@ def test_a_busy_machine_does_not_time_a_right_answer_out(tmp_path):
     try:
         for hog in hogs:
             psutil.Process(hog.pid).cpu_affinity([min(os.sched_getaffinity(0))])
-        assert grade(tmp_path / "a.ipynb", tmp_path / "out", "--timeout", 1.5)["rows"][0]["score"] == 3
+        assert grade(tmp_path / "a.ipynb", tmp_path / "out", "--timeout", 1.5)["rows"][0]["score"] == 7
     finally:
         for hog in hogs:
             hog.kill()
@@ -196,6 +197,23 @@ def test_every_solved_lab_gets_full_marks(tmp_path):
     rows = grade(tmp_path / "in", tmp_path / "out")["rows"]
     assert [row["lab"] for row in rows] == list(labs.sources())
     assert [case for row in rows for e in row["exercises"] for case in e["cases"] if not case["passed"]] == []
+
+
+def test_the_report_names_a_misspelt_name_and_a_blank_answer_that_another_needs(tmp_path):
+    notebook = answering(solved("01"), global_mean="def global_maen(values): pass")
+    cell(notebook, "pass_right")["source"] = cell(untouched("01"), "pass_right")["source"]
+    done = command("labkit", "grade", save(tmp_path / "a.ipynb", notebook))
+    assert "You wrote global_maen" in done.stdout and "pass_right: not attempted" in done.stdout
+    assert done.stdout.count("uses pass_right, which you have not written yet") == 2
+    assert done.stdout.count("not attempted") == 1 and "3 review questions are marked by hand" in done.stdout
+
+
+def test_a_class_of_two_editions_is_graded_on_each_ones_exercises(tmp_path):
+    save(tmp_path / "in" / "new.ipynb", solved("00"))
+    save(tmp_path / "in" / "old.ipynb", released.read("0.1.0/notebooks")["00_first_run.ipynb"])
+    rows = grade(tmp_path / "in", tmp_path / "out")["rows"]
+    assert [(row["score"], row["max_score"], row["flags"]) for row in rows] == [(7, 7, []), (3, 3, ["edition-0.1.0"])]
+    assert "edition 0.1.0" in (tmp_path / "out" / "index.html").read_text()
 
 
 def test_gradescopes_scripts_run(tmp_path, cli):

@@ -8,6 +8,7 @@ from classroom import answering, cell, code, solved, untouched
 from hypothesis import given
 from hypothesis import strategies as st
 
+from labkit import editions
 from labkit.course import labs, reading
 from labkit.grading import assembly, statements
 
@@ -30,6 +31,32 @@ def test_every_lab_is_recognised_and_sheds_its_demonstrations(lab):
     notebook["metadata"] = {}
     assert assembly.recognise(reading.parse(json.dumps(notebook).encode(), "x")) == lab
     assert not [source for source in taken(notebook) if "labkit.spawn" in source or "get_ipython" in source]
+
+
+@pytest.mark.parametrize("lab", labs.sources())
+@pytest.mark.parametrize("edition", editions.ALL)
+def test_the_edition_shows_in_the_cells_alone(edition, lab):
+    notebook = json.loads(editions.notebooks(edition)[lab].read_text())
+    code_only = [{"cell_type": "code", "source": c["source"]} for c in notebook["cells"] if c["cell_type"] == "code"]
+    for cells in (notebook["cells"], code_only):
+        parsed = reading.parse(json.dumps({"cells": cells}).encode(), "x")
+        assert (assembly.recognise(parsed), assembly.edition_of(parsed, lab)) == (lab, edition)
+
+
+def test_deleting_the_new_exercises_does_not_lead_to_an_edition_without_them():
+    notebook = solved()
+    notebook.update(metadata={}, cells=[c for c in notebook["cells"] if "ddp_script" not in c["id"]])
+    assert assembly.edition_of(reading.parse(json.dumps(notebook).encode(), "x"), "02") == editions.CURRENT
+
+
+def test_a_script_comes_with_the_modules_that_it_imports_and_what_is_appended_to_it():
+    notebook = answering(ddp_script="%%writefile train_ddp.py\nimport mine\n")
+    notebook["cells"][1:1] = [code("%%writefile mine.py\nA = 1"), code("%%writefile unused.py\nA = 1")]
+    notebook["cells"].insert(
+        notebook["cells"].index(cell(notebook, "check-ddp_script")), code("%%writefile -a train_ddp.py\nprint(mine.A)")
+    )
+    written = [source.partition("\n")[0] for source in taken(notebook) if source.startswith("%%")]
+    assert written == ["%%writefile mine.py", "%%writefile train_ddp.py", "%%writefile -a train_ddp.py"]
 
 
 @given(

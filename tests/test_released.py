@@ -87,7 +87,8 @@ def test_the_solved_notebooks_get_full_marks(tmp_path):
     rows = json.loads(command("labkit", "grade", tmp_path / "in", "--json").stdout)["rows"]
     assert [row["lab"] for row in rows] == [name[:2] for name in NOTEBOOKS]
     assert [case for row in rows for found in row["exercises"] for case in found["cases"] if not case["passed"]] == []
-    assert sum(len(row["exercises"]) for row in rows) == 59
+    assert sum(len(row["exercises"]) for row in rows) == 59  # those that they had, and none that came later
+    assert all(row["flags"] == ["edition-0.1.0"] for row in rows)
 
 
 def resume(folder, name, checkpoint, out):
@@ -131,5 +132,8 @@ def test_a_grading_folder_goes_on_with_its_seed_and_its_grades(tmp_path):
     (tmp_path / "grades/files.csv").write_text("my notes")
     report = json.loads(command("labkit", "grade", "class", "--out", "grades", "--json", cwd=tmp_path).stdout)
     assert report["seed"] == json.loads(seed)["seed"]
-    assert differences(then, table(tmp_path / "grades/gradebook.csv")) == []
+    now = table(tmp_path / "grades/gradebook.csv")
+    for row in now:  # the one thing that has been added
+        row["flags"] = row["flags"].replace("edition-0.1.0", "").strip()
+    assert differences(then, now) == []
     assert [path.name for path in (tmp_path / "grades").rglob("*.edited-*")] == ["files.edited-1.csv"]

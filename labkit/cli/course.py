@@ -139,6 +139,8 @@ def _print_grades(grades: Grades, out: Path | None) -> None:
         result = row.result
         if row.graded and len(grades.rows) == 1:
             print(*map(repr, result.verdicts), "", sep="\n")
+            if result.written:
+                print(f"The {result.written} review questions are marked by hand, and are not in this score.")
         if row.graded:
             outcome = f"lab {result.lab}, {result.score} of {result.max_score}"
         else:

@@ -15,7 +15,8 @@ from typing import Any
 
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
-from labkit import formats
+from labkit import editions, formats
+from labkit.checks import answers, catalogue
 from labkit.course import labs, reading
 from labkit.grading import statements
 from labkit.grading.statements import ANYTHING, Statement
@@ -26,8 +27,13 @@ SOURCE_LIMIT = 200_000  # characters in a cell; a longer one is pasted data, not
 @dataclass
 class Question:
     exercise: str
-    name: str  # of the function or class that answers it
+    name: str  # of the function, class or script that answers it
     brief: str  # the text that asks it
+
+    @property
+    def expression(self) -> str:
+        """The answer, as its check cell writes it."""
+        return f'"{self.name}"' if self.name.endswith(".py") else self.name
 
 
 @dataclass
@@ -38,40 +44,67 @@ class Lab:
     statements: list[Statement]
     placeholders: set[str]
     texts: set[str]
+    code_cells: set[str]
+    written: list[str]  # the ids of the review questions
 
 
 @functools.cache
-def clean(number: str) -> Lab:
-    path = labs.student_notebooks()[number]
+def clean(number: str, edition: str = editions.CURRENT) -> Lab:
+    path = editions.notebooks(edition)[number]
     cells = reading.read(path).cells
-    lab = Lab(path.stem, cells[0].source.partition("\n")[0], [], [], set(), set())
+    lab = Lab(path.stem, cells[0].source.partition("\n")[0], [], [], set(), set(), set(), [])
     brief = ""
     for index, cell in enumerate(cells):
         if cell.cell_type != "code":
             lab.texts.add(cell.source.strip())
-            brief = cell.source[max(0, cell.source.rfind("### Exercise")) :]
+            lab.written += filter(None, [reading.written_id(cell)])
+            start = max(0, *(cell.source.rfind(heading) for heading in ("### Exercise", "### Build")))
+            brief = re.sub(r"!\[.*\]\(attachment:.*\)", "", cell.source[start:])
         elif check := reading.CHECK.fullmatch(cell.source.strip()):
             lab.questions.append(Question(check[1], check[2], brief))
         else:
             found = statements.split(cell.source, index)
             lab.statements += found
+            lab.code_cells.add(cell.source.strip())
             lab.placeholders |= {s.key for s in found if reading.answer_id(cell) and "NotImplementedError" in s.source}
     return lab
 
 
 def recognise(notebook: Any) -> str | None:
     """The lab whose answers, checks and text this notebook holds most of."""
-    sources = [cell.source.strip() for cell in notebook.cells if len(cell.source) <= SOURCE_LIMIT]
-    everything = "\n".join(sources)
+    sources = _sources(notebook)
 
     def evidence(number: str) -> int:
-        lab = clean(number)
-        answers = sum(bool(re.search(rf"(def|class) {q.name}\b", everything)) for q in lab.questions)
-        checks = sum(f'"{q.exercise}"' in everything for q in lab.questions)
-        return 3 * answers + checks + len(lab.texts.intersection(sources))
+        return max(_likeness(sources, clean(number, edition)) for edition in editions.of_lab(number))
 
     best = max(labs.student_notebooks(), key=evidence)
     return best if evidence(best) >= 3 else None
+
+
+def edition_of(notebook: Any, number: str) -> str:
+    """The edition that the notebook was handed out in. Where nothing shows that it is an earlier one, today's."""
+    known = editions.of_lab(number)
+    sources = _sources(notebook)
+    if notebook.metadata.get("labkit", {}).get("edition") == editions.CURRENT:
+        return editions.CURRENT
+
+    def evidence(edition: str) -> int:
+        lab = clean(number, edition)
+        return _likeness(sources, lab) + len(lab.code_cells.intersection(sources))
+
+    # The newest wins a tie, so deleting exercises cannot lead to an edition that has fewer.
+    return max(known, key=evidence)
+
+
+def _sources(notebook: Any) -> list[str]:
+    return [cell.source.strip() for cell in notebook.cells if len(cell.source) <= SOURCE_LIMIT]
+
+
+def _likeness(sources: list[str], lab: Lab) -> int:
+    everything = "\n".join(sources)
+    defined = sum(bool(re.search(rf"(def|class|%%writefile) {q.name}\b", everything)) for q in lab.questions)
+    checks = sum(f'"{q.exercise}"' in everything for q in lab.questions)
+    return 3 * defined + checks + len(lab.texts.intersection(sources))
 
 
 class _Pool:
@@ -101,6 +134,13 @@ class _Pool:
         pattern = re.compile(rf"""check\(\s*["']{question.exercise}["']""")
         return max((s.cell for s in self.code if pattern.search(s.source)), default=float("inf"))
 
+    def misspelling(self, question: Question) -> str | None:
+        """A hint, if the student has not defined the answer's name, but one like it."""
+        if any(question.name in s.sets for place in self.places[:-1] for s in place):
+            return None
+        definitions = [s for s in self.working if re.match(r"\s*(@|def |class |%%)", s.source)]
+        return answers.misspelling(catalogue.find(question.exercise), [name for s in definitions for name in s.sets])
+
     def defining(self, name: str, before: float) -> list[Statement]:
         """What gave the name its value by the time of the check, as Run All would have it."""
         for place in self.places:
@@ -128,9 +168,9 @@ def _distinct(found: list[Statement]) -> list[Statement]:
     return list({statement.key: statement for statement in found}.values())
 
 
-def assemble(notebook: Any, number: str) -> Any:
+def assemble(notebook: Any, number: str, edition: str = editions.CURRENT) -> Any:
     """A notebook with, for each exercise: its brief, a cell for each statement needed, and its check cell."""
-    lab = clean(number)
+    lab = clean(number, edition)
     pool = _Pool(notebook, lab)
     cells = [new_markdown_cell(lab.title)]
     current: dict[str, list[str]] = {}  # the statements that gave each name the value that it has now
@@ -152,11 +192,12 @@ def assemble(notebook: Any, number: str) -> Any:
     for question in lab.questions:
         cells.append(new_markdown_cell(question.brief))
         need(question.name, pool.checked_at(question), question.exercise, set())
-        notes = {"exercise": question.exercise, "answer": question.name}
-        cells.append(new_code_cell(f'labkit.check("{question.exercise}", {question.name})', metadata={"labkit": notes}))
+        notes = {"exercise": question.exercise, "answer": question.expression, "misspelt": pool.misspelling(question)}
+        check = f'labkit.check("{question.exercise}", {question.expression})'
+        cells.append(new_code_cell(check, metadata={"labkit": notes}))
     for index, cell in enumerate(cells):
         cell.id = f"cell-{index}"
-    ours = {"format_version": formats.NOTEBOOK, "lab": number}
+    ours = {"format_version": formats.NOTEBOOK, "lab": number, "edition": edition}
     return new_notebook(
         cells=cells, metadata={"kernelspec": reading.KERNEL, "language_info": {"name": "python"}, "labkit": ours}
     )

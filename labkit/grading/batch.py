@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from tqdm import tqdm
 
+from labkit import editions
 from labkit.checks.verdicts import Verdict
 from labkit.errors import UserError
 from labkit.grading.records import Records
@@ -26,6 +27,8 @@ class Result:
     verdicts: list[Verdict] = field(default_factory=list)
     key: str = ""  # of its record
     fresh: bool = False  # graded in this run, not read from a record
+    edition: str = editions.CURRENT
+    written: int = 0  # the lab's review questions, which are not in the score
 
     @property
     def score(self) -> int:
@@ -73,9 +76,8 @@ def grade_all(
             if record["status"] != "error":
                 records.save(key, record, notebook)
         verdicts = [Verdict.from_dict(verdict) for verdict in record.get("verdicts", ())]
-        return Result(
-            submission, record["status"], record.get("reason", ""), record.get("lab", ""), verdicts, key, stored is None
-        )
+        found = {name: record[name] for name in ("status", "reason", "lab", "edition", "written") if name in record}
+        return Result(submission, verdicts=verdicts, key=key, fresh=stored is None, **found)
 
     # A worker dies with the thread that started it, so the pool's threads must outlive the workers' use.
     with ThreadPoolExecutor(jobs) as pool:

@@ -11,9 +11,10 @@ from typing import Any
 
 import psutil
 
+from labkit.checks import answers, catalogue
 from labkit.course import kernels
 from labkit.grading import forked_kernel
-from labkit.ranks import pickling, source
+from labkit.ranks import source
 from labkit.ranks.timing import FairClock
 
 FLOOD = 200_000_000  # bytes that one cell's output may fill in this process
@@ -46,10 +47,11 @@ def run(rank: int, world_size: int, notebook: Any, skip: list[int], seconds: flo
 
 def hand_in(folder: str, exercise: str, answer: Any) -> None:
     """Runs in the student's kernel, in place of a check: it passes the answer on, and decides nothing."""
-    packed, modules = pickling.pack(answer, "Your answer, or a value that it uses,")
+    packed = answers.pack(catalogue.find(exercise), answer)
     cells = {file: linecache.getlines(file) for file in list(linecache.cache) if source.is_cell(file)}
-    Path(folder, f"{exercise}.json").write_text(json.dumps({"modules": modules, "cells": cells}))
-    Path(folder, f"{exercise}.pickle").write_bytes(packed)
+    notes = {"modules": packed.modules, "untouched": packed.untouched, "uses": packed.uses, "cells": cells}
+    Path(folder, f"{exercise}.json").write_text(json.dumps(notes))
+    Path(folder, f"{exercise}.pickle").write_bytes(packed.pickle)
 
 
 def _is_banner(cell: Any) -> bool:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from labkit import formats
+from labkit import editions, formats
 from labkit.grading.batch import Result
 
 
@@ -34,6 +34,8 @@ class Row:
             flags.append("late")
         if self.earlier:
             flags.append("repeat")
+        if self.result.edition != editions.CURRENT:
+            flags.append(f"edition-{self.result.edition}")  # it was graded on other exercises than today's
         return flags
 
     @property

@@ -13,6 +13,7 @@ from typing import Any
 from nbformat.v4 import new_output
 
 from labkit.checks import catalogue, trial
+from labkit.checks.answers import Answer
 from labkit.checks.verdicts import Verdict
 from labkit.course import reading
 from labkit.errors import UserError
@@ -35,15 +36,29 @@ def mark(data: bytes, name: str, *, lab: str | None, seed: int, seconds: float) 
         return {"status": "unrecognised", "reason": f"{name} holds no exercise of any lab."}, None
     if lab not in (None, number):
         return {"status": "other lab", "lab": number, "reason": f"{name} is lab {number}, not lab {lab}."}, None
-    notebook = assembly.assemble(submitted, number)
+    edition = assembly.edition_of(submitted, number)
+    notebook = assembly.assemble(submitted, number, edition)
     errors = _execute(notebook, seconds)
-    verdicts = []
+    verdicts: dict[str, Verdict] = {}
     for cell in notebook.cells:
-        if "answer" in (notes := cell.metadata.get("labkit", {})):
-            verdict = _judge(notes["exercise"], errors.get(notes["exercise"]), seed, seconds)
-            cell.outputs = [new_output("display_data", data=verdict._repr_mimebundle_())]
-            verdicts.append(verdict)
-    return {"status": "graded", "lab": number, "verdicts": [asdict(verdict) for verdict in verdicts]}, notebook
+        notes = cell.metadata.get("labkit", {})
+        if "answer" not in notes:
+            continue
+        exercise = catalogue.find(notes["exercise"])
+        if notes["misspelt"]:
+            verdict = trial.unanswered(exercise, notes["misspelt"], attempted=True)
+        else:
+            verdict = _judge(exercise, errors.get(exercise.name), verdicts, seed, seconds)
+        cell.outputs = [new_output("display_data", data=verdict._repr_mimebundle_())]
+        verdicts[exercise.name] = verdict
+    record = {
+        "status": "graded",
+        "lab": number,
+        "edition": edition,
+        "verdicts": [asdict(verdict) for verdict in verdicts.values()],
+        "written": len(assembly.clean(number, edition).written),
+    }
+    return record, notebook
 
 
 def _execute(notebook: Any, seconds: float) -> dict[str, str]:
@@ -85,20 +100,23 @@ def _execute(notebook: Any, seconds: float) -> dict[str, str]:
     return errors
 
 
-def _judge(name: str, error: str | None, seed: int, seconds: float) -> Verdict:
-    exercise = catalogue.find(name)
-    packed = Path(f"{name}.pickle")
+def _judge(
+    exercise: catalogue.Exercise, error: str | None, earlier: dict[str, Verdict], seed: int, seconds: float
+) -> Verdict:
+    packed = Path(f"{exercise.name}.pickle")
     if not packed.is_file() or packed.stat().st_size > ANSWER_LIMIT:
         return trial.unanswered(exercise, error or "The answer could not be collected.", attempted=True)
-    modules = []
+    answer = Answer(packed.read_bytes())
     with contextlib.suppress(Exception):  # the student's kernel wrote this file, so it may hold anything
-        path = Path(f"{name}.json")
+        path = Path(f"{exercise.name}.json")
         notes = json.loads(path.read_bytes()[:ANSWER_LIMIT]) if path.is_file() else {}
-        modules = [module for module in notes["modules"] if _PRELOAD.fullmatch(module)]
+        answer.modules = [module for module in notes["modules"] if _PRELOAD.fullmatch(module)]
+        answer.untouched = notes["untouched"] is True
+        answer.uses = [name for name in earlier if name in notes["uses"]]
         for file, lines in notes["cells"].items():  # so that hints can quote the student's line
             if source.is_cell(file):
                 linecache.cache[file] = (0, None, [str(line) for line in lines], file)
-    verdict = trial.judge(exercise, packed.read_bytes(), seed, preload=modules, seconds=seconds)
+    verdict = trial.judge(exercise, answer, seed, seconds=seconds, verdict_of=earlier.__getitem__)
     linecache.cache.clear()
     if error and verdict.attempted:
         for case in verdict.cases:

@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 import jinja2
 
+from labkit import editions
 from labkit.course import labs
 from labkit.grading import names
 from labkit.grading.gradebook import Row
@@ -48,9 +49,10 @@ def overview(rows: list[Row], seed: int) -> str:
     by_lab = defaultdict(list)
     for row in rows:
         if row.graded:
-            by_lab[row.result.lab].append(row.result)
+            by_lab[row.result.lab, row.result.edition].append(row.result)
     sections: list[dict[str, Any]] = []
-    for lab, results in sorted(by_lab.items()):
+    for (lab, edition), results in sorted(by_lab.items()):
+        title = labs.student_notebooks()[lab].stem
         scores = [result.score for result in results]
         most = results[0].max_score
         mistakes: Counter[tuple[str, str]] = Counter()
@@ -64,7 +66,7 @@ def overview(rows: list[Row], seed: int) -> str:
                     mistakes[v.exercise, mistake(next(case.hint for case in v.cases if not case.passed))] += 1
         sections.append(
             {
-                "title": labs.student_notebooks()[lab].stem,
+                "title": title if edition == editions.CURRENT else f"{title}, edition {edition}",
                 "count": len(results),
                 "most": most,
                 "median": statistics.median(scores),

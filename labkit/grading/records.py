@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import labkit
-from labkit import files, formats
-from labkit.course import labs
+from labkit import editions, files, formats
 from labkit.errors import UserError
 
 
@@ -20,7 +19,8 @@ from labkit.errors import UserError
 def fingerprint(lab: str | None) -> str:
     """Changes when anything changes that could change this lab's grades."""
     package = Path(labkit.__file__).parent
-    parts = [*package.glob("grading/*.py"), *package.glob("checks/*.py"), *labs.student_notebooks().values()]
+    parts = [*package.glob("grading/*.py"), *package.glob("checks/*.py")]
+    parts += [path for edition in editions.ALL for path in editions.notebooks(edition).values()]
     digest = hashlib.sha256()
     for path in sorted(parts):
         number = path.name.removeprefix("lab")[:2]  # of lab02.py, or of 02_data_parallel.ipynb

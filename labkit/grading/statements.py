@@ -16,7 +16,7 @@ from IPython.core.inputtransformer2 import TransformerManager
 ANYTHING = "*"  # set by statements that may define any name
 _LOOKS_DEFINED = re.compile(r"^\s{0,3}(?:def|class)\s+(\w+)|^(\w+)\s*=", re.M)
 _HARMLESS_MAGIC = re.compile(r"\A\s*%%(time|capture)\b.*\n")
-_WRITES_MODULE = re.compile(r"\s*%%(?:writefile|file)\s+(?:-a\s+)?(\w+)\.py")
+_WRITES_MODULE = re.compile(r"\s*%%(?:writefile|file)\s+(?:-a\s+|--append\s+)?(?:\./)?(\w+)\.py")
 _FILLERS = {"append", "extend", "add", "update", "insert", "setdefault", "register"}
 
 
@@ -34,7 +34,8 @@ class Statement:
 
 def split(source: str, cell: int) -> list[Statement]:
     if module := _WRITES_MODULE.match(source):
-        return [Statement(cell, source, source, frozenset({f"{module[1]}.py"}))]
+        imported = frozenset(f"{name}.py" for name in re.findall(r"^\s*(?:import|from) (\w+)", source, re.M))
+        return [Statement(cell, source, source, frozenset({f"{module[1]}.py"}), reads=imported | _appended(module))]
     code = _HARMLESS_MAGIC.sub("", source.removeprefix("\ufeff"))
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -46,6 +47,11 @@ def split(source: str, cell: int) -> list[Statement]:
     except Exception:  # SyntaxError above all; the parser has others for null bytes and deep nesting
         names = frozenset(a or b for a, b in _LOOKS_DEFINED.findall(source))
         return [Statement(cell, source, source, names, broken=True)]
+
+
+def _appended(magic: re.Match[str]) -> set[str]:
+    """`%%writefile -a` builds on the file, as `x += 1` does on x."""
+    return {f"{magic[1]}.py"} if re.search(r"\s-(a|-append)\s", magic[0]) else set()
 
 
 def unfence(markdown: str) -> str:

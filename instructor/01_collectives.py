@@ -4,10 +4,11 @@ r"""
 
 **Ranks share no memory. How do they add up their gradients, and what does it cost?**
 
-Every method in this course is made of the same five operations. You will use each, build the most important one
-from plain messages, and predict its traffic to the byte.
+Lab 00 averaged two gradients as if that were free. For a model of 8 billion parameters, a gradient is 16 GB or more, and every rank needs the
+average at every step. Every method in this course is made of the same five operations for moving such tensors. You will use each, build the most
+important one from plain messages, predict its traffic to the byte, and then design a better one for a real cluster.
 
-*You need:* lab 00's ranks and world size. *It takes:* 75 minutes, under 1 of them computing.
+*You need:* lab 00's ranks and world size. *It takes:* 2 hours, under 1 minute of them computing.
 """
 
 # %% tags=["parameters"]
@@ -32,11 +33,11 @@ lab = labkit.start(TIER)
 r"""
 ## 1. Everyone gets the sum
 
-A **collective** is an operation that all ranks call together. To see what one does, we give each of three ranks a
-tensor that is easy to recognise: one counts up from 10, one from 20, and one from 60.
+A **collective** is an operation that all ranks call together. They live in `torch.distributed`, which everyone imports as `dist`. Before the first one,
+the ranks must have found each other and formed a **process group**. `labkit.spawn` does that for you here, and in lab 02 you do it yourself.
 
-The helper below runs an operation on real ranks, draws what they held before and after, and insists that the result
-equals a formula that we write down first.
+To see what a collective does, we give each of three ranks a tensor that is easy to recognise: one counts up from 10, one from 20, and one from 60.
+The helper below runs an operation on real ranks, and draws what they held before and after. If we give it a formula for the result, it insists on that too.
 """
 
 # %%
@@ -47,10 +48,11 @@ def start_values(rank):
     return [10.0, 20.0, 60.0][rank] + torch.arange(N)
 
 
-def show(title, operation, formula):
+def show(title, operation, formula=None):
     after = labkit.spawn(lambda rank, world_size: operation(start_values(rank)), world_size=N)
-    for rank in range(N):
-        torch.testing.assert_close(after[rank], formula(rank))
+    if formula:
+        for rank in range(N):
+            torch.testing.assert_close(after[rank], formula(rank))
     return plots.before_after(title, [start_values(rank) for rank in range(N)], after)
 
 
@@ -60,7 +62,8 @@ X
 # %% [markdown]
 r"""
 **All-reduce** combines the ranks' tensors place by place (that is the *reduce*) and leaves the result on every rank
-(the *all*). It works in place: it overwrites `x` and returns nothing.
+(the *all*). It works in place: it overwrites `x` and returns nothing. Collectives never make tensors, because a second 16 GB is not
+something to allocate behind your back.
 """
 
 
@@ -76,19 +79,24 @@ show("all_reduce, SUM", all_reduce, lambda rank: X.sum(0))
 r"""
 In these pictures a value keeps the colour of the rank that it came from, and a new value is grey.
 
-> **Predict.** The sum is only the default. With `AVG` and with `MAX`, what will rank 0 hold?
+> **Predict.** The sum is only the default. With `AVG` and with `MAX`, what will rank 0 hold? Which of the pictures will have any colour?
 """
 
 # %%
-display(show("all_reduce, AVG", lambda x: all_reduce(x, dist.ReduceOp.AVG), lambda rank: X.mean(0)))
-display(show("all_reduce, MAX", lambda x: all_reduce(x, dist.ReduceOp.MAX), lambda rank: X[-1]))
+display(show("all_reduce, AVG", lambda x: all_reduce(x, dist.ReduceOp.AVG)))
+display(show("all_reduce, MAX", lambda x: all_reduce(x, dist.ReduceOp.MAX)))
+
+# %% [markdown]
+r"""
+`AVG` is all that data parallelism needs. `MAX` is how ranks agree on a yes or a no: if any of them has seen an overflow, all of them learn of it.
+"""
 
 # %% [markdown]
 r"""
 ### Exercise: a mean over all ranks
 
 Each rank has a 1-D tensor of values, such as the loss of each of its examples. The lengths may differ, and may be 0.
-Return the mean of **all** the values, on every rank, without sending the values themselves.
+Return the mean of **all** the values, on every rank. Do not send the values themselves: what you send must not grow with their number.
 
 The check calls your function inside each rank. There, `dist.get_rank()` and `dist.get_world_size()` say where you
 are, and `print` works.
@@ -111,7 +119,8 @@ labkit.check("global_mean", global_mean)
 r"""
 ## 2. The other four
 
-**Broadcast** copies one rank's tensor to the rest. Data parallelism uses it once, to make the starting weights equal.
+**Broadcast** copies one rank's tensor to the rest. Data parallelism uses it once, to make the starting weights equal. The receivers make the
+very same call as the sender, and need a tensor of the right shape to be overwritten.
 """
 
 
@@ -125,8 +134,8 @@ show("broadcast from rank 0", broadcast, lambda rank: X[0])
 
 # %% [markdown]
 r"""
-**All-gather** gives every rank everyone's tensor. You supply the buffers that it fills. In lab 04 it puts a model
-together from the pieces that the ranks hold.
+**All-gather** gives every rank everyone's tensor. Nothing is added up, and the result is $N$ times as large as what went in, where $N$ is the world size.
+You supply the buffers that it fills. In lab 04 it puts a model together from the pieces that the ranks hold.
 """
 
 
@@ -142,7 +151,7 @@ show("all_gather", all_gather, lambda rank: X.flatten())
 # %% [markdown]
 r"""
 **Reduce-scatter** cuts each tensor into $N$ equal **chunks** and sums them like all-reduce, but rank $r$ gets only
-chunk $r$ of the sum.
+chunk $r$ of the sum. It is all-gather's mirror image: the result is $N$ times *smaller* than what went in.
 """
 
 
@@ -173,11 +182,11 @@ show("all_to_all", all_to_all, lambda rank: X[:, rank])
 
 # %% [markdown]
 r"""
-> **Predict.** What do a reduce-scatter and then an all-gather do?
+> **Predict.** What do a reduce-scatter and then an all-gather do? Work it out from the pictures above.
 """
 
 # %%
-show("reduce_scatter, then all_gather", lambda x: all_gather(reduce_scatter(x)), lambda rank: X.sum(0))
+show("reduce_scatter, then all_gather", lambda x: all_gather(reduce_scatter(x)))
 
 # %% [markdown]
 r"""
@@ -185,11 +194,14 @@ $$\text{all-reduce} = \text{reduce-scatter} + \text{all-gather}$$
 
 Keep this one. It is how a fast all-reduce is built, and lab 04 saves most of a model's memory by doing some work
 between the two halves.
+"""
 
+# %% [markdown]
+r"""
 ## 3. The one rule
 
 **Every rank must call the same collectives, in the same order, with the same shapes.** Collectives carry no names.
-Your third call simply meets everyone else's third call. Here is the commonest way to break the rule:
+Your third call simply meets everyone else's third call, whatever they meant by it. Here is the commonest way to break the rule:
 """
 
 
@@ -208,15 +220,25 @@ except labkit.RankError as error:
 
 # %% [markdown]
 r"""
-`labkit.spawn` watches its ranks and names the one at fault. A real job has no such help: rank 0 waits in silence
-until a time-out many minutes later, and the error comes from rank 0, which did call the collective.
+Rank 0 is the only one that wants the average, but it needs everyone's part to make it. The `if` belongs around the `print` alone.
 
+`labkit.spawn` watches its ranks and names the one at fault. A real job has no such help: rank 0 waits in silence
+until a time-out many minutes later, and the error comes from rank 0, which did call the collective. And a hang is the lucky outcome.
+Had rank 1 gone on to all-reduce another tensor of the same shape, the two calls would have met, and both ranks would have got a wrong number with no error at all.
+"""
+
+# %% [markdown]
+r"""
 ### Exercise: gather tensors of different lengths
 
 `dist.all_gather` needs the same shape on every rank, and real data seldom obliges. Each rank has a 1-D tensor `x` of
-any length. Return all of them joined in rank order, on every rank.
+any length, even 0. Return all of them joined in rank order, as one tensor of `x`'s type, on every rank.
 
-*Hint:* a rank cannot make a buffer of a size that it does not know, so this takes two collectives.
+<details><summary>Hint</summary>
+
+A rank cannot make a buffer of a size that it does not know, so this takes two collectives.
+
+</details>
 """
 
 
@@ -240,7 +262,8 @@ r"""
 ## 4. Messages
 
 Underneath, a collective is a set of messages from one rank to another. `dist.send(x, dst)` and
-`dist.recv(buffer, src)` each *block*: they return only when the message has gone across.
+`dist.recv(buffer, src)` each *block*: they return only when the message has gone across. There is no mailbox in between to hold 16 GB, so a
+send cannot finish until the other side has said where the bytes should go.
 
 Stand the ranks in a **ring**. Each has a *right* neighbour, `(rank + 1) % N`, and a *left* one, `(rank - 1) % N`.
 
@@ -264,6 +287,8 @@ except labkit.RankError as error:
 r"""
 A **deadlock**: everyone is speaking and nobody is listening. The cure is to *start* both transfers and only then wait.
 `dist.isend` and `dist.irecv` return at once, with a handle whose `wait()` blocks until that transfer is done.
+
+Until then the tensors belong to the transfer. The buffer may be half filled, and changing `x` would change what is sent. So every handle needs its `wait()`.
 """
 
 
@@ -282,8 +307,8 @@ show("isend and irecv: everyone passes to the left", pass_left, lambda rank: X[(
 r"""
 ### Exercise: pass to the right
 
-Our all-reduce will turn the other way, and must work for any number of ranks, not only `N`. Send `x` to the right
-neighbour, and return what the left one sent. Leave `x` as it was.
+Our all-reduce will turn the other way, and must work for two ranks or more, not only for `N`. Send `x` to the right
+neighbour, and return what the left one sent. Use sends and receives, and no collective. Leave `x` as it was.
 """
 
 
@@ -305,12 +330,20 @@ labkit.check("pass_right", pass_right)
 r"""
 ## 5. Build the ring all-reduce
 
-The obvious all-reduce sends everything to rank 0, which adds it up and sends the sum back. With 100 ranks, rank 0
-then receives 99 tensors through one cable while the other cables lie idle.
+The obvious all-reduce sends everything to rank 0, which adds it up and sends the sum back.
 
-The ring keeps every cable busy. Its first half is a reduce-scatter in $N-1$ steps. At each step, every rank passes
+![On the left, four ranks each exchange their whole tensor with rank 0 in the middle. On the right, five ranks stand in a ring, with an arrow from each to the next.](figures/01_ring.png)
+
+With 100 ranks, rank 0 receives 99 tensors through one cable while the other cables lie almost idle. Every rank that you add makes it slower.
+The trouble is not the total number of bytes, which is about the same in both pictures. It is that one link carries them all.
+"""
+
+# %% [markdown]
+r"""
+The ring keeps every link busy. Its first half is a reduce-scatter in $N-1$ steps. At each step, every rank passes
 **one chunk** to the right, and adds the chunk that arrives from the left to its own copy of that chunk. What it has
-just added to is what it passes on next. So each chunk travels round the ring and collects everyone's share:
+just added to is what it passes on next. So each chunk travels round the ring and collects everyone's share. The ranks start with *different* chunks,
+so all $N$ chunks are on the move at once:
 """
 
 # %%
@@ -329,11 +362,14 @@ plots.ring("Ring reduce-scatter: whose values each chunk holds", steps)
 r"""
 Follow chunk 0. It starts at rank 1, picks up rank 2's share, and ends complete at rank 0. In general, at step
 $s = 0, \dots, N-2$, rank $r$ sends chunk $(r - s - 1) \bmod N$.
+"""
 
+# %% [markdown]
+r"""
 ### Exercise: the first half
 
-`x` is 1-D, and the world size divides its length. Return this rank's chunk of the sum. Use `pass_right`, and no
-collective. The check counts your bytes.
+`x` is 1-D, and the world size divides its length. Return this rank's chunk of the sum, and leave `x` as it was. Send only to the right, as
+`pass_right` does, and use no collective. The check counts your bytes.
 """
 
 
@@ -358,7 +394,7 @@ r"""
 Now each rank has one finished chunk. The second half is an all-gather: for $N-1$ more steps, pass on the finished
 chunk that you got last, starting with your own.
 
-Return the sum of `x` over the ranks. This time `x` may have any shape and size. Flatten it, pad it with zeros until
+Return the sum of `x` over the ranks, in `x`'s type and under the same rules. This time `x` may have any shape and size. Flatten it, pad it with zeros until
 it cuts into equal chunks, and undo both at the end.
 """
 
@@ -428,15 +464,19 @@ if labkit.passed("ring_all_reduce") and labkit.passed("ring_bytes_sent"):
             labkit.spawn(lambda rank, world_size: ring_all_reduce(x), world_size=n)
         counted.append(recording.to_frame().query("rank == 0 and kind == 'send'").bytes.sum() / x.nbytes)
     curves = {"your formula": [ring_bytes_sent(1, n) for n in sizes], "counted": counted}
-    title = "However many ranks, each sends less than twice the tensor"
-    display(plots.lines(curves, x=sizes, dots=["counted"], title=title, xlabel="ranks", ylabel="tensors sent"))
+    display(plots.lines(curves, x=sizes, dots=["counted"], title="What one rank sends", xlabel="ranks", ylabel="tensors sent"))
 
 # %% [markdown]
 r"""
-Each rank sends $2(N-1)/N$ times the tensor, which never reaches 2. That is why data parallelism scales.
+<details><summary>Open this once you have your formula</summary>
 
-Bytes are not the whole cost, though. A message also pays a fixed delay, its **latency**, however small it is.
-So we expect an all-reduce of $B$ bytes to take
+More ranks mean more steps, but smaller chunks, and the two nearly cancel. However many ranks there are, each sends less than twice the tensor.
+That is why data parallelism scales. No all-reduce between ranks can do with less: each rank's values must leave it, and the sums must arrive.
+
+</details>
+
+Bytes are not the whole cost, though. A link carries so many bytes a second, its **bandwidth**. But a message also pays a fixed delay, its **latency**,
+however small it is. So we expect an all-reduce of $B$ bytes to take
 
 $$t = \text{latency} + \frac{B}{\text{bandwidth}}.$$
 
@@ -476,8 +516,9 @@ plots.lines(
 
 # %% [markdown]
 r"""
-Your numbers belong to your machine, but the shape is universal: flat, then rising. By your fit, this is what it
-costs to all-reduce the same 4 MB in different numbers of pieces:
+Your numbers belong to your machine, but the shape is universal: flat, then rising. On the flat part you pay for the message, and the bytes are free.
+
+> **Predict.** You must all-reduce 4 MB. By your fit, how much slower is it in 1,000 pieces than in one?
 """
 
 # %%
@@ -485,32 +526,184 @@ pd.DataFrame({"pieces": n, "milliseconds": round(1000 * (n * latency + 4e6 * per
 
 # %% [markdown]
 r"""
-A language model has hundreds of separate weight tensors. Lab 02 has to do something about that.
+A language model has hundreds of separate weight tensors, and many are tiny. Lab 02 has to do something about that.
+"""
 
+# %% [markdown]
+r"""
+## 7. Real links
+
+On your laptop every link is the same. In a cluster they are not. GPUs come in servers, called **nodes**, usually of eight.
+
+![Two nodes of four GPUs each. Inside a node, thick lines join the GPUs through NVLink at 450 GB/s. Thin lines lead from each GPU to a network between the nodes, at 50 GB/s.](figures/01_nodes.png)
+
+The figures are for H100 cards, in each direction. Take Qwen3-8B's gradient, 16 GB in 16 bits. In a large ring each rank sends about 32 GB. Inside one node that
+takes 32 / 450 = 0.07 s. Now let the ring run through two nodes. Only two of its links cross the network, but each of those must carry the same 32 GB, which takes
+0.64 s. **A ring runs at the pace of its slowest link.** Meanwhile the other GPUs' network links carry nothing.
+
+Every GPU has a network link of its own, so we could do better by using them all at once:
+
+![Two nodes of three ranks. Fast messages pass between the ranks within each node. Three slow messages cross between the nodes, side by side.](figures/01_two_levels.png)
+"""
+
+# %% [markdown]
+r"""
+### Build: an all-reduce for two kinds of link
+
+Ranks `0` to `node_size - 1` are in the first node, the next `node_size` ranks in the second, and so on. `node_size` divides the world size.
+Return the sum of `x` over all the ranks, in `x`'s shape, and leave `x` as it was. With $B$ the size of `x`, and a little padding aside:
+
+- Use only sends and receives. Any rank may talk to any other.
+- No rank may send more than $2B$ in all. That is the ring's price.
+- No rank may send more than $2B$ / `node_size` **to other nodes**. With nodes of eight, that makes the slow part eight times as fast.
+
+`x` has some hundreds of values, and any shape. It must also work for one node, and for nodes of one rank. Ours has about 35 lines.
+
+<details><summary>Hint</summary>
+
+An all-reduce has two halves. Between them, how much of the tensor is each rank responsible for? It will help to have ring functions that work on any list of ranks.
+
+</details>
+"""
+
+
+# %% nbgrader={"solution": true, "grade_id": "two_level_all_reduce"}
+def two_level_all_reduce(x, node_size):
+    ### BEGIN SOLUTION
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+
+    def pass_on(chunk, ring):
+        place, buffer = ring.index(rank), torch.empty_like(chunk)
+        transfers = [dist.isend(chunk, dst=ring[(place + 1) % len(ring)]), dist.irecv(buffer, src=ring[place - 1])]
+        for transfer in transfers:
+            transfer.wait()
+        return buffer
+
+    def reduce_scatter_in(ring, values):
+        place, n = ring.index(rank), len(ring)
+        chunks = list(values.clone().chunk(n))
+        for step in range(n - 1):
+            chunks[(place - step - 2) % n] += pass_on(chunks[(place - step - 1) % n], ring)
+        return chunks[place]
+
+    def all_gather_in(ring, own):
+        place, n = ring.index(rank), len(ring)
+        chunks = {place: own}
+        for step in range(n - 1):
+            chunks[(place - step - 1) % n] = pass_on(chunks[(place - step) % n], ring)
+        return torch.cat([chunks[i] for i in range(n)])
+
+    my_node = [other for other in range(world_size) if other // node_size == rank // node_size]
+    same_place = [other for other in range(world_size) if other % node_size == rank % node_size]
+    flat = torch.cat([x.flatten(), x.new_zeros(-x.numel() % world_size)])
+
+    part = reduce_scatter_in(my_node, flat)  # this node's sum of one node_size-th of the tensor
+    part = all_gather_in(same_place, reduce_scatter_in(same_place, part))  # only that part crosses the slow links
+    return all_gather_in(my_node, part)[: x.numel()].view(x.shape)
+    ### END SOLUTION
+
+
+# %%
+labkit.check("two_level_all_reduce", two_level_all_reduce)
+
+# %%
+if labkit.passed("ring_all_reduce") and labkit.passed("two_level_all_reduce"):
+    x, crossing = torch.ones(600), {}
+    for name, function in {"one ring": ring_all_reduce, "two levels": lambda x: two_level_all_reduce(x, 3)}.items():
+        with labkit.record() as recording:
+            labkit.spawn(lambda rank, world_size, function: function(x), function, world_size=6)
+        sends = recording.to_frame().query("kind == 'send'")
+        crossing[name] = np.zeros((6, 6))
+        np.add.at(crossing[name], (sends["rank"], sends["peer"].astype(int)), sends["bytes"] / x.nbytes)
+    panels = {name: sent.round(2) for name, sent in crossing.items()}
+    display(plots.heatmap(panels, title="Two nodes: ranks 0 to 2, and 3 to 5", xlabel="to rank", ylabel="from rank", unit="tensors sent"))
+
+# %% [markdown]
+r"""
+The slow links are the top right and bottom left quarters of each picture. Compare the largest number there.
+"""
+
+# %% [markdown]
+r"""
 ## On GPUs
 
-The calls are the same, and NCCL carries them. Two things change. A call returns once the work is *queued* on the GPU,
-so a timer must wait for the result, as ours did. And the links differ hugely: cards in one server talk over NVLink at
-hundreds of GB/s, while servers talk to each other at tens. A ring runs at the pace of its slowest link. Its
-$2(N-1)$ steps also each pay the latency, so with very many ranks NCCL switches to a tree.
+The calls are the same, and NCCL carries them. At work you write `dist.all_reduce(x)` and no more: NCCL looks at the links when it starts, and lays out
+several rings side by side so that every network card has its share. Its $2(N-1)$ steps each pay the latency, so for small tensors or very many ranks it switches to a tree.
+But the choice that you just made, of *which* ranks do the heavy talking, comes back as yours to make in labs 05 and 08.
 
+One more thing changes. A call returns once the work is *queued* on the GPU, so a timer must wait for the result, as ours did.
+"""
+
+# %% [markdown]
+r"""
+## Review
+
+Answer in a few sentences, or with a short calculation. Double-click the cell below each question to write in it.
+
+**1.** A gradient of 4 GB is all-reduced over 16 ranks in a ring. Each link carries 25 GB/s, and each step has a latency of 20 microseconds.
+How long does it take? How long would the same 4 GB take as 4,000 separate all-reduces?
+"""
+
+# %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_ring_time"}
+r"""
+### BEGIN SOLUTION
+Each rank sends 2 × 15/16 × 4 GB = 7.5 GB, which takes 0.30 s. The 30 steps add 0.6 ms of latency, which is nothing. In 4,000 pieces the bytes
+are the same, but the latency is paid 4,000 times: 2.4 s more, so 2.7 s in all, and nine times as long.
+### END SOLUTION
+"""
+
+# %% [markdown]
+r"""
+**2.** Each rank keeps its metrics in a dict, which it fills in the order in which they turn up in its own data. At the end it all-reduces each value in a loop over the dict. Give two ways in which this can go wrong, and a cure.
+"""
+
+# %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_same_order"}
+r"""
+### BEGIN SOLUTION
+If the ranks have the same keys in different orders, the calls still match, and different metrics are silently added together. If one rank lacks a key, it makes one call fewer, and the others hang. Agree on one list of names beforehand, and go through it in a fixed order, with zeros for what is missing; better, in one tensor.
+### END SOLUTION
+"""
+
+# %% [markdown]
+r"""
+**3.** Name the collective for each job. (a) Each rank has scored a part of the test set, and all want every score. (b) Only rank 0 has loaded the weights.
+(c) Each rank has a whole gradient, but will update only its own $N$th of the model. (d) All must stop if any rank's loss is NaN.
+"""
+
+# %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_which_collective"}
+r"""
+### BEGIN SOLUTION
+(a) All-gather. (b) Broadcast. (c) Reduce-scatter. (d) All-reduce of a flag, with `MAX` or `SUM`, which every rank calls at every step, whether or not its own loss is NaN.
+### END SOLUTION
+"""
+
+# %% [markdown]
+r"""
 ## Remember
 
 | collective | each rank ends with | each rank sends | used for |
 | --- | --- | --- | --- |
 | broadcast | one rank's tensor | at most $B$ | equal starting weights |
-| all-reduce | the sum | $2B\,(N-1)/N$ | averaging gradients |
+| all-reduce | the sum | the next two rows together | averaging gradients |
 | reduce-scatter | its chunk of the sum | $B\,(N-1)/N$ | sharded gradients |
 | all-gather | every chunk | $B\,(N-1)/N$ | sharded weights |
 | all-to-all | its chunk from each rank | $B\,(N-1)/N$ | routing tokens |
 
-$B$ is the size of the whole tensor. Every rank must make the same calls in the same order, and few large messages
-beat many small ones.
+$B$ is the size of the whole tensor. Every rank must make the same calls in the same order. Few large messages
+beat many small ones, and the slowest link sets the pace.
 
 ## Read more
 
 - Patarasuk and Yuan, [Bandwidth Optimal All-reduce Algorithms for Clusters of Workstations](https://doi.org/10.1016/j.jpdc.2008.09.002), 2009.
 - Sergeev and Del Balso, [Horovod](https://arxiv.org/abs/1802.05799), 2018: the ring comes to deep learning.
+"""
+
+# %% [markdown]
+r"""
+## Hand in
+
+Save the notebook, and run `!labkit grade 01_collectives.ipynb` in a new cell. It checks the saved file as your instructor
+will, on new inputs. Then hand in that one file.
 
 Next: [Lab 02 · Data parallel](02_data_parallel.ipynb).
 """

@@ -4,10 +4,10 @@ r"""
 
 **Experts are large and tokens are small. Why not move the tokens?**
 
-In **expert parallelism** (EP), each rank keeps a few experts for good, and tokens travel to them and back. You will build that
-journey, and meet a bug that leaves the loss exactly right while the experts' gradients are wrong.
+In **expert parallelism** (EP), each rank keeps a few experts for good, and tokens travel to them and back. For the first time, ranks will hold *different* parts of the model and compute with only those. You will build that
+journey, and prove that it trains the model that one process would.
 
-*You need:* lab 01's all-to-all, and labs 02 and 07. *It takes:* 2 hours, 1 minute of them computing.
+*You need:* lab 01's all-to-all, and labs 02 and 07. *It takes:* 4 hours, 1 minute of them computing.
 """
 
 # %% tags=["parameters"]
@@ -20,6 +20,7 @@ import uuid
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch import nn
 
 import labkit
 from labkit import configs, plots
@@ -29,19 +30,40 @@ lab = labkit.start(TIER)
 
 # %% [markdown]
 r"""
-## 1. Two kinds of neighbour
+## 1. Which is cheaper to move?
+
+Take one layer of Mixtral-8x7B, in bf16. Its eight experts have 1.4 billion parameters. Under FSDP, a GPU gathers them for forward, gathers them again for backward, and reduce-scatters their gradients:
+three times 2.8 GB, however few tokens it has.
+
+A token is 4,096 values, or 8 kB. It goes to $k = 2$ experts and comes back, and in backward its gradient makes the same two trips: 4 × 2 × 8 kB.
+
+> **Predict.** How many tokens must a GPU have before it is cheaper to move the weights? And in Qwen3-30B-A3B, whose experts are small and whose tokens each go to 8 of them?
+"""
+
+# %%
+tokens = [2**power for power in range(10, 19)]
+curves = {}
+for name, (experts, k, hidden, inner) in {"Mixtral-8x7B": (8, 2, 4096, 14336), "Qwen3-30B-A3B": (128, 8, 2048, 768)}.items():
+    weights, one_token = 3 * (experts * 3 * hidden * inner) * 2, 4 * k * hidden * 2  # bytes
+    curves[name] = [weights / (count * one_token) for count in tokens]
+    print(f"{name}: the two cost the same at {weights / one_token:,.0f} tokens on each GPU")
+plots.lines(curves, x=tokens, log="xy", title="Above 1, it is cheaper to move the tokens", xlabel="tokens on each GPU", ylabel="weights' bytes / tokens' bytes")
+
+# %% [markdown]
+r"""
+A fine-tune has a few thousand tokens on each GPU, so the tokens win, and by most where the experts are large.
+"""
+
+# %% [markdown]
+r"""
+## 2. Two kinds of neighbour
 
 Say that we have 4 ranks and 8 experts, and spread the experts over 2 ranks. That is an **EP size** of 2, and it leaves two copies
 of every expert. The ranks form a mesh:
 
-```text
-             experts 0-3   experts 4-7
-EP group        rank 0        rank 1       a row holds every expert once, and swaps tokens
-EP group        rank 2        rank 3
-               DP group      DP group      a column holds the same experts, and averages their gradients
-```
+![Four ranks in two rows. In each row, the left rank holds experts 0 to 3 and the right one 4 to 7, and they swap tokens. Each column holds the same experts, and is a DP group.](figures/08_mesh.png)
 
-The rest of the model, the **dense** weights, is whole on every rank, and every rank has its own batch. Tokens make the heavy
+The rest of the model, the **dense** weights, is whole on every rank, and every rank has its own batch. So attention runs as plain data parallelism, and only the MoE layers involve the neighbours. Tokens make the frequent
 traffic, so a row is *neighbouring* ranks, which share the fastest links.
 
 A collective can be limited to a **group** of ranks. Making one is itself a collective: every rank must call `dist.new_group` for
@@ -61,9 +83,14 @@ labkit.spawn(evens_and_odds, world_size=4)
 
 # %% [markdown]
 r"""
+Inside a group, the ranks are numbered from 0 again: `group.rank()` is your place in it, and `group.size()` its length.
+"""
+
+# %% [markdown]
+r"""
 ### Exercise: the mesh's groups
 
-Return this rank's EP group and its DP group.
+Return this rank's EP group and its DP group, made with `dist.new_group`. `ep_size` divides the world size.
 """
 
 
@@ -82,9 +109,13 @@ labkit.check("make_groups", make_groups)
 
 # %% [markdown]
 r"""
-## 2. Out
+## 3. Out
 
-Each token needs $k$ copies, one for each of its experts. An all-to-all sends *consecutive* rows to each rank, so we sort the copies
+Here is the whole journey out, for two ranks and tokens that each choose one expert. It is called **dispatch**.
+
+![Each of two ranks sorts its four tokens by expert. An all-to-all sends those for experts 0 and 1 to rank 0, and the rest to rank 1. There they arrive grouped by sender, and are sorted by expert again.](figures/08_dispatch.png)
+
+With $k$ choices, each token needs $k$ copies. An all-to-all sends *consecutive* rows to each rank, so we sort the copies
 by expert. Rank 0 holds the first experts, so that sorts them by rank as well.
 """
 
@@ -100,8 +131,8 @@ print("their tokens:      ", (order // 2).tolist())
 r"""
 ### Exercise: permute
 
-`x` is `[tokens, hidden]` and `chosen` is `[tokens, k]`. Return the sorted rows, `[tokens * k, hidden]`; the `order`, which you will
-need on the way back; and the number of rows for each of the `experts`.
+`x` is `[tokens, hidden]` and `chosen` is `[tokens, k]`. Return three things: the sorted rows, `[tokens * k, hidden]`, through which the gradient must reach `x`; the `order`, as above, which you will
+need on the way back; and a tensor with the number of rows for each of the `experts`.
 """
 
 
@@ -119,8 +150,8 @@ labkit.check("permute", permute)
 
 # %% [markdown]
 r"""
-Unlike lab 01's, this all-to-all has pieces of unequal sizes, and gradients must flow back through it. The backward pass of an
-all-to-all is the same all-to-all in reverse:
+Unlike lab 01's, this all-to-all has pieces of unequal sizes, and it sits in the *middle* of the model, so gradients must flow back through it. Autograd knows nothing of messages, so we tell it. A row that went from rank 0 to rank 1
+gets its gradient on rank 1, and that must go home. So the backward pass of an all-to-all is the same all-to-all in reverse:
 """
 
 
@@ -145,11 +176,16 @@ def all_to_all(rows, sending, receiving, group):
 
 # %% [markdown]
 r"""
+That has a consequence. `backward()` now holds collectives, and autograd runs only the parts that the loss depends on. If a rank gets no tokens and takes a short cut round the all-to-all, it will skip it in backward too, and the others will wait for ever.
+"""
+
+# %% [markdown]
+r"""
 ### Exercise: dispatch
 
 A rank cannot know how many rows will come until it is told. So first swap the `counts`, with a plain
-`dist.all_to_all_single(output, counts, group=group)`. Then send the rows. The counts are for each *expert*, and
-`all_to_all` wants a list with one number for each *rank*: the sum over that rank's experts.
+`dist.all_to_all_single(output, counts, group=group)`. Then send the rows, each once, so that gradients can flow back. The counts are for each *expert*, and
+`all_to_all` wants a list with one number for each *rank* of the `group`: the sum over that rank's experts.
 
 Return the rows that arrive, and the counts that arrive as `[n, experts on this rank]`: a row for each sender.
 """
@@ -171,15 +207,20 @@ labkit.check("dispatch", dispatch)
 
 # %% [markdown]
 r"""
-## 3. And back
+## 4. And back
 
+The way home is called **combine**. No counts need to be swapped this time, since everyone sends back exactly what it got. The router's weights never left home, so that is where they are applied.
+"""
+
+# %% [markdown]
+r"""
 ### Exercise: combine
 
 The experts have run, and `results` has one row for each row that arrived, in the same order. Send them home. There they are in your
 sorted order again: multiply each by its router weight, and add up each token's $k$ rows.
 `results.new_zeros(tokens, hidden).index_add(0, index, rows)` adds row $i$ to place `index[i]`, and keeps the type of `results`.
 
-`counts`, `received` and `order` are as before, and `weights` is `[tokens, k]`. Return `[tokens, hidden]`.
+`counts`, `received` and `order` are as before, and `weights` is `[tokens, k]`. Return `[tokens, hidden]`, with gradients for both `results` and `weights`.
 """
 
 
@@ -197,7 +238,7 @@ labkit.check("combine", combine)
 
 # %% [markdown]
 r"""
-## 4. The bug that the loss cannot see
+## 5. Averaging the gradients
 
 `ParallelExperts` is labkit's version of your three functions, with the experts in the middle. We run it on the 2 × 2 mesh and
 average the gradients in the natural way: dense weights over all ranks, and each expert over the ranks that hold it.
@@ -244,14 +285,20 @@ plots.bars(ratios, limit=1, limit_label="one process", title="DP 2 x EP 2, avera
 
 # %% [markdown]
 r"""
-The expert's gradient is exactly `ep_size` times too large. The expert served tokens from its whole row, so backward has already
-*summed* the gradients of `ep_size` ranks' losses into it. Averaging down the column divides only by the number of rows.
+The expert's gradient is exactly `ep_size` times too large. To see why, let $g_r$ be the gradient that rank $r$'s loss has for one expert. One process would get the mean of all four.
+
+![The losses of ranks 0 and 1 both send gradients to the copy of expert 0 on rank 0, and those of ranks 2 and 3 to its copy on rank 2. Summed over those two copies, the gradient holds four ranks' losses.](figures/08_gradients.png)
+
+The expert served tokens from its whole row, so backward has already *summed* that row's gradients into it, through the all-to-all. Averaging down the column then divides by the number of rows, though there are more losses than rows in the sum.
 
 Adam would hide this almost entirely, until clipping, which looks at all gradients together, shrinks the dense ones too.
+"""
 
+# %% [markdown]
+r"""
 ### Exercise: synchronise
 
-`dense` and `experts` are lists of gradients, as backward left them, from each rank's own mean loss. Change them in place into one
+`dense` and `experts` are lists of gradients, as backward left them, from each rank's own mean loss. All ranks have the same number of tokens. Change them in place into one
 process's gradients on all the ranks' data.
 """
 
@@ -272,9 +319,11 @@ labkit.check("sync_gradients", sync_gradients)
 
 # %% [markdown]
 r"""
-## 5. Who sends what to whom
+## 6. Who sends what to whom
 
-Now four ranks with two experts each. First the tokens spread evenly, and then most of them want expert 0.
+Under data parallelism every rank had the same amount of work. Now the router decides. Here are four ranks with two experts each. First the tokens spread evenly, and then most of them want expert 0.
+
+> **Predict.** Ranks 1 to 3 then have very little to compute. Do they finish early?
 """
 
 
@@ -300,13 +349,16 @@ with labkit.record() as recording:
 
 display(plots.heatmap({"balanced": even, "one hot expert": hot}, title="Tokens sent", xlabel="to rank", ylabel="from rank", unit="tokens"))
 print(f"The busiest rank has {hot.sum(0).max() / hot.sum(0).float().mean():.1f} times the average load.")
-plots.timeline(recording.within("step"), "With a hot expert, every rank waits for rank 0")
+plots.timeline(recording.within("step"), "One layer, with a hot expert")
 
 # %% [markdown]
 r"""
 No rank can finish the second all-to-all until rank 0 has done its work. A step takes as long as its *busiest* rank, and that rank
-also needs the memory for all those tokens. So under EP, lab 07's balance is a matter of speed as well as quality.
+also needs the memory for all those tokens. A run can go well for hours, and then run out of memory on one lopsided batch. So under EP, lab 07's balance is a matter of speed as well as quality, and you can see why a capacity is tempting.
+"""
 
+# %% [markdown]
+r"""
 ### Exercise: a shared batch
 
 Some code gives every rank of an EP group the *same* batch, which is a habit from other kinds of parallelism. Different EP groups
@@ -327,10 +379,100 @@ labkit.check("wasted_share", wasted_share)
 # %% [markdown]
 r"""
 Such a run can still report a fine number of "tokens a second", by counting each copy. Count distinct tokens.
+"""
 
-## 6. A whole model
+# %% [markdown]
+r"""
+## 7. The whole layer
 
-`labkit.expert_sft` does all this for Mixtral and Qwen3-MoE. We train a tiny Mixtral on the 2 × 2 mesh, and in one process with
+### Build: an expert-parallel layer
+
+Write an `nn.Module` that does all of it. Every rank makes one from the same whole tensors, shaped as in lab 07: `router` is `[experts, hidden]`, `gate_up` is `[experts, 2 * inner, hidden]`, and `down` is `[experts, hidden, inner]`.
+It keeps them as the parameters `self.router`, `self.gate_up` and `self.down`, but of the last two **only this rank's experts**, in memory of their own.
+
+- `forward(x)` takes this rank's tokens, `[tokens, hidden]`, and returns what lab 07's dropless layer would. Only tokens and counts travel, and only within the EP group. Each expert works on all its own tokens at once, and on no others.
+- `finish_backward()` runs after `backward()` on each rank's own mean loss, over equal numbers of tokens. It turns the three gradients into one process's, and returns the norm of the *whole* layer's gradient, the same on every rank.
+
+It must survive a rank whose experts get no tokens. Use any of your functions above. The part that you have not met is the last row of the picture in section 3. Ours has about 40 lines.
+"""
+
+
+# %% nbgrader={"solution": true, "grade_id": "expert_parallel_layer"}
+class ExpertParallelLayer(nn.Module):
+    def __init__(self, router, gate_up, down, k, ep_size):
+        super().__init__()
+        ### BEGIN SOLUTION
+        self.k = k
+        self.ep_group, self.dp_group = make_groups(ep_size)
+        place = self.ep_group.rank()
+        self.router = nn.Parameter(router.detach().clone())
+        self.gate_up = nn.Parameter(gate_up.detach().chunk(ep_size)[place].clone())
+        self.down = nn.Parameter(down.detach().chunk(ep_size)[place].clone())
+
+    def forward(self, x):
+        weights, chosen = (x @ self.router.T).softmax(dim=-1).topk(self.k)
+        weights = weights / weights.sum(dim=-1, keepdim=True)
+        rows, order, counts = permute(x, chosen, len(self.router))
+        rows, received = dispatch(rows, counts, self.ep_group)
+        return combine(self.run_own_experts(rows, received), counts, received, order, weights, self.ep_group)
+
+    def run_own_experts(self, rows, received):
+        senders, own = received.shape
+        expert_of_row = torch.arange(own).repeat(senders).repeat_interleave(received.flatten())
+        results = torch.zeros_like(rows)
+        for expert in range(own):  # even with no rows, so that backward reaches the all-to-all and every weight
+            its = expert_of_row == expert
+            gate, up = (rows[its] @ self.gate_up[expert].T).chunk(2, dim=-1)
+            results[its] = (F.silu(gate) * up) @ self.down[expert].T
+        return results
+
+    def finish_backward(self):
+        experts = [self.gate_up.grad, self.down.grad]
+        sync_gradients([self.router.grad], experts, self.dp_group)
+
+        # A row of the mesh holds each expert once. The router is on every rank, and must count only once.
+        squares = sum(gradient.square().sum() for gradient in experts)
+        dist.all_reduce(squares, group=self.ep_group)
+        return (squares + self.router.grad.square().sum()).sqrt()
+        ### END SOLUTION
+
+
+# %%
+labkit.check("expert_parallel_layer", ExpertParallelLayer)
+
+# %% [markdown]
+r"""
+At work you would ask a library. transformers spreads a model's experts as it loads it, and shards the dense weights with FSDP2 on the way. Here is all of it, held against one process:
+"""
+
+# %%
+import transformers
+from transformers import AutoModelForCausalLM, DistributedConfig
+
+labkit.save_tiny_task("task-moe", "tiny-moe")
+IDS = torch.randint(512, (2, 4, 16), generator=torch.Generator().manual_seed(0))  # [rank, batch, tokens]
+
+
+def with_transformers(rank, world_size):
+    transformers.logging.disable_progress_bar()
+    spread = DistributedConfig(fsdp_size=world_size, ep_size=world_size)
+    model = AutoModelForCausalLM.from_pretrained("task-moe/model", distributed_config=spread).train()
+    model(IDS[rank], labels=IDS[rank], use_cache=False).loss.backward()
+    gradient = model.model.layers[0].mlp.experts.down_proj.grad
+    return len(gradient.to_local()), gradient.full_tensor()
+
+
+held, gradient = labkit.spawn(with_transformers, timeout=300)[0]
+model = labkit.tiny_model("tiny-moe")
+model(IDS.flatten(0, 1), labels=IDS.flatten(0, 1)).loss.backward()
+alone = model.model.layers[0].mlp.experts.down_proj.grad
+print(f"rank 0 holds {held} of 8 experts, and their gradient is {(gradient - alone).norm() / alone.norm():.0e} off one process's")
+
+# %% [markdown]
+r"""
+## 8. A whole run
+
+`labkit.expert_sft` is a training script built from the parts that you wrote, for Mixtral and Qwen3-MoE. We train a tiny Mixtral on the 2 × 2 mesh, and in one process with
 transformers' own experts. This time we compare the gradient's norm as well as the loss.
 """
 
@@ -340,10 +482,10 @@ RUNS = os.environ["RUNS"] = f"runs/lab08-{uuid.uuid4().hex[:6]}"
 
 # %% language="bash"
 # set -e -o pipefail
-# COMMON="--model tiny-mixtral --precision fp32 --max-steps 20"
-# python -m labkit.expert_sft $COMMON --experts hf --batch 8 --output-dir "$RUNS/one" | grep 'DP '
+# COMMON="--model tiny-mixtral --precision fp32 --max-steps 20 --resume"
+# python -m labkit.expert_sft $COMMON --experts hf --batch 8 --output-dir "$RUNS/one" | grep -E 'DP |finished'
 # accelerate launch --config_file configs/lab08/ddp.yaml -m labkit.expert_sft \
-#     $COMMON --ep-size 2 --batch 2 --output-dir "$RUNS/ep" | grep 'DP '
+#     $COMMON --ep-size 2 --batch 2 --output-dir "$RUNS/ep" | grep -E 'DP |finished'
 
 # %%
 one, ep = (labkit.read_report(f"{RUNS}/{name}") for name in ["one", "ep"])
@@ -356,15 +498,82 @@ plots.differences(gaps, tolerance=1e-4, title="DP 2 x EP 2, over 20 steps")
 r"""
 ## On GPUs
 
-Beside the small swap of counts, each layer makes two all-to-alls going forward and two going back, and the next computation must wait for each. So keep an EP group
-inside one server. Mixtral-8x7B has 47 billion parameters; with one expert on each of eight cards, it trains in full.
+Beside the small swap of counts, each layer makes two all-to-alls going forward and two going back. FSDP could fetch the next layer early, but tokens cannot be sent before they exist, so the next computation must wait for each.
+Keep an EP group inside one node.
+
+Mixtral-8x7B has 47 billion parameters. With one expert on each of eight cards, a card holds 7.2 billion, or 116 GB at 16 bytes each. Benchmarks often squeeze that into 80 GB by keeping *everything* in bf16, with no master weights.
+
+> **Predict.** Lab 03 warned against that. At a fine-tuning rate of 0.00002, what share of the experts' weights does not move at all in 20 steps?
 """
 
 # %%
-lab.at_scale("cluster", "Mixtral-8x7B", gpus=8, gpu="80GB", ep_size=8, precision="bf16", optimizer="adamw-fused")
+stuck = {}
+for dtype in [torch.float32, torch.bfloat16]:
+    model = labkit.tiny_model("tiny-mixtral", experts_implementation="eager").to(dtype)
+    weight = model.model.layers[0].mlp.experts.down_proj
+    start, optimizer = weight.detach().clone(), torch.optim.AdamW(model.parameters(), lr=2e-5, weight_decay=0)
+    for _ in range(20):
+        model(IDS[0], labels=IDS[0]).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    stuck[f"weights in {dtype}"] = 100 * (weight == start).float().mean().item()
+plots.bars(stuck, title="Weights that 20 steps have not moved", xlabel="%", digits=0)
+
+# %% [markdown]
+r"""
+Only the smallest weights can still learn, and the loss falls just enough to hide it. So `--precision bf16` is for measuring speed. To train, use `--precision mixed`, which keeps fp32 master weights, and pay for the larger cards:
+"""
+
+# %%
+lab.at_scale("cluster", "Mixtral-8x7B", gpus=8, gpu="B200", ep_size=8, precision="mixed", optimizer="adamw-fused")
 
 # %% language="bash"
 # eval "$LAUNCH"
+
+# %% [markdown]
+r"""
+On cards of 80 GB, it takes sixteen under FSDP2, or lab 07's adapters on two.
+"""
+
+# %% [markdown]
+r"""
+## Review
+
+Answer in a few sentences, or with a short calculation. Double-click the cell below each question to write in it.
+
+**1.** A model has 32 MoE layers, a hidden size of 4,096 and $k = 2$, and computes in bf16. Each of 8 GPUs has 8,192 tokens, and the EP size is 8. With an even router, how many bytes does a GPU send in one forward and backward pass?
+"""
+
+# %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_ep_traffic"}
+r"""
+### BEGIN SOLUTION
+One all-to-all carries 8,192 × 2 × 4,096 × 2 bytes = 134 MB, and 7/8 of that leaves the GPU: 117 MB. There are four in each of 32 layers, so 15 GB. The dense weights' all-reduce comes on top. The experts' gradients need none, since each expert has only one copy.
+### END SOLUTION
+"""
+
+# %% [markdown]
+r"""
+**2.** With 16 ranks and an EP size of 8, a script averages each expert's gradient over its DP group. By what factor is it wrong? Why might the loss curve look fine, and what test would show the fault?
+"""
+
+# %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_ep_scale"}
+r"""
+### BEGIN SOLUTION
+It is 8 times too large: the sum holds 16 ranks' losses, and is divided by 2. Adam divides the factor out again, so the curve differs only through clipping and its `eps`. Compare the gradients, or their norm, with one process's on the same global batch.
+### END SOLUTION
+"""
+
+# %% [markdown]
+r"""
+**3.** You have 16 GPUs on two nodes, and a model with 64 experts. What would an EP size of 16 gain over one of 8, and what would it cost? Which traffic crosses between the nodes in each case?
+"""
+
+# %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_ep_size"}
+r"""
+### BEGIN SOLUTION
+With 16, each GPU holds 4 experts instead of 8, which halves their memory, and their gradients need no all-reduce. But half of every all-to-all crosses the slow links, four times in each layer, and the computation waits for it. With 8, tokens stay inside a node. The experts' gradients cross instead, once in a step however many micro-batches it has. The dense gradients cross in both cases.
+### END SOLUTION
+"""
 
 # %% [markdown]
 r"""
@@ -379,6 +588,14 @@ r"""
 
 - Lepikhin et al., [GShard](https://arxiv.org/abs/2006.16668), 2020.
 - Gale et al., [MegaBlocks](https://arxiv.org/abs/2211.15841), 2022: experts of unequal load, with no token dropped.
+"""
+
+# %% [markdown]
+r"""
+## Hand in
+
+Save the notebook, and run `!labkit grade 08_expert_parallel.ipynb` in a new cell. It checks the saved file as your instructor
+will, on new inputs. Then hand in that one file.
 
 Next: [Lab 09 · Transformer Engine and FP8](09_transformer_engine_fp8.ipynb).
 """

@@ -14,7 +14,7 @@ from conftest import eventually
 from nbformat.v4 import new_code_cell, new_notebook
 
 from labkit import processes
-from labkit.course import reading
+from labkit.course import labs, reading
 from labkit.widgets import MemoryPlanner
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -72,6 +72,33 @@ def test_a_slider_redraws_the_figure(jupyter, tmp_path):
         expect(output).to_contain_text("It fits")
         assert output.locator("svg[role=img]").first.inner_html() != before
         page.screenshot(path=tmp_path / "widget.png")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
+def test_a_lab_shows_its_drawing_and_folds_its_hint_in_a_dark_theme(jupyter, tmp_path):
+    from playwright.sync_api import expect, sync_playwright
+
+    address, token = jupyter
+    theme = tmp_path / "_CONFIG/lab/user-settings/@jupyterlab/apputils-extension/themes.jupyterlab-settings"
+    theme.parent.mkdir(parents=True)
+    theme.write_text('{"theme": "JupyterLab Dark"}')
+    notebook = nbformat.read(labs.student_notebooks()["01"], as_version=4)
+    first = next(number for number, cell in enumerate(notebook.cells) if "### Build" in cell.source)
+    notebook.cells = [notebook.cells[first], *[cell for cell in notebook.cells if reading.written_id(cell)][:1]]
+    nbformat.write(notebook, tmp_path / "a.ipynb")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
+        page = browser.new_page(viewport={"width": 1250, "height": 1700})
+        page.set_default_timeout(180_000)
+        expect.set_options(timeout=180_000)
+        page.goto(f"{address}/lab/tree/a.ipynb?token={token}")
+        expect(page.get_by_alt_text("Two nodes of four GPUs each")).to_have_js_property("naturalWidth", 880)
+        hint = page.locator("details p", has_text="An all-reduce has two halves")
+        expect(hint).to_be_hidden()
+        page.locator("summary", has_text="Hint").click()
+        expect(hint).to_be_visible()
+        page.screenshot(path=tmp_path / "lab.png")
 
 
 def test_the_widget_explains_nonsense_and_leaves_a_picture():

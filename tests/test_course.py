@@ -1,16 +1,20 @@
 import json
 import re
+import shutil
 
 import nbformat
+import numpy as np
 import pytest
 from conftest import ROOT, command, warm_server
 from nbformat.v4 import new_code_cell
+from PIL import Image
 
 from labkit import UserError
 from labkit.checks import catalogue
 from labkit.course import build, labs, reading
 
 LABS = labs.sources()
+WAITS = re.compile(r"labkit\.passed\(|grep -q NotImplementedError")  # a cell that needs an answer
 
 
 def exercises(lab):
@@ -23,6 +27,40 @@ def test_the_student_notebook_is_in_step_with_its_source(lab):
     assert (ROOT / "notebooks" / f"{LABS[lab].stem}.ipynb").read_text() == build.text(student), "run make notebooks"
     assert sorted(filter(None, map(reading.answer_id, student.cells))) == sorted(exercises(lab))
     assert "SOLUTION" not in build.text(student)
+
+
+@pytest.mark.parametrize("lab", LABS)
+def test_a_lab_has_drawings_a_build_and_review_questions(lab):
+    solved = build.solved(LABS[lab])
+    student = build.without_answers(solved)
+    text = "\n".join(cell.source for cell in student.cells if cell.cell_type == "markdown")
+    drawings = re.findall(r"!\[(.{40,})\]\(attachment:(.+)\)", text)
+    assert len(drawings) >= 2
+    assert {name for _, name in drawings} == {name for cell in student.cells for name in cell.get("attachments", {})}
+    assert text.count("### Build: ") == 1 and "## Hand in" in text
+
+    questions = [cell for cell in student.cells if reading.written_id(cell)]
+    assert 3 <= len(questions) <= 4
+    assert all(cell.source == build.WRITTEN and cell.metadata.nbgrader.grade for cell in questions)
+    published = (ROOT / "executed" / f"{LABS[lab].stem}.ipynb").read_text()
+    for model_answer in (cell.source.splitlines()[1] for cell in solved.cells if reading.written_id(cell)):
+        assert len(model_answer) > 40 and model_answer not in text
+        assert json.dumps(model_answer, ensure_ascii=False)[1:-1] not in published
+
+
+@pytest.mark.slow
+def test_the_figures_are_those_that_the_drawings_make(tmp_path):
+    shutil.copytree(ROOT / "instructor/drawings", tmp_path / "drawings")
+    (tmp_path / "figures").mkdir()
+    command("python", "-m", "drawings", cwd=tmp_path)
+    shown = {name for source in LABS.values() for name in re.findall(r"\(figures/(.+)\)", source.read_text())}
+    for folder in (tmp_path, ROOT / "instructor"):
+        assert {path.name for path in (folder / "figures").iterdir()} == shown
+    for name in shown:
+        now, kept = (
+            np.asarray(Image.open(f / "figures" / name).convert("L"), float) for f in (tmp_path, ROOT / "instructor")
+        )
+        assert now.shape == kept.shape and np.abs(now - kept).mean() < 0.5, f"{name}: run make figures"
 
 
 def test_no_notebook_lacks_a_source():
@@ -64,7 +102,7 @@ def test_the_untouched_lab_runs_offline_and_then_the_cells_that_wait_for_answers
     solved = build.solved(LABS[lab])
     notebook = build.without_answers(solved)
     answers = [cell.source for cell in solved.cells if reading.answer_id(cell)]
-    waiting = [cell.source for cell in solved.cells if cell.cell_type == "code" and "labkit.passed(" in cell.source]
+    waiting = [cell.source for cell in solved.cells if cell.cell_type == "code" and WAITS.search(cell.source)]
     notebook.cells += map(new_code_cell, [*answers, "labkit.passed = lambda exercise: True", *waiting])
     outcome, executed = run(notebook, tmp_path, warm_server()[1])
     assert outcome["checks_not_attempted"] == len(exercises(lab))
@@ -82,8 +120,10 @@ def test_the_untouched_lab_runs_offline_and_then_the_cells_that_wait_for_answers
         "# %%\ndef f():\n    ### BEGIN SOLUTION\n    pass\n    ### END SOLUTION\n",
         '# %% nbgrader={"solution": true, "grade_id": "f"}\ndef f():\n    ### BEGIN SOLUTION\n    pass\n',
         '# %% nbgrader={"solution": true, "grade_id": "f"}\n### BEGIN SOLUTION\nf = 1\n### END SOLUTION\n',
+        "# %% [markdown]\n# ### BEGIN SOLUTION\n# Because.\n# ### END SOLUTION\n",
+        "# %% [markdown]\n# ![A picture](figures/absent.png)\n",
     ],
-    ids=["no metadata", "no end marker", "no check"],
+    ids=["no metadata", "no end marker", "no check", "a model answer with no metadata", "no such drawing"],
 )
 def test_a_source_that_would_leak_or_skip_an_answer_is_refused(cells, tmp_path):
     (tmp_path / "99_x.py").write_text(cells)

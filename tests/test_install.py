@@ -44,4 +44,4 @@ def test_an_installed_copy_holds_no_answer_and_hands_out_labs_that_run(route, tm
     python("-m", "labkit", "init", "course")
     assert len(list((tmp_path / "course").glob("*.ipynb"))) == len(labs.sources())
     report = json.loads(python("-m", "labkit", "run", "course/02_data_parallel.ipynb", "--out", "out", "--json"))
-    assert report["notebooks"][0]["checks_not_attempted"] == 6
+    assert report["notebooks"][0]["checks_not_attempted"] == 7

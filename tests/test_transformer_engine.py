@@ -12,6 +12,7 @@ import torch
 from conftest import ROOT, command
 
 from labkit import kernel_support
+from labkit.course import build, labs
 from labkit.kernel_support import KernelChoice
 from labkit.parallel import ExpertMesh, ParallelExperts, moe_model
 
@@ -89,6 +90,12 @@ def test_every_call_and_keyword_exists(source):
     assert list(problems(source, OURS)) == []
     wrong = "te.Linear(1, 2, param_dtype=0); te.ops.Nothing(); recipe.MXFP8BlockScaling(format=0); te.GroupedLinear(1)"
     assert len(list(problems(source, wrong))) == 4
+
+
+def test_so_does_every_one_in_the_labs_script(source):
+    cells = build.solved(labs.sources()["09"]).cells
+    (script,) = [cell.source.partition("\n")[2] for cell in cells if "import transformer_engine" in cell.source]
+    assert "te.GroupedLinear(" in script and list(problems(source, script)) == []
 
 
 def test_what_we_assume_beyond_the_signatures(source):

@@ -1,4 +1,4 @@
-"""Stand-ins for `accelerate launch` and `python -m labkit.sft` that fork their ranks, with the libraries imported.
+"""Stand-ins for `accelerate launch`, `torchrun` and `python -m` that fork their ranks, with the libraries imported.
 
 A real launch spends nearly all its time importing. Here accelerate's own launcher still reads the config and sets the
 variables; only torchrun is replaced. So these do not test the rendezvous, the launcher's parentage or the doctor's run
@@ -30,6 +30,7 @@ PRELOADED = [
     "transformers.models.qwen3.modeling_qwen3",
     "transformers.models.qwen3_moe.modeling_qwen3_moe",
 ]
+_kept = []  # a script's variables, which a real process would also keep until it exits
 CLIENT = """#!{python} -S
 import json, os, socket, sys
 line = socket.socket(socket.AF_UNIX)
@@ -42,12 +43,12 @@ sys.exit((line.recv(1) or b"\\1")[0])
 
 @contextlib.contextmanager
 def server():
-    """The folder of the two stand-ins, and the variables with which a `%%bash` cell finds them first."""
+    """The folder of the stand-ins, and the variables with which a `%%bash` cell finds them first."""
     with tempfile.TemporaryDirectory() as name, socket.socket(socket.AF_UNIX) as listener:
         folder = Path(name)
         listener.bind(str(folder / "socket"))
         listener.listen()
-        for program in ("accelerate", "python"):
+        for program in ("accelerate", "python", "torchrun"):
             (folder / program).write_text(CLIENT.format(python=sys.executable, address=str(folder / "socket")))
             (folder / program).chmod(0o755)
         (folder / "bash_env").write_text(f'PATH="{folder}:$PATH"\n')
@@ -85,7 +86,8 @@ def run_module(module, args, variables):
     os.environ.update(variables)
     sys.path += [os.getcwd(), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     sys.argv = [module, *args]
-    runpy.run_module(module, run_name="__main__")
+    run = runpy.run_path if module.endswith(".py") else runpy.run_module
+    _kept.append(run(module, run_name="__main__"))
 
 
 def run_ranks(module, args, world_size, line):
@@ -124,6 +126,11 @@ def launch(program, words, line):
         module, *args = command[command.index("-m") + 1 :]
         wait_for({fork(run_module, module, args, variables)}, line)
 
+    if program == "torchrun":
+        from torch.distributed.run import parse_args
+
+        args = parse_args(words)
+        return run_ranks(args.training_script, args.training_script_args, int(args.nproc_per_node), line)
     if program == "python":
         return one_process(words, {})
     accelerate._run_subprocess = lambda command, variables, quiet: one_process(command, variables)

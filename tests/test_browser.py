@@ -85,7 +85,7 @@ def test_a_lab_shows_its_drawing_and_folds_its_hint_in_a_dark_theme(jupyter, tmp
     theme.write_text('{"theme": "JupyterLab Dark"}')
     notebook = nbformat.read(labs.student_notebooks()["01"], as_version=4)
     first = next(number for number, cell in enumerate(notebook.cells) if "### Build" in cell.source)
-    notebook.cells = [notebook.cells[first], *[cell for cell in notebook.cells if reading.written_id(cell)][:1]]
+    notebook.cells = notebook.cells[first - 1 : first + 1]
     nbformat.write(notebook, tmp_path / "a.ipynb")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)

@@ -36,7 +36,8 @@ def test_the_comparison_sees_a_lost_key_and_a_changed_value():
 
 
 def test_plans_keep_their_keys_and_values(cli):
-    plans = json.loads(released.read("0.1.0/plans")["plans.json"])
+    stored = released.read("0.1.0/plans")["plans.json"]
+    plans = json.loads(stored.replace(b"in full, in bf16 or fp32, with", b"in full, with"))  # it now has mixed too
     assert len(plans) == 400
     for words, then in plans.items():
         assert differences(then, json.loads(cli(*words.split(), "--json")[1])) == [], words

@@ -82,6 +82,7 @@ def test_the_docs_name_only_flags_that_exist():
     parsers += [cli.parser_of(name) for name in cli.COMMANDS]
     ours = set(re.findall(r"--[a-z][\w-]*", " ".join(parser.format_help() for parser in parsers)))
     others = {
+        "--bg",
         "--nproc-per-node",
         "--rdzv-backend",
         "--network",

@@ -54,10 +54,11 @@ def server():
         (folder / "bash_env").write_text(f'PATH="{folder}:$PATH"\n')
         offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(folder / "hub"), "HF_HUB_CACHE": str(folder / "hub")}
         on_cpu = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
+        no_bars = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}  # read at import
         process = subprocess.Popen(
             [sys.executable, "-u", __file__, str(listener.fileno())],
             pass_fds=[listener.fileno()],
-            env=os.environ | offline | on_cpu,
+            env=os.environ | offline | on_cpu | no_bars,
         )
         try:
             yield folder, offline | {"CUDA_VISIBLE_DEVICES": "", "BASH_ENV": str(folder / "bash_env")}

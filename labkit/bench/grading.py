@@ -15,6 +15,8 @@ from labkit import processes
 from labkit.bench import Comparison, Skipped, median_seconds
 from labkit.course import build, labs, reading
 
+KINDS = 6  # of students, in turn
+
 
 def _make_class(folder: Path, count: int) -> list[Path]:
     """All different: each has a constant of its own, and of six students one skips an exercise and one sums."""
@@ -27,9 +29,9 @@ def _make_class(folder: Path, count: int) -> list[Path]:
         answers = [index for index, cell in enumerate(notebook.cells) if reading.answer_id(cell)]
         for index in answers:
             source = notebook.cells[index].source.replace("### BEGIN SOLUTION", f"_student = {number}")
-            notebook.cells[index].source = source.replace(", dist.ReduceOp.AVG", "") if number % 6 == 1 else source
-        if number % 6 == 2:
-            skipped = answers[number // 6 % len(answers)]
+            notebook.cells[index].source = source.replace(", dist.ReduceOp.AVG", "") if number % KINDS == 1 else source
+        if number % KINDS == 2:
+            skipped = answers[number // KINDS % len(answers)]
             notebook.cells[skipped] = blank.cells[skipped]
         (folder / f"student{number:03}.ipynb").write_text(build.text(notebook), encoding="utf-8")
     return sorted(folder.iterdir())
@@ -51,7 +53,7 @@ def _grade(folder: Path, count: int) -> tuple[float, float]:
         output.seek(0)
         rows = json.load(output)["rows"]
     got_full_marks = [row["score"] == row["max_score"] > 0 for row in rows]
-    should_have = [number % 6 not in (1, 2) for number in range(count)]
+    should_have = [number % KINDS not in (1, 2) for number in range(count)]
     if got_full_marks != should_have:
         raise RuntimeError("the grades are wrong, so their speed means nothing")
     return seconds, peak / 1e6
@@ -74,13 +76,13 @@ def class_of_30() -> list[Comparison]:
         ours, _ = _grade(Path(scratch, "class"), 30)
 
         def loop() -> None:
-            for notebook in notebooks:
+            for notebook in notebooks[:KINDS]:
                 command = [sys.executable, "-m", "papermill", str(notebook), "out.ipynb", "--log-level", "ERROR"]
                 subprocess.run(command, cwd=scratch, check=True, capture_output=True)
 
-        return [
-            Comparison("Grade 30 submissions of lab 02", ours, median_seconds(loop, 1), "papermill loop", at_most=1 / 4)
-        ]
+        # The loop shares nothing between notebooks, so one of each kind tells its time for all.
+        peer = median_seconds(loop, 1) * len(notebooks) / KINDS
+        return [Comparison("Grade 30 submissions of lab 02", ours, peer, "papermill loop", at_most=1 / 4)]
 
 
 def class_of_300() -> list[Comparison]:

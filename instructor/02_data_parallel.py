@@ -678,7 +678,7 @@ if labkit.passed("ddp_script"):
 r"""
 ## On GPUs
 
-Your script runs there as it is: give `--nproc-per-node` the number of cards. On several nodes, start torchrun on each, with `--nnodes`, and
+Your script should need no change there: give `--nproc-per-node` the number of cards. On several nodes, start torchrun on each, with `--nnodes`, and
 `--rdzv-backend c10d --rdzv-endpoint HOST:PORT` naming one of them. DDP's buckets hold 25 MiB by default.
 
 In 16 or 32 bits, runs on different numbers of ranks drift slowly apart, because a sum taken in another order rounds differently. So make your proofs

@@ -532,7 +532,7 @@ lab.at_scale("cluster", "Mixtral-8x7B", gpus=8, gpu="B200", ep_size=8, precision
 
 # %% [markdown]
 r"""
-On cards of 80 GB, it takes sixteen under FSDP2, or lab 07's adapters on two.
+On cards of 80 GB, train adapters instead: by the planner, lab 07's recipe fits this model on two of them.
 """
 
 # %% [markdown]

@@ -10,7 +10,7 @@ from mistakes import MISTAKES, STYLES
 
 import labkit
 from labkit import configs
-from labkit.checks import adapter_runs, catalogue, trial
+from labkit.checks import adapter_runs, catalogue, lab03, trial
 from labkit.checks.verdicts import CaseResult, Verdict
 from labkit.course import build, labs
 
@@ -107,6 +107,16 @@ def test_a_leftover_placeholder_is_named(exercise, written):
 def test_the_fault_of_an_earlier_answer_is_laid_at_its_door(exercise, others, hint):
     verdict = labkit.check(exercise, answer(exercise, **others))
     assert verdict.attempted and all(hint in case.hint for case in verdict.cases), verdict
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_lab_03s_check_measures_the_step_that_the_lab_shows(checkpointing):
+    cells = build.solved(labs.sources()["03"]).cells
+    names = {"TIER": "cpu"}
+    for cell in (c for c in cells if "setup" in c.metadata.get("tags", ()) or c.source.startswith("def watch_step")):
+        exec(cell.source, names)
+    sizes = (200, 90, 16, 48, 3, checkpointing)
+    assert names["watch_step"](*sizes).peak == lab03._measured_peak(*sizes)
 
 
 def test_a_misspelt_answer_is_named():

@@ -13,7 +13,8 @@ from typing import Any
 
 from labkit import editions
 
-_CHECK = re.compile(r'labkit\.check\("(\w+)", "?([\w.]+)"?\)')
+# A check cell: the exercise, and the name of the function, class or script that answers it.
+CHECK = re.compile(r'labkit\.check\("(\w+)", "?([\w.]+)"?\)')
 # Whether Python emits these depends on the layout, and on what else stands in the cell.
 _INCIDENTAL = ("NOP", "PUSH_NULL", "LOAD_METHOD", "LOAD_ATTR")
 
@@ -36,7 +37,7 @@ def handout(lab: str) -> Handout:
                 continue
             source = "".join(cell["source"])
             found.defined |= set(re.findall(r"^(?:def|class) (\w+)", source, re.M))
-            if check := _CHECK.fullmatch(source.strip()):
+            if check := CHECK.fullmatch(source.strip()):
                 found.answer_names[check[1]] = check[2]
             elif cell["metadata"].get("nbgrader", {}).get("solution"):
                 found.cells.setdefault(cell["id"], []).append(source)

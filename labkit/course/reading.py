@@ -10,11 +10,11 @@ from typing import Any
 import nbformat
 
 from labkit import files, formats
+from labkit.checks import scaffolds
 from labkit.errors import UserError
 
 LIMIT = 200_000_000  # bytes
-# A check cell: the exercise, and the name of the function, class or script that answers it.
-CHECK = re.compile(r'labkit\.check\("(\w+)", "?([\w.]+)"?\)')
+CHECK = scaffolds.CHECK
 KERNEL = {"name": "python3", "display_name": "Python 3 (ipykernel)", "language": "python"}
 
 

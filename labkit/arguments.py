@@ -6,12 +6,13 @@ import argparse
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from labkit import formats
-from labkit.errors import UserError
+from labkit.errors import UserError, is_full_disk
 
 
 class Parser(argparse.ArgumentParser):
@@ -41,6 +42,15 @@ def positive(text: str) -> float:
     raise argparse.ArgumentTypeError(f"must be a positive number, not {text!r}")
 
 
+def fraction(text: str) -> float:
+    try:
+        if 0 < float(text) < 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be between 0 and 1, not {text!r}")
+
+
 def not_negative(text: str) -> float:
     try:
         if 0 <= float(text) < math.inf:
@@ -56,19 +66,32 @@ def print_json(document: dict[str, Any], format_version: int = formats.COMMAND_O
 
 def run_command(name: str, command: Callable[[], int]) -> int:
     """The exit status of a command: 2, after one sentence, for a user's mistake."""
+    # Every rank prints: the launcher stops the others as soon as one exits.
+    speaker = f"{name} (rank {os.environ['RANK']})" if "RANK" in os.environ else name
     try:
         return command()
-    except UserError as error:
-        # Every rank prints: the launcher stops the others as soon as one exits.
-        rank = f" (rank {os.environ['RANK']})" if "RANK" in os.environ else ""
-        print(f"{name}{rank}: {error}", file=sys.stderr, flush=True)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except OSError as error:
-        if not error.filename:
-            raise
-        print(f"{name}: {error.filename}: {error.strerror}.", file=sys.stderr, flush=True)
     except KeyboardInterrupt:
         return 130
+    except BaseException as error:  # torch.distributed.checkpoint's errors are no `Exception`
+        sentence = _in_one_sentence(error)
+        if sentence is None:
+            raise
+    print(f"{speaker}: {sentence}", file=sys.stderr, flush=True)
     return 2
+
+
+def _in_one_sentence(error: BaseException) -> str | None:
+    """None for an error that is not the user's or the machine's, and so deserves its traceback."""
+    if is_full_disk(error):
+        where = f" at {error.filename}" if isinstance(error, OSError) and error.filename else ""
+        return f"The disk is full (no space left{where}): free some and run this again, and what was saved is kept."
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    if isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer", str(error)):
+        return "Another rank has stopped, and its message says why."
+    return None

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import hashlib
 import itertools
 import json
 import os
+import shutil
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TextIO
 
 from labkit import formats
 from labkit.errors import UserError
@@ -45,6 +48,44 @@ def require(path: Path, limit: int) -> None:
 def read_text(path: Path, limit: int) -> str:
     require(path, limit)
     return decode(path.read_bytes())
+
+
+def open_text(path: Path) -> TextIO:
+    """For a file too large to read whole. Its encoding is found as `decode` finds it, and every line ends in \\n."""
+    with path.open("rb") as file:
+        start = file.read(4)
+    encoding = next((name for mark, name in _MARKS if start.startswith(mark)), None)
+    if encoding is None:
+        encoding = "utf-8-sig" if _is_utf8(path) else "cp1252"
+    text = path.open(encoding=encoding, errors="replace")
+    if encoding == "cp1252" and start.startswith(codecs.BOM_UTF8):
+        text.read(len(codecs.BOM_UTF8))
+    return text
+
+
+def _is_utf8(path: Path) -> bool:
+    try:
+        with path.open(encoding="utf-8") as file:
+            while file.read(2**20):
+                pass
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A folder to fill, which takes the name `path` only once it is complete."""
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        raise UserError(f"{path} exists already, and is never overwritten: choose another name.")
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.part")
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        draft.rename(path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def write_atomic(path: Path, content: str | bytes) -> None:

@@ -1,11 +1,14 @@
 """Start the trainers with the command lines that users type."""
 
+import os
 import subprocess
+import tempfile
 
+import torch
 from conftest import BIN, command, warm_server
 
 import labkit
-from labkit import configs
+from labkit import cli, configs
 
 GLOBAL_BATCH = 8
 
@@ -36,3 +39,24 @@ def same_curve(report, reference, tolerance=1e-5):
         assert len(report[name]) == len(reference[name]) > 0
         gaps = [abs(a - b) for a, b in zip(report[name], reference[name], strict=True)]
         assert all(gap < tolerance for gap in gaps), f"{name} differ by {gaps}"  # max() would hide a NaN
+    evals = reference.get("eval_losses", [])
+    assert [entry["step"] for entry in report["eval_losses"]] == [entry["step"] for entry in evals]
+    assert all(abs(a["loss"] - b["loss"]) < tolerance for a, b in zip(report["eval_losses"], evals, strict=True))
+
+
+def gap(model, report):
+    with torch.no_grad():
+        logits = model.train()(torch.tensor([report["sample"]["input_ids"]])).logits[0, -1, :32]
+    return (logits - torch.tensor(report["sample"]["last_logits"])).abs().max()
+
+
+def merged_gap(saved, report):
+    """Between the logits that the run saw at its end, and those of `labkit merge`'s model in plain transformers."""
+    from transformers import AutoModelForCausalLM
+
+    with tempfile.TemporaryDirectory() as folder:
+        assert cli.main(["merge", str(saved), "--out", folder]) == 0
+        assert "adapter_config.json" not in os.listdir(folder) and "tokenizer.json" in os.listdir(folder)
+        model = AutoModelForCausalLM.from_pretrained(folder)
+        assert not hasattr(model.config, "quantization_config")
+        return gap(model, report)

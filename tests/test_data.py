@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from labkit import UserError
-from labkit.data import conversations, encoding
+from labkit.data import conversations, encoding, json_rows
 from labkit.models import loading, tiny
 
 PAIRS = [("Où est le café?", 'Là, "tout" droit;\nà gauche.'), ("1, 2", "3")]
@@ -23,7 +23,7 @@ LAYOUTS = {
 
 
 def digest(pairs):
-    return conversations.Data("", [LAYOUTS["messages"](*pair)["messages"] for pair in pairs]).sha256
+    return conversations.of_conversations([LAYOUTS["messages"](*pair)["messages"] for pair in pairs]).sha256
 
 
 def as_csv(rows, delimiter=","):
@@ -72,6 +72,15 @@ def test_any_text_survives_a_csv(tmp_path_factory, pairs, delimiter):
         ("a.csv", "x,y\n1,2", "--prompt-column"),
         ("a.json", '[{"text": "a"},', "cut short"),
         ("a.csv", "", "no rows"),
+        ("a.json", '[{"text": "a"}, {"text": ""}]', "row 2, line 1: text is empty"),
+        ("a.jsonl", '{"instruction": "a", "output": "", "text": "### a"}', "output is empty"),
+        ("a.jsonl", '{"prompt": "a", "completion": NaN}', "completion is empty"),
+        ("a.jsonl", '{"instruction": "a", "output": "b", "history": ["c"]}', "history must be a list of pairs"),
+        ("a.jsonl", '[{"role": "assistant", "content": "a", "weight": 0.5}]', "must be 0 or 1"),
+        ("a.jsonl", '[{"role": "assistant", "content": "a", "weight": 0}]', "nothing to learn"),
+        ("a.jsonl", '[{"role": "user", "content": [{"type": "image"}]}]', "a part of type image"),
+        ("a.jsonl", '[{"role": "assistant", "function_call": {"name": "f", "arguments": "{a"}}]', "not a JSON object"),
+        ("a.jsonl", '{"prompt": "a", "completion": "b", "chat_template_kwargs": {"chat_template": ""}}', "may not set"),
     ],
 )
 def test_a_bad_row_is_named(name, text, message, tmp_path, cli):
@@ -88,11 +97,11 @@ def test_named_columns_and_the_loss_mask(tmp_path, cli):
     assert (report["rows"], report["truncated"], report["nothing_to_learn"]) == (2, 1, 1)
 
 
-@pytest.mark.parametrize("example", ["send hats", LAYOUTS["messages"]("a", "b")["messages"]])
+@pytest.mark.parametrize("example", ["send hats", LAYOUTS["messages"]("a", "b")])
 def test_a_base_model_gets_one_bos_and_learns_to_stop(example):
     tokenizer = tiny.tokenizer()
     tokenizer.bos_token, tokenizer.add_bos_token, tokenizer.chat_template = "<|im_start|>", True, loading.PLAIN_TEMPLATE
-    ids, labels = encoding.encode(example, tokenizer)
+    ids, labels = encoding.Encoder(tokenizer).encode(example).as_row().values()
     assert ids.count(tokenizer.bos_token_id) == 1 and labels[-1] == tokenizer.eos_token_id
 
 
@@ -111,3 +120,160 @@ def test_a_hub_id_is_streamed(monkeypatch):
 def test_gsm8k(cli):
     report = json.loads(cli("data", next(shared("gsm8k").glob("train*")), "--json")[1])
     assert (report["format"], report["rows"]) == ("question_answer", 1000)
+
+
+def load(folder, *rows, name="a.jsonl", **options):
+    (folder / name).write_text("\n".join(row if isinstance(row, str) else json.dumps(row) for row in rows))
+    return conversations.load(str(folder / name), **options)
+
+
+def turns(example):
+    return [(message["role"], message.get("content"), message.get("weight")) for message in example["messages"]]
+
+
+def test_history_is_the_earlier_turns(tmp_path):
+    row = {"instruction": "c", "input": "", "output": "d", "system": "s", "history": [["a", "b"]]}
+    (tmp_path / "a.csv").write_text(as_csv([row]))
+    for data in (load(tmp_path, row), conversations.load(str(tmp_path / "a.csv"))):
+        assert [message["content"] for message in data[0]["messages"]] == list("sabcd") and not data.unused
+
+
+def test_two_formats_in_one_file_and_the_developer_role(tmp_path):
+    chat = [{"from": "Developer", "value": "s"}, {"from": "human", "value": "c"}, {"from": "gpt", "value": "d"}]
+    empty = {"instruction": None, "output": None, "conversations": None, "messages": []}
+    data = load(tmp_path, empty | {"instruction": "a", "output": "b"}, empty | {"conversations": chat})
+    assert turns(data[0]) == [("user", "a", None), ("assistant", "b", None)]
+    assert turns(data[1])[0] == ("system", "s", None) and not data.unused
+
+
+@pytest.mark.parametrize(
+    "off", [{"weight": 0}, {"weight": "0"}, {"weight": 0.0}, {"train": False}, {"Training": False}]
+)
+def test_each_spelling_of_a_turn_without_loss(off, tmp_path):
+    chat = [*LAYOUTS["messages"]("a", "b")["messages"], *LAYOUTS["messages"]("c", "d")["messages"]]
+    chat[1] |= off
+    assert [weight for _, _, weight in turns(load(tmp_path, chat)[0])] == [None, 0, None, None]
+
+
+def test_white_space_is_learned_as_it_is_written(tmp_path):
+    assert turns(load(tmp_path, {"prompt": "def f():\n", "completion": "    pass\n"})[0])[1][1] == "    pass\n"
+
+
+def test_every_spelling_of_a_tool_call_gives_one_example(tmp_path):
+    schema, question = {"name": "f", "parameters": {}}, {"role": "user", "content": "q"}
+    call = {"name": "f", "arguments": {"x": 1}}
+    as_text = call | {"arguments": '{"x":1}'}
+    wrapped = [{"type": "function", "function": schema}]
+    reply = {"role": "tool", "content": "r"}
+    data = load(
+        tmp_path,
+        {"messages": [question, {"role": "assistant", "tool_calls": [{"function": call}]}, reply], "tools": wrapped},
+        {
+            "messages": [question, {"role": "assistant", "content": None, "tool_calls": [as_text]}, reply],
+            "tools": json.dumps(wrapped),
+        },
+        {
+            "messages": [question, {"role": "assistant", "function_call": as_text}, reply | {"role": "function"}],
+            "functions": [schema],
+        },
+        {
+            "conversations": [
+                question,
+                {"from": "function_call", "value": json.dumps(call)},
+                reply | {"role": "observation"},
+            ],
+            "tools": json.dumps([schema]),
+        },
+    )
+    calls = {"role": "assistant", "tool_calls": [{"type": "function", "function": call}]}
+    assert [data[i] for i in range(4)] == [{"messages": [question, calls, reply], "tools": wrapped}] * 4
+
+
+def test_parquet_does_not_lend_one_call_the_arguments_of_another(tmp_path):
+    def row(**arguments):
+        return {
+            "messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+        }
+
+    pd.DataFrame([row(x="1"), row(y="2")]).to_parquet(tmp_path / "a.parquet")
+    assert conversations.load(str(tmp_path / "a.parquet")).records == load(tmp_path, row(x="1"), row(y="2")).records
+
+
+def test_all_that_is_not_used_is_named(tmp_path, cli):
+    chat = [
+        {"role": "system", "content": "s"},
+        {"role": "user", "content": "a", "name": "ana", "weight": 1},
+        {"role": "assistant", "content": "b", "score": 3},
+    ]
+    row = {"messages": chat, "system": "other", "id": 7, "note": None, "tools": [{"name": "f"}], "examples": [{"a": 1}]}
+    load(tmp_path, row, row | {"chat_template_kwargs": {"enable_thinking": False}})
+    unused = json.loads(cli("data", tmp_path / "a.jsonl", "--json")[1])["unused"]
+    twice = ["system", "id", "tools", "examples", "name (in messages)", "weight (in messages)", "score (in messages)"]
+    assert unused == dict.fromkeys(twice, 2) | {"enable_thinking (in chat_template_kwargs)": 1}
+    assert "score (in messages) in 2 rows" in cli("data", tmp_path / "a.jsonl")[1]
+    assert "score" not in cli("data", tmp_path / "a.jsonl", "--ignore-fields", "Score,id")[1]
+
+
+def test_one_flag_skips_and_counts_every_kind_of_bad_row(tmp_path, cli):
+    good = LAYOUTS["messages"]("a", "b")
+    lost_in_the_template = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "thinking": "hmm"}]
+    rows = [
+        lost_in_the_template,
+        good,
+        '{"text": ',
+        "words",
+        LAYOUTS["messages"]("a", ""),
+        {"text": "x" * 7_000_000},
+        good,
+    ]
+    load(tmp_path, *rows, skip_bad_rows=True)
+    status, _, err = cli("data", tmp_path / "a.jsonl")
+    assert status == 2 and "line 3" in err and "--skip-bad-rows" in err
+    found = json.loads(cli("data", tmp_path / "a.jsonl", "--skip-bad-rows", "--json")[1])
+    assert (found["rows"], found["skipped"]) == (2, 5)
+    assert sorted(row.split(":")[0] for row in found["bad_rows"]) == [f"line {n}" for n in (1, 3, 4, 5, 6)]
+    with pytest.raises(UserError, match="Every row"):
+        load(tmp_path, {"text": ""}, skip_bad_rows=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("a.jsonl", '{{"text": "{}"}}'), ("a.json", '[{{"text": "{}"}}]'), ("a.csv", "text\n{}"), ("a.txt", "{}")],
+)
+@pytest.mark.parametrize("size", [2_100_000, 9_000_000])
+def test_a_row_past_the_limit_is_refused(name, shape, size, tmp_path):
+    with pytest.raises(UserError, match="limit of 2 MB"):
+        load(tmp_path, shape.format("x" * size), name=name)
+
+
+@given(st.lists(TEXT, min_size=1, max_size=30), st.sampled_from(["lines", "indented", "array", "wrapped"]))
+def test_rows_are_read_whole_wherever_the_window_ends(texts, kind):
+    rows = [{"text": text[:10]} for text in texts]
+    text = {
+        "lines": "\n".join(map(json.dumps, rows)),
+        "indented": "\n".join(json.dumps(row, indent=1) for row in rows),
+        "array": json.dumps(rows, indent=1),
+        "wrapped": json.dumps({"version": 1, "data": rows}),
+    }[kind]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_rows, "ROW_LIMIT", 90)
+        records = list(json_rows.read("a", io.StringIO(text), {"text"}))
+    assert [row for _, row in records] == rows
+    assert kind != "lines" or records[-1][0] == f"line {len(rows)}"
+
+
+def test_tokens_and_steps_in_an_epoch(tmp_path, cli):
+    load(tmp_path, *[{"text": "x" * 9}] * 21)  # and the stop token
+    words = ["data", tmp_path / "a.jsonl", "--batch", 2, "--world-size", 2, "--max-length", 30, "--json"]
+    found = json.loads(cli(*words)[1])
+    assert (found["tokens"], found["loss_tokens"], found["steps_per_epoch"]) == (210, 189, 6)
+    assert json.loads(cli(*words, "--packing")[1])["steps_per_epoch"] == 2
+
+
+@given(st.integers(2, 60), st.floats(0.01, 0.5), st.integers(0, 5))
+def test_a_held_out_row_is_not_trained_on(count, fraction, seed):
+    data = conversations.load(None, max_examples=count)
+    everything, sha256 = sorted(data.records), conversations.load(None, max_examples=count).sha256
+    held_out = data.hold_out(fraction, seed)
+    assert sorted(data.records + held_out.records) == everything and data.sha256 == sha256
+    assert abs(len(held_out) - fraction * count) <= 1 and len(held_out) > 0

@@ -33,8 +33,9 @@ def test_every_lab_is_recognised_and_sheds_its_demonstrations(lab):
     assert not [source for source in taken(notebook) if "labkit.spawn" in source or "get_ipython" in source]
 
 
-@pytest.mark.parametrize("lab", labs.sources())
-@pytest.mark.parametrize("edition", editions.ALL)
+@pytest.mark.parametrize(
+    ("edition", "lab"), [(edition, lab) for lab in labs.sources() for edition in editions.of_lab(lab)]
+)
 def test_the_edition_shows_in_the_cells_alone(edition, lab):
     notebook = json.loads(editions.notebooks(edition)[lab].read_text())
     code_only = [{"cell_type": "code", "source": c["source"]} for c in notebook["cells"] if c["cell_type"] == "code"]

@@ -1,11 +1,13 @@
 """Names, archives and sheets."""
 
 import io
+import types
 import zipfile
 from pathlib import PurePosixPath
 
 import pytest
 from classroom import save, table
+from conftest import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -122,3 +124,10 @@ def test_an_unclear_sheet_is_refused(tmp_path):
     with pytest.raises(UserError, match="--column"):
         sheets.Sheet(save(tmp_path / "b.csv", CANVAS.encode())).fill([row("x", "123", 3, "05")])
     assert "3.75" in sheets.Sheet(tmp_path / "b.csv", "quiz 2").fill([row("x", "123", 3, "05")])[0]
+
+
+def test_a_full_disk_is_one_sentence_and_no_grade(tmp_path, cli, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: types.SimpleNamespace(free=1000))
+    status, _, err = cli("grade", ROOT / "notebooks/01_collectives.ipynb", "--out", tmp_path)
+    assert status == 2 and "disk is full" in err and len(err.splitlines()) == 1
+    assert not (tmp_path / "gradebook.csv").exists()

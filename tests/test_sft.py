@@ -6,14 +6,15 @@ import socket
 
 import psutil
 import pytest
-import torch
 from conftest import ROOT, command, eventually, gone
-from launching import same_curve, start, train, words
+from launching import gap, merged_gap, same_curve, start, train, words
 
 from labkit import processes, read_report
 from labkit.models import tiny
 
 pytestmark = pytest.mark.slow
+# 17 rows: with 2 ranks, or 4, some have one batch fewer than others.
+VALIDATED = ("--max-examples", 68, "--eval-fraction", 0.25, "--eval-steps", 2)
 METHODS = {
     "full": (),
     "lora": ("--variant", "lora"),
@@ -24,7 +25,7 @@ METHODS = {
 
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
-    return functools.cache(lambda *options: train(tmp_path_factory.mktemp("alone"), "single", *options))
+    return functools.cache(lambda *options: train(tmp_path_factory.mktemp("alone"), "single", *options, *VALIDATED))
 
 
 def reload(folder, method):
@@ -34,12 +35,6 @@ def reload(folder, method):
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
     loader = AutoModelForCausalLM if method == "full" else AutoPeftModelForCausalLM
     return loader.from_pretrained(folder / "final", **({"quantization_config": nf4} if method == "qlora" else {}))
-
-
-def gap(model, report):
-    with torch.no_grad():
-        logits = model.train()(torch.tensor([report["sample"]["input_ids"]])).logits[0, -1, :32]
-    return (logits - torch.tensor(report["sample"]["last_logits"])).abs().max()
 
 
 # With the tests of resuming, below, these cover every pair of a method and a strategy.
@@ -57,7 +52,7 @@ def gap(model, report):
     ],
 )
 def test_the_table(method, strategy, alone, tmp_path):
-    report = train(tmp_path, strategy, *METHODS[method])
+    report = train(tmp_path, strategy, *METHODS[method], *VALIDATED, "--save-steps", 6)
     same_curve(report, alone(*METHODS[method]))
     assert (report["strategy"], report["world_size"]) == (strategy, 2)
     holds_and_saves_what_it_should(report, method, tmp_path / "out")
@@ -68,6 +63,9 @@ def holds_and_saves_what_it_should(report, method, out):
     shards = 1 if report["strategy"] in ("single", "ddp") else report["world_size"]
     assert {rank["local_params"] for rank in report["ranks"]} == {report["total_params"] // shards}
     assert len({rank["weights_sha256"] for rank in report["ranks"]}) == 1
+    assert [entry["step"] for entry in report["eval_losses"]] == [2, 4, 6]
+    for saved in (out, out / "checkpoint-6"):
+        assert merged_gap(saved, report) < 1e-5
     model = reload(out, method)
     assert gap(model, report) < 1e-5
     if method != "full":
@@ -94,7 +92,7 @@ def holds_and_saves_what_it_should(report, method, out):
     ],
 )
 def test_the_other_strategies(strategy, settings, alone, tmp_path):
-    report = train(tmp_path, strategy, "--checkpointing", **settings)
+    report = train(tmp_path, strategy, "--checkpointing", *VALIDATED, **settings)
     same_curve(report, alone())
     assert report["strategy"] == strategy and gap(reload(tmp_path / "out", "full"), report) < 1e-5
 
@@ -119,7 +117,7 @@ def test_packed_examples_do_not_see_each_other(tmp_path):
 
 
 def test_mixed_precision_qlora_shards_and_stays_near_fp32(alone, tmp_path):
-    report = train(tmp_path, "fsdp2", "--variant", "qlora", "--precision", "mixed")
+    report = train(tmp_path, "fsdp2", "--variant", "qlora", "--precision", "mixed", *VALIDATED)
     same_curve(report, alone(*METHODS["qlora"]), 0.1)
     assert report["quantization"]["storage"] == "bfloat16" and report["quantization"]["sharded"]
 
@@ -140,7 +138,7 @@ def test_uint8_storage_is_reported_as_unsharded(tmp_path):
 )
 def test_a_run_killed_while_saving_resumes_on_its_curve(strategy, method, ranks, cold, alone, tmp_path):
     """It is saved by two ranks, and resumed by `ranks`."""
-    options, out = (*METHODS[method], "--save-steps", 2), tmp_path / "out"
+    options, out = (*METHODS[method], *VALIDATED, "--save-steps", 2), tmp_path / "out"
     argv = words(tmp_path, strategy, *options, module="stalling_sft", cold=cold)
     launcher = start(argv, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT / "tests")})
     try:
@@ -157,7 +155,7 @@ def test_a_run_killed_while_saving_resumes_on_its_curve(strategy, method, ranks,
 
     report = train(tmp_path, "single" if ranks == 1 else strategy, *options, "--resume", ranks=ranks)
     assert report["resumed_from"].endswith("checkpoint-2")
-    assert (out / "unfinished-checkpoint-4").is_dir() and (out / "checkpoint-4/labkit.json").is_file()
+    assert not list(out.glob("*-checkpoint-*")) and (out / "checkpoint-4/labkit.json").is_file()
     same_curve(report, alone(*METHODS[method]))
     holds_and_saves_what_it_should(report, method, out)
 
@@ -174,7 +172,7 @@ def test_two_nodes_through_the_sbatch_script(alone, tmp_path):
     for name, script in tools.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
-    argv = words(tmp_path, "fsdp2", nodes=2, cold=True)
+    argv = words(tmp_path, "fsdp2", *VALIDATED, nodes=2, cold=True)
 
     def free(port):
         with socket.socket() as probe:

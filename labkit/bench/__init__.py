@@ -17,6 +17,7 @@ BENCHMARKS = {
     "ddp": ("ranks", "ddp"),
     "planner": ("planner", "against_peers"),
     "sft": ("trainers", "against_plain_trl"),
+    "startup": ("startup", "against_plain_trl"),
     "experts": ("trainers", "against_transformers"),
     "grading": ("grading", "class_of_30"),
     "grading-300": ("grading", "class_of_300"),

@@ -103,7 +103,7 @@ def _plain_script() -> None:
             if "loss" in logs:
                 marks.append((time.perf_counter(), logs["num_tokens"]))
 
-    rows = encoding.encode_all(list(builtin.training_examples()), loading.load_tokenizer("model"), 512).rows
+    rows = encoding.rows_of(builtin.training_examples(), loading.load_tokenizer("model"))
     dataset = Dataset.from_list([rows[i] for i in batches.order(len(rows), BATCH * WORLD_SIZE, STEPS, 0)])
     same = {
         "use_cpu": True,

@@ -55,7 +55,7 @@ class AdapterTask:
         chats = trial.random.sample(builtin.training_examples(), STEPS * GLOBAL_BATCH)
         rows = [json.dumps({"prompt": chat[:-1], "completion": chat[-1:]}) for chat in chats]
         (folder / "chats.jsonl").write_text("\n".join(rows))
-        self.tokens = sum(len(encoding.encode(chat, tokenizer)[0]) for chat in chats)
+        self.tokens = sum(len(row["input_ids"]) for row in encoding.rows_of(chats, tokenizer))
 
     def launch(self, strategy: str) -> AdapterRun:
         """`strategy` is single, ddp or fsdp2."""

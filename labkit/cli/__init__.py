@@ -26,6 +26,8 @@ COMMANDS = {
     "measure": ("selftests", "measure the memory, time and traffic of each way to shard"),
     "configs": ("planning", "write accelerate and DeepSpeed configs"),
     "data": ("training", "show what a model would learn from a data file"),
+    "merge": ("results", "write a run's result as one plain model"),
+    "chat": ("results", "talk to a run's result"),
     "doctor": ("planning", "check this environment, or find what is wrong in a config"),
     "bench": ("selftests", "time labkit against its peers"),
 }

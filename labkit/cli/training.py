@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import sys
 from collections.abc import Sequence
 
 from labkit import kernel_support, noise
-from labkit.arguments import Parser, integer, not_negative, positive, print_json, run_command
+from labkit.arguments import Parser, fraction, integer, not_negative, positive, print_json, run_command
+from labkit.cli import run_file
 from labkit.configs import layouts
-from labkit.data import conversations, encoding
+from labkit.data import conversations, formats
 from labkit.errors import UserError
 from labkit.models import loading
 from labkit.planner.setups import CHOICES, QUANT_STORAGE, split_targets
+from labkit.ranks import launcher
 from labkit.training import startup
 from labkit.training.config import RunConfig
 
@@ -32,15 +35,15 @@ def _add_reading_arguments(parser: argparse.ArgumentParser) -> None:
         default=512,
         help="cut examples to N tokens (default: 512)",
     )
-    for name in conversations.NAMEABLE_COLUMNS:
+    for name in formats.NAMEABLE_COLUMNS:
         add(f"--{name}-column", metavar="NAME", help=f"the column with the {name}, where its name is not a usual one")
-
-
-def _trainer_parser(prog: str, description: str) -> argparse.ArgumentParser:
-    parser = Parser(prog=prog, description=description)
-    _add_reading_arguments(parser)
-    add = parser.add_argument
-    add("--dataset", help="a JSONL, JSON, CSV, parquet or text file, or a Hub id (default: the built-in order slips)")
+    add("--ignore-fields", metavar="A,B", type=split_targets, default=(), help="columns or fields of messages to drop")
+    add("--skip-bad-rows", action="store_true", help="leave out and count the rows that would be refused")
+    add(
+        "--chat-template",
+        metavar="FILE",
+        help="a Jinja file or a model's folder; plain for labkit's built-in one; none to join the texts as they are",
+    )
     add(
         "--packing",
         action=argparse.BooleanOptionalAction,
@@ -49,7 +52,27 @@ def _trainer_parser(prog: str, description: str) -> argparse.ArgumentParser:
     )
     add("--batch", type=integer(1), default=4, help="rows on each rank in one forward pass (default: 4)")
     add("--grad-accum", type=integer(1), default=1, help="forward passes in one step (default: 1)")
-    add("--max-steps", type=integer(1, 10**7), help="optimizer steps (default: one pass over the data)")
+
+
+def _trainer_parser(prog: str, description: str, other_settings: str) -> argparse.ArgumentParser:
+    parser = Parser(prog=prog, description=description, epilog=other_settings)
+    _add_reading_arguments(parser)
+    add = parser.add_argument
+    add("--config", metavar="FILE", help="a YAML file of these options, as `name: value`; the command line outranks it")
+    add("--dataset", help="a JSONL, JSON, CSV, parquet or text file, or a Hub id (default: the built-in order slips)")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--eval-dataset", metavar="FILE", help="rows for a validation loss; builtin is the held-out order slips")
+    either("--eval-fraction", metavar="F", type=fraction, help="hold this share of --dataset out for it instead")
+    add("--eval-split", default="test", help="of a Hub data set (default: test)")
+    add(
+        "--eval-steps",
+        metavar="N",
+        type=integer(1),
+        help="evaluate every N steps and at the end (default: --save-steps)",
+    )
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--max-steps", type=integer(1, 10**7), help="optimizer steps")
+    either("--epochs", type=positive, help="passes over the data (default: 1)")
     add("--learning-rate", type=positive, help="default: 2e-5 for full, 2e-4 for adapters, 3e-3 for tiny models")
     add("--warmup-steps", type=integer(0), default=0, help="the rate rises for N steps, then falls to 0 (default: 0)")
     add("--router-aux-loss", type=not_negative, default=0.0, help="weight of the load-balancing loss (default: 0)")
@@ -69,7 +92,12 @@ def _trainer_parser(prog: str, description: str) -> argparse.ArgumentParser:
 
 
 def sft_parser() -> argparse.ArgumentParser:
-    parser = _trainer_parser("labkit.sft", "Fine-tune a chat model with TRL's SFTTrainer.")
+    parser = _trainer_parser(
+        "labkit.sft",
+        "Fine-tune a chat model with TRL's SFTTrainer.",
+        "Any other setting of SFTConfig or LoraConfig is passed by its name: "
+        "--lr-scheduler-type cosine --weight-decay 0.1 --lora-dropout 0.05.",
+    )
     add = parser.add_argument
     add(
         "--variant",
@@ -104,7 +132,10 @@ def sft_parser() -> argparse.ArgumentParser:
 
 def expert_parser() -> argparse.ArgumentParser:
     parser = _trainer_parser(
-        "labkit.expert_sft", "Fine-tune a Mixtral or Qwen3-MoE in full, with its experts spread over ranks."
+        "labkit.expert_sft",
+        "Fine-tune a Mixtral or Qwen3-MoE in full, with its experts spread over ranks.",
+        "It also takes --lr-scheduler-type, --lr-scheduler-kwargs, --weight-decay, --max-grad-norm, --adam-beta1, "
+        "--adam-beta2 and --adam-epsilon, as transformers defines them.",
     )
     parser.set_defaults(model="tiny-moe")
     add = parser.add_argument
@@ -119,13 +150,15 @@ def expert_parser() -> argparse.ArgumentParser:
 
 
 def _pop_columns(flags: dict[str, object]) -> dict[str, str]:
-    named = {name: flags.pop(f"{name}_column") for name in conversations.NAMEABLE_COLUMNS}
+    named = {name: flags.pop(f"{name}_column") for name in formats.NAMEABLE_COLUMNS}
     return {ours: str(theirs) for ours, theirs in named.items() if theirs}
 
 
 def run_config(args: argparse.Namespace) -> RunConfig:
     """The flags say what to train, and the launcher says on which ranks."""
     flags = dict(vars(args))
+    if args.eval_steps and not (args.eval_dataset or args.eval_fraction):
+        raise UserError("--eval-steps needs rows to evaluate on: add --eval-dataset or --eval-fraction.")
     layout = layouts.of_this_launch()
     ep_size = flags.pop("ep_size", 1)
     if layout.world_size % ep_size:
@@ -139,7 +172,8 @@ def run_config(args: argparse.Namespace) -> RunConfig:
 
 def _train(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
     def command() -> int:
-        startup.train(run_config(parser.parse_args(argv)))
+        launcher.end_with_the_launcher()
+        startup.train(run_config(run_file.parse(parser, sys.argv[1:] if argv is None else argv)))
         return 0
 
     return run_command(parser.prog, command)
@@ -156,37 +190,51 @@ def expert_sft(argv: Sequence[str] | None = None) -> int:
 def data_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dataset", metavar="FILE", help="JSONL, JSON, CSV, parquet or text; or a Hub id, or builtin")
     _add_reading_arguments(parser)
+    parser.add_argument("--world-size", type=integer(1), default=1, help="the ranks that will train (default: 1)")
     parser.add_argument("--example", metavar="N", type=integer(1), default=1, help="the row to show (default: 1)")
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
 
 
 def data(args: argparse.Namespace) -> int:
     """Show what a model would learn from a data file, before any training."""
-    columns = _pop_columns(dict(vars(args)))
-    loaded = conversations.load(args.dataset, max_examples=args.max_examples, split=args.split, columns=columns)
-    if args.example > len(loaded.examples):
-        raise UserError(f"--example is {args.example}, and there are {len(loaded.examples)} rows.")
+    from labkit.data import summary
+
+    loaded = conversations.load(
+        args.dataset,
+        max_examples=args.max_examples,
+        split=args.split,
+        columns=_pop_columns(dict(vars(args))),
+        ignore_fields=args.ignore_fields,
+        skip_bad_rows=args.skip_bad_rows,
+    )
     noise.hush()
     noise.quieten_hugging_face()
-    tokenizer = loading.load_tokenizer(args.model, trust_remote_code=args.trust_remote_code)
-    summary = encoding.summarise(loaded, tokenizer, args.seq_len, loaded.examples[args.example - 1])
+    tokenizer = loading.load_tokenizer(
+        args.model, trust_remote_code=args.trust_remote_code, chat_template=args.chat_template
+    )
+    global_batch = args.batch * args.grad_accum * args.world_size
+    found = summary.summarise(
+        loaded, tokenizer, seq_len=args.seq_len, global_batch=global_batch, packing=args.packing, example=args.example
+    )
     if args.json:
-        print_json({"model": args.model, **summary})
+        print_json({"model": args.model, **found})
         return 0
 
-    lengths = summary["lengths"]
-    print(f"{summary['rows']:,} rows of {summary['format']}, sha256 {summary['sha256'][:16]}")
-    print(f"Tokens in a row, for {args.model}: from {lengths['min']} to {lengths['max']}, median {lengths['median']:g}")
-    print(
-        f"At --max-length {args.seq_len}, {summary['truncated']} rows are cut short, "
-        f"and {summary['nothing_to_learn']} keep nothing to learn."
-    )
-    print(f"\nRow {args.example}, with the tokens that carry loss in [[ ]]:")
-    spans = summary["example"]["spans"]
-    print(_printable("".join(f"[[{span['text']}]]" if span["loss"] else span["text"] for span in spans)))
+    lengths = found["lengths"]
+    packed = f"Packed, they fill {found['training_rows']:,} rows. " if args.packing else ""
+    spans = found["example"]["spans"]
+    lines = [
+        f"{found['rows']:,} rows of {found['format']}, sha256 {found['sha256'][:16]}",
+        f"Tokens in a row, for {args.model}: from {lengths['min']} to {lengths['max']}, median {lengths['median']:g}",
+        f"At --max-length {args.seq_len}, {found['truncated']} rows are cut short, "
+        f"and {found['nothing_to_learn']} keep nothing to learn.",
+        f"An epoch has {found['tokens']:,} tokens, of which {found['loss_tokens']:,} carry loss.",
+        f"{packed}At a global batch of {global_batch}, an epoch is {found['steps_per_epoch']:,} steps.",
+        *summary.losses_in_words(found),
+        *(f"Also skipped: {row}" for row in found["bad_rows"][1:]),
+        *found["notes"],
+        f"\nRow {args.example}, with the tokens that carry loss in [[ ]]:",
+        "".join(f"[[{span['text']}]]" if span["loss"] else span["text"] for span in spans),
+    ]
+    print(summary.printable("\n".join(lines)))
     return 0
-
-
-def _printable(text: str) -> str:
-    """With control characters spelt out, so that a data file cannot steer the terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)

@@ -2,25 +2,38 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import random
+from collections import defaultdict
 
-from labkit.data.encoding import Row
 
-
-def pack(rows: list[Row], seq_len: int) -> list[Row]:
-    """Fill rows of `seq_len` with uncut examples, by TRL's best fit decreasing. `seq_lengths` says where they meet."""
+def pack(lengths: list[int], seq_len: int) -> list[list[int]]:
+    """Which examples share each row of `seq_len`, uncut, by TRL's best fit decreasing."""
     import datasets
+    import pyarrow as pa
     from trl import pack_dataset
 
+    # TRL copies what it packs several times, so it gets lists of nulls, which have a length and take no memory.
     datasets.disable_progress_bars()
+    offsets = pa.array(itertools.accumulate(lengths, initial=0), pa.int64())
+    stand_ins = pa.LargeListArray.from_arrays(offsets, pa.nulls(sum(lengths)))
     all_at_once = {"batch_size": None}  # by default, TRL packs each 1,000 rows on their own
-    return pack_dataset(datasets.Dataset.from_list(rows), seq_len, "bfd", map_kwargs=all_at_once).to_list()
+    packed = pack_dataset(datasets.Dataset(pa.table({"tokens": stand_ins})), seq_len, "bfd", map_kwargs=all_at_once)
+
+    of_length = defaultdict(list)
+    for index in reversed(range(len(lengths))):
+        of_length[lengths[index]].append(index)
+    return [[of_length[length].pop() for length in row] for row in packed.data["seq_lengths"].to_pylist()]
 
 
-def order(rows: int, global_batch: int, steps: int | None, seed: int) -> list[int]:
-    """Row numbers for full steps, one pass by default. The data cycles, in a new order each time."""
-    steps = steps or math.ceil(rows / global_batch)
+def steps_in(epochs: float, rows: int, global_batch: int) -> int:
+    """As transformers counts them: an epoch is a whole number of steps."""
+    return max(1, math.ceil(round(epochs * math.ceil(rows / global_batch), 9)))
+
+
+def order(rows: int, global_batch: int, steps: int, seed: int) -> list[int]:
+    """Row numbers for full steps. The data cycles, in a new order each time."""
     wanted = steps * global_batch
     rng = random.Random(seed)
     indices: list[int] = []

@@ -1,67 +1,136 @@
-"""Turn the common formats of fine-tuning data into one: conversations, or plain text."""
+"""Read a data set into examples, and keep count of what was skipped or left unused."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import itertools
 import json
+import random
 import re
-import unicodedata
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from labkit.data import builtin, tables
-from labkit.data.builtin import Conversation
+from labkit.data import builtin, formats, json_rows, messages, progress, tables
+from labkit.data.formats import Example, Reader
 from labkit.errors import UserError
 
-Example = Conversation | str
-
-# format: the sets of columns that mark it, tried in this order
-_FORMATS: dict[str, list[tuple[str, ...]]] = {
-    "messages": [("messages",), ("conversation",)],
-    "sharegpt": [("conversations",)],
-    "alpaca": [("instruction", "output"), ("instruction", "response")],
-    "prompt_completion": [("prompt", "completion"), ("prompt", "response"), ("input", "output")],
-    "question_answer": [("question", "answer")],
-    "text": [("text",)],
-}
-NAMEABLE_COLUMNS = ("prompt", "completion", "messages", "text")  # users may say which of theirs these are
-_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
-_KNOWN = {name for choices in _FORMATS.values() for columns in choices for name in columns}
+NAMED_BAD_ROWS = 20  # the others are only counted
+_HASHED_FIELDS = ("role", "content", "reasoning_content", "tool_calls", "weight")
 
 
 @dataclass
 class Data:
-    format: str
-    examples: list[Example]
+    source: str
+    skip_bad_rows: bool = False
+    format: str = ""
+    # Each example is kept as JSON: as Python's objects, it would take several times the memory.
+    records: list[bytes] = field(default_factory=list)
+    places: list[str] = field(default_factory=list)  # such as "line 3"
+    unused: Counter[str] = field(default_factory=Counter)  # each column or field: the rows in which it goes unused
+    skipped: int = 0
+    bad_rows: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, index: int) -> Example:
+        return json.loads(self.records[index])
+
+    def add(self, place: str, example: Example) -> None:
+        record = json.dumps(example, ensure_ascii=False, default=str).encode(errors="replace")
+        if len(record) > json_rows.ROW_LIMIT:
+            raise UserError(json_rows.TOO_LONG)
+        self.records.append(record)
+        self.places.append(place)
+
+    def reject(self, place: str, error: UserError) -> None:
+        """Count a bad row, or refuse the data for it."""
+        if not self.skip_bad_rows:
+            raise UserError(f"{self.source}, {place}: {error} (--skip-bad-rows leaves such rows out.)") from None
+        self.skipped += 1
+        if len(self.bad_rows) < NAMED_BAD_ROWS:
+            self.bad_rows.append(f"{place}: {error}")
+
+    def refuse_as_empty(self) -> UserError:
+        if self.bad_rows:
+            return UserError(f"Every row of {self.source} is bad. The first is at {self.bad_rows[0]}")
+        return UserError(f"{self.source} holds no rows.")
 
     @functools.cached_property
     def sha256(self) -> str:
         """Equal for the same content, in any format or kind of file."""
         digest = hashlib.sha256()
-        for example in self.examples:
-            digest.update(json.dumps(example, sort_keys=True).encode() + b"\n")
+        for index in range(len(self)):
+            digest.update(json.dumps(_content(self[index]), sort_keys=True).encode() + b"\n")
         return digest.hexdigest()
+
+    def hold_out(self, fraction: float, seed: int) -> Data:
+        """Move this share of the examples, and at least one, into a set of their own."""
+        count = max(1, round(fraction * len(self)))
+        if count >= len(self):
+            raise UserError(f"--eval-fraction {fraction:g} of {len(self)} rows leaves none to train on.")
+        _ = self.sha256  # which is cached, and so remains that of the whole file
+        chosen = set(random.Random(seed).sample(range(len(self)), count))
+        held_out = Data(self.source, self.skip_bad_rows, self.format)
+        rows = list(zip(self.records, self.places, strict=True))
+        self.records, self.places = [], []
+        for index, (record, place) in enumerate(rows):
+            target = held_out if index in chosen else self
+            target.records.append(record)
+            target.places.append(place)
+        return held_out
+
+
+def _content(example: Example) -> Any:
+    if isinstance(example, str):
+        return formats.tidy(example)
+    turns = []
+    for message in example["messages"]:
+        kept = {name: message[name] for name in _HASHED_FIELDS if name in message}
+        turns.append(kept | {"content": formats.tidy(message.get("content", ""))})
+    return turns if len(example) == 1 else example | {"messages": turns}
+
+
+def of_conversations(chats: Sequence[builtin.Conversation], source: str = "builtin") -> Data:
+    data = Data(source, format="messages")
+    for number, chat in enumerate(chats, 1):
+        data.add(f"row {number}", {"messages": chat})
+    return data
+
+
+def is_builtin(source: str | None) -> bool:
+    return source is None or (source == "builtin" and not Path(source).exists())
 
 
 def load(
-    source: str | None, *, max_examples: int | None = None, split: str = "train", columns: dict[str, str] | None = None
+    source: str | None,
+    *,
+    max_examples: int | None = None,
+    split: str = "train",
+    columns: dict[str, str] | None = None,
+    ignore_fields: Sequence[str] = (),
+    skip_bad_rows: bool = False,
+    as_in_format_1: bool = False,
 ) -> Data:
     """The built-in task for None, else a file or a Hub id. `columns` maps our names to the user's."""
-    if source is None or (source == "builtin" and not Path(source).exists()):
-        return Data("messages", list(builtin.training_examples(max_examples)))
+    if source is None or is_builtin(source):
+        return of_conversations(builtin.training_examples(max_examples))
     columns = {ours: tables.column_name(theirs) for ours, theirs in (columns or {}).items()}
     if columns and set(columns) not in ({"prompt", "completion"}, {"messages"}, {"text"}):
         raise UserError("Name the prompt and completion columns together, or only the messages or the text column.")
     if _is_hub_id(source):
         records = tables.from_hub(source, split)
     else:
-        records = tables.read(Path(source).expanduser(), set(columns.values()) or _KNOWN)
-    return normalise(itertools.islice(records, max_examples), source, columns)
+        records = tables.read(Path(source).expanduser(), set(columns.values()) or formats.KNOWN_COLUMNS)
+    ignored = frozenset(map(tables.column_name, ignore_fields))
+    if ignored.intersection(messages.REASONING_FIELDS):  # three names for one thing
+        ignored = ignored.union(messages.REASONING_FIELDS)
+    reader = Reader(columns, ignored, as_in_format_1)
+    return _read_all(itertools.islice(records, max_examples), reader, Data(source, skip_bad_rows))
 
 
 def _is_hub_id(source: str) -> bool:
@@ -71,105 +140,18 @@ def _is_hub_id(source: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) is not None
 
 
-def normalise(records: Iterable[tables.Record], source: str, columns: dict[str, str]) -> Data:
-    data = Data("", [])
-    for place, value in records:
+def _read_all(records: Iterable[json_rows.Record], reader: Reader, data: Data) -> Data:
+    for place, value in progress.bar(records, "Reading"):
         try:
-            row = _as_row(value)
-            if columns:
-                row = _pick_columns(row, columns)
-            format, its_columns = _recognise(row)
-            data.format = data.format or format
-            data.examples.append(_example(format, its_columns, row))
+            if isinstance(value, UserError):
+                raise value
+            format, example, unused = reader.read(value)
+            data.add(place, example)
         except UserError as error:
-            raise UserError(f"{source}, {place}: {error}") from None
-    if not data.examples:
-        raise UserError(f"{source} holds no rows.")
+            data.reject(place, error)
+            continue
+        data.format = data.format or format
+        data.unused.update(unused)
+    if not data.records:
+        raise data.refuse_as_empty()
     return data
-
-
-def _pick_columns(row: dict[str, Any], columns: dict[str, str]) -> dict[str, Any]:
-    picked = {"system": row.get("system")}
-    for ours, theirs in columns.items():
-        if theirs not in row:
-            raise UserError(f"there is no column {theirs}; there are {', '.join(row)[:200]}.")
-        picked[ours] = row[theirs]
-    return picked
-
-
-def _as_row(value: Any) -> dict[str, Any]:
-    if isinstance(value, list):
-        return {"messages": value}
-    if not isinstance(value, dict):
-        raise UserError(f"a row must be an object with named fields, not {json.dumps(value)[:40]}.")
-    return {tables.column_name(key): item for key, item in value.items()}
-
-
-def _recognise(row: dict[str, Any]) -> tuple[str, tuple[str, ...]]:
-    for format, choices in _FORMATS.items():
-        for columns in choices:
-            if all(column in row for column in columns):
-                return format, columns
-    known = "; ".join(" + ".join(choices[0]) for choices in _FORMATS.values())
-    raise UserError(
-        f"its columns ({', '.join(row)[:200]}) fit no known layout ({known}): name them with --prompt-column and --completion-column."
-    )
-
-
-def _example(format: str, columns: tuple[str, ...], row: dict[str, Any]) -> Example:
-    if format == "text":
-        return _text(row[columns[0]], columns[0])
-    if len(columns) == 1:
-        chat = _messages(row[columns[0]], columns[0])
-    else:
-        prompt = _turns(row, columns[0], "user")
-        reply = _turns(row, columns[1], "assistant")
-        extra = row.get("input") or row.get("context")
-        if format == "alpaca" and extra and str(extra).strip():
-            prompt[-1]["content"] += "\n\n" + _text(extra, "input")
-        chat = prompt + reply
-    if str(row.get("system") or "").strip() and chat[0]["role"] != "system":
-        chat.insert(0, {"role": "system", "content": _text(row["system"], "system")})
-    if not any(message["role"] == "assistant" for message in chat):
-        raise UserError("it has no assistant message, so there is nothing to learn.")
-    return chat
-
-
-def _turns(row: dict[str, Any], column: str, role: str) -> Conversation:
-    """A prompt or a completion is either a list of messages, or the text of one."""
-    if isinstance(row[column], list):
-        return _messages(row[column], column)
-    return [{"role": role, "content": _text(row[column], column)}]
-
-
-def _messages(value: Any, column: str) -> Conversation:
-    if isinstance(value, str):  # a CSV cell holds the list as JSON
-        with contextlib.suppress(ValueError):
-            value = json.loads(value, strict=False)
-    if not isinstance(value, list) or not value or not all(isinstance(item, dict) for item in value):
-        raise UserError(f"{column} must be a list of messages, each with a role and content.")
-    chat = []
-    for number, item in enumerate(map(_as_row, value), 1):
-        role = str(item.get("role") or item.get("from")).strip().lower()
-        role = _ROLES.get(role, role)
-        if role not in ("system", "user", "assistant", "tool"):
-            raise UserError(f"message {number} has the role {role!r}, not system, user, assistant or tool.")
-        if item.get("tool_calls"):
-            raise UserError(f"message {number} has tool_calls, which are not supported: write them as text.")
-        content = item.get("content", item.get("value"))
-        if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
-            content = "".join(str(part["text"]) for part in content)
-        if role != "system" or content:
-            chat.append({"role": role, "content": _text(content, f"message {number}")})
-    if not chat:
-        raise UserError(f"{column} is empty.")
-    return chat
-
-
-def _text(value: Any, what: str) -> str:
-    if isinstance(value, dict | list):
-        raise UserError(f"{what} must be text, not a {type(value).__name__}.")
-    text = "" if value is None else str(value).replace("\r\n", "\n").strip()
-    if not text:
-        raise UserError(f"{what} is empty.")
-    return unicodedata.normalize("NFC", text.encode(errors="replace").decode())

@@ -1,136 +1,165 @@
-"""Tokenize examples, and mark the tokens that carry loss: the assistant's words and its stop token."""
+"""Tokenize examples in batches, and mark the tokens that carry loss."""
 
 from __future__ import annotations
 
-import itertools
-import os
-import statistics
-from dataclasses import dataclass
+import bisect
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
-from labkit.data.conversations import Conversation, Data, Example
+import numpy as np
+
+from labkit.data import conversations, progress
+from labkit.data.builtin import Conversation
+from labkit.data.conversations import Data
+from labkit.data.formats import Example
+from labkit.data.masks import Masked, Masker
+from labkit.data.templates import Span
 from labkit.errors import UserError
 
 Row = dict[str, list[int]]  # input_ids and labels; and seq_lengths, if it holds several examples
 IGNORED = -100  # the label that cross-entropy skips
-_MARK = "\ue000"  # a private-use character, to find where a template puts a message
+BATCH_CHARACTERS = 100_000  # tokenized in one call, which spreads them over the cores
+PROMPTS_CHECKED = 200  # in this many rows, we see whether the answer goes on from the generation prompt
 
 
 @dataclass
-class Encoded:
-    rows: list[Row]  # cut to the sequence length
-    lengths: list[int]  # of every example, before cutting
-    truncated: int
-    dropped: int  # left with no token to learn, and so not in `rows`
+class Tokens:
+    ids: np.ndarray  # [tokens]
+    loss: np.ndarray  # [tokens], True where the model is taught to write that token
+
+    def as_row(self) -> Row:
+        ids = self.ids.astype(np.int64)
+        return {"input_ids": ids.tolist(), "labels": np.where(self.loss, ids, IGNORED).tolist()}
 
 
-def encode_all(examples: list[Example], tokenizer: Any, seq_len: int) -> Encoded:
-    encoded = Encoded([], [], 0, 0)
-    stops = _stop_tokens(tokenizer)
-    for number, example in enumerate(examples, 1):
-        try:
-            ids, labels = _encode(example, tokenizer, stops)
-        except UserError as error:
-            raise UserError(f"Example {number}: {error}") from None
-        encoded.lengths.append(len(ids))
-        if len(ids) > seq_len:
-            encoded.truncated += 1
-        if any(label != IGNORED for label in labels[1:seq_len]):  # nothing predicts the first token
-            encoded.rows.append({"input_ids": ids[:seq_len], "labels": labels[:seq_len]})
-        else:
-            encoded.dropped += 1
-    return encoded
+@dataclass
+class Counts:
+    """What cutting to the sequence length did."""
+
+    lengths: list[int] = field(default_factory=list)  # of every example, before cutting
+    truncated: int = 0
+    dropped: int = 0  # left with no token to learn
+    tokens: int = 0  # in the examples that are kept, after cutting
+    loss_tokens: int = 0
 
 
-def encode(example: Example, tokenizer: Any) -> tuple[list[int], list[int]]:
-    """One example's tokens and labels, uncut."""
-    return _encode(example, tokenizer, _stop_tokens(tokenizer))
+class Encoder:
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.maskers: dict[str, Masker] = {}  # a tokenizer may have a second template, for chats with tools
+        self.unmet_prompts: Counter[str] = Counter()
+
+    def notes(self, *, only_unusual: bool = False) -> list[str]:
+        """How the examples so far were masked."""
+        maskers = self.maskers.values()
+        notes = [warning for masker in maskers if (warning := masker.warning())]
+        if not only_unusual:
+            notes += [masker.describe() for masker in maskers]
+        for prompt, rows in self.unmet_prompts.most_common(1):
+            notes.append(
+                f"The generation prompt ends in {prompt!r}, and in {rows} of the first {PROMPTS_CHECKED} rows the answer "
+                "does not go on from there: the model will be asked in a way that those rows did not train."
+            )
+        return notes
+
+    def encode_each(self, data: Data) -> Iterator[Tokens]:
+        """The good examples, uncut. The others are rejected."""
+        batch: list[Masked] = []
+        characters = 0
+        for index in progress.bar(range(len(data)), "Tokenizing", len(data)):
+            example = data[index]
+            try:
+                batch.append(self._mask(example))
+            except UserError as error:
+                data.reject(data.places[index], error)
+                continue
+            data.unused.update(batch[-1].unused)
+            if index < PROMPTS_CHECKED:
+                self._check_prompt(example)
+            characters += len(batch[-1].text)
+            if characters >= BATCH_CHARACTERS:
+                yield from self._tokenize(batch)
+                batch, characters = [], 0
+        yield from self._tokenize(batch)
+
+    def encode(self, example: Example) -> Tokens:
+        return next(self._tokenize([self._mask(example)]))
+
+    def _masker_of(self, chat: dict[str, Any]) -> Masker:
+        several = self.tokenizer.chat_template
+        name = "tool_use" if "tools" in chat and isinstance(several, dict) and "tool_use" in several else ""
+        if name not in self.maskers:
+            self.maskers[name] = Masker(self.tokenizer, name or None)
+        return self.maskers[name]
+
+    def _mask(self, example: Example) -> Masked:
+        if isinstance(example, str):
+            return Masked(example, spans=[])
+        return self._masker_of(example).mask(example)
+
+    def _check_prompt(self, example: Example) -> None:
+        if isinstance(example, dict) and (masker := self._masker_of(example)).by_blocks:
+            self.unmet_prompts.update(filter(None, [masker.unmet_prompt(example)]))
+
+    def _tokenize(self, batch: list[Masked]) -> Iterator[Tokens]:
+        chats = [masked.text for masked in batch if masked.spans]
+        texts = [masked.text for masked in batch if not masked.spans]
+        # A template has already written any BOS token, and the tokenizer must not add a second.
+        of_chats = iter(self._encodings(chats, add_special_tokens=False))
+        of_texts = iter(self._encodings(texts, add_special_tokens=True))
+        for masked in batch:
+            if masked.spans:
+                yield _chat_tokens(next(of_chats), masked.spans)
+            else:
+                yield _text_tokens(next(of_texts).ids, self.tokenizer)
+
+    def _encodings(self, texts: list[str], *, add_special_tokens: bool) -> list[Any]:
+        if not texts:
+            return []
+        batch = self.tokenizer(texts, add_special_tokens=add_special_tokens, return_attention_mask=False)
+        if batch.encodings is None:
+            raise UserError("This model's tokenizer cannot say where its tokens lie in the text, as a loss mask needs.")
+        return batch.encodings
 
 
-def _stop_tokens(tokenizer: Any) -> set[int]:
-    return {i for i, token in tokenizer.added_tokens_decoder.items() if token.special} | {tokenizer.eos_token_id}
+def _chat_tokens(encoding: Any, spans: list[Span]) -> Tokens:
+    """A token carries loss if any of its characters does."""
+    positions = range(len(encoding))
+    loss = np.zeros(len(encoding), bool)
+    for start, end in spans:
+        first = bisect.bisect_right(positions, start, key=lambda token: encoding.token_to_chars(token)[1])
+        past_last = bisect.bisect_left(positions, end, key=lambda token: encoding.token_to_chars(token)[0])
+        loss[first:past_last] = True
+    return Tokens(np.array(encoding.ids, np.int32), loss)
 
 
-def _encode(example: Example, tokenizer: Any, stops: set[int]) -> tuple[list[int], list[int]]:
-    if isinstance(example, str):
-        return _encode_text(example, tokenizer)
-    return _encode_chat(example, tokenizer, stops)
-
-
-def _encode_text(text: str, tokenizer: Any) -> tuple[list[int], list[int]]:
-    """Every token carries loss."""
-    ids = tokenizer(text)["input_ids"]
+def _text_tokens(ids: list[int], tokenizer: Any) -> Tokens:
+    """In plain text, every token carries loss."""
     if ids[:2] == [tokenizer.bos_token_id] * 2:  # the text began with one, and the tokenizer added another
         ids = ids[1:]
-    if ids[-1] != tokenizer.eos_token_id:
+    if ids[-1:] != [tokenizer.eos_token_id]:
         ids.append(tokenizer.eos_token_id)
-    return ids, list(ids)
+    return Tokens(np.array(ids, np.int32), np.ones(len(ids), bool))
 
 
-def _encode_chat(chat: Conversation, tokenizer: Any, stops: set[int]) -> tuple[list[int], list[int]]:
-    text = _render(chat, tokenizer)
-    # The template has already written any BOS token; the tokenizer must not add a second.
-    tokens = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-    ids, offsets = tokens["input_ids"], tokens["offset_mapping"]
-    labels = [IGNORED] * len(ids)
-    for turn, message in enumerate(chat):
-        if message["role"] != "assistant":
+def cut(examples: Iterator[Tokens], seq_len: int, counts: Counts) -> Iterator[Tokens]:
+    """The start of each example, if it has anything to learn."""
+    for tokens in examples:
+        counts.lengths.append(len(tokens.ids))
+        if len(tokens.ids) > seq_len:
+            counts.truncated += 1
+            tokens = Tokens(tokens.ids[:seq_len].copy(), tokens.loss[:seq_len].copy())
+        loss_tokens = int(np.count_nonzero(tokens.loss[1:]))  # nothing predicts the first token
+        if loss_tokens == 0:
+            counts.dropped += 1
             continue
-        # Label the tokens of the message, then any white space after it, and the stop token that ends it.
-        start, end = _place_of(turn, chat, text, tokenizer)
-        for i, (left, right) in enumerate(offsets):
-            is_stop = ids[i] in stops
-            is_space = text[left:right].isspace()
-            if right > start and (left < end or is_stop or is_space):
-                labels[i] = ids[i]
-            if left >= end and (is_stop or not is_space):
-                break
-
-    # Nothing after the last label is worth computing, and the model must learn to stop there.
-    last = max((i for i, label in enumerate(labels) if label != IGNORED), default=len(ids) - 1)
-    ids = ids[: last + 1]
-    labels = labels[: last + 1]
-    if ids[-1] not in stops:
-        ids.append(tokenizer.eos_token_id)
-        labels.append(tokenizer.eos_token_id)
-    return ids, labels
+        counts.tokens += len(tokens.ids)
+        counts.loss_tokens += loss_tokens
+        yield tokens
 
 
-def _place_of(turn: int, chat: Conversation, text: str, tokenizer: Any) -> tuple[int, int]:
-    """Where a message stands in the rendered text. Searching for it could find the same words elsewhere."""
-    marked = [*chat[:turn], {**chat[turn], "content": _MARK * 3}, *chat[turn + 1 :]]
-    before, _, after = _render(marked, tokenizer).partition(_MARK * 3)
-    shared_start = os.path.commonprefix([before, text])
-    shared_end = os.path.commonprefix([after[::-1], text[::-1]])
-    return len(shared_start), len(text) - len(shared_end)
-
-
-def _render(chat: Conversation, tokenizer: Any) -> str:
-    from jinja2 import TemplateError
-
-    try:
-        return tokenizer.apply_chat_template(chat, tokenize=False)
-    except TemplateError as error:
-        raise UserError(f"the model's chat template refuses it ({error}).") from None
-
-
-def summarise(data: Data, tokenizer: Any, seq_len: int, shown: Example) -> dict[str, Any]:
-    """What a model would learn from the data, and token by token from the example `shown`."""
-    encoded = encode_all(data.examples, tokenizer, seq_len)
-    ids, labels = encode(shown, tokenizer)
-    ids, labels = ids[:seq_len], labels[:seq_len]
-    carries_loss = [position > 0 and label != IGNORED for position, label in enumerate(labels)]
-    spans = []
-    for loss, run in itertools.groupby(zip(ids, carries_loss, strict=True), key=lambda pair: pair[1]):
-        spans.append({"text": tokenizer.decode([token for token, _ in run]), "loss": loss})
-    lengths = encoded.lengths
-    return {
-        "format": data.format,
-        "rows": len(data.examples),
-        "sha256": data.sha256,
-        "lengths": {"min": min(lengths), "median": statistics.median(lengths), "max": max(lengths)},
-        "truncated": encoded.truncated,
-        "nothing_to_learn": encoded.dropped,
-        "loss_tokens": sum(label != IGNORED for row in encoded.rows for label in row["labels"][1:]),
-        "example": {"input_ids": ids, "loss": carries_loss, "spans": spans},
-    }
+def rows_of(chats: list[Conversation], tokenizer: Any) -> list[Row]:
+    """For a few conversations of the built-in task."""
+    return [tokens.as_row() for tokens in Encoder(tokenizer).encode_each(conversations.of_conversations(chats))]

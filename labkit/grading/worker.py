@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,6 +21,7 @@ from labkit.ranks import fork_server
 
 # Student code sees these variables and no others, so no token or password reaches it by that road.
 PASSED_ON = ("PATH", "LANG", "LC_ALL", "LC_CTYPE", "TZ", "LD_LIBRARY_PATH", "PYTHONPATH")
+ROOM = 50_000_000  # free bytes that the temporary folder's disk must have, for a notebook's files and checkpoints
 _START = "import sys; sys.path.append(sys.argv[1]); from labkit.grading.worker import main; main()"
 
 
@@ -43,6 +46,7 @@ class Worker:
 
     def mark(self, data: bytes, **request: Any) -> tuple[dict[str, Any], str | None]:
         """The record, and the executed notebook's text."""
+        self._require_room()
         if self.process is None or self.process.poll() is not None:
             self.process = self._start()
         assert self.process.stdin and self.process.stdout
@@ -53,9 +57,16 @@ class Worker:
             reply = json.loads(self.process.stdout.readline())
         except (OSError, ValueError):
             self.stop()
+            self._require_room()
             reason = "The grader stopped while running this notebook. Run it again to retry."
             return {"status": "error", "reason": reason}, None
+        self._require_room()
         return reply["record"], reply["notebook"]
+
+    def _require_room(self) -> None:
+        """On a full disk every answer fails, and that must not become a grade."""
+        if shutil.disk_usage(self.folder.name).free < ROOM:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), tempfile.gettempdir())
 
     def stop(self) -> None:
         if self.process is not None and self.process.poll() is None:

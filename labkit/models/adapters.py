@@ -63,7 +63,7 @@ def _expert_options(model: Any, rank: int, alpha: float) -> dict[str, Any]:
     return {"target_parameters": list(experts), "rank_pattern": ranks, "alpha_pattern": alphas}
 
 
-def lora_config(model: Any, method: str, rank: int, alpha: float, targets: Sequence[str] = ()) -> Any:
+def lora_config(model: Any, method: str, rank: int, alpha: float, targets: Sequence[str] = (), **others: Any) -> Any:
     """PEFT's own `all-linear` takes experts and router in one family and not in the next, so we name each target."""
     from peft import LoraConfig
 
@@ -76,4 +76,4 @@ def lora_config(model: Any, method: str, rank: int, alpha: float, targets: Seque
     on_experts = _expert_options(model, rank, alpha) if method == "moe-lora" else {}
     if not layers:
         raise UserError("LoRA found no linear layer to adapt in this model.")
-    return LoraConfig(r=rank, lora_alpha=alpha, task_type="CAUSAL_LM", target_modules=layers, **on_experts)
+    return LoraConfig(r=rank, lora_alpha=alpha, task_type="CAUSAL_LM", target_modules=layers, **on_experts, **others)

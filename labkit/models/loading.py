@@ -10,16 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from labkit import noise
+from labkit.data import templates
 from labkit.errors import UserError
 from labkit.models import tiny
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# For base models, which come without a chat template.
-PLAIN_TEMPLATE = (
-    "{{ bos_token or '' }}{% for m in messages %}{{ m['role'] | capitalize }}:\n{{ m['content'] }}"
-    "{{ eos_token if m['role'] == 'assistant' else '' }}\n\n{% endfor %}"
-    "{% if add_generation_prompt %}Assistant:\n{% endif %}"
-)
+PLAIN_TEMPLATE = templates.PLAIN
 
 
 def pretrained_or_tiny(name: str = SMALL) -> str:
@@ -84,15 +80,21 @@ def find_file(name: str, file: str) -> Path | None:
             return None
 
 
-def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Any:
+def load_tokenizer(name: str, *, trust_remote_code: bool = False, chat_template: str | None = None) -> Any:
+    """`chat_template` is as in `--chat-template`."""
     from transformers import AutoTokenizer
 
     if name in tiny.NAMES:
-        return tiny.tokenizer()
-    with explaining_errors(name):
-        tokenizer = AutoTokenizer.from_pretrained(
-            name, trust_remote_code=trust_remote_code, local_files_only=is_cached(name)
-        )
+        tokenizer = tiny.tokenizer()
+    else:
+        with explaining_errors(name):
+            tokenizer = AutoTokenizer.from_pretrained(
+                name, trust_remote_code=trust_remote_code, local_files_only=is_cached(name)
+            )
+    if tokenizer.eos_token is None:
+        raise UserError(f"The tokenizer of {name} has no end-of-text token, so it is not that of a model which writes.")
+    if chat_template:
+        templates.replace(tokenizer, chat_template)
     tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return tokenizer
@@ -116,7 +118,7 @@ def load_base(name: str, *, dtype: Any = "float32", trust_remote_code: bool = Fa
     from transformers import AutoModelForCausalLM
 
     if (Path(name) / "adapter_config.json").is_file():
-        raise UserError(f"{name} holds an adapter, not a model: merge it first, with PEFT's merge_and_unload().")
+        raise UserError(f"{name} holds an adapter, not a model: merge it first, with `labkit merge`.")
     with explaining_errors(name):
         return AutoModelForCausalLM.from_pretrained(
             name,

@@ -7,15 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from labkit import files, noise
-from labkit.data import builtin, encoding
+from labkit.data import builtin, templates
 from labkit.planner.sources import presets
 
 NAMES = ("tiny", "tiny-moe", "tiny-mixtral")
 _SPECIAL = ["<|pad|>", "<|im_start|>", "<|im_end|>"]
-_TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 
 
 def tokenizer() -> Any:
@@ -32,7 +28,7 @@ def tokenizer() -> Any:
     core.decoder = decoders.ByteLevel()
     core.add_special_tokens(_SPECIAL)
     return PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token="<|pad|>", eos_token="<|im_end|>", chat_template=_TEMPLATE
+        tokenizer_object=core, pad_token="<|pad|>", eos_token="<|im_end|>", chat_template=templates.CHATML
     )
 
 
@@ -60,6 +56,8 @@ def save_task(folder: str | Path, name: str = "tiny") -> None:
     """
     import torch
 
+    from labkit.data import encoding
+
     noise.quieten_hugging_face()
     folder = Path(folder)
     if not (folder / "model").exists():
@@ -69,7 +67,7 @@ def save_task(folder: str | Path, name: str = "tiny") -> None:
         lines = [json.dumps({"prompt": chat[:-1], "completion": chat[-1:]}) + "\n" for chat in chats]
         files.write_atomic(folder / "chats.jsonl", "".join(lines))
     if not (folder / "tokens.pt").exists():
-        rows = encoding.encode_all(list(chats), tokenizer(), seq_len=512).rows
+        rows = encoding.rows_of(chats, tokenizer())
         columns = {}
         for column, padding in [("input_ids", 0), ("labels", encoding.IGNORED)]:
             unpadded = [torch.tensor(row[column]) for row in rows]

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from labkit.models.adapters import full_shape
@@ -46,6 +47,19 @@ def count_params(model: torch.nn.Module) -> ParamCounts:
         counts.local += local
         counts.local_bytes += shard.nbytes
     return counts
+
+
+def trained_weights_are_finite(model: torch.nn.Module) -> bool:
+    """Those that this rank holds."""
+    shards = (_local_shard(parameter) for parameter in model.parameters() if parameter.requires_grad)
+    return all(bool(torch.isfinite(shard).all()) for shard in shards)
+
+
+def reshard(model: torch.nn.Module) -> None:
+    """After a forward pass with no backward, FSDP2 still holds the weights that it gathered for one."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
 
 
 def _local_shard(parameter: torch.Tensor) -> torch.Tensor:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import socket
 import sys
 
 import psutil
 
+from labkit import processes
 from labkit.errors import UserError
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -22,13 +24,17 @@ def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
 
 
+def rank() -> int:
+    return int(os.environ.get("RANK", "0"))
+
+
 def local_rank() -> int:
     """Among the ranks of this node, and so the number of this rank's GPU."""
     return int(os.environ.get("LOCAL_RANK", "0"))
 
 
 def is_main_process() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+    return rank() == 0
 
 
 def print_on_main(text: str) -> None:
@@ -47,6 +53,19 @@ def choose_world_size(asked: int | None) -> int:
     if asked not in (None, world_size()):
         raise UserError(f"--world-size is {asked}, but the launcher started {world_size()} ranks.")
     return world_size()
+
+
+def end_with_the_launcher() -> None:
+    """Call this first. torchrun gives each rank a session of its own, which would outlive it and hold the run's lock."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ and not accelerate_options():
+        return
+    processes.die_with_parent()
+    # That is too late if the launcher was killed while Python started. Then the store that it served is gone too.
+    if flag("TORCHELASTIC_USE_AGENT_STORE"):
+        try:
+            socket.create_connection((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), timeout=10).close()
+        except ConnectionRefusedError:
+            raise UserError("The launcher has gone.") from None
 
 
 def stay_on_this_machine() -> None:

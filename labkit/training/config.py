@@ -6,7 +6,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from labkit.data.conversations import NAMEABLE_COLUMNS
+from labkit.data.formats import NAMEABLE_COLUMNS
 from labkit.layout import Layout
 from labkit.models import tiny
 
@@ -38,18 +38,29 @@ class RunConfig:
     split: str = "train"
     max_examples: int | None = None
     columns: dict[str, str] = field(default_factory=dict)  # our name for a column: the user's
+    ignore_fields: tuple[str, ...] = ()
+    skip_bad_rows: bool = False
+    chat_template: str | None = None
     seq_len: int = 512
     packing: bool = False
+
+    # The validation
+    eval_dataset: str | None = None
+    eval_split: str = "test"
+    eval_fraction: float | None = None
+    eval_steps: int | None = None
 
     # The optimization
     batch: int = 4
     grad_accum: int = 1
     max_steps: int | None = None
+    epochs: float | None = None
     optimizer: str = "adamw"
     learning_rate: float | None = None
     warmup_steps: int = 0
     router_aux_loss: float = 0.0
     seed: int = 0
+    settings: dict[str, Any] = field(default_factory=dict)  # of SFTConfig and LoraConfig, by their own names
 
     # The output
     output_dir: str | None = None

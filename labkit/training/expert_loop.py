@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import statistics
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -23,11 +24,10 @@ from labkit.parallel.expert_parallel import ExpertMesh
 from labkit.ranks import launcher
 from labkit.ranks.api import all_gather_object
 from labkit.ranks.timing import Mark
-from labkit.training import folders, format_v1, report
+from labkit.training import folders, format_v1, report, settings
 from labkit.training.config import RunConfig
 from labkit.training.run import Loop, Run
 
-MAX_GRAD_NORM = 1.0  # as in TRL's loop
 _PLANNED_AS = {torch.float32: "fp32", torch.bfloat16: "bf16"}
 History = list[dict[str, float]]  # for each step, its entry in the report's step_ms, losses, grad_norms, learning_rates
 
@@ -59,11 +59,15 @@ def compute_gradients(
     return loss
 
 
-def learning_rate_at(step: int, peak: float, warmup_steps: int, steps: int) -> float:
-    """For a step counted from 0: up in a line, and down in a line to 0. This is the default of TRL's loop too."""
-    if step < warmup_steps:
-        return peak * (step / warmup_steps)
-    return peak * ((steps - step) / (steps - warmup_steps))
+def make_optimizer(model: Any, options: dict[str, Any]) -> torch.optim.AdamW:
+    """As in TRL's loop, norms and biases do not decay."""
+    groups: list[dict[str, Any]] = [{"params": list(model.parameters())}]
+    if options["weight_decay"] > 0:
+        matrices = [parameter for parameter in model.parameters() if parameter.dim() > 1]
+        vectors = [parameter for parameter in model.parameters() if parameter.dim() == 1]
+        groups = [{"params": matrices, "weight_decay": options["weight_decay"]}, {"params": vectors}]
+    betas = (options["adam_beta1"], options["adam_beta2"])
+    return torch.optim.AdamW(groups, betas=betas, eps=options["adam_epsilon"], weight_decay=0, fused=True)
 
 
 class ExpertLoop(Loop):
@@ -78,6 +82,7 @@ class ExpertLoop(Loop):
             raise UserError(
                 "--experts hf is the baseline without expert parallelism: use --ep-size 1, or --experts loop."
             )
+        self.options = settings.EXPERT_DEFAULTS | config.settings
         self.choice = kernel_support.choose(config.experts, config.precision, *kernel_support.this_machine())
         on_gpu = torch.cuda.is_available()
         checkpointing = on_gpu if config.checkpointing is None else config.checkpointing
@@ -100,7 +105,9 @@ class ExpertLoop(Loop):
     def train(self, run: Run) -> report.Outcome:
         config, mesh, choice = self.config, self.mesh, self.choice
         torch.manual_seed(config.seed + mesh.rank)  # for dropout, which should differ between ranks
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), weight_decay=0, fused=True)
+        self.optimizer = make_optimizer(self.model, self.options)
+        peak = config.peak_learning_rate
+        share_of_peak = settings.learning_rate_factor(self.options, peak, config.warmup_steps, run.steps)
 
         precision = f"{choice.precision} (emulated by torchao)" if choice.emulated else choice.precision
         run.announce(
@@ -109,19 +116,21 @@ class ExpertLoop(Loop):
         )
         history = self._load_checkpoint(run)
         first_step = len(history)
-        progress = report.Progress(run.steps)
+        run.progress.begin()
         tokens = 0
         for step in range(first_step, run.steps):
             rows = run.rows_of_step(step)
-            rate = learning_rate_at(step, config.peak_learning_rate, config.warmup_steps, run.steps)
-            history.append(self._step(rows, rate))
+            history.append(self._step(rows, peak * share_of_peak(step)))
             tokens += sum(len(row["input_ids"]) for row in rows)
-            progress.step(step + 1, history[-1]["losses"], tokens)
+            run.end_step(step + 1, history[-1]["losses"], history[-1]["grad_norms"], tokens)
+            self._evaluate_if_due(run, step + 1)
             if run.saves_after(step + 1):
                 self._save_checkpoint(run, history)
+        self._evaluate_if_due(run, run.steps)  # if it was resumed at its last step
 
         ranks = report.describe_ranks(local_params=_count(self.model.parameters()), bytes_read=self.bytes_read)
         sample = self._sample(run.sample_ids)
+        run.before_final(self.model, sample)
         self._save_final(run)
 
         untimed_steps = max(1, config.warmup_steps - first_step)
@@ -130,7 +139,7 @@ class ExpertLoop(Loop):
             trainable_params=self._total_params(),
             losses=[entry["losses"] for entry in history],
             grad_norms=[entry["grad_norms"] for entry in history],
-            tokens_per_second=progress.tokens_per_second(untimed_steps),
+            tokens_per_second=run.progress.tokens_per_second(untimed_steps),
             ranks=ranks,
             sample=sample,
             details={
@@ -160,7 +169,7 @@ class ExpertLoop(Loop):
 
         start = Mark(self.device)
         loss = compute_gradients(model, mesh, self.choice, mine, int(loss_tokens), self.config.router_aux_loss)
-        grad_norm = expert_parallel.clip_grad_norm(model, mesh, MAX_GRAD_NORM)
+        grad_norm = expert_parallel.clip_grad_norm(model, mesh, self.options["max_grad_norm"] or math.inf)
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
         self.optimizer.step()
@@ -174,6 +183,17 @@ class ExpertLoop(Loop):
             "grad_norms": grad_norm.item(),
             "learning_rates": learning_rate,
         }
+
+    def _evaluate_if_due(self, run: Run, steps_done: int) -> None:
+        def summed_loss(rows: list[Row]) -> torch.Tensor:
+            with moe_model.autocast(self.choice):
+                summed, _ = moe_model.losses(self.model, moe_model.collate(rows, self.choice), with_aux_loss=False)
+            return summed.to(self.device)
+
+        if run.evaluates_after(steps_done):
+            self.model.eval()
+            run.evaluate(steps_done, summed_loss)
+            self.model.train()
 
     def _total_params(self) -> int:
         dense = _count(expert_parallel.dense_parameters(self.model).values())
@@ -193,6 +213,7 @@ class ExpertLoop(Loop):
         return state
 
     def _save_checkpoint(self, run: Run, history: History) -> None:
+        run.before_saving(len(history), self.model)
         path = run.checkpoint_path(len(history))
         state = self._state_to_store(get_optimizer_state_dict(self.model, self.optimizer))
         # Copying ahead waits for the current card alone, and the baseline's tensors are on several.

@@ -16,6 +16,8 @@ from labkit import files, formats
 from labkit.errors import UserError
 
 SEAL = "labkit.json"  # written last into a checkpoint, once every rank has finished its part
+_MARK = ".labkit-run"  # in a run's folder: the checkpoints here are ours, even before one is sealed
+TOKENS = ".tokens-"  # the start of the names of the files that hold a run's tokens while it starts
 
 
 # Choosing the folder. `output_dir` and `resume` are as in `RunConfig`.
@@ -55,14 +57,22 @@ def claim(output_dir: str | None, resume: str | None = None) -> tuple[Path, Path
     own = _newest_checkpoint(folder)
     goes_on_in_place = resume == "" or (start and own and start.resolve() == own.resolve())
     if goes_on_in_place:
-        _set_aside_unsealed(folder)
+        _clear_unfinished(folder)
         return folder, own
     for pattern in ("final", "report.json", "checkpoint-*", "config.json"):
         if found := next(folder.glob(pattern), None):
             raise UserError(
                 f"{folder} already holds a run ({found.name}): choose another --output-dir, or go on with --resume."
             )
+    _clear_unfinished(folder)
     return folder, start
+
+
+def seal_to_resume(output_dir: str | None, resume: str | None) -> dict[str, Any] | None:
+    """That of the checkpoint which `claim` will start from."""
+    source = resume or (output_dir if resume == "" else None)
+    checkpoint = _newest_checkpoint(Path(source).expanduser()) if source else None
+    return read_seal(checkpoint) if checkpoint else None
 
 
 def _new_folder() -> Path:
@@ -104,20 +114,35 @@ def _newest_checkpoint(folder: Path) -> Path | None:
     return sealed[-1] if sealed else None
 
 
-def _set_aside_unsealed(folder: Path) -> None:
-    """The resumed run will want their names."""
+def _clear_unfinished(folder: Path) -> None:
+    """Remove what a kill or a full disk left half written."""
+    is_ours = (folder / _MARK).exists() or bool(sealed_checkpoints(folder))
     for path in _checkpoints_by_step(folder):
-        if not (path / SEAL).is_file():
-            path.rename(files.free_name(path.with_name(f"unfinished-{path.name}")))
+        if (path / SEAL).is_file():
+            continue
+        if is_ours:
+            shutil.rmtree(path)
+        else:  # it may be another trainer's, and whole
+            path.rename(files.free_name(path.with_name(f"earlier-{path.name}")))
+    shutil.rmtree(folder / ".final.part", ignore_errors=True)
+    for path in folder.glob(f"{TOKENS}*"):
+        path.unlink(missing_ok=True)
 
 
-def seal(checkpoint: Path, identity: dict[str, Any], keep: int | None) -> None:
-    """Mark the checkpoint as complete. With `keep`, delete all but that many."""
-    files.write_atomic(checkpoint / SEAL, json.dumps({"format_version": formats.CHECKPOINT, **identity}, indent=1))
-    if keep:
-        for old in sealed_checkpoints(checkpoint.parent)[:-keep]:
-            (old / SEAL).unlink()  # first, so that a kill cannot leave half a checkpoint that looks complete
-            shutil.rmtree(old)
+def mark_as_ours(folder: Path) -> None:
+    (folder / _MARK).touch()
+
+
+def seal(checkpoint: Path, contents: dict[str, Any]) -> None:
+    """Mark the checkpoint as complete."""
+    files.write_atomic(checkpoint / SEAL, json.dumps({"format_version": formats.CHECKPOINT, **contents}, indent=1))
+
+
+def prune(folder: Path, keep: int) -> None:
+    """Delete all but the newest checkpoints."""
+    for old in sealed_checkpoints(folder)[:-keep]:
+        (old / SEAL).unlink()  # first, so that a kill cannot leave half a checkpoint that looks complete
+        shutil.rmtree(old)
 
 
 def read_seal(checkpoint: Path) -> dict[str, Any]:
@@ -151,7 +176,10 @@ def file_sizes(folder: Path) -> dict[str, int]:
 
 
 def write_report(folder: Path, report: dict[str, Any]) -> None:
-    files.write_atomic(folder / "report.json", json.dumps({"format_version": formats.RUN_REPORT, **report}, indent=1))
+    # JSON has no NaN or infinity, though Python writes them.
+    valid = json.loads(json.dumps(report), parse_constant=lambda _: None)
+    text = json.dumps({"format_version": formats.RUN_REPORT, **valid}, indent=1)
+    files.write_atomic(folder / "report.json", text)
 
 
 def read_report(folder: str | Path) -> dict[str, Any]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import resource
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,13 +15,12 @@ import torch
 import torch.distributed as dist
 
 from labkit import machine, planner
-from labkit.data.conversations import Data
-from labkit.data.encoding import Encoded
 from labkit.errors import UserError
 from labkit.ranks.api import all_gather_object
 from labkit.ranks.launcher import print_on_main
 from labkit.training import folders
 from labkit.training.config import RunConfig
+from labkit.training.inputs import Tokenized
 
 PROGRESS_LINES = 10  # about this many are printed, and one whenever PATIENCE seconds have passed
 PATIENCE = 5.0
@@ -40,6 +41,7 @@ class Progress:
     def __init__(self, steps: int) -> None:
         self.steps = steps
         self.marks: list[tuple[float, float]] = []  # the time and the tokens so far, after each step
+        self.paused_seconds = 0.0
         self.begin()
 
     def begin(self) -> None:
@@ -47,7 +49,7 @@ class Progress:
 
     def step(self, steps_done: int, loss: float, tokens_so_far: float) -> None:
         now = time.perf_counter()
-        self.marks.append((now, tokens_so_far))
+        self.marks.append((now - self.paused_seconds, tokens_so_far))
         is_first_or_last = len(self.marks) == 1 or steps_done == self.steps
         is_due = steps_done % max(1, self.steps // PROGRESS_LINES) == 0 or now - self.last_printed > PATIENCE
         if is_first_or_last or is_due:
@@ -55,6 +57,16 @@ class Progress:
             seconds_left = (now - self.began) / len(self.marks) * (self.steps - steps_done)
             width = len(str(self.steps))
             print_on_main(f"step {steps_done:>{width}}/{self.steps}  loss {loss:.4f}  {seconds_left:4.0f} s left")
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Time in this block does not count against the speed."""
+        began = time.perf_counter()
+        yield
+        self.paused_seconds += time.perf_counter() - began
+
+    def evaluated(self, steps_done: int, loss: float) -> None:
+        print_on_main(f"step {steps_done:>{len(str(self.steps))}}/{self.steps}  validation loss {loss:.4f}")
 
     def tokens_per_second(self, untimed_steps: int = 1) -> float | None:
         """Tokens that are not padding, over all ranks, after the first steps."""
@@ -100,7 +112,13 @@ def describe_sample(input_ids: list[int], logits: torch.Tensor) -> dict[str, Any
 
 
 def write(
-    folder: Path, config: RunConfig, data: Data, encoded: Encoded, outcome: Outcome, *, resumed_from: Path | None
+    folder: Path,
+    config: RunConfig,
+    data: dict[str, Tokenized],
+    outcome: Outcome,
+    *,
+    eval_losses: list[dict[str, Any]],
+    resumed_from: Path | None,
 ) -> None:
     saved = [*folders.sealed_checkpoints(folder)[-1:], folder / "final"]
     report = {
@@ -110,40 +128,52 @@ def write(
         "trainable_params": outcome.trainable_params,
         "losses": outcome.losses,
         "grad_norms": outcome.grad_norms,
+        "eval_losses": eval_losses,
         "tokens_per_second": outcome.tokens_per_second,
         "ranks": outcome.ranks,
         **outcome.details,
         "resumed_from": str(resumed_from) if resumed_from else None,
         "sample": outcome.sample,
-        "plan": _plan(config, encoded, outcome),
-        "data": {
-            "format": data.format,
-            "rows": len(data.examples),
-            "sha256": data.sha256,
-            "truncated": encoded.truncated,
-            "nothing_to_learn": encoded.dropped,
-        },
+        "plan": _plan(config, data["train"].rows.longest, outcome),
+        "data": data["train"].facts,
+        "eval_data": data["eval"].facts if "eval" in data else None,
         "checkpoints": {path.name: folders.file_sizes(path) for path in saved},
         "options": config.as_flags(),
         "versions": machine.versions(),
         "hardware": machine.hardware(),
     }
     folders.write_report(folder, report)
+    if len(eval_losses) > 1:
+        print(_best_in_words(folder, eval_losses))
     print(f"Saved the model in {folder / 'final'} and the report in {folder / 'report.json'}", flush=True)
 
 
-def _plan(config: RunConfig, encoded: Encoded, outcome: Outcome) -> dict[str, Any]:
+def _best_in_words(folder: Path, eval_losses: list[dict[str, Any]]) -> str:
+    best = min(eval_losses, key=lambda entry: entry["loss"])
+    checkpoint = folder / f"checkpoint-{best['step']}"
+    if best is eval_losses[-1]:
+        where = "the last"
+    elif checkpoint in folders.sealed_checkpoints(folder):
+        where = f"which is in {checkpoint}"
+    else:
+        where = "which has no checkpoint"
+    return f"The lowest validation loss was {best['loss']:.4f}, at step {best['step']}, {where}."
+
+
+def _plan(config: RunConfig, seq_len: int, outcome: Outcome) -> dict[str, Any]:
     """The planner's figures for a batch of the longest rows."""
     try:
         plan = planner.plan(
             outcome.model_config,
             layout=config.layout,
             batch=config.batch,
-            seq_len=max(len(row["input_ids"]) for row in encoded.rows),
+            seq_len=seq_len,
             grad_accum=config.grad_accum,
             checkpointing=config.checkpointing,
             **outcome.plan_options,
         ).to_dict()
     except UserError as error:
         return {"unavailable": str(error)}
+    if config.settings and plan["trainable_params"] != outcome.trainable_params:
+        return {"unavailable": "The adapter's settings change what trains, and the planner does not know them."}
     return {key: plan[key] for key in _PLAN_KEYS}

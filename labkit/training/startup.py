@@ -4,32 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from labkit import machine, noise, planner, processes
+from labkit import machine, noise, planner
 from labkit.configs import doctor, reading
-from labkit.data import conversations
-from labkit.errors import UserError
+from labkit.errors import UserError, did_you_mean
 from labkit.ranks import launcher
-from labkit.training import folders
+from labkit.training import folders, format_v1, identity, inputs, settings
 from labkit.training.config import RunConfig
 
 
 def train(config: RunConfig) -> None:
-    if config.resume is not None and (finished := folders.finished_run(config.output_dir, config.resume)):
-        launcher.print_on_main(f"{finished} has finished already, so there is nothing to resume.")
-        return
-    data = conversations.load(
-        config.dataset, max_examples=config.max_examples, split=config.split, columns=config.columns
-    )
-    claimed = folders.claim(config.output_dir, config.resume) if launcher.is_main_process() else None
-
     if config.experts is None:
         launcher.keep_to_one_card()
+    if config.settings:
+        with heavy_imports():  # only the libraries know their settings
+            config = settings.resolve(config)
+    _require_loggers(config.report_to)
+    if config.resume is not None and (finished := folders.finished_run(config.output_dir, config.resume)):
+        _require_same_as_finished(finished, config)
+        launcher.print_on_main(f"{finished} has finished already, so there is nothing to resume.")
+        return
+    masks = format_v1.masks_of(folders.seal_to_resume(config.output_dir, config.resume))
+    sets = inputs.read(config, masks) if launcher.local_rank() == 0 else {}
+    claimed = folders.claim(config.output_dir, config.resume) if launcher.is_main_process() else None
+
     launcher.print_on_main("Loading the libraries and the model ...")
     with heavy_imports():
         from labkit.training import run
@@ -45,13 +47,39 @@ def train(config: RunConfig) -> None:
             make_loop = ExpertLoop
     noise.quieten_hugging_face()
     check_launch_config(config)
-    run.execute(make_loop, config, data, claimed)
+    run.execute(make_loop, config, sets, claimed)
+
+
+def _require_loggers(names: tuple[str, ...]) -> None:
+    """The Trainer would find out only once the model has loaded."""
+    if set(names) <= {"none"}:
+        return
+    with heavy_imports():
+        from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
+
+    for name in names:
+        if name in ("none", "all") and len(names) == 1:
+            continue
+        if name not in INTEGRATION_TO_CALLBACK:
+            known = sorted(INTEGRATION_TO_CALLBACK)
+            raise UserError(f"--report-to {name} is unknown{did_you_mean(name, known)}; there are {', '.join(known)}.")
+        if name not in get_available_reporting_integrations():
+            raise UserError(f"--report-to {name} needs a package that is not installed: try `pip install {name}`.")
+
+
+def _require_same_as_finished(folder: Path, config: RunConfig) -> None:
+    report = folders.read_report(folder)
+    identity.require_nothing_new(folder, report, config)
+    if config.dataset and launcher.is_main_process():
+        data = inputs.read(config.but(eval_dataset=None), format_v1.masks_of(report["data"]))["train"]
+        if data.sha256 != report["data"]["sha256"]:
+            raise UserError(
+                f"{folder} holds a finished run on other data than {config.dataset}: choose another --output-dir."
+            )
 
 
 @contextlib.contextmanager
 def heavy_imports() -> Iterator[None]:
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        processes.die_with_parent()  # torchrun gives each rank a session of its own, which would outlive it
     launcher.stay_on_this_machine()
     noise.hush()
     gc.disable()  # collecting during these imports costs over a second and frees nothing

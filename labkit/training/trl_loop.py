@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shutil
 from typing import Any
 
 import datasets
 import torch
 import torch.distributed as dist
+from accelerate.utils import send_to_device
 from transformers import PrinterCallback, TrainerCallback
 from trl import SFTTrainer
 
+from labkit.data.encoding import Row
 from labkit.errors import UserError
-from labkit.models import adapters, loading, tiny
+from labkit.models import adapters, generation, loading, tiny
 from labkit.parallel import sharding
 from labkit.ranks.api import all_gather_object
 from labkit.ranks.launcher import is_main_process, print_on_main
 from labkit.ranks.recording import Recording, record
-from labkit.training import folders, report, trl_settings
+from labkit.training import folders, report, settings, trl_settings
 from labkit.training.config import RunConfig
 from labkit.training.run import Loop, Run
 
@@ -37,14 +40,20 @@ class TrlLoop(Loop):
             # An adapter is useless without its base, and this one is on no hub.
             shutil.copytree(source, base, dirs_exist_ok=True)
         self.model = loading.load_base(source, **trl_settings.model_options(config))
+        generation.add_stop_tokens(self.model, run.tokenizer)
         if is_tiny:
             self.model.name_or_path = str(base.resolve())  # which PEFT writes into the adapter's config
 
     def train(self, run: Run) -> report.Outcome:
         config, model = self.config, self.model
-        trainer = self._make_trainer(run, model)
+        try:
+            trainer = self._make_trainer(run, model)
+        except (ValueError, TypeError, ImportError, NotImplementedError) as error:
+            if isinstance(error, UserError) or not config.settings:
+                raise
+            raise UserError(f"The trainer refuses the settings {config.settings}: {error}") from None
         unsharded = sharding.count_params(trainer.model)  # the engine wraps the model only once training begins
-        steps = _StepCallback(run)
+        steps = _StepCallback(run, trainer.model)
         inspection = _InspectionCallback(trainer.model, config, unsharded)
         trainer.add_callback(inspection)
         trainer.add_callback(steps)
@@ -55,11 +64,15 @@ class TrlLoop(Loop):
             f"{config.precision} precision, global batch {config.global_batch}",
         )
         trainer.train(resume_from_checkpoint=str(run.checkpoint) if run.checkpoint else None)
+        if run.evaluates_after(run.steps):  # it was resumed at its last step
+            trainer.evaluate()
 
         held = inspection.sharded
         ranks = report.describe_ranks(
             local_params=held.local, local_bytes=held.local_bytes, local_quantized_params=held.local_quantized
         )
+        sample = _sample(trainer, run.sample_ids)
+        run.before_final(trainer.model, sample)
         fingerprints = all_gather_object(self._save_final(run, trainer))
         for rank, fingerprint in zip(ranks, fingerprints, strict=True):
             rank["weights_sha256"] = fingerprint
@@ -70,9 +83,9 @@ class TrlLoop(Loop):
             trainable_params=unsharded.trainable,
             losses=[entry["loss"] for entry in history],
             grad_norms=[entry["grad_norm"] for entry in history],
-            tokens_per_second=steps.progress.tokens_per_second(),
+            tokens_per_second=run.progress.tokens_per_second(),
             ranks=ranks,
-            sample=_sample(trainer, run.sample_ids),
+            sample=sample,
             details={
                 "collective_bytes": inspection.first_step.bytes_by_kind() if inspection.first_step else None,
                 "quantization": self._describe_quantization(unsharded.quantized, ranks),
@@ -93,20 +106,20 @@ class TrlLoop(Loop):
         adapter = None
         if config.method != "full":
             adapter = adapters.lora_config(
-                model, config.method, config.lora_rank, config.lora_alpha, config.lora_targets
+                model,
+                config.method,
+                config.lora_rank,
+                config.lora_alpha,
+                config.lora_targets,
+                **settings.of_lora(config),
             )
         if config.router_aux_loss and not adapters.fused_experts(model):
             raise UserError(f"--router-aux-loss needs a mixture of experts, and {config.model} is dense.")
 
         self.settings.output_dir = str(run.folder)
         self.settings.max_steps = run.steps
-        trainer = SFTTrainer(
-            model,
-            self.settings,
-            train_dataset=datasets.Dataset.from_list(run.rows).select(run.order),
-            processing_class=run.tokenizer,
-            peft_config=adapter,
-        )
+        os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(run.folder / "tensorboard"))
+        trainer = _Trainer(run, model, self.settings, adapter)
         trainer.remove_callback(PrinterCallback)
 
         if layout.uses_fsdp and not trainer.is_fsdp_enabled:
@@ -144,11 +157,45 @@ class TrlLoop(Loop):
         }
 
 
+class _Trainer(SFTTrainer):
+    """TRL's trainer, on the run's rows and with the run's validation loss."""
+
+    data_collator: Any
+    control: Any
+
+    def __init__(self, run: Run, model: Any, args: Any, adapter: Any) -> None:
+        # The data set holds only row numbers, so that no rank copies the tokens.
+        numbers = datasets.Dataset.from_dict({"row": run.order})
+        super().__init__(model, args, train_dataset=numbers, processing_class=run.tokenizer, peft_config=adapter)
+        self.run = run
+        self.collate = self.data_collator
+        self.data_collator = self._look_up
+
+    def _look_up(self, numbers: list[dict[str, int]]) -> dict[str, Any]:
+        return self.collate([self.run.rows[entry["row"]] for entry in numbers])
+
+    def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
+        """The Trainer's own is a mean of the batches' means, with some rows repeated to fill the last batch."""
+        self.model_wrapped.eval()
+        metrics = {"eval_loss": self.run.evaluate(self.state.global_step, self._summed_loss)}
+        sharding.reshard(self.model)
+        self.log(metrics)
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    def _summed_loss(self, rows: list[Row]) -> torch.Tensor:
+        batch = send_to_device(self.collate(rows), self.args.device)
+        log_probs = self.model_wrapped(**batch, fused_lm_head=True, use_cache=False).log_probs  # 0 where no loss is
+        return -log_probs.double().sum()
+
+
 @torch.no_grad()
 def _sample(trainer: Any, input_ids: list[int]) -> dict[str, Any]:
     trainer.model_wrapped.eval()
     inputs = torch.tensor([input_ids], device=trainer.args.device)
-    return report.describe_sample(input_ids, trainer.model_wrapped(input_ids=inputs, use_cache=False).logits)
+    logits = trainer.model_wrapped(input_ids=inputs, use_cache=False).logits
+    sharding.reshard(trainer.model)
+    return report.describe_sample(input_ids, logits)
 
 
 def _attention_in_use(model: Any) -> str:
@@ -157,23 +204,28 @@ def _attention_in_use(model: Any) -> str:
 
 
 class _StepCallback(TrainerCallback):
-    """Shows the progress, asks for each checkpoint, and seals it."""
+    """Tells the run of each step, and asks for the evaluations and checkpoints that the run wants."""
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
-        self.progress = report.Progress(run.steps)
+    def __init__(self, run: Run, model: Any) -> None:
+        self.run, self.model = run, model
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.progress.begin()
-
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
-        if "loss" in logs:
-            self.progress.step(state.global_step, logs["loss"], logs["num_tokens"])
+        self.run.progress.begin()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_evaluate = self.run.evaluates_after(state.global_step)
         control.should_save = self.run.saves_after(state.global_step)
 
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+        """The Trainer logs a step first, then evaluates, and then saves."""
+        if "loss" in logs:
+            self.run.end_step(state.global_step, logs["loss"], logs["grad_norm"], logs["num_tokens"])
+            if control.should_save:
+                self.run.before_saving(state.global_step, self.model)
+
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if is_main_process() and hasattr(self.model, "peft_config"):  # a sharded checkpoint has only the weights
+            self.model.active_peft_config.save_pretrained(self.run.checkpoint_path(state.global_step))
         self.run.seal_checkpoint(state.global_step)
 
 

@@ -14,6 +14,7 @@ from labkit.errors import UserError
 from labkit.parallel import sharding
 from labkit.ranks import launcher
 from labkit.training.config import RunConfig
+from labkit.training.settings import of_trainer
 
 _OPTIMIZERS = {"adamw": "adamw_torch", "adamw-fused": "adamw_torch_fused", "adamw-8bit": "adamw_bnb_8bit", "sgd": "sgd"}
 
@@ -115,36 +116,43 @@ def sft_config(config: RunConfig) -> SFTConfig:
     os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16" if config.precision == "mixed" else "no"
     if layout.uses_deepspeed and not on_gpu:
         sharding.prepare_deepspeed_for_cpu()
-    settings = SFTConfig(
-        output_dir=".",
-        use_cpu=not on_gpu,  # without it, CPU ranks silently train separate models
-        bf16=config.precision == "mixed",
-        activation_checkpointing=config.checkpointing,
-        per_device_train_batch_size=config.batch,
-        gradient_accumulation_steps=config.grad_accum,
+    ours = {
+        "output_dir": ".",
+        "use_cpu": not on_gpu,  # without it, CPU ranks silently train separate models
+        "bf16": config.precision == "mixed",
+        "activation_checkpointing": config.checkpointing,
+        "per_device_train_batch_size": config.batch,
+        "gradient_accumulation_steps": config.grad_accum,
         # Between syncs, FSDP would keep every gradient at full size.
-        accelerator_config={"gradient_accumulation_kwargs": {"sync_each_batch": layout.uses_fsdp}},
-        learning_rate=config.peak_learning_rate,
-        warmup_steps=config.warmup_steps,
-        optim=_OPTIMIZERS[config.optimizer],
-        optim_args="momentum=0.9" if config.optimizer == "sgd" else None,
-        router_aux_loss_coef=config.router_aux_loss,
+        "accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": layout.uses_fsdp}},
+        "learning_rate": config.peak_learning_rate,
+        "warmup_steps": config.warmup_steps,
+        "optim": _OPTIMIZERS[config.optimizer],
+        "optim_args": "momentum=0.9" if config.optimizer == "sgd" else None,
+        "router_aux_loss_coef": config.router_aux_loss,
         # The run has tokenized, cut, packed and shuffled the rows already, the same way for both loops.
-        max_length=None,
-        dataset_kwargs={"skip_prepare_dataset": True},
-        train_sampling_strategy="sequential",
-        padding_free=config.packing,
-        pad_to_multiple_of="auto" if on_gpu else None,  # TRL pads to 128 tokens, which a CPU pays for in full
-        seed=config.seed,
-        ddp_find_unused_parameters=False,
-        dataloader_pin_memory=on_gpu,
-        logging_steps=1,
-        logging_nan_inf_filter=False,  # it would report a diverged step as the running average
-        save_strategy="no",  # a callback asks for each save
-        report_to=list(config.report_to),
-        disable_tqdm=True,
-        log_level_replica="error",
-    )
+        "max_length": None,
+        "dataset_kwargs": {"skip_prepare_dataset": True},
+        "remove_unused_columns": False,
+        "train_sampling_strategy": "sequential",
+        "padding_free": config.packing,
+        "pad_to_multiple_of": "auto" if on_gpu else None,  # TRL pads to 128 tokens, which a CPU pays for in full
+        "seed": config.seed,
+        "ddp_find_unused_parameters": False,
+        "dataloader_pin_memory": on_gpu,
+        "logging_steps": 1,
+        "logging_nan_inf_filter": False,  # it would report a diverged step as the running average
+        "save_strategy": "no",  # a callback asks for each save
+        "report_to": list(config.report_to),
+        "disable_tqdm": True,
+        "log_level_replica": "error",
+    }
+    try:
+        settings = SFTConfig(**ours | of_trainer(config))
+    except (ValueError, TypeError, ImportError) as error:
+        if not config.settings:
+            raise
+        raise UserError(f"SFTConfig refuses the settings {of_trainer(config)}: {error}") from None
     if settings.world_size != layout.world_size:
         raise UserError(f"{layout.world_size} processes were launched, but the trainer sees {settings.world_size}.")
     if layout.uses_fsdp and not on_gpu:

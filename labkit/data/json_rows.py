@@ -1,0 +1,121 @@
+"""Read the rows of a JSON or JSONL file one at a time, with only a few megabytes of it in memory."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from labkit.errors import UserError
+
+ROW_LIMIT = 2_000_000  # characters. A tokenizer takes over 100 bytes of memory for each
+TOO_LONG = f"this row is longer than the limit of {ROW_LIMIT / 1e6:g} MB: split it."
+# A place and what stands there, such as ("line 3", {"prompt": ..., "completion": ...}). For a bad row, a UserError.
+Record = tuple[str, Any]
+
+_WRAPPERS = ("data", "rows", "train", "examples")
+_OPENS_WRAPPED_ROWS = re.compile(rf'"({"|".join(_WRAPPERS)})"\s*:\s*\[\s*\{{')
+_OPENS_CONVERSATION = re.compile(r'\[\s*\{\s*"(role|from|content)"')
+_NOT_SPACE = re.compile(r"[^\s,]")
+_NEXT_ROW = re.compile(r"\n(?=[^\s\]}])")  # the lines of a row that is spread over several are indented, or close it
+_DECODER = json.JSONDecoder(strict=False)
+
+
+class _Window:
+    """The part of a file that is being read. Past `position`, it holds more than a row may, or all that is left."""
+
+    def __init__(self, file: TextIO) -> None:
+        self.file, self.text, self.position, self.line = file, "", 0, 1
+        self.reaches_the_end = False
+        self.move_to(0)
+
+    def move_to(self, position: int) -> None:
+        self.line += self.text.count("\n", self.position, position)
+        self.position = position
+        if len(self.text) - position <= ROW_LIMIT and not self.reaches_the_end:
+            self.read(2 * ROW_LIMIT)
+
+    def read(self, characters: int) -> None:
+        """-1 reads all that is left."""
+        more = self.file.read(characters)
+        self.reaches_the_end = characters < 0 or len(more) < characters
+        self.text, self.position = self.text[self.position :] + more, 0
+
+    def move_to_next(self, pattern: re.Pattern[str]) -> bool:
+        """False if the file ends first."""
+        while not (found := pattern.search(self.text, self.position)):
+            if self.reaches_the_end:
+                self.move_to(len(self.text))
+                return False
+            self.move_to(len(self.text) - 1)
+        self.move_to(found.start())
+        return True
+
+    def take_value(self) -> Any:
+        try:
+            value, end = _DECODER.raw_decode(self.text, self.position)
+        except json.JSONDecodeError as error:
+            runs_past_the_window = error.pos - self.position > ROW_LIMIT or error.msg.startswith("Unterminated")
+            if self.reaches_the_end or not runs_past_the_window:
+                raise UserError(f"the row that starts here is not valid JSON ({error.msg}).") from None
+            if not _OPENS_WRAPPED_ROWS.search(self.text, self.position, self.position + 10_000):
+                raise UserError(TOO_LONG) from None
+            self.read(-1)  # it is no row, but one object around all the rows
+            return self.take_value()
+        except RecursionError:
+            raise UserError("this row is nested too deeply.") from None
+        except ValueError:
+            raise UserError("a number in this row has too many digits.") from None
+        self.move_to(end)
+        return value
+
+
+def read(name: str, file: TextIO, known_columns: set[str]) -> Iterator[Record]:
+    """One value a line, one array of values, or one object that holds such an array."""
+    window = _Window(file)
+    while window.move_to_next(_NOT_SPACE):
+        text, position = window.text, window.position
+        # A file of `[{"role": ...}]` lines holds one conversation a line; any other `[` opens a list of rows.
+        if text[position] == "[" and not _OPENS_CONVERSATION.match(text, position):
+            yield from _array(name, window)
+            continue
+        place = f"line {window.line}"
+        try:
+            value = window.take_value()
+        except UserError as error:
+            yield place, error
+            window.move_to_next(_NEXT_ROW)
+            continue
+        if rows := _wrapped_rows(value, known_columns):
+            yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
+        else:
+            yield place, value
+
+
+def _array(name: str, window: _Window) -> Iterator[Record]:
+    """Nothing marks where the row after a broken one starts, so a broken row cannot be skipped."""
+    window.move_to(window.position + 1)
+    number = 0
+    while window.move_to_next(_NOT_SPACE):
+        if window.text[window.position] == "]":
+            window.move_to(window.position + 1)
+            return
+        number += 1
+        place = f"row {number}, line {window.line}"
+        try:
+            yield place, window.take_value()
+        except UserError as error:
+            raise UserError(f"{name}, {place}: {error}") from None
+    raise UserError(f"{name} ends before its closing ]: it was cut short.")
+
+
+def _wrapped_rows(value: Any, known_columns: set[str]) -> list[Any]:
+    """The rows of an object such as {"data": [...]}; none if the value is a row itself."""
+    if isinstance(value, dict):
+        for key in _WRAPPERS:
+            rows = value.get(key)
+            if isinstance(rows, list) and rows and isinstance(rows[0], dict):
+                is_a_row = any(name.casefold() in known_columns for name in value)
+                return [] if is_a_row else rows
+    return []

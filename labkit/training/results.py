@@ -1,0 +1,214 @@
+"""Open what a run has saved, its final model or any checkpoint, in one process; and write it as a plain model."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+from labkit import files, kernel_support
+from labkit.errors import UserError
+from labkit.models import generation, loading, tiny
+from labkit.parallel import moe_model
+from labkit.training import folders
+
+_FSDP_SHARDS = "pytorch_model_fsdp_0"
+_PROBE = "Please send three red lamps to Oslo."
+# The largest gap between the merged model's logits and the adapter's, as a share of the largest logit.
+_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.1}
+
+
+@dataclass
+class Result:
+    folder: Path  # with the weights: `final`, or a checkpoint
+    flags: dict[str, Any]  # the run's, as far as they are known
+    base: str | None = None  # where the base model is, if not where the run found it
+    trust_remote_code: bool = False
+
+    @property
+    def is_adapter(self) -> bool:
+        return (self.folder / "adapter_config.json").is_file() or self.flags.get("variant", "full") != "full"
+
+    @property
+    def dtype(self) -> str:
+        """In which the run held the model."""
+        precision = self.flags.get("precision")
+        if precision is None:
+            return "auto"
+        has_fp32_weights = precision == "fp32" or (precision == "mixed" and not self.is_adapter)
+        return "float32" if has_fp32_weights else "bfloat16"
+
+
+def find(path: Path, *, base: str | None = None, trust_remote_code: bool = False) -> Result:
+    """`path` is a run, its `final`, one of its checkpoints, or any model's or adapter's folder."""
+    if not path.is_dir():
+        raise UserError(f"{path} is not a folder.")
+    flags: dict[str, Any] = {}
+    if (path / "final").is_dir():
+        path = path / "final"
+    if (path / folders.SEAL).is_file():
+        flags = folders.read_seal(path)
+    elif path.resolve().name == "final" and (path / ".." / "report.json").is_file():
+        flags = folders.read_report(path / "..")["options"]
+    elif sealed := folders.sealed_checkpoints(path):
+        raise UserError(f"{path} has not finished: resume it, or name one of its checkpoints, such as {sealed[-1]}.")
+    elif not (path / "config.json").is_file() and not (path / "adapter_config.json").is_file():
+        raise UserError(f"{path} holds no run, model or adapter.")
+    elif path.name.startswith("checkpoint-") and folders.sealed_checkpoints(path.parent):
+        raise UserError(f"{path} was cut short while it was saved: name another checkpoint.")
+    return Result(path, flags, base, trust_remote_code)
+
+
+def _own_or_final(result: Result, file: str) -> Path | None:
+    """The folder that has this file. Sharded checkpoints of format 1 hold nothing but weights."""
+    return next((path for path in (result.folder, result.folder.parent / "final") if (path / file).is_file()), None)
+
+
+def _base_of(result: Result) -> str:
+    beside = result.folder / ".." / "base"  # where a run keeps a base model that exists nowhere else
+    if result.base or beside.is_dir():
+        return result.base or str(beside.resolve())
+    if "model" in result.flags:
+        return result.flags["model"]
+    return json.loads((result.folder / "adapter_config.json").read_text())["base_model_name_or_path"]
+
+
+def load(result: Result, device: str = "cpu") -> tuple[Any, Any]:
+    """The model as it was trained, with its adapter on if it has one; and its tokenizer."""
+    trusted = result.trust_remote_code
+    with _explaining_damage(result.folder):
+        model = _load_adapter(result, device) if result.is_adapter else _load_full(result).to(device)
+    tokenizer_source = _own_or_final(result, "tokenizer_config.json") or _base_of(result)
+    tokenizer = loading.load_tokenizer(str(tokenizer_source), trust_remote_code=trusted)
+    generation.add_stop_tokens(model, tokenizer)
+    return model.eval(), tokenizer
+
+
+@contextlib.contextmanager
+def _explaining_damage(folder: Path) -> Iterator[None]:
+    from safetensors import SafetensorError
+
+    try:
+        yield
+    except (dcp.CheckpointException, SafetensorError, json.JSONDecodeError) as error:
+        cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
+        raise UserError(f"{folder} is damaged, or belongs to another model: {str(cause)[:200]}") from None
+
+
+def _load_base(result: Result, **options: Any) -> Any:
+    base = _base_of(result)
+    if base in tiny.NAMES:
+        return tiny.model(base)
+    try:
+        return loading.load_base(base, dtype=result.dtype, trust_remote_code=result.trust_remote_code, **options)
+    except UserError as error:
+        raise UserError(f"{error} If the base model has moved, name it with --base.") from None
+
+
+def _load_full(result: Result) -> Any:
+    folder = result.folder
+    if (folder / "config.json").is_file():
+        return loading.load_base(str(folder), dtype="auto", trust_remote_code=result.trust_remote_code)
+    model = _load_base(result)
+    if result.flags.get("strategy") == "ep":
+        _fill_from_expert_loop(model, result)
+    else:
+        _fill_from_fsdp(model.state_dict(), folder)
+    return model
+
+
+def _load_adapter(result: Result, device: str) -> Any:
+    import peft
+    import transformers
+
+    options: dict[str, Any] = {"device_map": {"": device}}
+    if result.flags.get("variant") == "qlora":  # the adapter has learned to correct the rounded weights
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=result.dtype,
+        )
+    model = _load_base(result, **options)
+    if "quantization_config" in options and device == "cpu":
+        model = model.dequantize()  # the same rounded weights, as floats: merging into NF4 would round the adapter away
+    if not (result.folder / _FSDP_SHARDS).is_dir():
+        if not any(result.folder.glob("adapter_model.*")):
+            raise UserError(f"{result.folder} holds no adapter_model.safetensors.")
+        return peft.PeftModel.from_pretrained(model, str(result.folder))
+
+    described_in = _own_or_final(result, "adapter_config.json")
+    if described_in is None:
+        raise UserError(f"{result.folder} does not describe its adapter: resume the run, and use a later checkpoint.")
+    model = peft.get_peft_model(model, peft.LoraConfig.from_pretrained(described_in))
+    state = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    _fill_from_fsdp(state, result.folder)
+    peft.set_peft_model_state_dict(model, state)
+    return model
+
+
+def _fill_from_fsdp(state: dict[str, torch.Tensor], folder: Path) -> None:
+    if not (folder / _FSDP_SHARDS).is_dir():
+        raise UserError(f"{folder} holds no weights that labkit can read.")
+    dcp.load({"model": state}, checkpoint_id=folder / _FSDP_SHARDS, no_dist=True)  # in place
+
+
+@torch.no_grad()
+def _fill_from_expert_loop(model: Any, result: Result) -> None:
+    """Each EP rank stored its experts as its kernel lays them out, so the same kernel reads them back."""
+    flags = result.flags
+    if flags["format_version"] == 1:
+        raise UserError(f"{result.folder} has an earlier format: resume from it, and use a later checkpoint.")
+
+    def read(parameters: dict[str, torch.Tensor]) -> None:
+        state = {name: {"weight": parameter.detach()} for name, parameter in parameters.items()}
+        dcp.load(state, checkpoint_id=result.folder, no_dist=True)
+
+    parameters = dict(model.named_parameters())
+    if flags["experts"] == "hf":
+        return read(parameters)
+    read({name: parameter for name, parameter in parameters.items() if ".experts." not in name})
+    choice = kernel_support.choose(flags["experts"], flags["precision"], *kernel_support.this_machine())
+    device = torch.device("cuda" if choice.uses_te else "cpu")
+    for name, block in model.named_modules():
+        if not name.endswith(".experts"):
+            continue
+        experts, hidden, inner = block.down_proj.shape
+        per_rank = experts // flags["ep_size"]
+        kernel = moe_model.make_kernel(choice, per_rank, hidden, inner, model.dtype, device)
+        for ep_rank in range(flags["ep_size"]):
+            read(dict(kernel.named_parameters(prefix=f"ep_rank_{ep_rank}.{name}.kernel")))
+            for local in range(per_rank):
+                expert = ep_rank * per_rank + local
+                block.gate_up_proj[expert], block.down_proj[expert] = kernel.get(local)
+
+
+@torch.no_grad()
+def merge(result: Result, out: Path) -> float | None:
+    """Write a model that plain transformers loads. For an adapter, returns how far merging moved the logits."""
+    with files.new_folder(out) as draft:
+        model, tokenizer = load(result)
+        inputs = torch.tensor([tokenizer(_PROBE)["input_ids"]])
+        before = model(input_ids=inputs).logits.float()  # [1, tokens, vocabulary]
+        if not torch.isfinite(before).all():
+            raise UserError(
+                f"The model in {result.folder} gives logits that are not finite: use an earlier checkpoint."
+            )
+        gap = None
+        if result.is_adapter:
+            model = model.merge_and_unload()
+            gap = (model(input_ids=inputs).logits.float() - before).abs().max().item()
+            if not gap <= _TOLERANCE[model.dtype] * before.abs().max().item():
+                raise UserError(
+                    f"Merging moves the logits by {gap:.3g}, which is more than rounding: nothing was written."
+                )
+        model.config.use_cache = model.generation_config.use_cache = True  # training turns it off
+        model.save_pretrained(draft)
+        tokenizer.save_pretrained(draft)
+    return gap

@@ -1096,4 +1096,6 @@ r"""
 
 Save the notebook, and run `!labkit grade 10_debugging_clinic.ipynb` in a new cell. It checks the saved file as your instructor
 will, on new inputs. Then hand in that one file.
+
+Next: [Lab 11 · Data and evaluation](11_data_and_evaluation.ipynb).
 """

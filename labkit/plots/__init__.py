@@ -2,5 +2,6 @@
 
 from labkit.plots.charts import bars, differences, heatmap, lines
 from labkit.plots.ranks import before_after, ring, timeline
+from labkit.plots.text import tokens
 
-__all__ = ["bars", "before_after", "differences", "heatmap", "lines", "ring", "timeline"]
+__all__ = ["bars", "before_after", "differences", "heatmap", "lines", "ring", "timeline", "tokens"]

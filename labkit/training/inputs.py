@@ -93,7 +93,7 @@ def _write_all(sets: Sets, config: RunConfig, tokenizer: Any, paths: dict[str, P
         if name == "eval" and (leaked := _also_in(sets["train"], data)):
             lines.append(f"{leaked} of its {len(data)} rows are also trained on, so its loss will flatter the model.")
         for line in lines:
-            launcher.print_on_main(line if name == "train" else f"In the validation set: {line}")
+            launcher.print_on_main(line if name == "train" else f"{line} (That is in the validation set.)")
 
         exact = hashlib.sha256()
         for record in data.records:

@@ -1,0 +1,62 @@
+MISTAKES = {
+    "render_chat": [
+        ("message['content'] or ''", "message['content']", "None is no text"),
+        (", ensure_ascii=False", "", "ensure_ascii"),
+        ('message.get("tool_calls", [])', 'message.get("tool_calls", [])[:1]', "several calls"),
+        ('"<|im_start|>assistant\\n"', '"<|im_start|>assistant"', "whole opening"),
+    ],
+    "loss_mask": [
+        ("start) + 1", "start)", "learn to stop"),
+        ("start) + 1", "start) + 2", "over at its stop token"),
+        ("add_generation_prompt=True", "add_generation_prompt=False", "generation prompt is written for"),
+        (' and message.get("weight", 1) != 0', "", "weight 0"),
+        ('"labels": labels}', '"labels": [*labels[1:], IGNORED]}', "Do not shift"),
+        ("tokenizer.eos_token_id", 'tokenizer.convert_tokens_to_ids("<|im_end|>")', "another template"),
+    ],
+    "pad_rows": [
+        ('"labels": labels}', '"labels": labels.masked_fill(input_ids == pad_id, IGNORED)}', "every stop token"),
+        ('"attention_mask": attention_mask', '"attention_mask": (input_ids != pad_id).long()', "every stop token"),
+        ("in rows], IGNORED)", "in rows], pad_id)", "padding carries loss"),
+    ],
+    "pack_examples": [
+        ("-lengths[index]", "index", "longest first"),
+        ("room[row] >= lengths", "room[row] > lengths", "exactly does fit"),
+        ("min(with_room, key=lambda row: room[row])", "with_room[0]", "the fullest"),
+    ],
+    "join_pack": [
+        ('[IGNORED, *row["labels"][1:]]', 'row["labels"]', "first of the next"),
+        ("torch.tensor([position_ids])", "torch.arange(len(labels))[None]", "at 0 again"),
+    ],
+    "validation_loss": [
+        (
+            "math.ceil(math.ceil(len(rows) / world_size) / batch_size)",
+            "math.ceil(len(mine) / batch_size)",
+            "same number",
+        ),
+        (
+            "    dist.all_reduce(totals)\n",
+            "    totals /= totals[1].clone()\n    dist.all_reduce(totals)\n",
+            "ranks' means",
+        ),
+        ("[filler]", "rows[:1]", "one process finds"),
+        (
+            "rows[rank::world_size]",
+            "(rows * 2)[: math.ceil(len(rows) / world_size) * world_size][rank::world_size]",
+            "count twice",
+        ),
+        ("    model.eval()\n", "", "dropout is on"),
+        ("model.train(was_training)", "model.train()", "mode in which"),
+        ("dist.get_rank(), dist.get_world_size()", "0, 1", "share them out"),
+    ],
+    "early_stopping": [
+        ("best, waited = entry, 0", "best = entry", "starts the count again"),
+        ('entry["loss"] < best["loss"]', 'not entry["loss"] >= best["loss"]', "NaN"),
+        ("waited == patience", "waited > patience", "not one later"),
+    ],
+}
+STYLES = {
+    "validation_loss": [
+        ("rows[rank::world_size]", "rows[len(rows) * rank // world_size : len(rows) * (rank + 1) // world_size]"),
+        ("[filler]", "[filler] * batch_size"),
+    ],
+}

@@ -50,12 +50,12 @@ def gap(model, report):
     return (logits - torch.tensor(report["sample"]["last_logits"])).abs().max()
 
 
-def merged_gap(saved, report):
+def merged_gap(saved, report, *options):
     """Between the logits that the run saw at its end, and those of `labkit merge`'s model in plain transformers."""
     from transformers import AutoModelForCausalLM
 
     with tempfile.TemporaryDirectory() as folder:
-        assert cli.main(["merge", str(saved), "--out", folder]) == 0
+        assert cli.main(["merge", str(saved), "--out", folder, *options]) == 0
         assert "adapter_config.json" not in os.listdir(folder) and "tokenizer.json" in os.listdir(folder)
         model = AutoModelForCausalLM.from_pretrained(folder)
         assert not hasattr(model.config, "quantization_config")

@@ -214,6 +214,11 @@ def test_all_that_is_not_used_is_named(tmp_path, cli):
     assert "score" not in cli("data", tmp_path / "a.jsonl", "--ignore-fields", "Score,id")[1]
 
 
+def test_a_second_set_in_the_file_and_a_second_column_of_one_name_are_named(tmp_path):
+    data = load(tmp_path, {"train": [{"text": "a", "Text": "b"}], "test": [{"text": "c"}]})
+    assert data[0] == "a" and list(data.unused) == ["Text (a second column of that name)", "../test"]
+
+
 def test_one_flag_skips_and_counts_every_kind_of_bad_row(tmp_path, cli):
     good = LAYOUTS["messages"]("a", "b")
     lost_in_the_template = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "thinking": "hmm"}]
@@ -253,7 +258,7 @@ def test_rows_are_read_whole_wherever_the_window_ends(texts, kind):
         "lines": "\n".join(map(json.dumps, rows)),
         "indented": "\n".join(json.dumps(row, indent=1) for row in rows),
         "array": json.dumps(rows, indent=1),
-        "wrapped": json.dumps({"version": 1, "data": rows}),
+        "wrapped": json.dumps({"data": rows}),
     }[kind]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_rows, "ROW_LIMIT", 90)

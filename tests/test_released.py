@@ -120,6 +120,19 @@ def test_a_checkpoint_resumes_on_its_curve_and_so_does_the_next(name, tmp_path):
         same_curve(resume(tmp_path, name, "resumed/checkpoint-4", "again"), then)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LAUNCHES)
+def test_a_finished_run_is_still_finished_and_can_be_merged(name, tmp_path, monkeypatch, cli):
+    released.unpack("0.1.0/runs", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name / "final").mkdir(exist_ok=True)  # the archive leaves it out
+    launch = LAUNCHES[name]
+    words = [warm_server()[0] / "accelerate", "launch", "--config_file", launch["config"], "-m", launch["trainer"]]
+    assert "finished already" in command(*words, *launch["options"], "--resume", "--output-dir", name).stdout
+    status, _, err = cli("merge", f"{name}/checkpoint-2", "--out", "merged")
+    assert status == 0 or (launch["trainer"] == "labkit.expert_sft" and "resume from it" in err)
+
+
 def test_reports_open_whole(tmp_path):
     released.unpack("0.1.0/runs", tmp_path)
     for name in LAUNCHES:

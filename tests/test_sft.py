@@ -120,6 +120,10 @@ def test_mixed_precision_qlora_shards_and_stays_near_fp32(alone, tmp_path):
     report = train(tmp_path, "fsdp2", "--variant", "qlora", "--precision", "mixed", *VALIDATED)
     same_curve(report, alone(*METHODS["qlora"]), 0.1)
     assert report["quantization"]["storage"] == "bfloat16" and report["quantization"]["sharded"]
+    assert (
+        merged_gap(tmp_path / "out", report) < 0.03
+        and merged_gap(tmp_path / "out", report, "--dtype", "float32") < 0.02
+    )
 
 
 def test_uint8_storage_is_reported_as_unsharded(tmp_path):

@@ -170,7 +170,7 @@ def resolved(*words, parser=training.sft_parser):
 
 def test_settings_go_by_name_and_the_command_line_outranks_the_file(tmp_path):
     lines = [
-        "learning_rate: 2e-4", "Max-Steps: 7", "packing: true", "checkpointing: false", "variant: lora", "seed:",
+        "learning_rate: 2e-4", "Max-Steps: 7", "packing: true", "checkpointing: false", "variant: lora", "seed: null",
         "lora_targets: [q_proj, v_proj]", "report_to: [tensorboard]", "adam_epsilon: 1e-6", "weight_decay: 0.5",
         "lr_scheduler_type: cosine_with_min_lr", "lr_scheduler_kwargs: {min_lr: 1e-5}", "layers_to_transform: [0]",
     ]  # fmt: skip
@@ -231,6 +231,7 @@ def test_a_setting_that_would_not_be_obeyed_is_refused(words, message):
     [
         ("batch: 2\nbatch: 3", "twice"),
         ("- a", "name: value"),
+        ("variant:", "no value"),
         ("a: [", "cannot be read"),
         ("batch: many", "--batch"),
         ("a: &x 1\nb: *x", "alias"),

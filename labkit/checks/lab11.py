@@ -1,4 +1,4 @@
-"""Checks for lab 11."""
+"""Checks for lab 11: from a conversation to a batch."""
 
 from __future__ import annotations
 
@@ -12,12 +12,11 @@ from typing import Any
 import torch
 
 from labkit.checks.catalogue import exercise
-from labkit.checks.compare import Wrong, close, demand, same
+from labkit.checks.compare import Wrong, demand, same
 from labkit.checks.trial import Trial
 from labkit.data import builtin
 from labkit.data.encoding import IGNORED, Row
 from labkit.models import tiny
-from labkit.ranks.faults import RankError
 
 _CALLS = "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
 # Each template is what opens a turn, and what follows its stop token.
@@ -131,7 +130,7 @@ def loss_mask(trial: Trial, layout: str, kind: str) -> None:
     raise Wrong(f"{text[:80]!r} carries loss. {hint}")
 
 
-def _rows(trial: Trial, lengths: list[int], *, plain_text: bool = False) -> list[Row]:
+def random_rows(trial: Trial, lengths: list[int], *, plain_text: bool = False) -> list[Row]:
     """Random tokens, with the stop token, 2, in the prompt and at the end."""
     rows = []
     for length in lengths:
@@ -156,9 +155,9 @@ def _tensors(trial: Trial, names: tuple[str, ...], rows: list[Row], *others: Any
 
 
 @exercise({"a token for padding": (0,), "padding with the stop token": (2,)}, forbidden=("trl", "transformers"))
-def pad_rows(trial: Trial, pad_id: int) -> None:
+def padrandom_rows(trial: Trial, pad_id: int) -> None:
     lengths = trial.random.sample(range(4, 14), 4)
-    rows = _rows(trial, lengths)
+    rows = random_rows(trial, lengths)
     got = _tensors(trial, ("input_ids", "attention_mask", "labels"), rows, pad_id)
 
     def padded(lists: list[list[int]], filler: int, side: str = "right") -> torch.Tensor:
@@ -235,7 +234,7 @@ def pack_examples(trial: Trial, kind: str) -> None:
 @exercise({"conversations": (False,), "plain text": (True,)}, forbidden=("trl", "transformers"))
 def join_pack(trial: Trial, plain_text: bool) -> None:
     lengths = trial.random.sample(range(3, 9), 3)
-    rows = _rows(trial, lengths, plain_text=plain_text)
+    rows = random_rows(trial, lengths, plain_text=plain_text)
     got = _tensors(trial, ("input_ids", "position_ids", "labels"), rows)
     ids, labels = (torch.tensor([[value for row in rows for value in row[name]]]) for name in ("input_ids", "labels"))
     positions = torch.cat([torch.arange(length) for length in lengths])[None]
@@ -249,135 +248,3 @@ def join_pack(trial: Trial, plain_text: bool) -> None:
     }
     # The model never reads the very first label, so either value will do there.
     same(got["labels"][:, 1:], labels.masked_fill(positions == 0, IGNORED)[:, 1:], "labels", suspects=suspects)
-
-
-@exercise(
-    {
-        "rows that divide evenly": (2, 8, 2, False),
-        "uneven shares, and a row without loss": (3, 10, 2, False),
-        "a sharded model": (2, 9, 2, True),
-        "fewer rows than ranks, sharded": (3, 2, 4, True),
-    }
-)
-def validation_loss(trial: Trial, world_size: int, count: int, batch_size: int, is_sharded: bool) -> None:
-    from torch.distributed.fsdp import fully_shard
-
-    model = tiny.model("tiny", attention_dropout=0.5, initializer_range=0.3)
-    rows = _rows(trial, trial.random.sample(range(4, 30), count))
-    if count == 10:
-        rows[-1]["labels"] = [IGNORED] * len(rows[-1]["labels"])
-    was_training = count != 10
-    losses = [_token_losses(model.eval(), row) for row in rows]
-
-    def observe(answer: Any, rank: int) -> Any:
-        passes = []
-
-        def on_forward(module: Any, args: Any, kwargs: Any) -> None:
-            demand(not module.training, "The model is in training mode, so dropout is on: call model.eval().")
-            demand(not torch.is_grad_enabled(), "The forward pass keeps a graph, and so every activation: use no_grad.")
-            passes.append(len(args[0] if args else kwargs["input_ids"]))
-
-        if is_sharded:
-            mesh = torch.distributed.init_device_mesh("cpu", (world_size,))
-            for module in [*model.model.layers, model]:
-                fully_shard(module, mesh=mesh, reshard_after_forward=True)
-        model.train(was_training).register_forward_pre_hook(on_forward, with_kwargs=True)
-        loss = answer(model, rows, batch_size)
-        demand(isinstance(loss, float), f"Return a Python float, and not {type(loss).__name__}.")
-        demand(model.training == was_training, "Leave the model in the mode in which you found it.")
-        return {"loss": loss, "passes": passes}
-
-    try:
-        got = trial.run(observe, world_size, preload=["transformers.models.qwen3.modeling_qwen3"])
-    except RankError as error:
-        if is_sharded and error.reason in ("skipped", "mismatch", "order", "deadlock"):
-            hint = "A sharded forward pass is a collective: does every rank make the same number of them?"
-            raise Wrong(f"{hint}\n{error}") from None
-        raise
-    _judge_validation_loss([found["loss"] for found in got], losses, rows)
-    share = math.ceil(count / world_size)
-    for rank, found in enumerate(got):
-        passes = found["passes"]
-        demand(
-            max(passes, default=0) <= batch_size,
-            f"A batch had {max(passes, default=0)} rows, and batch_size is {batch_size}.",
-        )
-        demand(sum(passes) <= share + batch_size, f"Rank {rank} ran {sum(passes)} of the {count} rows: share them out.")
-        demand(
-            len(passes) <= math.ceil(share / batch_size) + 1,
-            f"Rank {rank} made {len(passes)} passes: use whole batches.",
-        )
-
-
-@torch.no_grad()
-def _token_losses(model: Any, row: Row) -> torch.Tensor:
-    """[the tokens that carry loss]"""
-    targets = torch.tensor(row["labels"][1:])
-    logits = model(torch.tensor([row["input_ids"]])).logits[0, :-1]
-    return torch.nn.functional.cross_entropy(logits, targets, reduction="none")[targets != IGNORED].double()
-
-
-def _judge_validation_loss(got: list[float], losses: list[torch.Tensor], rows: list[Row]) -> None:
-    world_size, everything = len(got), torch.cat(losses)
-    demand(
-        not any(map(math.isnan, got)),
-        "The loss is NaN. The mean of a batch with no token that carries loss is 0 / 0: add up sums.",
-    )
-    demand(
-        close(got, [got[0]] * world_size, 1e-6),
-        f"The ranks return different losses, {got}: all-reduce before you divide.",
-    )
-    shares = [torch.cat([torch.zeros(0), *losses[rank::world_size]]) for rank in range(world_size)]
-    repeated = losses + losses[: -len(losses) % world_size]
-    suspects = {
-        "That is the mean of the ranks' means. Add up losses and tokens, and divide last.": torch.stack(
-            [share.mean() for share in shares]
-        ).mean(),
-        "That is the mean of the rows' means. Every token must count the same.": torch.stack(
-            [row.mean() for row in losses]
-        ).nanmean(),
-        "Some rows count twice. A filler must add no loss and no tokens.": torch.cat(repeated).mean(),
-        "The rows that do not divide evenly were left out.": torch.cat(
-            [torch.zeros(0), *losses[: len(losses) // world_size * world_size]]
-        ).mean(),
-        "Divide by the tokens that carry loss, and not by all.": everything.sum()
-        / sum(len(row["labels"]) for row in rows),
-    }
-    if not close(got[0], everything.mean(), 2e-5):
-        usual = "Does position t predict label t + 1, and does each token that carries loss count exactly once?"
-        hint = next((hint for hint, wrong in suspects.items() if close(got[0], wrong, 2e-5)), usual)
-        raise Wrong(f"The loss is {got[0]:.5f}, and one process finds {everything.mean():.5f}. {hint}")
-
-
-# Each curve, the patience, and the places of the best evaluation and of the stop
-_CURVES = {
-    "a rise": ([9, 5, 3, 4, 6, 7, 8, 8], 3, 2, 5),
-    "noise on the way down": ([9, 7, 8, 5, 6, 4, 5], 2, 5, 6),
-    "a lower loss that comes too late": ([9, 4, 7, 6, 1, 2], 2, 1, 3),
-    "a tie, and a NaN": ([9, 4, 4, math.nan, 5, 3], 3, 1, 4),
-}
-
-
-@exercise({name: (name,) for name in _CURVES})
-def early_stopping(trial: Trial, name: str) -> None:
-    curve, patience, best, stop = _CURVES[name]
-    lead = trial.random.randint(0, 4)
-    every, scale = trial.random.randint(2, 50), trial.random.uniform(0.1, 2)
-    curve = [*range(9 + lead, 9, -1), *curve]
-    history = [{"step": every * (place + 1), "loss": scale * loss} for place, loss in enumerate(curve)]
-    steps = [entry["step"] for entry in history]
-    best, stop = best + lead, stop + lead
-    suspects = {
-        "Return steps, and not places in the list.": [best, stop],
-        "Stop at the evaluation that uses up the patience, and not one later.": [steps[best], steps[stop] + every],
-        "A running trainer cannot see what comes after its stop.": [steps[curve.index(min(curve))], steps[stop]],
-    }
-    hints = {
-        "noise on the way down": "A new lowest loss starts the count again.",
-        "a lower loss that comes too late": "Compare with the lowest loss so far, and not with the one before.",
-        "a tie, and a NaN": "Only a loss that is strictly lower is better, and every comparison with NaN is false.",
-    }
-    got = trial.call(history, patience)
-    if name in hints and not close(got, [steps[best], steps[stop]]):
-        suspects.setdefault(hints[name], got)
-    same(got, [steps[best], steps[stop]], "The best step and the stop", suspects=suspects)

@@ -35,6 +35,11 @@ def _find(args: argparse.Namespace) -> Any:
 def merge_arguments(parser: argparse.ArgumentParser) -> None:
     _add_run_arguments(parser)
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="a new folder for the model")
+    parser.add_argument(
+        "--dtype",
+        choices=("float32", "bfloat16"),
+        help="default: as trained. bfloat16 rounds the merged weights, and float32 keeps all of the adapter",
+    )
 
 
 def merge(args: argparse.Namespace) -> int:
@@ -42,7 +47,7 @@ def merge(args: argparse.Namespace) -> int:
     result = _find(args)
     from labkit.training import results
 
-    gap = results.merge(result, args.out.expanduser())
+    gap = results.merge(result, args.out.expanduser(), args.dtype)
     print(f"Wrote the model of {result.folder} to {args.out}.")
     if gap is not None:
         print(f"On a test sentence, its logits are within {gap:.1e} of the adapter's.")

@@ -68,6 +68,8 @@ def _read(path: Path) -> dict[str, Any]:
     names = [_flag_name(key.value) for key, _ in as_written.value]
     if twice := [name for name in names if names.count(name) > 1]:
         raise UserError(f"{path} sets {twice[0]} twice.")
+    if blank := [key.value for key, value in as_written.value if value.value == ""]:
+        raise UserError(f"{path} gives {blank[0]} no value: write one, or null for the default.")
     if "config" in names:
         raise UserError(f"{path} names another run file, and only one is read.")
     return {_flag_name(key): value for key, value in values.items()}

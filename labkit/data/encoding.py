@@ -50,6 +50,7 @@ class Encoder:
         self.tokenizer = tokenizer
         self.maskers: dict[str, Masker] = {}  # a tokenizer may have a second template, for chats with tools
         self.unmet_prompts: Counter[str] = Counter()
+        self.prompts_checked = 0
 
     def notes(self, *, only_unusual: bool = False) -> list[str]:
         """How the examples so far were masked."""
@@ -59,7 +60,7 @@ class Encoder:
             notes += [masker.describe() for masker in maskers]
         for prompt, rows in self.unmet_prompts.most_common(1):
             notes.append(
-                f"The generation prompt ends in {prompt!r}, and in {rows} of the first {PROMPTS_CHECKED} rows the answer "
+                f"The generation prompt ends in {prompt!r}, and in {rows} of the {self.prompts_checked} rows checked the answer "
                 "does not go on from there: the model will be asked in a way that those rows did not train."
             )
         return notes
@@ -101,6 +102,7 @@ class Encoder:
 
     def _check_prompt(self, example: Example) -> None:
         if isinstance(example, dict) and (masker := self._masker_of(example)).by_blocks:
+            self.prompts_checked += 1
             self.unmet_prompts.update(filter(None, [masker.unmet_prompt(example)]))
 
     def _tokenize(self, batch: list[Masked]) -> Iterator[Tokens]:

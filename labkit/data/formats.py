@@ -125,7 +125,13 @@ def _as_row(value: Any) -> dict[str, Any]:
         return {"messages": value}
     if not isinstance(value, dict):
         raise UserError(f"a row must be an object with named fields, not {json.dumps(value)[:40]}.")
-    return {column_name(key): item for key, item in value.items()}
+    row: dict[str, Any] = {}
+    for key, item in value.items():
+        name = column_name(key)
+        if name in row and not is_empty(row[name]) and item != row[name]:
+            name = f"{key} (a second column of that name)"  # which nothing reads, so it is named as unused
+        row[name] = item
+    return row
 
 
 def _has_value(row: dict[str, Any], name: str) -> bool:

@@ -117,5 +117,9 @@ def _wrapped_rows(value: Any, known_columns: set[str]) -> list[Any]:
             rows = value.get(key)
             if isinstance(rows, list) and rows and isinstance(rows[0], dict):
                 is_a_row = any(name.casefold() in known_columns for name in value)
-                return [] if is_a_row else rows
+                if is_a_row:
+                    return []
+                # What stands beside the rows may be a test set. As a column that nothing reads, it is named as unused.
+                beside = {f"../{name}": True for name in value if name != key}
+                return [row | beside if isinstance(row, dict) else row for row in rows]
     return []

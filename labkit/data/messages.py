@@ -154,7 +154,7 @@ def _assistant_fields(fields: dict[str, Any], what: str) -> Message:
         calls = [calls] if isinstance(calls, dict) else objects(calls, f"tool_calls of {what}", "calls")
         found["tool_calls"] = [_tool_call(call, what) for call in calls]
     weight = parsed(_take(fields, *WEIGHT_FIELDS))
-    if weight not in (None, 0, 1):
+    if not is_empty(weight) and weight not in (0, 1):
         raise UserError(f"{what} has the weight {str(weight)[:20]}, and a weight must be 0 or 1.")
     if weight == 0:
         found["weight"] = 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from matplotlib.patches import Rectangle
 
@@ -13,7 +14,7 @@ _COLUMNS = 100  # characters in a line
 
 
 def tokens(words: Sequence[str], marked: Sequence[bool], *, title: str = "") -> Picture:
-    """A box for each token, coloured where it is `marked`. A line break shows as ↵, and ends the line after a special token."""
+    """A box for each token, coloured where it is `marked`. A turn that ends in a line break ends its line."""
     boxes = []  # each one's line, column, text and mark
     line, column = 0, 0.0
     for place, (word, is_marked) in enumerate(zip(words, marked, strict=True)):
@@ -31,7 +32,7 @@ def tokens(words: Sequence[str], marked: Sequence[bool], *, title: str = "") -> 
     ax.set_axis_off()
     for line, column, text, is_marked in boxes:
         colour = style.GREEN if is_marked else style.GREY
-        look = {
+        look: dict[str, Any] = {
             "facecolor": style.tint(colour, 0.4 if is_marked else 0.15),
             "edgecolor": colour if is_marked else "none",
         }

@@ -190,10 +190,12 @@ def _fill_from_expert_loop(model: Any, result: Result) -> None:
 
 
 @torch.no_grad()
-def merge(result: Result, out: Path) -> float | None:
+def merge(result: Result, out: Path, dtype: str | None = None) -> float | None:
     """Write a model that plain transformers loads. For an adapter, returns how far merging moved the logits."""
     with files.new_folder(out) as draft:
         model, tokenizer = load(result)
+        if dtype:
+            model = model.to(getattr(torch, dtype))
         inputs = torch.tensor([tokenizer(_PROBE)["input_ids"]])
         before = model(input_ids=inputs).logits.float()  # [1, tokens, vocabulary]
         if not torch.isfinite(before).all():

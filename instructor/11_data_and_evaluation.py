@@ -4,7 +4,7 @@ r"""
 
 **What exactly does a row teach the model? And how do you know that it worked?**
 
-So far the tokens have simply been there, and a falling loss has counted as success. Neither holds at work. Between your file and the loss stand a template, a mask, a length limit and a collator, and
+So far the tokens have simply been there, and a falling loss has counted as success. Neither holds at work. Between your file and the loss stand a template, a mask, a length limit and some padding, and
 each can go wrong without an error. In this lab you build them, break them on a real model, and then learn to judge a run by rows that it has never seen.
 
 *You need:* labs 02, 05 and 06. *It takes:* 4 hours, 4 minutes of them computing.
@@ -39,7 +39,7 @@ A data file holds conversations: lists of messages, each with a role. A language
 
 ![Three messages go through a chat template and become one text with markers between the turns. The tokenizer turns that into token ids, and a mask says which of them carry loss.](figures/11_pipeline.png)
 
-That is the job of the **chat template**, a small program in the Jinja language that comes with the tokenizer. Here is SmolLM2's, and what it makes of an order slip.
+That is the job of the **chat template**, a small program in the Jinja language that comes with the tokenizer. Here is SmolLM2's, and what it makes of a row of lab 00's task, in which a customer's request becomes an order slip.
 """
 
 # %%
@@ -196,7 +196,8 @@ Most templates have no `generation` tags, so do without them. Return `{"input_id
 - An assistant's message with `"weight": 0` carries no loss. That is how you keep a wrong answer in the conversation, to teach the correction that follows it.
 - The template need not be ChatML, and the user may say the very words that the assistant says. You can rely on this: the tokens of the first few messages, with or without a generation prompt before an assistant's turn, are the start of the tokens of all.
 
-`tokenizer.apply_chat_template(messages, add_generation_prompt=...)["input_ids"]` renders and tokenizes in one call.
+`tokenizer.apply_chat_template(messages, add_generation_prompt=...)["input_ids"]` renders and tokenizes in one call. If you do it in two, pass `add_special_tokens=False` to the second: many tokenizers
+put a begin-of-text token in front, and their templates have printed one already.
 
 <details><summary>Hint</summary>
 
@@ -237,7 +238,7 @@ Here are three mistakes that are each one line long, and each common.
 
 | mistake | how it comes about |
 | --- | --- |
-| no loss on the stop token | many tokenizers pad with their stop token, SmolLM2's too, and a collator masks every token that equals the padding |
+| no loss on the stop token | many tokenizers pad with their stop token, SmolLM2's too, and the code that pads masks every token that equals the padding |
 | cut short | the row is longer than `max_length`, and **truncation** keeps its start. The answer is at its end |
 | labels shifted twice | you moved the labels one place, as the formula suggests, and so did the model |
 
@@ -298,11 +299,11 @@ pd.DataFrame(answers, index=["one order", "another"]).T
 
 # %% [markdown]
 r"""
-Every loss falls, because every model learns just what it was taught. (Offline, the tiny model starts from random weights, and 20 steps teach it nothing. Read the results in the course's executed notebook.)
+Every run ends at a low loss, because every model learns just what it was taught. With one row in a step, a single hard row shows as a spike. (Offline, the tiny model starts from random weights, and 20 steps teach it nothing. Read the results in the course's executed notebook.)
 
 - **No loss on the stop token.** The slip is right, and then it goes on. This model *knew* how to stop before we began. We made other tokens likelier, and nothing kept that one up.
-- **Cut short.** It starts well, and has never seen how a slip ends. When only the longest rows of a data set are cut, the model learns to stop after short answers alone.
-- **Labels shifted twice.** It was taught to predict the token after the next, so it skips every other one. Here the curve does give a clue: a pretrained model should not *start* at a loss as high as that of guessing, $\ln 49{,}152 = 10.8$.
+- **Cut short.** It starts well, and has never seen how a slip ends. When only the longest rows of a data set are cut, the model never sees a long answer end, and may not stop after one.
+- **Labels shifted twice.** It was taught to predict the token after the next, so it skips tokens, and can loop by hopping from one bar to the next. Here the curve does give a clue: a pretrained model should not *start* at a loss as high as that of guessing, $\ln 49{,}152 = 10.8$.
 
 The training loss cannot tell you whether the labels are right, because it is measured against them. Only looking at the labels can, or letting the model write.
 """
@@ -420,7 +421,7 @@ plots.bars(
 
 # %% [markdown]
 r"""
-Packing also gives every rank the same amount of work, so that none waits at the all-reduce. But a step now holds several times as many examples, and an epoch has that many fewer steps: set the warm-up and the batch with that in mind.
+Packing also gives every rank about the same number of tokens, so that none waits long at the all-reduce. But a step now holds several times as many examples, and an epoch has that many fewer steps: set the warm-up and the batch with that in mind.
 
 And examples that share a row must not see each other. transformers learns where each begins from `position_ids`, which start at 0 again, and then keeps attention within each one. That works only if you pass **no** `attention_mask`, and `use_cache=False`.
 """
@@ -429,7 +430,7 @@ And examples that share a row must not see each other. transformers learns where
 r"""
 ### Exercise: join a pack
 
-Return one packed row, as a dict of three `torch.long` tensors, each `[1, tokens]`: `input_ids`, `position_ids` and `labels`. Nothing else goes in it. The model's summed loss on it must equal the sum of its losses on the examples one at a time.
+Return one packed row, as a dict of three `torch.long` tensors, each `[1, tokens]`: `input_ids`, `position_ids` and `labels`. Nothing else goes in it. Keep the examples in order, and leave `rows` as they are. The model's summed loss on it must equal the sum of its losses on the examples one at a time.
 In plain text every token has a label, the first one too.
 
 <details><summary>Hint</summary>
@@ -461,7 +462,7 @@ r"""
 
 The training loss says how well the model does on rows that it is learning by heart. You care about the others. So keep some rows out of training, a **validation set**, and measure the same loss on those.
 
-That sounds too simple to get wrong. Here is TRL's trainer, with the real library's settings for all that you have built so far. It evaluates the model before any training, on nine conversations.
+That sounds too simple to get wrong. Here is TRL's trainer, with its settings for the mask and the length. It evaluates the model before any training, on nine conversations.
 
 > **Predict.** The model and the rows are the same each time. Does the validation loss depend on the batch size?
 """
@@ -474,10 +475,10 @@ nine = datasets.Dataset.from_list([{"messages": chat} for chat in chats[:9]])
 config = trl.SFTConfig(
     output_dir="runs/lab11-evaluate",
     assistant_only_loss=True,  # without it, a `messages` row has loss on every token, the user's too
-    max_length=512,  # longer rows are cut short, with no warning
+    max_length=512,  # these nine fit; longer rows would be cut short, with no warning
     bf16=False,
     use_cpu=lab.device == "cpu",
-    pad_to_multiple_of=None,
+    pad_to_multiple_of=None,  # round lengths help only a GPU
     disable_tqdm=True,
 )
 trainer = trl.SFTTrainer(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), config, train_dataset=nine, eval_dataset=nine, processing_class=tokenizer)
@@ -491,11 +492,11 @@ plots.bars(reported, title="One model, nine rows, two validation losses", xlabel
 
 # %% [markdown]
 r"""
-It takes each batch's mean, and then the mean of those. That is lab 02's mistake again: a token in a short row counts for more than one in a long row. Here it matters, because the first slip of a chat is hard to guess, and the tenth is easy.
+It takes each batch's mean, and then the mean of those. That is lab 02's mistake again: a token in a short row counts for more than one in a long row. Here it matters, because the first slip of a chat is hard to guess, and later ones can copy its format.
 Only the single batch of 9 gives the mean over tokens. So two runs' `eval_loss` cannot be compared unless their global batches are equal.
 
 Several ranks bring a second trap. Rows rarely divide evenly, and `DistributedSampler` evens the shares out by *repeating* some, which then count twice. Do without that, and a third one opens: a sharded model's forward pass is a collective,
-so a rank that has run out of rows leaves the others waiting for ever.
+so a rank that has run out of rows leaves the others waiting for ever. It must run a **filler**: a dummy batch that counts for nothing.
 
 ![Five rows are dealt to two ranks. The second rank has one row fewer, so it runs a filler whose loss is thrown away. Each rank adds up a summed loss and a count of tokens. Both are all-reduced, and only then divided.](figures/11_validation.png)
 
@@ -510,9 +511,9 @@ r"""
 
 Every rank calls `validation_loss(model, rows, batch_size)` with the *same* list of rows, each with `input_ids` and `labels`. Every rank gets back the same Python float: the mean loss over all the tokens that carry loss, as one process would find it.
 
-- The ranks share the work about evenly, in batches of up to `batch_size` rows. There may be fewer rows than ranks, and a row may have no token that carries loss.
+- The ranks share the work about evenly, in batches of `batch_size` rows, or fewer when their rows run out. There may be fewer rows than ranks, and a row, or a whole batch, may have no token that carries loss.
 - `model` is a transformers model, which may be sharded with FSDP2. Call it as `model(input_ids=..., attention_mask=...)`. Any id will do for padding.
-- It is called in the middle of training, and the model has dropout. Keep no graph for a backward pass, and leave the model in the mode in which you found it.
+- It is called in the middle of training, and the model has dropout. Keep no graph for a backward pass (`no_grad` is safer than `inference_mode`, whose tensors FSDP cannot reuse in training), and leave the model in the mode in which you found it.
 
 You may use your `pad_rows`. Ours has about 25 lines.
 """
@@ -594,7 +595,7 @@ r"""
 That is the look that section 1 asked for, and it takes seconds: what is cut, what is not used, and what carries loss. (TRL's training template also puts loss on the line break after the stop token, which does no harm.)
 An **epoch** is one pass over the data. We take eight, at a constant learning rate, and evaluate and save after each.
 
-> **Predict.** A bay is one of ten digits, so no model can do better on it than a loss of $\ln 10 = 2.3$, and a slip has about 13 tokens. How low can the *validation* loss go? And the training loss? Sketch both curves.
+> **Predict.** A bay is one of ten digits, so on a new order no model can expect to do better on it than a loss of $\ln 10 = 2.3$, and a slip has about 13 tokens. How low can the *validation* loss go? And the training loss? Sketch both curves.
 """
 
 # %% language="bash"
@@ -667,6 +668,8 @@ AutoTokenizer.from_pretrained(checkpoint).save_pretrained(out)
 
 # %%
 best = min(report["eval_losses"], key=lambda entry: entry["loss"])["step"]
+if labkit.passed("early_stopping"):
+    print("With a patience of 3, you would keep step {} and stop at step {}.".format(*early_stopping(report["eval_losses"], 3)))
 os.environ["BEST"] = f"{RUNS}/slips/checkpoint-{best}"
 
 # %% language="bash"
@@ -692,7 +695,7 @@ def judge(model):
         right.append(answer(model, chat).startswith(chat[-1]["content"] + " | bay"))
         text = tokenizer.apply_chat_template(chat[:-1], tokenize=False, add_generation_prompt=True) + chat[-1]["content"] + " | bay "
         with torch.no_grad():
-            sure.append(model(**tokenizer(text, return_tensors="pt").to(lab.device)).logits[0, -1].softmax(-1).max().item())
+            sure.append(model(**tokenizer(text, add_special_tokens=False, return_tensors="pt").to(lab.device)).logits[0, -1].softmax(-1).max().item())
     return {"slips right, but for the bay": f"{sum(right)} of {len(right)}", "its probability for its favourite bay": f"{sum(sure) / len(sure):.0%}"}
 
 
@@ -702,11 +705,11 @@ pd.DataFrame({f"best, step {best}": judge(merged), f"last, step {steps[-1]}": ju
 
 # %% [markdown]
 r"""
-The rise in the loss was nearly all false confidence: the honest probability for any bay is 10%. On the part that can be known, the two may do equally well. Which is the better model depends on what you need, so decide on a **task metric**, such as slips right,
+The honest probability for any bay is 10%, and the last model is far surer than that. Such false confidence is what a loss punishes. On the part that can be known, the two may do equally well. Which is the better model depends on what you need, so decide on a **task metric**, such as slips right,
 before you train, and watch it beside the loss.
 
-We scored on a third set of orders, a **test set**. Choosing the best of eight checkpoints has fitted us a little to the validation rows, so their loss flatters the winner. And so few rows prove little: a share measured on $n$ rows is uncertain by up to $1/\sqrt{n}$ either way,
-which is 35 points for 8 rows, and 3 for 1,000.
+We scored on a third set of orders, a **test set**. Choosing the best of eight checkpoints has fitted us a little to the validation rows, so their loss flatters the winner. And so few rows prove little: a share measured on $n$ rows lies within about $1/\sqrt{n}$ of the truth, 19 times in 20.
+That is 35 points for 8 rows, and 3 for 1,000.
 """
 
 # %% [markdown]
@@ -720,7 +723,7 @@ Nothing in this lab changes with the hardware, but its costs grow:
 - **Budget the evaluation.** A forward pass costs about a third of a step. So 1,000 validation rows after every 100 steps of 64 rows add 1,000 / (3 × 6,400) = 5%.
 - **Split by source, not by row.** Two chats of one customer, or two rewordings of one question, on either side of the split are a **leak**, and make overfitting look like learning.
 
-In `SFTConfig`, the names are `packing`, `eval_strategy="steps"` with `eval_steps`, and `load_best_model_at_end`. `transformers.EarlyStoppingCallback` is your last exercise.
+In `SFTConfig`, the names are `packing`, `eval_strategy="steps"` with `eval_steps`, and `load_best_model_at_end`. `transformers.EarlyStoppingCallback` does what your `early_stopping` does.
 """
 
 # %%
@@ -787,7 +790,7 @@ r"""
 
 - The model sees the template's text, and not your file. Read it, with its mask, before you train.
 - A token carries loss if the model will have to write it: the answer, the tool call and the stop token.
-- A wrong mask gives a fine loss curve. Let the model write.
+- A wrong mask can give a fine loss curve. Let the model write.
 - Packing removes the padding. Positions start again, and no example sees or predicts the next.
 - For a validation loss, add up losses and tokens over all ranks, and divide last. Every rank makes the same number of passes.
 - Keep the best checkpoint, and judge it on the task, with rows that took no part in choosing it.

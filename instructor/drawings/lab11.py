@@ -31,14 +31,14 @@ def pipeline(s: Sheet) -> None:
     s.arrow((63, 14.5), (74, 14.5))
     s.note(68.5, 11.5, "tokenizer\nand mask")
     s.note(74, 7.5, "input_ids", align="left")
-    s.cells(74, 9, 5, 4, [1, 9690, "...", 34, 2], GREY, size=8)
+    s.cells(74, 9, 5, 4, [1, "...", 34, 2, 198], GREY, size=8)
     s.note(74, 16, "labels", align="left")
-    s.cells(74, 17.5, 5, 4, [-100, -100, "...", 34, 2], [None, None, None, GREEN, GREEN], size=8)
+    s.cells(74, 17.5, 5, 4, [-100, "...", 34, 2, -100], [None, None, GREEN, GREEN, None], size=8)
 
 
 @drawing(27)
 def labels(s: Sheet) -> None:
-    tokens = ["hats.", "<|im_end|>", "<|im_start|>", "assistant ↵", "Oslo", "| 2", "<|im_end|>", "↵"]
+    tokens = ["...", "<|im_start|>", "assistant", "↵", "Oslo", "...", "<|im_end|>", "↵"]
     written = [False] * 4 + [True] * 3 + [False]
     s.text(11, 8, "input_ids", align="right")
     s.cells(12, 6, 10.8, 4, tokens, GREY, size=8)
@@ -48,7 +48,7 @@ def labels(s: Sheet) -> None:
     for place in (3, 4, 5):
         s.arrow((17.3 + 10.8 * place, 10), (17.3 + 10.8 * (place + 1), 17), colour=GREEN)
     s.note(34, 13.5, "each position predicts the next label")
-    for left, right, words in [(33.6, 54.9, "the generation prompt"), (55.2, 87.3, "the model writes these")]:
+    for left, right, words in [(22.8, 54.9, "the generation prompt"), (55.2, 87.3, "the model writes these")]:
         s.line((left, 5), (left, 4.2), (right, 4.2), (right, 5))
         s.note((left + right) / 2, 2.5, words)
     s.note(82, 23.5, "the stop token too")
@@ -92,8 +92,8 @@ def validation(s: Sheet) -> None:
     for number in range(3):
         s.note(18 + 14 * number, 3, f"pass {number + 1}")
     shares = [
-        (["row 0\n6 tokens", "row 2\n2 tokens", "row 4\n9 tokens"], "loss 17.0\n17 tokens"),
-        (["row 1\n2 tokens", "row 3\n1 token", "a filler\n0 tokens"], "loss 9.0\n3 tokens"),
+        (["row 0\n6 tokens", "row 2\n2 tokens", "row 4\n9 tokens"], "sum 17.0\n17 tokens"),
+        (["row 1\n2 tokens", "row 3\n1 token", "a filler\n0 tokens"], "sum 9.0\n3 tokens"),
     ]
     for rank, (rows, total) in enumerate(shares):
         y = 5 + 8 * rank
@@ -105,4 +105,4 @@ def validation(s: Sheet) -> None:
     s.note(75.5, 5, "all-reduce")
     s.box(80, 8.5, 18, 7, "26.0 / 20 = 1.3", GREEN)
     s.note(89, 19.5, "the mean of the ranks'\nmeans would be 2.0")
-    s.note(32, 22, "Under FSDP, each pass gathers weights from both ranks.")
+    s.note(40, 22, "Only tokens that carry loss are counted. Under FSDP, each pass needs both ranks.")

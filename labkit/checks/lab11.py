@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from labkit.checks.catalogue import exercise
-from labkit.checks.compare import Wrong, demand, same
+from labkit.checks.compare import Wrong, close, demand
 from labkit.checks.trial import Trial
 from labkit.data import builtin
 from labkit.data.encoding import IGNORED, Row
@@ -34,10 +34,11 @@ def _with_template(layout: str, *, tagged: bool) -> Any:
         f"{{% else %}}{body}{{% endif %}}{{{{ {ending!r} }}}}{{% endfor %}}"
         f"{{% if add_generation_prompt %}}{{% set m = {{'role': 'assistant'}} %}}{opening}{{% endif %}}"
     )
-    if layout == "other":  # as in Llama's, a turn ends with another token than ChatML's
+    if layout == "other":  # as in Llama's, a text has a first token, and a turn ends with another than ChatML's
         tokenizer = copy.deepcopy(tokenizer)
-        tokenizer.add_special_tokens({"eos_token": "<|eot|>"})
-        tokenizer.chat_template = tokenizer.chat_template.replace("<|im_end|>", "<|eot|>")
+        tokenizer.add_special_tokens({"eos_token": "<|eot|>", "bos_token": "<|begin|>"})
+        tokenizer.add_bos_token = True
+        tokenizer.chat_template = "{{ bos_token }}" + tokenizer.chat_template.replace("<|im_end|>", "<|eot|>")
     return tokenizer
 
 
@@ -50,6 +51,8 @@ def _conversation(trial: Trial, kind: str) -> list[dict[str, Any]]:
         reply = {"role": "tool", "content": str(trial.random.randint(10, 99))}
         chat[2:2] = [{"role": "assistant", "content": None, "tool_calls": calls}, reply, reply]
         chat[-1:-1] = [{"role": "assistant", "content": "One moment.", "tool_calls": calls[:1]}, reply]
+    if kind == "plain":
+        chat[1] = chat[1] | {"content": chat[1]["content"] + " "}
     if kind == "weights":
         chat[2] = chat[2] | {"weight": 0}
         chat[4] = chat[4] | {"weight": 1}
@@ -78,6 +81,8 @@ def render_chat(trial: Trial, kind: str, generation_prompt: bool) -> None:
         hint = "json.dumps escapes such letters, unless you pass ensure_ascii=False."
     elif got.count("<tool_call>") < want.count("<tool_call>"):
         hint = "A message may have several calls, and a content as well."
+    elif " <|im_end|>" not in got and " <|im_end|>" in want:
+        hint = "Keep a message's white space as it is."
     elif generation_prompt and want.startswith(got):
         hint = "The generation prompt is the whole opening of an assistant's turn."
     at = max(0, len(os.path.commonprefix([got, want])) - 15)
@@ -105,8 +110,13 @@ def loss_mask(trial: Trial, layout: str, kind: str) -> None:
         return [torch.as_tensor(row[name]).tolist() for name in ("input_ids", "labels")]
 
     got_ids, labels = trial.run(observe, preload=["transformers.tokenization_utils_tokenizers"])[0]
+    demand(
+        got_ids[:2] != [tokenizer.bos_token_id] * 2,
+        "The text begins twice: the template printed its first token, and the tokenizer added another. Pass add_special_tokens=False.",
+    )
     demand(got_ids == ids, "input_ids are not the tokens of the whole conversation under this tokenizer's template.")
     demand(len(labels) == len(ids), f"There are {len(ids)} tokens and {len(labels)} labels.")
+    demand(not set(labels) <= {0, 1}, "A label is the token's own id, or -100, and not 1 or 0.")
     demand(
         all(label in (token, IGNORED) for token, label in zip(ids, labels, strict=True)),
         "Each label is its own token or -100. Do not shift them: the model does that.",
@@ -154,8 +164,16 @@ def _tensors(trial: Trial, names: tuple[str, ...], rows: list[Row], *others: Any
     return trial.run(observe)[0]
 
 
-@exercise({"a token for padding": (0,), "padding with the stop token": (2,)}, forbidden=("trl", "transformers"))
-def padrandom_rows(trial: Trial, pad_id: int) -> None:
+def _same_tokens(got: torch.Tensor, want: torch.Tensor, what: str, suspects: dict[str, torch.Tensor]) -> None:
+    """Both are [rows, tokens]. How far apart two ids are means nothing, so this shows a row."""
+    demand(got.shape == want.shape, f"{what} has the shape {list(got.shape)}, and should have {list(want.shape)}.")
+    for row, (ours, theirs) in enumerate(zip(got.tolist(), want.tolist(), strict=True)):
+        hint = next((hint for hint, wrong in suspects.items() if close(got, wrong)), "")
+        demand(ours == theirs, f"Row {row} of {what} is {ours}, and should be {theirs}. {hint}".strip())
+
+
+@exercise({"a token for padding": (0,), "padding with the stop token": (2,)}, forbidden=("trl", "transformers.data"))
+def pad_rows(trial: Trial, pad_id: int) -> None:
     lengths = trial.random.sample(range(4, 14), 4)
     rows = random_rows(trial, lengths)
     got = _tensors(trial, ("input_ids", "attention_mask", "labels"), rows, pad_id)
@@ -166,16 +184,20 @@ def padrandom_rows(trial: Trial, pad_id: int) -> None:
     all_ids, all_labels = ([row[name] for row in rows] for name in ("input_ids", "labels"))
     ids, labels = padded(all_ids, pad_id), padded(all_labels, IGNORED)
     suspects = {"Pad on the right.": padded(all_ids, pad_id, "left"), "Pad with pad_id.": padded(all_ids, 0)}
-    same(got["input_ids"], ids, "input_ids", suspects=suspects)
+    _same_tokens(got["input_ids"], ids, "input_ids", suspects)
     by_value = "You have taken every stop token for padding. Go by each row's length."
     mask = padded([[1] * length for length in lengths], 0)
-    same(got["attention_mask"], mask, "attention_mask", suspects={by_value: ids != pad_id})
+    suspects = {
+        by_value: ids != pad_id,
+        "The prompt carries no loss, but the model must still read it.": labels != IGNORED,
+    }
+    _same_tokens(got["attention_mask"], mask, "attention_mask", suspects)
     suspects = {
         by_value: labels.masked_fill(ids == pad_id, IGNORED),
         "The padding carries loss: its label is -100.": padded(all_labels, pad_id),
         "The prompts carry loss: pad each row's own labels.": padded(all_ids, IGNORED),
     }
-    same(got["labels"], labels, "labels", suspects=suspects)
+    _same_tokens(got["labels"], labels, "labels", suspects)
 
 
 def _rows_needed(lengths: list[int], capacity: int, *, best: bool = True) -> int:
@@ -223,28 +245,36 @@ def pack_examples(trial: Trial, kind: str) -> None:
         fullest <= capacity,
         f"A row holds {fullest} tokens, and the capacity is {capacity}. Do the indices still refer to the list as it was given?",
     )
-    hint = {
-        "tail": "Take the longest first, and look at every row that is open.",
-        "exact": "Take the longest first. An example that fills a row exactly does fit.",
-        "best": "Of the rows with room, take the fullest, and not the first.",
-    }[kind]
+    if kind == "exact" and all(len(pack) < 2 or sum(lengths[index] for index in pack) < capacity for pack in packs):
+        hint = "An example that fills a row exactly does fit."
+    elif [max(lengths[index] for index in pack) for pack in packs if pack] != sorted(
+        (lengths[pack[0]] for pack in packs if pack), reverse=True
+    ):
+        hint = "Take the longest first."
+    else:
+        hint = "Look at every row that is open, and of those with room take the fullest. An exact fit counts."
     demand(len(packs) <= enough, f"You use {len(packs)} rows, and {enough} are enough. {hint}")
 
 
-@exercise({"conversations": (False,), "plain text": (True,)}, forbidden=("trl", "transformers"))
+@exercise({"conversations": (False,), "plain text": (True,)}, forbidden=("trl", "transformers.data"))
 def join_pack(trial: Trial, plain_text: bool) -> None:
     lengths = trial.random.sample(range(3, 9), 3)
     rows = random_rows(trial, lengths, plain_text=plain_text)
     got = _tensors(trial, ("input_ids", "position_ids", "labels"), rows)
     ids, labels = (torch.tensor([[value for row in rows for value in row[name]]]) for name in ("input_ids", "labels"))
     positions = torch.cat([torch.arange(length) for length in lengths])[None]
-    same(got["input_ids"], ids, "input_ids")
+    _same_tokens(got["input_ids"], ids, "input_ids", {})
     suspects = {"They must start at 0 again in each example.": torch.arange(sum(lengths))[None]}
-    same(got["position_ids"], positions, "position_ids", suspects=suspects)
+    _same_tokens(got["position_ids"], positions, "position_ids", suspects)
     demand(got["labels"].shape == ids.shape, f"labels must have the shape of input_ids, {list(ids.shape)}.")
+    want = labels.masked_fill(positions == 0, IGNORED)
     suspects = {
-        "The last token of one example is being taught to predict the first of the next.": labels[:, 1:],
-        "Keep each row's own mask.": ids.masked_fill(positions == 0, IGNORED)[:, 1:],
+        "The last token of one example is being taught to predict the first of the next.": labels.clone(),
+        "Keep each row's own mask.": ids.masked_fill(positions == 0, IGNORED),
+        "A label stands under its own token, so the one to mask is each example's first, and not its last.": labels.masked_fill(
+            positions.roll(-1) == 0, IGNORED
+        ),
     }
-    # The model never reads the very first label, so either value will do there.
-    same(got["labels"][:, 1:], labels.masked_fill(positions == 0, IGNORED)[:, 1:], "labels", suspects=suspects)
+    for tensor in [got["labels"], *suspects.values()]:
+        tensor[0, 0] = IGNORED  # the model never reads the very first label, so any value will do there
+    _same_tokens(got["labels"], want, "labels", suspects)

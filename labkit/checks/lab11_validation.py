@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
@@ -18,20 +19,25 @@ from labkit.ranks.faults import RankError
 
 @exercise(
     {
-        "rows that divide evenly": (2, 8, 2, False),
-        "uneven shares, and a row without loss": (3, 10, 2, False),
-        "a sharded model": (2, 9, 2, True),
-        "fewer rows than ranks, sharded": (3, 2, 4, True),
+        "rows that divide evenly, some of them plain text": (2, 8, 2, False, "plain text"),
+        "uneven shares, and a row without loss": (3, 10, 2, False, "no loss"),
+        "a sharded model": (2, 9, 2, True, "chat"),
+        "fewer rows than ranks, sharded": (3, 2, 4, True, "chat"),
+        "a whole batch without loss, sharded": (2, 4, 1, True, "no loss"),
     }
 )
-def validation_loss(trial: Trial, world_size: int, count: int, batch_size: int, is_sharded: bool) -> None:
+def validation_loss(
+    trial: Trial, world_size: int, count: int, batch_size: int, is_sharded: bool, last_row: str
+) -> None:
     from torch.distributed.fsdp import fully_shard
 
     model = tiny.model("tiny", attention_dropout=0.5, initializer_range=0.3)
     rows = random_rows(trial, trial.random.sample(range(4, 30), count))
-    if count == 10:
+    if last_row == "no loss":
         rows[-1]["labels"] = [IGNORED] * len(rows[-1]["labels"])
-    was_training = count != 10
+    if last_row == "plain text":
+        rows[-1]["labels"] = list(rows[-1]["input_ids"])
+    was_training = last_row != "no loss"
     losses = [_token_losses(model.eval(), row) for row in rows]
 
     def observe(answer: Any, rank: int) -> Any:
@@ -59,7 +65,7 @@ def validation_loss(trial: Trial, world_size: int, count: int, batch_size: int, 
             hint = "A sharded forward pass is a collective: does every rank make the same number of them?"
             raise Wrong(f"{hint}\n{error}") from None
         raise
-    _judge_validation_loss([found["loss"] for found in got], losses, rows)
+    _judge_validation_loss([found["loss"] for found in got], losses, rows, batch_size)
     share = math.ceil(count / world_size)
     for rank, found in enumerate(got):
         passes = found["passes"]
@@ -70,7 +76,7 @@ def validation_loss(trial: Trial, world_size: int, count: int, batch_size: int, 
         demand(sum(passes) <= share + batch_size, f"Rank {rank} ran {sum(passes)} of the {count} rows: share them out.")
         demand(
             len(passes) <= math.ceil(share / batch_size) + 1,
-            f"Rank {rank} made {len(passes)} passes: use whole batches.",
+            f"Rank {rank} made {len(passes)} passes: fill each batch.",
         )
 
 
@@ -82,7 +88,7 @@ def _token_losses(model: Any, row: Row) -> torch.Tensor:
     return torch.nn.functional.cross_entropy(logits, targets, reduction="none")[targets != IGNORED].double()
 
 
-def _judge_validation_loss(got: list[float], losses: list[torch.Tensor], rows: list[Row]) -> None:
+def _judge_validation_loss(got: list[float], losses: list[torch.Tensor], rows: list[Row], batch_size: int) -> None:
     world_size, everything = len(got), torch.cat(losses)
     demand(
         not any(map(math.isnan, got)),
@@ -94,7 +100,17 @@ def _judge_validation_loss(got: list[float], losses: list[torch.Tensor], rows: l
     )
     shares = [torch.cat([torch.zeros(0), *losses[rank::world_size]]) for rank in range(world_size)]
     repeated = losses + losses[: -len(losses) % world_size]
+    batches = [
+        torch.cat(losses[rank::world_size][start : start + batch_size])
+        for rank in range(world_size)
+        for start in range(0, len(losses[rank::world_size]), batch_size)
+    ]
+    labelled = sum(label != IGNORED for row in rows for label in row["labels"])
     suspects = {
+        "Nothing predicts a row's first token, so its label does not count.": everything.sum() / labelled,
+        "That is the mean of the batches' means. Every token must count the same.": torch.stack(
+            [batch.mean() for batch in batches]
+        ).nanmean(),
         "That is the mean of the ranks' means. Add up losses and tokens, and divide last.": torch.stack(
             [share.mean() for share in shares]
         ).mean(),
@@ -109,40 +125,64 @@ def _judge_validation_loss(got: list[float], losses: list[torch.Tensor], rows: l
         / sum(len(row["labels"]) for row in rows),
     }
     if not close(got[0], everything.mean(), 2e-5):
-        usual = "Does position t predict label t + 1, and does each token that carries loss count exactly once?"
+        usual = "Do you divide only once, at the end? Does position t predict label t + 1? Does each token count exactly once?"
         hint = next((hint for hint, wrong in suspects.items() if close(got[0], wrong, 2e-5)), usual)
         raise Wrong(f"The loss is {got[0]:.5f}, and one process finds {everything.mean():.5f}. {hint}")
 
 
-# Each curve, the patience, and the places of the best evaluation and of the stop
-_CURVES: dict[str, tuple[list[float], int, int, int]] = {
-    "a rise": ([9, 5, 3, 4, 6, 7, 8, 8], 3, 2, 5),
-    "noise on the way down": ([9, 7, 8, 5, 6, 4, 5], 2, 5, 6),
-    "a lower loss that comes too late": ([9, 4, 7, 6, 1, 2], 2, 1, 3),
-    "a tie, and a NaN": ([9, 4, 4, math.nan, 5, 3], 3, 1, 4),
+# Each curve, and the patience
+_CURVES: dict[str, tuple[list[float], int]] = {
+    "a rise": ([9, 5, 3, 4, 6, 7, 8, 8], 3),
+    "noise on the way down": ([9, 7, 8, 5, 6, 4, 5], 2),
+    "a lower loss that comes too late": ([9, 4, 7, 6, 1, 2], 2),
+    "a tie, and a NaN": ([9, 4, 4, math.nan, 5, 3], 3),
+    "the first is the best": ([4, 6, 5, 7, 8], 3),
 }
+_MISTAKES = {
+    "late": "Stop at the evaluation that uses up the patience, and not one later.",
+    "no reset": "A new lowest loss starts the count again.",
+    "previous": "Compare with the lowest loss so far, and not with the one before.",
+    "tie": "An equal loss is not a new lowest.",
+    "nan wins": "NaN is not a new lowest. Every comparison with it is false.",
+    "nan is free": "A NaN uses up one evaluation of the patience, as any other miss does.",
+    "first is a miss": "The first evaluation is the lowest so far, and uses up no patience.",
+}
+
+
+def _stop_early(history: list[dict[str, Any]], patience: int, mistake: str = "") -> list[int]:
+    best, waited = history[0], int(mistake == "first is a miss")
+    for previous, entry in itertools.pairwise(history):
+        loss, to_beat = entry["loss"], (previous if mistake == "previous" else best)["loss"]
+        if loss < to_beat or (mistake == "tie" and loss == to_beat) or (mistake == "nan wins" and math.isnan(loss)):
+            best = entry
+            waited = waited if mistake == "no reset" else 0
+        elif not (mistake == "nan is free" and math.isnan(loss)):
+            waited += 1
+        if waited >= patience + int(mistake == "late"):
+            return [best["step"], entry["step"]]
+    return [best["step"], history[-1]["step"]]
 
 
 @exercise({name: (name,) for name in _CURVES})
 def early_stopping(trial: Trial, name: str) -> None:
-    curve, patience, best, stop = _CURVES[name]
-    lead = trial.random.randint(0, 4)
+    curve, patience = _CURVES[name]
+    if name != "the first is the best":
+        curve = [*range(9 + trial.random.randint(0, 4), 9, -1), *curve]
     every, scale = trial.random.randint(2, 50), trial.random.uniform(0.1, 2)
-    curve = [*range(9 + lead, 9, -1), *curve]
     history = [{"step": every * (place + 1), "loss": scale * loss} for place, loss in enumerate(curve)]
-    steps = [entry["step"] for entry in history]
-    best, stop = best + lead, stop + lead
-    suspects = {
-        "Return steps, and not places in the list.": [best, stop],
-        "Stop at the evaluation that uses up the patience, and not one later.": [steps[best], steps[stop] + every],
-        "A running trainer cannot see what comes after its stop.": [steps[curve.index(min(curve))], steps[stop]],
-    }
-    hints = {
-        "noise on the way down": "A new lowest loss starts the count again.",
-        "a lower loss that comes too late": "Compare with the lowest loss so far, and not with the one before.",
-        "a tie, and a NaN": "Only a loss that is strictly lower is better, and every comparison with NaN is false.",
-    }
+    best, stop = _stop_early(history, patience)
     got = trial.call(history, patience)
-    if name in hints and not close(got, [steps[best], steps[stop]]):
-        suspects.setdefault(hints[name], got)
-    same(got, [steps[best], steps[stop]], "The best step and the stop", suspects=suspects)
+    shown = f"For the losses {[round(entry['loss'], 2) for entry in history]}, one every {every} steps, at patience {patience}"
+    demand(
+        isinstance(got, list) and len(got) == 2 and None not in got,
+        f"{shown}: return two steps, also if the patience never runs out.",
+    )
+
+    suspects = {
+        "Return the best step first.": [stop, best],
+        "Return steps, and not places in the list.": [best // every - 1, stop // every - 1],
+        "A running trainer cannot see what comes after its stop.": [every * (curve.index(min(curve)) + 1), stop],
+    }
+    fitting = [hint for mistake, hint in _MISTAKES.items() if _stop_early(history, patience, mistake) == got]
+    suspects[" Or: ".join(fitting)] = got
+    same(got, [best, stop], shown, suspects=suspects)

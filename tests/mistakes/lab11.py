@@ -10,6 +10,11 @@ MISTAKES = {
         ("start) + 1", "start) + 2", "over at its stop token"),
         ("add_generation_prompt=True", "add_generation_prompt=False", "generation prompt is written for"),
         (' and message.get("weight", 1) != 0', "", "weight 0"),
+        (
+            "tokenizer.apply_chat_template(messages)[",
+            "tokenizer(tokenizer.apply_chat_template(messages, tokenize=False))[",
+            "begins twice",
+        ),
         ('"labels": labels}', '"labels": [*labels[1:], IGNORED]}', "Do not shift"),
         ("tokenizer.eos_token_id", 'tokenizer.convert_tokens_to_ids("<|im_end|>")', "another template"),
     ],
@@ -25,6 +30,7 @@ MISTAKES = {
     ],
     "join_pack": [
         ('[IGNORED, *row["labels"][1:]]', 'row["labels"]', "first of the next"),
+        ('[IGNORED, *row["labels"][1:]]', '[*row["labels"][:-1], IGNORED]', "not its last"),
         ("torch.tensor([position_ids])", "torch.arange(len(labels))[None]", "at 0 again"),
     ],
     "validation_loss": [
@@ -44,6 +50,12 @@ MISTAKES = {
             "(rows * 2)[: math.ceil(len(rows) / world_size) * world_size][rank::world_size]",
             "count twice",
         ),
+        ("totals[1] += (targets != IGNORED)", 'totals[1] += (batch["labels"] != IGNORED)', "first token"),
+        (
+            "            logits = model(",
+            '            if some and (batch["labels"] == IGNORED).all():\n                continue\n            logits = model(',
+            "same number",
+        ),
         ("    model.eval()\n", "", "dropout is on"),
         ("model.train(was_training)", "model.train()", "mode in which"),
         ("dist.get_rank(), dist.get_world_size()", "0, 1", "share them out"),
@@ -51,6 +63,7 @@ MISTAKES = {
     "early_stopping": [
         ("best, waited = entry, 0", "best = entry", "starts the count again"),
         ('entry["loss"] < best["loss"]', 'not entry["loss"] >= best["loss"]', "NaN"),
+        ("in history[1:]", "in history", "uses up no patience"),
         ("waited == patience", "waited > patience", "not one later"),
     ],
 }

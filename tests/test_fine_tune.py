@@ -138,6 +138,7 @@ def test_a_run_that_diverges_stops_and_keeps_its_last_good_checkpoint(strategy, 
     assert done.returncode != 0 and "diverged" in done.stderr and "Traceback" not in done.stderr
     assert not (tmp_path / "out/final").exists() and not (tmp_path / "out/report.json").exists()
     good = re.search(r"last good checkpoint is (\S+)\.", done.stderr)[1]
+    assert good.endswith("checkpoint-1")  # the first step's rate is 0, and the second ruins the weights
     assert cli("merge", good, "--out", tmp_path / "m")[0] == 0
     assert all(tensor.isfinite().all() for tensor in load_file(tmp_path / "m/model.safetensors").values())
 

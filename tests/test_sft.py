@@ -199,6 +199,8 @@ def test_two_nodes_through_the_sbatch_script(alone, tmp_path):
         ("ddp", ("MULTI_GPU", "MULTI_CPU"), (), "silently has one rank"),
         ("zero3", ("", ""), ("--variant", "qlora", "--quant-storage", "uint8"), "only as float32"),
         ("fsdp2", ("", ""), ("--optimizer", "adamw-8bit"), "cannot update sharded weights"),
+        ("fsdp2", ("", ""), ("--variant", "lora", "--modules-to-save", "lm_head"), "gets wrong gradients"),
+        ("zero3", ("", ""), ("--variant", "lora", "--trainable-token-indices", "1,2"), "not supported under ZeRO-3"),
     ],
 )
 def test_a_run_that_would_mislead_is_refused(strategy, edit, options, message, tmp_path):

@@ -139,9 +139,9 @@ class Run:
     def end_step(self, steps_done: int, loss: float, grad_norm: float, tokens_so_far: float) -> None:
         if not math.isfinite(loss):
             self._stop(f"The loss is {loss} at step {steps_done}")
-        self._accept_checkpoint()
         if not 0 <= grad_norm < math.inf:  # DeepSpeed gives -1 for a norm that is not finite
             self._stop(f"The gradients' norm is {math.nan if grad_norm < 0 else grad_norm} at step {steps_done}")
+        self._accept_checkpoint()
         self.progress.step(steps_done, loss, tokens_so_far)
 
     def evaluates_after(self, steps_done: int) -> bool:

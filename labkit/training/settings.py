@@ -105,6 +105,10 @@ def resolve(config: RunConfig) -> RunConfig:
     _require_schedule(typed)
     if config.experts is None:
         _require_adapter_for(of_lora(config), config.method)
+    if "trainable_token_indices" in typed and config.layout.uses_deepspeed and config.layout.shards_weights:
+        raise UserError(
+            "trainable_token_indices is not supported under ZeRO-3: use --modules-to-save for the embedding."
+        )
     return config
 
 

@@ -125,6 +125,11 @@ class TrlLoop(Loop):
         if layout.uses_fsdp and not trainer.is_fsdp_enabled:
             in_effect = trainer.accelerator.distributed_type.value
             raise UserError(f"The config asks for {layout.name}, but accelerate has set up {in_effect}.")
+        if layout.uses_fsdp and adapter and _trains_its_head(model):
+            raise UserError(
+                "Under FSDP, an output head that trains beside an adapter gets wrong gradients: "
+                "leave it out of the adapter's settings, or use DDP or ZeRO."
+            )
         if trainer.is_fsdp_enabled and self.settings.device.type == "cpu":
             sharding.unpin_offload(trainer.accelerator)
         # TRL casts QLoRA's adapters to bf16, in which small updates vanish. FSDP1 and DeepSpeed need one type for all.
@@ -155,6 +160,13 @@ class TrlLoop(Loop):
             "quantized_params": quantized_params,
             "sharded": all(rank["local_quantized_params"] < quantized_params for rank in ranks),
         }
+
+
+def _trains_its_head(model: Any) -> bool:
+    modules = [model.get_output_embeddings()]
+    if getattr(model.config, "tie_word_embeddings", False):
+        modules.append(model.get_input_embeddings())
+    return any(parameter.requires_grad for module in modules for parameter in module.parameters())
 
 
 class _Trainer(SFTTrainer):

@@ -114,6 +114,19 @@ def load_model(name: str, *, dtype: Any = "float32", trust_remote_code: bool = F
     return load_base(name, dtype=dtype, trust_remote_code=trust_remote_code, **options)
 
 
+def nf4(compute_dtype: str, storage: str | None = None) -> Any:
+    """QLoRA's quantization. A result must be opened with the same rounding that it was trained on."""
+    from transformers import BitsAndBytesConfig
+
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=compute_dtype,
+        bnb_4bit_quant_storage=storage,
+    )
+
+
 def load_base(name: str, *, dtype: Any = "float32", trust_remote_code: bool = False, **options: Any) -> Any:
     from transformers import AutoModelForCausalLM
 

@@ -125,16 +125,10 @@ def _load_full(result: Result) -> Any:
 
 def _load_adapter(result: Result, device: str) -> Any:
     import peft
-    import transformers
 
     options: dict[str, Any] = {"device_map": {"": device}}
     if result.flags.get("variant") == "qlora":  # the adapter has learned to correct the rounded weights
-        options["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=result.dtype,
-        )
+        options["quantization_config"] = loading.nf4(result.dtype)
     model = _load_base(result, **options)
     if "quantization_config" in options and device == "cpu":
         model = model.dequantize()  # the same rounded weights, as floats: merging into NF4 would round the adapter away

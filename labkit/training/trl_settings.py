@@ -11,6 +11,7 @@ from trl import SFTConfig
 
 from labkit.configs import layouts
 from labkit.errors import UserError
+from labkit.models import loading
 from labkit.parallel import sharding
 from labkit.ranks import launcher
 from labkit.training.config import RunConfig
@@ -98,13 +99,7 @@ def model_options(config: RunConfig) -> dict[str, Any]:
     if torch.cuda.is_available() and config.precision != "fp32" and transformers.utils.is_flash_attn_2_available():
         options["attn_implementation"] = "flash_attention_2"  # else transformers picks SDPA where the model allows it
     if config.method == "qlora":
-        options["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=weight_dtype(config),
-            bnb_4bit_quant_storage=config.quant_storage,
-        )
+        options["quantization_config"] = loading.nf4(weight_dtype(config), config.quant_storage)
     return options
 
 

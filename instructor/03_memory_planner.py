@@ -403,7 +403,7 @@ estimates = {
 }
 for name, values in estimates.items():
     errors = [abs(value / truth - 1) for value, truth in zip(values, measured, strict=True)]
-    print(f"{name}: median error {statistics.median(errors):.0%}, worst {max(errors):.0%}")
+    print(f"{name}: median error {statistics.median(errors):.1%}, worst {max(errors):.1%}")
 
 plots.lines(
     {"a perfect estimate": measured, **estimates}, x=measured, dots=list(estimates),

@@ -156,6 +156,9 @@ The shards keep whatever type the model was **loaded** in. Most published models
 master weights: the run looks the same, and lab 03's small updates are rounded away.
 
 Unlike autocast, this policy runs *everything* in bf16, so call `.float()` on the logits before you take the loss.
+
+Cards from before 2020, such as the T4 and the V100, have no bf16, only **fp16**. That has more digits but a far smaller range, and small gradients round to zero in it. So the loss is multiplied by a large
+**loss scale** before backward, and the gradients are divided by it afterwards. If they overflow instead, the step is skipped and the scale is halved. `torch.amp.GradScaler` does all this, and trainers use it when you ask for `fp16`.
 """
 
 # %% [markdown]
@@ -420,7 +423,7 @@ Write `train_deepspeed.py`. It is your FSDP2 script at ZeRO stage 3, in fp32, wi
 - Between uses, stage 3 leaves an empty tensor in each weight's place. They are whole inside `with deepspeed.zero.GatheredParameters(list(model.parameters())):`, which every rank must enter.
 - On CPUs, DeepSpeed would spend a minute compiling a faster all-reduce. To skip that, put `deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False` after the imports.
 
-DeepSpeed runs only on Linux.
+DeepSpeed runs only on Linux. Elsewhere, write the script all the same: your instructor's machine can check it.
 """
 
 # %% nbgrader={"solution": true, "grade_id": "deepspeed_script"}
@@ -483,7 +486,12 @@ r"""
 Two libraries and two scripts, but the same examples in the same steps. Compare the losses with your FSDP2 run above.
 """
 
+# %%
+STRATEGIES = ["fsdp2", "zero3"] if lab.has("deepspeed", "each launch with ZeRO-3 in this lab") else ["fsdp2"]
+os.environ["STRATEGIES"] = " ".join(STRATEGIES)
+
 # %% language="bash"
+# [[ $STRATEGIES == *zero3* ]] || exit 0
 # grep -q NotImplementedError train_deepspeed.py && echo "This cell runs your script. Come back to it once that is written." && exit
 # torchrun --nproc-per-node 2 --rdzv-backend loopback train_deepspeed.py --model task/model --data task/tokens.pt --out "$RUNS/engine" \
 #     --steps 40 --global-batch 16 --lr 3e-3 --max-norm 1.0
@@ -511,21 +519,21 @@ ranks take 4 each. We ask for fp32, so that rounding cannot excuse a difference.
 # set -e -o pipefail
 # COMMON="--max-steps 60 --save-steps 60 --precision fp32 --resume"
 # python -m labkit.sft $COMMON --batch 8 --output-dir "$RUNS/one" | tail -n 2
-# for STRATEGY in fsdp2 zero3; do
+# for STRATEGY in $STRATEGIES; do
 #     accelerate launch --config_file configs/lab05/$STRATEGY.yaml -m labkit.sft \
 #         $COMMON --batch 4 --output-dir "$RUNS/$STRATEGY" | grep -E 'rank|step 60|Saved|finished'
 # done
 
 # %%
-reports = {name: labkit.read_report(f"{os.environ['RUNS']}/{name}") for name in ["one", "fsdp2", "zero3"]}
-display(plots.lines({name: report["losses"] for name, report in reports.items()}, title="Three curves, one on top of the other", ylabel="loss"))
+reports = {name: labkit.read_report(f"{os.environ['RUNS']}/{name}") for name in ["one", *STRATEGIES]}
+display(plots.lines({name: report["losses"] for name, report in reports.items()}, title="The curves lie one on top of the other", ylabel="loss"))
 
 
 def gap(losses, reference=reports["one"]["losses"]):
     return max(abs(a - b) for a, b in zip(losses, reference, strict=False))
 
 
-gaps = {name: gap(reports[name]["losses"]) for name in ["fsdp2", "zero3"]}
+gaps = {name: gap(reports[name]["losses"]) for name in STRATEGIES}
 gaps["control: one step out of phase"] = gap(reports["fsdp2"]["losses"][1:])
 plots.differences(gaps, tolerance=1e-4, title="The loss at each of 60 steps")
 
@@ -681,10 +689,44 @@ labkit.check("hybrid_mesh", hybrid_mesh)
 r"""
 ## On GPUs
 
-Your scripts need one more thing for a large model. Each rank loads all of it into the host's memory before sharding, and eight fp32 copies of Qwen3-8B are 262 GB. The cure is to build the model on the `meta` device,
-shard that, and load the weights straight into the shards, as you load a checkpoint.
+Your scripts need one more thing for a large model. Each rank loads all of it into the host's memory before sharding, and eight fp32 copies of Qwen3-8B are 262 GB. The cure is the `meta` device, on which a
+tensor has a shape and no memory. Every rank builds the model there and shards it, which costs nothing. Rank 0 alone reads the file, and the tensors are dealt out from it one at a time:
+"""
 
-With a trainer, the command for a real model differs only in its sizes. At the cluster tier, this fully fine-tunes Qwen3-8B.
+# %%
+import transformers
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+from transformers import AutoConfig, AutoModelForCausalLM
+
+
+def load_once(rank, world_size):
+    transformers.logging.disable_progress_bar()
+    config = AutoConfig.from_pretrained("task/model")
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    mesh = dist.init_device_mesh("cpu", (world_size,))
+    for unit in [*model.model.layers, model]:
+        fully_shard(unit, mesh=mesh)
+    model.to_empty(device="cpu")  # memory for this rank's shards, with nothing in it yet
+    model.model.rotary_emb = type(model.model.rotary_emb)(config)  # RoPE's table is in no file, so make it again
+
+    whole = AutoModelForCausalLM.from_pretrained("task/model", dtype=torch.float32).state_dict() if rank == 0 else {}
+    read = labkit.bytes_in(whole)
+    set_model_state_dict(model, whole, options=StateDictOptions(full_state_dict=True, broadcast_from_rank0=True))
+    logits = model(torch.arange(8)[None]).logits.detach()
+    return read, logits
+
+
+wanted = labkit.tiny_model("tiny")(torch.arange(8)[None]).logits
+for rank, (read, logits) in enumerate(labkit.spawn(load_once, timeout=120)):
+    print(f"rank {rank} read {read / 1e6:.2f} MB, and its logits are within {(logits - wanted).abs().max():.0e} of one process's")
+
+# %% [markdown]
+r"""
+In a trainer's config, `fsdp_cpu_ram_efficient_loading` asks for this, but it does only the dealing out. transformers 5.27 still reads the file on every rank, unless the script builds the others' models on `meta`,
+as `labkit.sft` does. So look at the host's memory before you believe such a setting. The planner gives that figure too.
+
+Otherwise, the command for a real model differs only in its sizes. At the cluster tier, this fully fine-tunes Qwen3-8B, on rows of full length. The order slips have 38 tokens, which would test neither the plan nor the speed.
 """
 
 # %%

@@ -312,12 +312,14 @@ That makes $4 + 8/64 + 32/(64 \cdot 256) = 4.127$ bits a weight. Here is what bi
 """
 
 # %%
-import bitsandbytes as bnb
+HAS_NF4 = lab.has("bitsandbytes", "each cell below that uses the library's NF4")
+if HAS_NF4:
+    import bitsandbytes as bnb
 
-packed, state = bnb.functional.quantize_4bit(weights, blocksize=64, quant_type="nf4", compress_statistics=True)
-held = {"codes, two to a byte": packed, "8-bit scales": state.absmax, "their fp32 scales": state.state2.absmax}
-bits = pd.Series({name: 8 * tensor.nbytes / weights.numel() for name, tensor in held.items()})
-print(f"{bits.round(3).to_string()}\n{bits.sum():.3f} bits a weight")
+    packed, state = bnb.functional.quantize_4bit(weights, blocksize=64, quant_type="nf4", compress_statistics=True)
+    held = {"codes, two to a byte": packed, "8-bit scales": state.absmax, "their fp32 scales": state.state2.absmax}
+    bits = pd.Series({name: 8 * tensor.nbytes / weights.numel() for name, tensor in held.items()})
+    print(f"{bits.round(3).to_string()}\n{bits.sum():.3f} bits a weight")
 
 # %% [markdown]
 r"""
@@ -326,15 +328,19 @@ r"""
 **QLoRA** is LoRA on an NF4 base. The adapter is not quantized, and it trains on top of the rounded weights, so it can even learn to make up for some of their error. We repeat the run of section 1 in both ways.
 """
 
+# %%
+VARIANTS = ["lora", "qlora"] if HAS_NF4 else ["lora"]
+os.environ["VARIANTS"] = " ".join(VARIANTS)
+
 # %% language="bash"
 # set -e -o pipefail
-# for VARIANT in lora qlora; do
+# for VARIANT in $VARIANTS; do
 #     python -m labkit.sft --model "$MODEL" --variant $VARIANT --learning-rate 2e-3 $COMMON --output-dir "$RUNS/$VARIANT" |
 #         grep --line-buffered -E 'training|step +(1|5|10)/|finished'
 # done
 
 # %%
-reports = {variant: labkit.read_report(f"{RUNS}/{variant}") for variant in ["full", "lora", "qlora"]}
+reports = {variant: labkit.read_report(f"{RUNS}/{variant}") for variant in ["full", *VARIANTS]}
 display(plots.lines({variant: report["losses"] for variant, report in reports.items()}, title="Three ways to learn", ylabel="loss"))
 
 
@@ -398,9 +404,10 @@ def load_in_nf4(storage):
     return AutoModelForCausalLM.from_pretrained("task/model", dtype=torch.float32, quantization_config=quantization, device_map={"": "cpu"})
 
 
-for storage in [torch.uint8, torch.float32]:
-    weight = load_in_nf4(storage).model.layers[0].mlp.up_proj.weight
-    print(f"a [192, 64] weight as {weight.dtype!s:<13} has the shape {list(weight.shape)} and {weight.nbytes} bytes")
+if HAS_NF4:
+    for storage in [torch.uint8, torch.float32]:
+        weight = load_in_nf4(storage).model.layers[0].mlp.up_proj.weight
+        print(f"a [192, 64] weight as {weight.dtype!s:<13} has the shape {list(weight.shape)} and {weight.nbytes} bytes")
 
 # %% [markdown]
 r"""
@@ -426,7 +433,9 @@ def shares_held(rank, world_size):
     return shares
 
 
-plots.bars(labkit.spawn(shares_held, timeout=300)[0], title="The share of a quantized weight that rank 0 holds", xlabel="%", digits=0)
+if HAS_NF4:
+    shares = labkit.spawn(shares_held, timeout=300)[0]
+    display(plots.bars(shares, title="The share of a quantized weight that rank 0 holds", xlabel="%", digits=0))
 
 # %% [markdown]
 r"""
@@ -466,12 +475,13 @@ trainer.accelerator.end_training()  # the barrier, and the end of the process gr
 
 Make the `SFTConfig` first, because that starts the process group. The trainer sets the seed before it makes the adapter, so every rank starts from the same random values. Leave `device_map` out of `from_pretrained`: a quantized model then goes to each rank's own GPU, if there is one. Under `accelerate launch`, the config file chooses DDP or FSDP2.
 
-These libraries expect GPUs, and on CPU ranks they go wrong *silently*. Without `use_cpu=True`, each rank trains a model of its own. And accelerate runs DDP where the file says FSDP, unless you tell it a white lie:
+These libraries expect GPUs, and on CPU ranks they go wrong *silently*. Without `use_cpu=True`, each rank trains a model of its own. And accelerate runs DDP where the file says FSDP, unless you tell it a white lie. (The last line keeps a Mac from choosing its own GPU for the mesh.)
 
 ```python
 if not on_gpu and os.environ.get("ACCELERATE_USE_FSDP") == "true":
     config.distributed_state.distributed_type = accelerate.DistributedType.MULTI_GPU
     accelerate.PartialState().distributed_type = accelerate.DistributedType.MULTI_GPU
+    config.parallelism_config = accelerate.ParallelismConfig(dp_shard_size=config.world_size)
 ```
 """
 
@@ -498,7 +508,7 @@ import argparse
 import os
 
 import torch
-from accelerate import DistributedType, PartialState
+from accelerate import DistributedType, ParallelismConfig, PartialState
 from datasets import load_dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
@@ -525,6 +535,7 @@ config = SFTConfig(
 if not on_gpu and os.environ.get("ACCELERATE_USE_FSDP") == "true":
     config.distributed_state.distributed_type = DistributedType.MULTI_GPU
     PartialState().distributed_type = DistributedType.MULTI_GPU
+    config.parallelism_config = ParallelismConfig(dp_shard_size=config.world_size)
 
 quantization = BitsAndBytesConfig(
     load_in_4bit=True,
@@ -556,6 +567,7 @@ configs.write("configs/lab06", processes=2, device=lab.device_for(2))
 os.environ.update(lab.variables_for(2))
 
 # %% language="bash"
+# [[ $VARIANTS == *qlora* ]] || { echo "Skipped: this needs bitsandbytes."; exit; }
 # grep -q NotImplementedError train_qlora.py && echo "This cell runs your script. Come back to it once that is written." && exit
 # accelerate launch --config_file configs/lab06/fsdp2.yaml --fsdp_state_dict_type FULL_STATE_DICT train_qlora.py \
 #     --model task/model --data task/chats.jsonl --out "$RUNS/mine" --steps 20 --batch 4 --lr 2e-3 --rank 8
@@ -567,7 +579,11 @@ r"""
 
 Give your script a Hub id for `--model`, and it trains a real one. One thing to watch: on a GPU, TRL casts QLoRA's adapters to bf16. At LoRA's high learning rates most updates survive that, but at a low one lab 03's rounding is back.
 
-With both halves of this lab together, two gaming cards can train a model of 32 billion parameters.
+The other thing is **loading**, which can need more than any step does. Your script puts the *whole* quantized model on each card, and accelerate keeps that alive until it has cut the shards out of it. For Qwen3-32B on two cards
+that is 19 GB, and 10 more for the shards: too much for 24 GB, although training would fit with room to spare. `labkit.sft` quantizes on rank 0, a matrix at a time, keeps the codes in the host's memory, and deals them out as
+in lab 05. Its `parallel/sharded_loading.py` shows how.
+
+Loaded that way, two gaming cards can train a model of 32 billion parameters.
 """
 
 # %%

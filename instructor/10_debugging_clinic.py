@@ -14,7 +14,6 @@ The hints are behind folds: open them late. At the end you build the test that w
 TIER = "cpu"
 
 # %% tags=["setup"]
-import importlib.util
 
 import torch
 import torch.distributed as dist
@@ -421,10 +420,8 @@ def patient(rank, world_size):
         return str(error).splitlines()[1].strip()
 
 
-if importlib.util.find_spec("deepspeed"):
+if lab.has("deepspeed", "this patient"):
     examine(patient)
-else:
-    print("This patient needs DeepSpeed, which runs on Linux.")
 
 # %% [markdown]
 r"""

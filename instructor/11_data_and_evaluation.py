@@ -727,10 +727,10 @@ In `SFTConfig`, the names are `packing`, `eval_strategy="steps"` with `eval_step
 """
 
 # %%
-lab.at_scale("gpu", "Qwen3-8B", gpus=1, gpu="24GB", method="lora")
+lab.at_scale("gpu", "Qwen3-8B", gpus=1, gpu="24GB", method="lora", packing=True)
 
 # %% language="bash"
-# [ -z "$LAUNCH" ] || eval "$LAUNCH --packing --eval-fraction 0.1 --eval-steps 5"
+# [ -z "$LAUNCH" ] || eval "$LAUNCH --eval-fraction 0.1 --eval-steps 5"
 
 # %% [markdown]
 r"""

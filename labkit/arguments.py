@@ -14,6 +14,8 @@ from typing import Any, NoReturn
 from labkit import formats
 from labkit.errors import UserError, is_full_disk
 
+_PEER_STOPPED = "Another rank has stopped, and its message says why."
+
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -64,9 +66,15 @@ def print_json(document: dict[str, Any], format_version: int = formats.COMMAND_O
     print(json.dumps({"format_version": format_version, **document}, indent=1))
 
 
-def run_command(name: str, command: Callable[[], int]) -> int:
-    """The exit status of a command: 2, after one sentence, for a user's mistake."""
-    # Every rank prints: the launcher stops the others as soon as one exits.
+def _print(line: str, is_own: bool) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+def run_command(name: str, command: Callable[[], int], say: Callable[[str, bool], None] = _print) -> int:
+    """The exit status of a command: 2, after one sentence, for a user's mistake.
+
+    `say` gets that line, and whether the mistake is this process's own, and not another rank's.
+    """
     speaker = f"{name} (rank {os.environ['RANK']})" if "RANK" in os.environ else name
     try:
         return command()
@@ -79,7 +87,7 @@ def run_command(name: str, command: Callable[[], int]) -> int:
         sentence = _in_one_sentence(error)
         if sentence is None:
             raise
-    print(f"{speaker}: {sentence}", file=sys.stderr, flush=True)
+    say(f"{speaker}: {sentence}", sentence != _PEER_STOPPED)
     return 2
 
 
@@ -93,5 +101,5 @@ def _in_one_sentence(error: BaseException) -> str | None:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
     if isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer", str(error)):
-        return "Another rank has stopped, and its message says why."
+        return _PEER_STOPPED
     return None

@@ -11,6 +11,10 @@ class UserError(ValueError):
     """Bad input. Commands print its one sentence and exit with status 2."""
 
 
+class TooLarge(UserError):
+    """Input past a stated limit. No other reader should be given a try at it."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A suffix for an error message that names the nearest choice, or nothing."""
     near = difflib.get_close_matches(word, list(choices), n=1)

@@ -5,9 +5,9 @@ The limits of Transformer Engine (TE) are those in the source of its release 2.2
 
 from __future__ import annotations
 
-import importlib.util
 from dataclasses import dataclass
 
+from labkit import machine
 from labkit.errors import UserError
 
 EXPERTS = ("hf", "loop", "grouped", "te-loop", "te-grouped", "te-fused")
@@ -51,14 +51,18 @@ class KernelChoice:
 
 def this_machine() -> tuple[Capability, bool]:
     """This machine's card, and whether Transformer Engine is installed."""
-    import torch
+    return machine.capability(), machine.is_installed("transformer_engine")
 
-    card = torch.cuda.get_device_capability() if torch.cuda.is_available() else None
-    return card, importlib.util.find_spec("transformer_engine") is not None
+
+def has_bf16(card: tuple[int, int]) -> bool:
+    """Older cards, such as the T4 and the V100, only emulate it, and have neither flash attention nor a grouped product."""
+    return card >= (8, 0)
 
 
 def choose(experts: str, precision: str | None, card: Capability, installed: bool) -> KernelChoice:
-    """Fill in the precision if it is open, and refuse what this machine cannot run."""
+    """Fill in what is open (`auto` experts, or no precision), and refuse what this machine cannot run."""
+    if experts == "auto":
+        experts = default_experts(card)
     precision = precision or _default_precision(experts, card)
     if reason := why_not(experts, precision, card, installed):
         if reason.startswith("the "):  # the others start with a name, whose case must stay
@@ -79,7 +83,7 @@ def why_not(experts: str, precision: str, card: Capability, installed: bool) -> 
         return f"FP8 runs only through Transformer Engine: use {instead}"
     if precision == "mxfp8" and experts == "hf":
         return "transformers' own experts have no MXFP8: use --experts loop"
-    if experts == "grouped" and card and card < (8, 0):
+    if experts == "grouped" and card and not has_bf16(card):
         return f"the grouped product needs SM 8.0 or later, and {_describe(card)}: use --experts loop"
     return None
 
@@ -107,10 +111,14 @@ def _why_not_with_te(experts: str, precision: str, card: Capability, installed: 
     return None
 
 
+def default_experts(card: Capability) -> str:
+    return "loop" if card and not has_bf16(card) else "grouped"
+
+
 def _default_precision(experts: str, card: Capability) -> str:
     if experts == "te-fused":
         return "mxfp8"
-    if card and card >= (8, 0):
+    if card and has_bf16(card):
         return "bf16"
     return "fp32"
 

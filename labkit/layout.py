@@ -105,6 +105,12 @@ class Layout:
         return self.dp_size * self.tp_size * self.pp_size * self.cp_size
 
     @property
+    def nodes(self) -> int:
+        """The fewest typical servers that can each take the same number of ranks."""
+        ranks_per_node = max(size for size in range(1, GPUS_PER_NODE + 1) if self.world_size % size == 0)
+        return self.world_size // ranks_per_node
+
+    @property
     def name(self) -> str:
         """As users and reports call it."""
         if self.uses_deepspeed:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import platform
+import subprocess
 from importlib import metadata
 from typing import Any
 
@@ -11,6 +13,7 @@ import psutil
 
 TIERS = ("cpu", "gpu", "cluster")
 _LIBRARIES = ("torch", "transformers", "trl", "peft", "accelerate")
+_VISIBLE, _WERE_VISIBLE = "CUDA_VISIBLE_DEVICES", "LABKIT_HIDDEN_CARDS"
 
 
 def usable_cores() -> int:
@@ -27,10 +30,68 @@ def versions(names: tuple[str, ...] = ("labkit", *_LIBRARIES)) -> dict[str, str 
     return found
 
 
+def is_installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def card_count() -> int:
+    """The cards that torch can use. Under a driver that is too old, `device_count` alone would count them all the same."""
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def capability() -> tuple[int, int] | None:
+    """This rank's card's SM version, or None without a card."""
+    import torch
+
+    if not card_count():
+        return None
+    return torch.cuda.get_device_capability(int(os.environ.get("LOCAL_RANK", "0")) % card_count())
+
+
+def cards_of_driver() -> list[dict[str, Any]]:
+    """As nvidia-smi lists them: also those that torch cannot use, or that are hidden from it."""
+    command = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader,nounits"]
+    try:
+        lines = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout.splitlines()
+        rows = [[cell.strip() for cell in line.split(",")] for line in lines]
+        return [{"name": name, "memory_bytes": int(mib) * 2**20, "driver": driver} for name, mib, driver in rows]
+    except (OSError, subprocess.SubprocessError, ValueError):
+        return []
+
+
+def hide_cards() -> None:
+    """From this process and all that it starts. CUDA reads the variable once, when it is first used."""
+    if os.environ.get(_VISIBLE) != "":
+        os.environ[_WERE_VISIBLE] = os.environ.get(_VISIBLE, "all")
+        os.environ[_VISIBLE] = ""
+
+
+def show_cards() -> bool:
+    """Undo `hide_cards`, and say whether there was anything to undo."""
+    were_visible = os.environ.pop(_WERE_VISIBLE, None)
+    if were_visible == "all":
+        os.environ.pop(_VISIBLE, None)
+    elif were_visible is not None:
+        os.environ[_VISIBLE] = were_visible
+    return were_visible is not None
+
+
+def choose_hub_kernels(*, wanted: bool = False) -> bool:
+    """On a GPU, transformers downloads kernels from the Hub unless told not to, and fails where it cannot reach it.
+
+    They are used only if wanted, or if the user has set transformers' own variable. Returns whether they are.
+    """
+    if wanted:
+        os.environ["USE_HUB_KERNELS"] = "1"
+    return os.environ.setdefault("USE_HUB_KERNELS", "0").lower() in ("1", "on", "yes", "true")
+
+
 def hardware() -> dict[str, Any]:
     import torch
 
-    cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    cards = [torch.cuda.get_device_properties(index) for index in range(card_count())]
     return {
         "system": f"{platform.system()} {platform.machine()}",
         "cores": usable_cores(),
@@ -62,6 +123,8 @@ def count_with_memory(gpus: list[dict[str, Any]], at_least: float) -> int:
 def describe() -> str:
     """A few lines on the hardware, the libraries, and the tiers that they can run."""
     found = hardware()
+    if _WERE_VISIBLE in os.environ:  # the cpu tier has hidden them
+        found["gpus"] = cards_of_driver()
     cards = ", ".join(f"{card['name']} ({card['memory_bytes'] / 1e9:.0f} GB)" for card in found["gpus"])
     lines = [
         f"{found['system']}, {found['cores']} cores, {found['memory_bytes'] / 1e9:.0f} GB, {cards or 'no GPU'}",

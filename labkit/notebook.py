@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import shlex
 import sys
@@ -9,8 +10,11 @@ import sysconfig
 from dataclasses import dataclass
 from typing import Any
 
-from labkit import configs, machine, noise, planner
+import psutil
+
+from labkit import configs, machine, noise, planner, rules
 from labkit.configs import commands
+from labkit.data import builtin
 from labkit.errors import UserError
 from labkit.ranks import fork_server, launcher, shell
 
@@ -46,10 +50,15 @@ class Lab:
         `options` are the planner's, and name the cards that the run is meant for.
         """
         plan = planner.plan(model, **options)
+        if reason := commands.obstacle(plan):
+            os.environ["LAUNCH"] = ""
+            print(f"{model}: {planner.verdict(plan)}\n\nNot run here: {reason}.")
+            return
         world_size = plan.layout.world_size
         folder = f"configs/{world_size}-gpus"
         configs.write(folder, **commands.config_options(plan))
-        command = shlex.join([*commands.launch_words(plan, folder), "--max-steps", "20"])
+        # Only rows of full length test the plan, and give times that mean something.
+        command = shlex.join([*commands.launch_words(plan, folder), "--dataset", builtin.LONG, "--max-steps", "20"])
         print(f"{model} on {world_size} x {plan.setup.gpu}. {planner.verdict(plan)}\n\n{command}\n")
         reason = self._why_not(tier, plan)
         os.environ["LAUNCH"] = "" if reason else command
@@ -62,7 +71,22 @@ class Lab:
         large_enough = machine.count_with_memory(machine.hardware()["gpus"], plan.needed_bytes)
         if large_enough < world_size:
             return f"it needs {world_size} GPUs with {plan.needed_bytes / 1e9:.0f} GB each, and this machine has {large_enough}"
+        host_bytes = psutil.virtual_memory().total
+        if host_bytes < plan.host_needed_bytes:
+            return f"it needs {plan.host_needed_bytes / 1e9:.0f} GB of host memory, and this machine has {host_bytes / 1e9:.0f}"
+        if plan.layout.nodes > 1:
+            return "it needs several nodes"
+        if plan.setup.method == "qlora" and not machine.is_installed("bitsandbytes"):
+            return "it needs bitsandbytes"
+        if plan.layout.ep_size > 1:  # its command names a precision, where labkit.sft's config suits the card
+            return rules.why_not(dataclasses.replace(plan.job, card=machine.capability()))
         return None
+
+    def has(self, library: str, for_what: str) -> bool:
+        """Whether an optional library is installed. If not, says what is skipped."""
+        if not machine.is_installed(library):
+            print(f"Skipped: {for_what} needs {library}, which is not installed here.")
+        return machine.is_installed(library)
 
 
 def start(tier: str = "cpu") -> Lab:
@@ -75,11 +99,16 @@ def start(tier: str = "cpu") -> Lab:
     others = [entry for entry in os.environ.get("PATH", os.defpath).split(os.pathsep) if entry not in ours]
     os.environ["PATH"] = os.pathsep.join(ours + others)
     noise.hush()
+    machine.choose_hub_kernels()
     _take_over_bash_cells()
     fork_server.get()
     if tier == "cpu":
+        machine.hide_cards()
         return Lab(tier, 0)
+    were_hidden = machine.show_cards()
     gpus = machine.hardware()["gpus"]
+    if were_hidden and not gpus and machine.cards_of_driver():
+        print("This kernel started at the cpu tier, which hid the cards from it: restart it.")
     if reason := machine.why_not(tier, gpus):
         where = "the GPUs that it has" if gpus else "the CPU"
         print(f"This machine is below the {tier} tier: {reason}. What fits will run on {where}.")

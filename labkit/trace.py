@@ -45,6 +45,8 @@ def _require_traceable(plan: Plan) -> None:
     setup, layout = plan.setup, plan.layout
     if layout.engine not in ("ddp", "fsdp2") or setup.method == "qlora" or layout.offload or layout.ep_size > 1:
         raise UserError("--trace covers ddp, fsdp2 and hsdp, without QLoRA, offload or expert parallelism.")
+    if plan.shape.traits.packed_as or setup.packing:
+        raise UserError("--trace cannot follow a quantized checkpoint, or packing.")
     grouped_in_bf16 = setup.expert_layout == "fused" and activations.residual_bytes(setup) == 2
     if setup.optimizer == "adamw-8bit" or (plan.shape.experts and not grouped_in_bf16):
         raise UserError("--trace cannot follow 8-bit AdamW, or experts that are separate or computed in fp32.")
@@ -90,7 +92,7 @@ def _fake_tensors() -> Iterator[None]:
 
 def build(config: dict[str, Any], plan: Plan) -> Any:
     setup = plan.setup
-    fp32 = setup.precision == "fp32" or (setup.precision == "mixed" and setup.trains_base)
+    fp32 = setup.precision == "fp32" or (setup.is_mixed and setup.trains_base)
     options = {"experts_implementation": "grouped_mm"} if plan.shape.experts else {}
     model = meta.build(config, plan.shape.name, dtype=torch.float32 if fp32 else torch.bfloat16, **options)
     if setup.checkpointing:
@@ -121,7 +123,7 @@ def _leave_meta(model: Any) -> None:
 
 def shard(model: Any, plan: Plan, mesh: Any) -> None:
     """Each layer, and then as accelerate does: the embedding, and the final norm with the head."""
-    half = torch.bfloat16 if plan.setup.precision == "mixed" else None
+    half = torch.bfloat16 if plan.setup.is_mixed else None
     options: dict[str, Any] = {"mesh": mesh, "mp_policy": MixedPrecisionPolicy(half, half)}
     reshard = not plan.layout.keeps_weights_gathered
     for layer in meta.decoder_layers(model):
@@ -144,9 +146,7 @@ def step(model: Any, optimizer: Any, plan: Plan) -> None:
     options = {"fused_lm_head": True} if setup.loss == "fused" else {}
     for _ in range(min(setup.grad_accum, 2)):  # every pass after the second is like it
         with (
-            torch.autocast(
-                tokens.device.type, torch.bfloat16, enabled=setup.precision == "mixed" and not plan.layout.uses_fsdp
-            ),
+            torch.autocast(tokens.device.type, torch.bfloat16, enabled=setup.is_mixed and not plan.layout.uses_fsdp),
             _fused_kernel(setup.loss),
         ):
             output = model(input_ids=tokens, labels=tokens, use_cache=False, **options)

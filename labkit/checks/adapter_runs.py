@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from labkit import noise
+from labkit import machine, noise
 from labkit.checks import scripts
 from labkit.checks.compare import demand
 from labkit.checks.trial import Trial
@@ -19,7 +19,7 @@ from labkit.data import builtin, encoding
 from labkit.models import tiny
 
 STEPS, GLOBAL_BATCH = 3, 4
-_TRL = ["trl.trainer.sft_trainer", "peft", "bitsandbytes"]
+_TRL = ["trl.trainer.sft_trainer", "peft", *(["bitsandbytes"] if machine.is_installed("bitsandbytes") else [])]
 # What the launcher makes of labkit's fsdp2.yaml with FULL_STATE_DICT. A test holds them to it.
 FSDP2 = {
     "ACCELERATE_USE_FSDP": "true",

@@ -25,13 +25,18 @@ class Exercise:
     cases: dict[str, tuple[Any, ...]]  # one point each
     forbidden: tuple[str, ...]  # the modules and packages that would do the exercise for the student; labkit always is
     is_script: bool = False  # the answer is a program, which each case launches
+    needs: str | None = None  # an optional library, without which the check is skipped
 
 
 _exercises: dict[str, Exercise] = {}
 
 
 def exercise(
-    cases: dict[str, tuple[Any, ...]], *, forbidden: tuple[str, ...] = (), is_script: bool = False
+    cases: dict[str, tuple[Any, ...]],
+    *,
+    forbidden: tuple[str, ...] = (),
+    is_script: bool = False,
+    needs: str | None = None,
 ) -> Callable[[Examiner], Examiner]:
     """Register a function of the module `labNN`, or `labNN_part`, as the check of the exercise that has its name."""
     for module in forbidden:
@@ -42,7 +47,7 @@ def exercise(
         lab = examine.__module__.rpartition(".lab")[2][:2]
         if name in _exercises and _exercises[name].lab != lab:
             raise ValueError(f"labs {_exercises[name].lab} and {lab} both have an exercise named {name}")
-        _exercises[name] = Exercise(name, lab, examine, cases, forbidden, is_script)
+        _exercises[name] = Exercise(name, lab, examine, cases, forbidden, is_script, needs)
         return examine
 
     return register

@@ -153,6 +153,7 @@ def _budget(trial: Trial, model: str, sequences: int, most_sent: float | None, *
         plan = planner.plan(model, **got | fixed)
     except UserError as error:
         raise Wrong(str(error)) from None
+    demand(plan.refusal is None, f"It cannot run, because {plan.refusal}.")
     demand(plan.setup.optimizer in ("adamw", "adamw-fused"), "The optimizer must be adamw or adamw-fused.")
     taken = plan.layout.dp_size * plan.setup.batch * plan.setup.grad_accum
     demand(taken == sequences, f"A step must take {sequences} sequences, and GPUs x batch x grad_accum is {taken}.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 from pathlib import Path
 from typing import Any
@@ -127,10 +126,11 @@ def _launch_and_kill(trial: Trial, folder: Path, options: dict[str, Any]) -> Non
 
 
 @exercise(
-    {"it trains the model that one process would": (2, 1000), "three ranks, with clipping": (3, 0.3)}, is_script=True
+    {"it trains the model that one process would": (2, 1000), "three ranks, with clipping": (3, 0.3)},
+    is_script=True,
+    needs="deepspeed",
 )
 def deepspeed_script(trial: Trial, world_size: int, max_norm: float) -> None:
-    demand(importlib.util.find_spec("deepspeed"), "This exercise needs DeepSpeed, which runs on Linux.")
     with scripts.workspace() as folder:
         # Stage 3 leaves tensors of under 100,000 values whole, which would hide a save that gathers nothing.
         task = FineTune(folder, _EXAMPLES, uneven=True, vocab_size=1600)

@@ -137,7 +137,9 @@ def _bitsandbytes(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, tor
 
 
 @exercise(
-    {"ordinary weights": ("plain",), "a negative outlier": ("outlier",), "a block of zeros": ("zeros",)}, forbidden=_BNB
+    {"ordinary weights": ("plain",), "a negative outlier": ("outlier",), "a block of zeros": ("zeros",)},
+    forbidden=_BNB,
+    needs="bitsandbytes",
 )
 def quantize_nf4(trial: Trial, kind: str) -> None:
     weight = _weight(trial, kind)
@@ -174,7 +176,7 @@ def _other_levels_and_blocks(trial: Trial) -> None:
     demand(got.long().equal(codes), "With other levels the codes are wrong. Use the levels that you are given.")
 
 
-@exercise({"ordinary weights": ("plain",), "an outlier": ("outlier",)}, forbidden=_BNB)
+@exercise({"ordinary weights": ("plain",), "an outlier": ("outlier",)}, forbidden=_BNB, needs="bitsandbytes")
 def dequantize_nf4(trial: Trial, kind: str) -> None:
     codes, scales, levels, want = _bitsandbytes(_weight(trial, kind))
     suspects = {
@@ -184,7 +186,7 @@ def dequantize_nf4(trial: Trial, kind: str) -> None:
     same(trial.call(codes, scales, want.shape), want, "The weight", suspects=suspects, tolerance=1e-6)
 
 
-@exercise({"one group of scales": (256,), "several groups": (1024,)}, forbidden=_BNB)
+@exercise({"one group of scales": (256,), "several groups": (1024,)}, forbidden=_BNB, needs="bitsandbytes")
 def double_quantize(trial: Trial, count: int) -> None:
     from bitsandbytes import functional
 
@@ -214,6 +216,7 @@ def double_quantize(trial: Trial, count: int) -> None:
         "so does FSDP2, and the base is sharded": ("fsdp2",),
     },
     is_script=True,
+    needs="bitsandbytes",
 )
 def qlora_script(trial: Trial, strategy: str) -> None:
     model = tiny.model("tiny").bfloat16()  # as most published models are stored

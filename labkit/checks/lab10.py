@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import importlib.util
 import itertools
 import tempfile
 from pathlib import Path
@@ -242,9 +241,8 @@ def descend(trial: Trial, rate: float, steps: int) -> None:
     )
 
 
-@exercise({"the adapter is whole": (2,)})
+@exercise({"the adapter is whole": (2,)}, needs="deepspeed")
 def adapter_state(trial: Trial, world_size: int) -> None:
-    demand(importlib.util.find_spec("deepspeed"), "This exercise needs DeepSpeed, which runs on Linux.")
     model = models.mlp("frozen").float()
 
     def observe(answer: Any, rank: int) -> Any:

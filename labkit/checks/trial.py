@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from labkit import noise
+from labkit import machine, noise
 from labkit.checks import probe, scaffolds
 from labkit.checks.answers import Answer
 from labkit.checks.catalogue import Exercise
@@ -84,6 +84,10 @@ def judge(
     """The same seed gives the same inputs. `verdict_of` judges an earlier exercise, in case the fault lies there."""
     if answer.untouched:
         return unanswered(exercise, "Not attempted.", attempted=False)
+    if exercise.needs and not machine.is_installed(exercise.needs):
+        skipped = unanswered(exercise, f"Not checked: {exercise.needs} is not installed.", attempted=False)
+        skipped.lacks = exercise.needs
+        return skipped
     results: list[CaseResult] = []
     seconds = seconds or SECONDS
     time_outs = 0

@@ -23,10 +23,13 @@ class Verdict:
     exercise: str
     cases: list[CaseResult]
     attempted: bool = True
+    lacks: str | None = None  # the library without which the answer could not be checked
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Verdict:
-        return cls(data["exercise"], [CaseResult(**case) for case in data["cases"]], data["attempted"])
+        return cls(
+            data["exercise"], [CaseResult(**case) for case in data["cases"]], data["attempted"], data.get("lacks")
+        )
 
     @property
     def score(self) -> int:
@@ -38,6 +41,8 @@ class Verdict:
 
     @property
     def headline(self) -> str:
+        if self.lacks:
+            return f"{self.exercise}: skipped, because its check needs {self.lacks}, which is not installed here"
         if not self.attempted:
             return f"{self.exercise}: not attempted"
         return f"{self.exercise}: {self.score} of {len(self.cases)} cases pass"

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from labkit import formats, noise, planner
-from labkit.arguments import integer, positive, print_json
-from labkit.configs import commands, templates
+from labkit.arguments import integer, not_negative, positive, print_json
+from labkit.configs import commands, deepspeed_trainer, templates
 from labkit.errors import UserError
-from labkit.planner import Plan, Setup, advice, cards, plans
+from labkit.planner import Plan, Setup, cards, plans, search
 from labkit.planner.setups import CHOICES, QUANT_STORAGE
 
 
@@ -47,15 +47,21 @@ def plan_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch", "sequences on each GPU", type=count)
     add("--seq-len", "tokens in a sequence", type=count)
     add("--grad-accum", "forward passes in a step", type=count)
-    add("--precision", "mixed computes in bf16 and updates in fp32")
+    add(
+        "--precision",
+        "mixed computes in bf16 and updates in fp32; fp16 does so on cards with no bf16, and is their default",
+    )
     add("--checkpointing", "recompute each layer's activations in backward", action=switch)
     add("--loss", "fused never holds all the logits")
     add("--expert-layout", "one tensor for all experts, or a Linear for each")
     add("--optimizer", "sgd has momentum")
     add("--offload", "keep what is sharded in the host's memory", "--cpu-offload", action=switch)
+    add("--packing", "several examples share a row, under a mask", action=switch)
+    add("--host-memory", "of each node, such as 64GB: the plan must then fit that too", metavar="SIZE")
     parser.add_argument(
-        "--fit", action="store_true", help="list the set-ups that fit on up to --gpus (default: 8) cards"
+        "--fit", action="store_true", help="list a few set-ups that fit on up to --gpus (default: 8) cards"
     )
+    parser.add_argument("--all", action="store_true", help="with --fit, list every one")
     parser.add_argument(
         "--trace", action="store_true", help="also trace the real model on fake tensors (about a minute)"
     )
@@ -66,6 +72,10 @@ def plan(args: argparse.Namespace) -> int:
     """Will a fine-tuning run fit, and if not, what should change? Without --strategy, compares them all."""
     options = {"strategy": "fsdp2", "gpus": 8 if args.fit else 1}
     options |= _given(args, [field.name for field in dataclasses.fields(Setup)])
+    if args.all and not args.fit:
+        raise UserError("--all belongs to --fit.")
+    if args.ep_size and args.ep_size > 1 and not args.strategy and not args.offload:
+        options["strategy"] = "ddp"  # what the expert loop runs, and so the card's precision is chosen for it
     asked = planner.plan(args.model, **options)
     shows_one = args.strategy and not args.fit
     if args.trace and (not shows_one or asked.shape.bare):
@@ -73,8 +83,11 @@ def plan(args: argparse.Namespace) -> int:
 
     if shows_one:
         data, page = _one_plan(asked, args.model, trace=args.trace)
+    elif args.fit:
+        data, page = _fitting_plans(asked, args.strategy, show_all=args.all)
     else:
-        data, page = _several_plans(asked, args.strategy, fit=args.fit)
+        found = planner.compare(asked)
+        data, page = _several_plans(found, search.best(found))
     if args.json:
         print_json(data, formats.PLAN)
     else:
@@ -100,19 +113,29 @@ def _one_plan(asked: Plan, model: str, *, trace: bool) -> tuple[dict[str, Any], 
     return data, page
 
 
-def _several_plans(asked: Plan, only_strategy: str | None, *, fit: bool) -> tuple[dict[str, Any], str]:
+def _several_plans(found: list[Plan], best: Plan) -> tuple[dict[str, Any], str]:
     """As JSON and as text."""
-    found = planner.fit(asked) if fit else planner.compare(asked)
-    if only_strategy:
-        found = [other for other in found if other.setup.strategy == only_strategy]
-    best = advice.best(found or [asked])
     verdict = f"{best.label} on {best.layout.world_size} GPU(s): {planner.verdict(best)}"
     data = {"plans": [other.to_dict() for other in found], "verdict": verdict}
-    paragraphs = [plans.table(found) if found else "Nothing fits.", textwrap.fill(verdict, 100)]
-    if fit and best.fits:
-        data["launch"] = commands.for_shell(best)
-        paragraphs.append(commands.for_shell(best))
-    return data, "\n\n".join(paragraphs)
+    heading = plans.table(found) if found else "Nothing fits. The nearest is:"
+    return data, f"{heading}\n\n{textwrap.fill(verdict, 100)}"
+
+
+def _fitting_plans(asked: Plan, only_strategy: str | None, *, show_all: bool) -> tuple[dict[str, Any], str]:
+    everything = planner.fit(asked, only=only_strategy)
+    if not everything:
+        tried = list(search.candidates(asked, only=only_strategy))
+        if not tried:
+            raise UserError(f"{only_strategy} needs two groups of GPUs: raise --gpus, or lower --shard-size.")
+        return _several_plans([], search.best(tried))
+
+    shown = everything if show_all else search.shortlist(everything, asked.layout.world_size) or everything[:1]
+    data, page = _several_plans(shown, shown[0])
+    data["launch"] = commands.for_shell(shown[0])
+    page += f"\n\n{data['launch']}"
+    if len(shown) < len(everything):
+        page += f"\n\n--all lists {len(everything) - len(shown)} more."
+    return data, page
 
 
 def configs_arguments(parser: argparse.ArgumentParser) -> None:
@@ -131,11 +154,13 @@ def configs_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--reshard", action=argparse.BooleanOptionalAction, default=True, help="FSDP2: free each layer after forward")
     add("--offload", action="store_true", help="keep what is sharded in the host's memory")
+    add("--gpu", help="the card that they are for, such as T4 (default: this machine's)")
+    add("--precision", choices=["mixed", "fp16"], help="on GPUs (default: mixed, or fp16 if the card has no bf16)")
 
 
 def configs(args: argparse.Namespace) -> int:
     """Write commented accelerate and DeepSpeed configs for each strategy. A file that you have edited is kept."""
-    options = _given(args, ["processes", "device", "nodes", "shard_size", "reshard", "offload"])
+    options = _given(args, ["processes", "device", "nodes", "shard_size", "reshard", "offload", "gpu", "precision"])
     paths = templates.write(args.folder.expanduser().resolve(), **options)
     print(*paths.values(), sep="\n")
     return 0
@@ -148,11 +173,31 @@ def doctor_arguments(parser: argparse.ArgumentParser) -> None:
     add("--gpu", help="the card, such as H100 or 24GB (default: this machine's, if any)")
     add("--gpus", "--processes", type=integer(1), help="the world size, for a DeepSpeed file on its own")
     add("--method", "--variant", choices=CHOICES["method"], help="default: full")
-    add("--batch", type=integer(1), help="on each GPU (default: 1)")
-    add("--seq-len", type=integer(1), help="default: 2048")
+    add("--host-memory", metavar="SIZE", help="of each node, such as 64GB")
+    add("--seq-len", "--max-length", type=integer(1), help="default: 2048")
+    add("--lora-rank", type=integer(1), help="default: 16")
     add("--checkpointing", action=argparse.BooleanOptionalAction, help="whether the trainer's own is on")
     add("--quant-storage", choices=QUANT_STORAGE, help="QLoRA's bnb_4bit_quant_storage")
     add("--json", action="store_true", help="print the findings as JSON")
+
+    add = parser.add_argument_group(
+        "the run's options", "A DeepSpeed file must agree with each that is given."
+    ).add_argument
+    add("--batch", type=integer(1), help="on each GPU (for memory, the default is 1)")
+    add("--precision", choices=CHOICES["precision"], help="default: as the config says")
+    add("--optimizer", choices=CHOICES["optimizer"])
+    add("--lr-scheduler-type", metavar="NAME")
+    for flag, least in (("--grad-accum", 1), ("--max-steps", 1), ("--warmup-steps", 0)):
+        add(flag, type=integer(least), metavar="N")
+    for flag in (
+        "--learning-rate",
+        "--max-grad-norm",
+        "--weight-decay",
+        "--adam-beta1",
+        "--adam-beta2",
+        "--adam-epsilon",
+    ):
+        add(flag, type=not_negative, metavar="X")
 
 
 def doctor(args: argparse.Namespace) -> int:
@@ -165,13 +210,16 @@ def doctor(args: argparse.Namespace) -> int:
     from labkit import machine
     from labkit.configs.doctor import examine_all
 
-    # Refuse a misspelt card or model now: the files may give no occasion to look at them.
+    # Refuse a misspelt card, model or size now: the files may give no occasion to look at them.
     if args.gpu:
         cards.memory_of(args.gpu)
     if args.model:
         planner.load_shape(args.model)
-        args.gpu = args.gpu or machine.card_size()
-    options = _given(args, ["model", "quant_storage", "gpu", "gpus", "method", "batch", "seq_len", "checkpointing"])
+    Setup.of(host_memory=args.host_memory)
+    for_memory = ["gpu", "gpus", "host_memory", "method", "lora_rank", "seq_len", "checkpointing"]
+    options = _given(args, ["model", "quant_storage", *for_memory, *deepspeed_trainer.OPTIONS])
+    if args.model and not args.gpu and machine.card_count():
+        options.update(gpu=machine.card_size(), card=machine.capability())
     with noise.output_to_stderr():
         findings = examine_all(args.files, **options)
 
@@ -182,7 +230,7 @@ def doctor(args: argparse.Namespace) -> int:
         for finding in findings:
             print(finding)
         print(f"{len(errors)} error(s) and {len(findings) - len(errors)} warning(s) in {len(args.files)} file(s).")
-        if args.model and not args.gpu:
+        if args.model and "gpu" not in options:
             print("Pass --gpu to learn whether it fits.")
     return 1 if errors else 0
 
@@ -196,8 +244,11 @@ def _report_on_environment(*, as_json: bool) -> int:
     else:
         print(machine.describe())
         print(", ".join(f"{name} {version or 'missing'}" for name, version in report["optional"].items()))
-        print(f"C++ compiler: {report['compiler'] or 'none (only DeepSpeed offload on GPUs needs one)'}")
+        print(f"NVIDIA driver: {report['driver'] or 'none'}")
+        print(f"Compiler: {report['compiler'] or 'none (only GPUs need one, for Triton and DeepSpeed)'}")
         print(f"Two ranks: {report['two_ranks']['detail']}")
         for problem in report["problems"]:
             print(f"error: {problem}")
+        for remark in report["warnings"]:
+            print(f"warning: {remark}")
     return 0 if report["ok"] else 1

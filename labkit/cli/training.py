@@ -15,7 +15,7 @@ from labkit.data import conversations, formats
 from labkit.errors import UserError
 from labkit.models import loading
 from labkit.planner.setups import CHOICES, QUANT_STORAGE, split_targets
-from labkit.ranks import launcher
+from labkit.ranks import launcher, refusals
 from labkit.training import startup
 from labkit.training.config import RunConfig
 
@@ -59,7 +59,10 @@ def _trainer_parser(prog: str, description: str, other_settings: str) -> argpars
     _add_reading_arguments(parser)
     add = parser.add_argument
     add("--config", metavar="FILE", help="a YAML file of these options, as `name: value`; the command line outranks it")
-    add("--dataset", help="a JSONL, JSON, CSV, parquet or text file, or a Hub id (default: the built-in order slips)")
+    add(
+        "--dataset",
+        help="a JSONL, JSON, CSV, parquet or text file, a Hub id, or builtin-long for rows that fill --max-length (default: the built-in order slips)",
+    )
     either = parser.add_mutually_exclusive_group().add_argument
     either("--eval-dataset", metavar="FILE", help="rows for a validation loss; builtin is the held-out order slips")
     either("--eval-fraction", metavar="F", type=fraction, help="hold this share of --dataset out for it instead")
@@ -77,6 +80,7 @@ def _trainer_parser(prog: str, description: str, other_settings: str) -> argpars
     add("--warmup-steps", type=integer(0), default=0, help="the rate rises for N steps, then falls to 0 (default: 0)")
     add("--router-aux-loss", type=not_negative, default=0.0, help="weight of the load-balancing loss (default: 0)")
     add("--checkpointing", action=argparse.BooleanOptionalAction, help="recompute activations (default: on GPUs)")
+    add("--hub-kernels", action="store_true", help="let transformers download faster GPU kernels from the Hub")
     add("--seed", type=integer(0, 2**32 - 1), default=0, help="default: 0")
     add("--output-dir", help="a folder with no run in it (default: the next free runs/sft-N)")
     add("--save-steps", type=integer(1), default=250, help="save a checkpoint every N steps (default: 250)")
@@ -123,7 +127,7 @@ def sft_parser() -> argparse.ArgumentParser:
     add(
         "--precision",
         choices=CHOICES["precision"],
-        help="default: as the config says, else mixed on a GPU and fp32 on a CPU",
+        help="default: as the config says, else mixed on a GPU, fp16 on one with no bf16, and fp32 on a CPU",
     )
     add("--optimizer", choices=CHOICES["optimizer"], default="adamw", help="default: adamw")
     add("--report-to", nargs="+", default=["none"], help="TRL's loggers, such as tensorboard or wandb")
@@ -140,7 +144,12 @@ def expert_parser() -> argparse.ArgumentParser:
     parser.set_defaults(model="tiny-moe")
     add = parser.add_argument
     add("--ep-size", type=integer(1), default=1, help="the ranks over which the experts are spread (default: 1)")
-    add("--experts", choices=kernel_support.EXPERTS, default="grouped", help="how they are computed (default: grouped)")
+    add(
+        "--experts",
+        choices=("auto", *kernel_support.EXPERTS),
+        default="auto",
+        help="how they are computed (default: grouped, or loop on a card that is too old for it)",
+    )
     add(
         "--precision",
         choices=kernel_support.PRECISIONS,
@@ -176,7 +185,7 @@ def _train(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
         startup.train(run_config(run_file.parse(parser, sys.argv[1:] if argv is None else argv)))
         return 0
 
-    return run_command(parser.prog, command)
+    return run_command(parser.prog, command, refusals.say)
 
 
 def sft(argv: Sequence[str] | None = None) -> int:
@@ -206,6 +215,7 @@ def data(args: argparse.Namespace) -> int:
         columns=_pop_columns(dict(vars(args))),
         ignore_fields=args.ignore_fields,
         skip_bad_rows=args.skip_bad_rows,
+        seq_len=args.seq_len,
     )
     noise.hush()
     noise.quieten_hugging_face()

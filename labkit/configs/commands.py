@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import shlex
+from pathlib import Path
 from typing import Any
 
-from labkit.layout import GPUS_PER_NODE, Layout
-from labkit.planner import Plan, Setup, sources
+from labkit.planner import Plan, Setup, adapters, sources
 from labkit.planner.setups import as_flag
 
 
@@ -18,28 +18,35 @@ def for_shell(plan: Plan) -> str:
 
 
 def obstacle(plan: Plan) -> str | None:
-    """Why no launch of ours matches this plan, or None."""
+    """Why there is no launch for this plan: the trainers would refuse it, or would run something else. Or None."""
     setup, layout = plan.setup, plan.layout
     if plan.shape.bare or plan.shape.name == sources.UNNAMED:
         return "name a model, not a size or a dict"
+    if plan.refusal:
+        return plan.refusal
+    if _model_to_load(plan.shape.name) is None:
+        return f"{plan.shape.name} describes a model, and a run needs its weights: name its Hub id, or its whole folder"
     if layout.engine == "fsdp1":
         return "labkit writes configs for FSDP2, which replaces FSDP1"
+    if layout.is_hybrid and layout.shards == 1:
+        return "groups of one shard nothing: use ddp"
     separate_experts = plan.shape.experts and setup.expert_layout == "separate"
     if setup.loss == "full" or setup.ends_in_root or separate_experts:
         return "labkit.sft always fuses the loss and the experts, and wraps as accelerate does"
-    if layout.ep_size > 1:
-        if layout.engine != "ddp" or not setup.trains_base:
-            return "labkit.expert_sft trains in full, with the dense weights replicated (ddp)"
-        if setup.optimizer not in ("adamw", "adamw-fused"):
-            return "labkit.expert_sft trains with AdamW"
+    if target := adapters.target_beyond_linear_layers(plan.shape, setup):
+        return f"labkit.sft's --lora-targets are linear layers, and {target} names experts or a router: use moe-lora"
+    if setup.seq_len < 2:
+        return "one token has nothing to predict"
     return None
 
 
 def config_options(plan: Plan) -> dict[str, Any]:
     """The arguments of `configs.write`, which are also the flags of `labkit configs`. Defaults are left out."""
     options: dict[str, Any] = {"processes": plan.layout.world_size, "device": "cuda"}
-    if _nodes(plan.layout) > 1:
-        options["nodes"] = _nodes(plan.layout)
+    if plan.layout.nodes > 1:
+        options["nodes"] = plan.layout.nodes
+    if plan.setup.precision == "fp16":
+        options["precision"] = "fp16"
     if plan.setup.strategy == "hsdp":
         options["shard_size"] = plan.layout.shards
     if not plan.setup.reshard:
@@ -56,31 +63,32 @@ def _configs_words(plan: Plan) -> list[str]:
     return words
 
 
-def _nodes(layout: Layout) -> int:
-    full_nodes, left_over = divmod(layout.world_size, GPUS_PER_NODE)
-    return 1 if left_over else full_nodes
-
-
 def launch_words(plan: Plan, folder: str = "configs") -> list[str]:
-    """`folder` is where the configs have been written."""
+    """For a plan with no `obstacle`. `folder` is where the configs have been written."""
     layout = plan.layout
-    name = "fsdp2" if layout.is_hybrid and layout.shards == 1 else layout.name  # no hsdp.yaml has groups of one
-    config = f"{folder}/{name}.yaml"
-    if layout.ep_size > 1:
-        launcher = ["accelerate", "launch", "--config_file", config, "-m", "labkit.expert_sft"]
-    elif _nodes(layout) > 1:
+    config = f"{folder}/{layout.name}.yaml"
+    if layout.nodes > 1:
         launcher = ["sbatch", f"{folder}/train.sbatch", config]
     else:
-        launcher = ["accelerate", "launch", "--config_file", config, "-m", "labkit.sft"]
-    return [*launcher, "--model", _model_to_load(plan.shape.name), *_trainer_flags(plan.setup)]
+        launcher = ["accelerate", "launch", "--config_file", config]
+    trainer = "labkit.expert_sft" if layout.ep_size > 1 else "labkit.sft"
+    if layout.nodes == 1 or trainer != "labkit.sft":  # which is train.sbatch's default
+        launcher += ["-m", trainer]
+    return [*launcher, "--model", str(_model_to_load(plan.shape.name)), *_trainer_flags(plan.setup)]
 
 
-def _model_to_load(name: str) -> str:
-    """A preset's Hub id, or the folder of a config.json."""
+def _model_to_load(name: str) -> str | None:
+    """A Hub id, a tiny model's name, or a folder that holds weights. None for a config that has none beside it."""
+    path = Path(name).expanduser()
+    if path.exists():
+        folder = path if path.is_dir() else path.parent
+        is_its_config = path.is_dir() or path.name == "config.json"
+        has_weights = any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
+        return str(folder.resolve()) if is_its_config and has_weights and (folder / "config.json").is_file() else None
     for preset_name, preset in sources.presets().items():
-        if preset_name.lower() == name.lower() and preset["hub"]:
-            return preset["hub"][0]
-    return name.removesuffix("/config.json")
+        if preset_name.lower() == name.strip().lower():
+            return preset["hub"][0] if preset["hub"] else preset_name
+    return name.strip()
 
 
 def _trainer_flags(setup: Setup) -> list[str]:
@@ -93,7 +101,7 @@ def _trainer_flags(setup: Setup) -> list[str]:
         unless_default += ["precision", "optimizer"]
     if not setup.trains_base:
         unless_default += ["lora_rank", "lora_targets"]
-    unless_default.append("checkpointing")
+    unless_default += ["checkpointing", "packing"]
 
     words += as_flag("batch", setup.batch) + as_flag("max_length", setup.seq_len)
     defaults = Setup()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 import functools
-import importlib.util
 import logging
 import math
 import re
@@ -12,6 +11,8 @@ import typing
 from pathlib import Path
 from typing import Any
 
+from labkit import machine
+from labkit.configs import deepspeed_trainer
 from labkit.configs.reading import Report, brief, lookup, zero_stage
 from labkit.errors import did_you_mean
 
@@ -53,8 +54,9 @@ def _top_level_keys() -> set[str]:
 
 
 def check(config: dict[str, Any], report: Report, world_size: int | None) -> None:
-    if importlib.util.find_spec("deepspeed"):
+    if machine.is_installed("deepspeed"):
         _check_schema(config, report)
+        deepspeed_trainer.check_optimizer_and_scheduler(config, report)
     else:
         report.warning(
             "(all)", "DeepSpeed is not installed.", "Keys and types are not checked.", "install it, on Linux."

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from labkit import noise, planner
-from labkit.configs import accelerate_rules, deepspeed_rules, layouts, reading
+from labkit import noise, planner, rules
+from labkit.configs import accelerate_rules, deepspeed_rules, deepspeed_trainer, layouts, reading
 from labkit.configs.reading import Finding, Report, is_on, section
 from labkit.errors import UserError
+from labkit.kernel_support import Capability, has_bf16
 from labkit.layout import Layout
-from labkit.planner import meta
+from labkit.planner import cards, meta
 
 _ACCELERATE_KEYS = {
     "distributed_type",
@@ -22,6 +24,7 @@ _ACCELERATE_KEYS = {
     "fsdp_config",
     "deepspeed_config",
 }
+_PLAN_OPTIONS = {field.name for field in dataclasses.fields(planner.Setup)}
 
 
 def examine_all(paths: Sequence[Path], **options: Any) -> list[Finding]:
@@ -36,32 +39,63 @@ def examine(
     model: Any = None,
     beside: Sequence[Path] = (),
     quant_storage: str | None = None,
-    **plan_options: Any,
+    card: Capability = None,
+    **run: Any,
 ) -> list[Finding]:
-    """`beside` are other files that the user named. `plan_options` are the planner's, for what the files do not say."""
+    """`beside` are other files that the user named, and `card` is for a `gpu` that is only a size.
+
+    `run` is what the files do not say: the planner's options, and those in `deepspeed_trainer.OPTIONS`.
+    """
     noise.hush()
     config, report = reading.read(path)
-    world_size = plan_options.pop("gpus", None)
+    world_size = run.pop("gpus", None)
     layout: Layout | None = None
+    deepspeed: dict[str, Any] = {}
     if _is_deepspeed_file(path, config):
+        deepspeed = config
         deepspeed_rules.check(config, report, world_size)
+        deepspeed_trainer.check_against_run(config, report, world_size, run)
         layout = layouts.of_deepspeed(config, world_size or 1)
     elif accelerate_rules.check(config, report):
         world_size = world_size or config.get("num_processes")
-        deepspeed = {}
         if config["distributed_type"] == "DEEPSPEED":
-            deepspeed = _follow_deepspeed(path, config, report, beside)
+            deepspeed = _follow_deepspeed(path, config, report, beside, world_size, run)
         if config["distributed_type"] == "FSDP":
-            _check_fsdp_against_run(section(config, "fsdp_config"), report, model, plan_options.get("checkpointing"))
+            _check_fsdp_against_run(section(config, "fsdp_config"), report, model, run.get("checkpointing"))
         layout = _accelerate_layout(config, deepspeed, world_size, report)
+    if layout is None:
+        return report.findings
 
-    if layout is not None:
-        if quant_storage == "uint8":
-            _check_uint8_storage(layout, report)
-        can_run = not any(finding.level == "error" and finding.stops_labkit for finding in report.findings)
-        if can_run and world_size and model is not None and plan_options.get("gpu"):
-            _check_memory(planner.plan(model, layout=layout, **plan_options), report)
+    if quant_storage == "uint8":
+        _check_uint8_storage(layout, report)
+    card = cards.capability_of(run.get("gpu")) or card
+    run.setdefault("precision", _precision(config, deepspeed, card))
+    _check_rules(layout, model, card, run, report)
+    can_run = not any(finding.level == "error" and finding.stops_labkit for finding in report.findings)
+    if can_run and world_size and model is not None and run.get("gpu") and run["precision"] != "fp8":
+        plan_options = {name: value for name, value in run.items() if name in _PLAN_OPTIONS}
+        _check_memory(planner.plan(model, layout=layout, **plan_options), report)
     return report.findings
+
+
+def _precision(config: dict[str, Any], deepspeed: dict[str, Any], card: Capability) -> str:
+    of_card = "fp16" if card and not has_bf16(card) else "mixed"
+    asked = config.get("mixed_precision")
+    return layouts.precision_of(None if asked is None else str(asked).lower(), deepspeed, of_card)
+
+
+def _check_rules(layout: Layout, model: Any, card: Capability, run: dict[str, Any], report: Report) -> None:
+    job = rules.Job(
+        layout=layout,
+        method=run.get("method", "full"),
+        optimizer=run.get("optimizer"),
+        precision=run["precision"],
+        model=None if model is None else planner.load_shape(model).traits,
+        card=card,
+    )
+    if reason := rules.why_not(job):
+        cause, _, remedy = reason.partition(": ")
+        report.error("(run)", f"It cannot run, because {cause}.", "labkit's trainers refuse it.", f"{remedy}.")
 
 
 def _is_deepspeed_file(path: Path, config: dict[str, Any]) -> bool:
@@ -101,21 +135,34 @@ def _check_memory(plan: planner.Plan, report: Report) -> None:
         return
     change = planner.cheapest_change(plan)
     remedy = change[0] if change else "use a larger card"
+    problem = f"{plan.shape.name} needs {plan.needed_bytes / 1e9:,.1f} GB on each {plan.setup.gpu}."
+    if plan.fits_host is False:
+        problem = f"{plan.shape.name} needs {plan.host_needed_bytes / 1e9:,.1f} GB of host memory on a node."
+        remedy = change[0] if change else "use a larger machine"
     report.error(
         "(memory)",
-        f"{plan.shape.name} needs {plan.needed_bytes / 1e9:,.1f} GB on each {plan.setup.gpu}.",
+        problem,
         "The run would run out of memory.",
         f"{remedy}; see `{plan.command}`.",
         stops_labkit=False,
     )
 
 
-def _follow_deepspeed(path: Path, config: dict[str, Any], report: Report, beside: Sequence[Path]) -> dict[str, Any]:
+def _follow_deepspeed(
+    path: Path,
+    config: dict[str, Any],
+    report: Report,
+    beside: Sequence[Path],
+    world_size: int | None,
+    run: dict[str, Any],
+) -> dict[str, Any]:
     """Examine the DeepSpeed file that this config names, and return the DeepSpeed config that is in effect."""
     settings = section(config, "deepspeed_config")
     given = settings.get("deepspeed_config_file")
     if not given:
-        return layouts.deepspeed_from_section(settings)
+        deepspeed = layouts.deepspeed_from_section(settings)
+        deepspeed_trainer.check_against_run(deepspeed, report, world_size, run)
+        return deepspeed
 
     key = "deepspeed_config.deepspeed_config_file"
     named = Path(given if isinstance(given, str) else reading.brief(given))
@@ -135,7 +182,8 @@ def _follow_deepspeed(path: Path, config: dict[str, Any], report: Report, beside
             "give its whole path.",
         )
     deepspeed, its_report = reading.read(found)
-    deepspeed_rules.check(deepspeed, its_report, config.get("num_processes"))
+    deepspeed_rules.check(deepspeed, its_report, world_size)
+    deepspeed_trainer.check_against_run(deepspeed, its_report, world_size, run)
     report.findings += its_report.findings
     return deepspeed
 
@@ -149,6 +197,13 @@ def _check_fsdp_against_run(fsdp: dict[str, Any], report: Report, model: Any, ch
             "Checkpointing is on twice if the trainer's is on too, as TRL's is by default.",
             "The trainer then refuses to start.",
             "turn one of them off.",
+        )
+    if model is not None and str(fsdp.get("fsdp_cpu_ram_efficient_loading")).lower() == "false":
+        report.warning(
+            "fsdp_config.fsdp_cpu_ram_efficient_loading",
+            "It is off.",
+            "Every rank loads the whole model into the host's memory, and the plan counts only one copy.",
+            "set it to true.",
         )
     named = fsdp.get("fsdp_transformer_layer_cls_to_wrap")
     if model is not None and named:

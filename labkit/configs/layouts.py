@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import os
 from pathlib import Path
 from typing import Any
 
+from labkit import machine
 from labkit.configs.reading import is_on, lookup, mesh_sizes, section, zero_stage
 from labkit.errors import UserError
 from labkit.layout import Layout
@@ -57,7 +59,28 @@ def _of_fsdp(fsdp: Config, mesh: dict[str, int], dp_size: int) -> Layout:
 def deepspeed_from_section(settings: Config) -> Config:
     """Without a DeepSpeed file, accelerate makes one from these keys of its `deepspeed_config` section."""
     offload = {"device": settings.get("offload_optimizer_device")}
-    return {"zero_optimization": {"stage": settings.get("zero_stage", 2), "offload_optimizer": offload}}
+    config: Config = {"zero_optimization": {"stage": settings.get("zero_stage", 2), "offload_optimizer": offload}}
+    for key in ("gradient_accumulation_steps", "gradient_clipping"):
+        with contextlib.suppress(KeyError, TypeError, ValueError):  # absent, "auto" or "none"
+            config[key] = float(settings[key])
+    return config
+
+
+def precision_of(mixed_precision: str | None, deepspeed: Config, of_card: str) -> str:
+    """What `labkit.sft` trains in, unless --precision says. `of_card` is what suits the card, for where no file says."""
+    bf16 = lookup(deepspeed, "bf16", "enabled")
+    fp16 = lookup(deepspeed, "fp16", "enabled")
+    if bf16 is True:
+        return "mixed"
+    if fp16 is True:
+        return "fp16"
+    if (of_card == "mixed" and bf16 == "auto") or (of_card == "fp16" and fp16 == "auto"):
+        return of_card
+    if bf16 is not None:
+        return "fp32"
+    if mixed_precision is None:
+        return of_card
+    return {"no": "fp32", "bf16": "mixed"}.get(mixed_precision, mixed_precision)
 
 
 def of_this_launch() -> Layout:
@@ -66,19 +89,29 @@ def of_this_launch() -> Layout:
     if launcher.flag("ACCELERATE_USE_DEEPSPEED"):
         config["distributed_type"] = "DEEPSPEED"
         return of_accelerate(config, deepspeed_of_this_launch(), launcher.world_size())
-    if launcher.flag("ACCELERATE_USE_FSDP") and launcher.world_size() > 1:  # one process runs unwrapped
+    if launcher.flag("ACCELERATE_USE_FSDP") and not _is_lone_cpu_rank():
         config.update(distributed_type="FSDP", fsdp_config=_variables("FSDP_"))
     return of_accelerate(config, {}, launcher.world_size())
 
 
+def _is_lone_cpu_rank() -> bool:
+    """It runs unwrapped. On a card, or with offload, FSDP changes even one process's memory."""
+    return launcher.world_size() == 1 and not launcher.flag("FSDP_OFFLOAD_PARAMS") and not machine.card_count()
+
+
+def deepspeed_file_of_this_launch() -> Path | None:
+    path = os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")
+    return None if path == "none" else Path(path)
+
+
 def deepspeed_of_this_launch() -> Config:
-    variables = _variables("ACCELERATE_DEEPSPEED_")
-    settings = {key.removeprefix("accelerate_deepspeed_"): value for key, value in variables.items()}
-    path = settings.get("config_file", "none")
-    if path == "none":
+    variables = _variables("ACCELERATE_GRADIENT_") | _variables("ACCELERATE_DEEPSPEED_")
+    settings = {key.removeprefix("accelerate_").removeprefix("deepspeed_"): value for key, value in variables.items()}
+    path = deepspeed_file_of_this_launch()
+    if path is None:
         return deepspeed_from_section(settings)
     try:
-        config = json.loads(Path(path).read_text(encoding="utf-8"))
+        config = json.loads(path.read_text(encoding="utf-8"))
     except ValueError as error:
         raise UserError(f"{path} is not JSON that accelerate can read ({error}).") from None
     if lookup(config, "zero_optimization", "stage") == "auto":

@@ -8,9 +8,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from labkit import files
+from labkit import files, machine
 from labkit.errors import UserError
+from labkit.kernel_support import has_bf16
 from labkit.layout import Layout
+from labkit.planner import cards
 
 _SHARDED_AT_STAGE = {
     1: "optimizer state is",
@@ -25,6 +27,7 @@ class Cluster:
 
     device: str  # cpu or cuda
     nodes: int = 1
+    precision: str = "mixed"  # on GPUs; fp16 for cards that have no bf16
 
 
 def write(
@@ -36,18 +39,20 @@ def write(
     shard_size: int | None = None,
     reshard: bool = True,
     offload: bool = False,
+    gpu: str | None = None,
+    precision: str | None = None,
 ) -> dict[str, Path]:
     """Write every config into the folder, and return each YAML file's path by its strategy. Edited files are kept.
 
     `processes` is the world size, over all nodes. A YAML file names its DeepSpeed file by way of `folder`, as given.
+    `precision` is mixed or fp16. By default it suits the card that `gpu` names, or else this machine's.
     """
     folder = Path(folder)
     world_size = processes
     if device == "auto":
-        import torch
-
-        device = "cuda" if torch.cuda.device_count() * nodes >= world_size else "cpu"
-    cluster = Cluster(device, nodes)
+        is_for_cards = gpu or precision or machine.card_count() * nodes >= world_size
+        device = "cuda" if is_for_cards else "cpu"
+    cluster = Cluster(device, nodes, _precision(device, gpu, precision))
     _require_possible(world_size, cluster, shard_size)
     layouts = _layouts(world_size, cluster, shard_size, reshard=reshard, offload=offload)
 
@@ -62,6 +67,25 @@ def write(
         if outcome == "kept":
             print(f"Kept your edited {name}. Delete it to get a new one.")
     return {layout.name: folder / f"{layout.name}.yaml" for layout in layouts}
+
+
+def _precision(device: str, gpu: str | None, asked: str | None) -> str:
+    if asked not in (None, "mixed", "fp16"):
+        raise UserError(f"A config's precision must be mixed or fp16, not {asked!r}.")
+    if device == "cpu":
+        if gpu or asked:
+            raise UserError("Configs for CPUs are in fp32: leave the card and the precision out.")
+        return "mixed"
+    if gpu:
+        cards.memory_of(gpu)  # refuses a misspelt name
+        card = cards.capability_of(gpu)
+    else:
+        card = None if asked else machine.capability()
+    if card is None or has_bf16(card):
+        return asked or "mixed"
+    if asked == "mixed":
+        raise UserError(f"A {gpu} has no bf16: use the precision fp16.")
+    return "fp16"
 
 
 def _require_possible(world_size: int, cluster: Cluster, shard_size: int | None) -> None:
@@ -133,6 +157,8 @@ def _launcher_lines(layout: Layout, cluster: Cluster, title: str, distributed_ty
 def _precision_line(cluster: Cluster) -> str:
     if cluster.device == "cpu":
         return "mixed_precision: 'no'  # most CPUs are slower in bf16 than in fp32"
+    if cluster.precision == "fp16":
+        return "mixed_precision: fp16  # for cards with no bf16: compute in fp16, scale the loss, and update in fp32"
     return "mixed_precision: bf16  # compute in bf16, and update the weights in fp32"
 
 
@@ -219,9 +245,11 @@ def deepspeed_config(layout: Layout, cluster: Cluster) -> dict[str, Any]:
         "train_micro_batch_size_per_gpu": "auto",
         "gradient_accumulation_steps": "auto",
         "gradient_clipping": "auto",
-        "bf16": {"enabled": "auto" if on_gpu else False},
+        "bf16": {"enabled": "auto" if on_gpu and cluster.precision == "mixed" else False},
         "zero_optimization": {name: value for name, (value, _) in zero.items()},
     }
+    if on_gpu:
+        config["fp16"] = {"enabled": True if cluster.precision == "fp16" else "auto"}
     if layout.offload:
         config["zero_force_ds_cpu_optimizer"] = False  # keep the trainer's own optimizer
     return config
@@ -236,17 +264,19 @@ def sbatch(world_size: int, cluster: Cluster) -> str:
 #SBATCH --nodes={cluster.nodes}
 #SBATCH --ntasks-per-node=1
 {gpus}#SBATCH --exclusive
+#SBATCH --mem=0  # all of each node's memory, which --exclusive alone does not give
 #SBATCH --time=04:00:00
 
-# sbatch train.sbatch CONFIG.yaml --model M --output-dir DIR --resume
+# sbatch train.sbatch CONFIG.yaml [-m labkit.expert_sft] --model M --output-dir DIR --resume
 # One launcher runs on each node and starts that node's ranks. Every node must see DIR.
 set -euo pipefail
 export CONFIG="$1"
 shift
+[ "${{1:-}}" = -m ] || set -- -m labkit.sft "$@"
 MAIN_NODE=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 export MAIN_NODE MAIN_PORT=$((20000 + SLURM_JOB_ID % 10000))
 
 # The single quotes leave SLURM_NODEID to be read on each node.
 srun --kill-on-bad-exit=1 bash -c 'accelerate launch --config_file "$CONFIG" --machine_rank "$SLURM_NODEID" \\
-    --main_process_ip "$MAIN_NODE" --main_process_port "$MAIN_PORT" -m labkit.sft "$@"' launcher "$@"
+    --main_process_ip "$MAIN_NODE" --main_process_port "$MAIN_PORT" "$@"' launcher "$@"
 """

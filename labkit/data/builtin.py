@@ -26,6 +26,7 @@ REQUESTS = [
     "We are out of {colour} {goods} in {city}, so send {count}.",
 ]
 HELD_OUT = 128
+LONG = "builtin-long"  # what --dataset calls `long_texts`
 
 
 def training_examples(count: int | None = None, seed: int = 0) -> list[Conversation]:
@@ -41,6 +42,18 @@ def held_out_examples(count: int = 16, seed: int = 0) -> list[Conversation]:
         raise UserError(f"There are {HELD_OUT} held-out orders, and you asked for {count}.")
     rng = random.Random(seed)
     return [_conversation(*order, rng) for order in _orders()[:count]]
+
+
+def long_texts(tokens: int) -> list[str]:
+    """Ledgers of requests and their slips, each of at least this many tokens under any tokenizer: one for each word.
+
+    They are for testing a plan and timing a step, which rows of a few dozen tokens cannot do.
+    """
+    rng = random.Random(0)
+    entries = [f"{request['content']} {slip['content']}" for _, request, slip in training_examples()]
+    fewest_words = min(len(entry.split()) for entry in entries)
+    count = max(16, min(256, 2**19 // tokens))
+    return ["\n".join(rng.choices(entries, k=tokens // fewest_words + 1)) for _ in range(count)]
 
 
 def _orders() -> list[tuple[str, str, str]]:

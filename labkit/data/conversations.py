@@ -19,6 +19,7 @@ from labkit.data.formats import Example, Reader
 from labkit.errors import UserError
 
 NAMED_BAD_ROWS = 20  # the others are only counted
+MOST_LONG_TOKENS = 2**18
 _HASHED_FIELDS = ("role", "content", "reasoning_content", "tool_calls", "weight")
 
 
@@ -102,6 +103,15 @@ def of_conversations(chats: Sequence[builtin.Conversation], source: str = "built
     return data
 
 
+def of_long_texts(tokens: int, max_examples: int | None = None) -> Data:
+    if tokens > MOST_LONG_TOKENS:
+        raise UserError(f"{builtin.LONG} has rows of up to {MOST_LONG_TOKENS:,} tokens, not {tokens:,}.")
+    data = Data(builtin.LONG, format="text")
+    for number, text in enumerate(builtin.long_texts(tokens)[:max_examples], 1):
+        data.add(f"row {number}", text)
+    return data
+
+
 def is_builtin(source: str | None) -> bool:
     return source is None or (source == "builtin" and not Path(source).exists())
 
@@ -115,8 +125,14 @@ def load(
     ignore_fields: Sequence[str] = (),
     skip_bad_rows: bool = False,
     as_in_format_1: bool = False,
+    seq_len: int = 512,
 ) -> Data:
-    """The built-in task for None, else a file or a Hub id. `columns` maps our names to the user's."""
+    """The built-in task for None, else a file or a Hub id. `columns` maps our names to the user's.
+
+    `seq_len` is only for the built-in long texts, which are made to fill it.
+    """
+    if source == builtin.LONG and not Path(source).exists():
+        return of_long_texts(seq_len, max_examples)
     if source is None or is_builtin(source):
         return of_conversations(builtin.training_examples(max_examples))
     columns = {ours: tables.column_name(theirs) for ours, theirs in (columns or {}).items()}

@@ -36,6 +36,8 @@ class Row:
             flags.append("repeat")
         if self.result.edition != editions.CURRENT:
             flags.append(f"edition-{self.result.edition}")  # it was graded on other exercises than today's
+        # Such exercises score nothing until they are graded on a machine that has the library.
+        flags += sorted({f"unchecked-without-{v.lacks}" for v in self.result.verdicts if v.lacks})
         return flags
 
     @property

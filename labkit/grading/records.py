@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import labkit
-from labkit import editions, files, formats
+from labkit import editions, files, formats, machine
 from labkit.errors import UserError
 
 
@@ -21,7 +21,7 @@ def fingerprint(lab: str | None) -> str:
     package = Path(labkit.__file__).parent
     parts = [*package.glob("grading/*.py"), *package.glob("checks/*.py")]
     parts += [path for edition in editions.ALL for path in editions.notebooks(edition).values()]
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(repr([machine.is_installed(name) for name in ("bitsandbytes", "deepspeed")]).encode())
     for path in sorted(parts):
         number = path.name.removeprefix("lab")[:2]  # of lab02.py, or of 02_data_parallel.ipynb
         belongs_to_another_lab = lab is not None and number.isdigit() and number != lab

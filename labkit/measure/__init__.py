@@ -47,7 +47,8 @@ def measure(
     if by_rank is None:
         return None
 
-    references = {"one_process": rank.one_process(work, world_size), "first_mode": by_rank[0][names[0]]["output"]}
+    first = by_rank[0][names[0]]
+    references = {"one_process": rank.one_process(work, world_size, first["device"]), "first_mode": first["output"]}
     summary = {}
     for mode in names:
         states = [found[mode] for found in by_rank]

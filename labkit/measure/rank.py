@@ -100,6 +100,7 @@ def _count(rank: int, mode: str, work: Workload) -> dict[str, Any]:
             "peak_bytes": peak,
             "method": "CUDA's allocator" if on_gpu else "live tensors",
         },
+        "device": device().type,
         "collective_bytes": recording.bytes_by_kind(),
     }
 
@@ -133,13 +134,13 @@ def _time(rank: int, mode: str, work: Workload, profile: str | None) -> dict[str
     return {"iterations": iterations, "output": output, "output_sha256": hashlib.sha256(output.numpy()).hexdigest()}
 
 
-def one_process(work: Workload, world_size: int) -> torch.Tensor:
-    """What `output` should be."""
+def one_process(work: Workload, world_size: int, device: str = "cpu") -> torch.Tensor:
+    """What `output` should be. At sizes that suit GPUs, a CPU would take minutes over it."""
     with torch.random.fork_rng(devices=[]):
-        model = work.model()
+        model = work.model().to(device)
     optimizer = torch.optim.AdamW(model.parameters())
     for step in range(work.warmup + work.cycles):
         optimizer.zero_grad()
-        loss_of(model, torch.cat([work.rows(step, rank) for rank in range(world_size)])).backward()
+        loss_of(model, torch.cat([work.rows(step, rank) for rank in range(world_size)]).to(device)).backward()
         optimizer.step()
-    return model(work.rows(10**6, 0)).detach()
+    return model(work.rows(10**6, 0).to(device)).detach().cpu()

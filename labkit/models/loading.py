@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from labkit import noise
+from labkit import machine, noise, planner
 from labkit.data import templates
-from labkit.errors import UserError
+from labkit.errors import TooLarge, UserError
 from labkit.models import tiny
+from labkit.rules import ModelTraits
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PLAIN_TEMPLATE = templates.PLAIN
@@ -80,6 +81,16 @@ def find_file(name: str, file: str) -> Path | None:
             return None
 
 
+def traits_of(name: str) -> ModelTraits | None:
+    """From its config alone. None if that cannot be read: loading the model will say why."""
+    try:
+        return ModelTraits.of(planner.config_of(name))
+    except TooLarge:
+        raise
+    except UserError:
+        return None
+
+
 def load_tokenizer(name: str, *, trust_remote_code: bool = False, chat_template: str | None = None) -> Any:
     """`chat_template` is as in `--chat-template`."""
     from transformers import AutoTokenizer
@@ -132,11 +143,48 @@ def load_base(name: str, *, dtype: Any = "float32", trust_remote_code: bool = Fa
 
     if (Path(name) / "adapter_config.json").is_file():
         raise UserError(f"{name} holds an adapter, not a model: merge it first, with `labkit merge`.")
+    if unpacking := _unpacking(traits_of(name)):
+        options["quantization_config"] = unpacking
     with explaining_errors(name):
         return AutoModelForCausalLM.from_pretrained(
             name,
             dtype=dtype,
             trust_remote_code=trust_remote_code,
             local_files_only=is_cached(name),
+            use_kernels=machine.choose_hub_kernels(),
             **options,
         )
+
+
+def _unpacking(traits: ModelTraits | None) -> Any:
+    """On a card that has kernels for them, transformers would keep these formats, and they cannot be trained."""
+    from transformers import FineGrainedFP8Config, Mxfp4Config
+
+    method = traits.stored_as.method if traits and traits.stored_as else None
+    if method == "fp8":
+        return FineGrainedFP8Config(dequantize=True)
+    if method == "mxfp4":
+        return Mxfp4Config(dequantize=True)
+    return None
+
+
+def packed_layers(model: Any) -> dict[str, Any]:
+    """bitsandbytes' 4-bit linear layers, by name. PEFT's wrapper of one has the same class name."""
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if type(module).__name__ == "Linear4bit" and not hasattr(module, "base_layer")
+    }
+
+
+def retype_packed(model: Any, compute_dtype: Any, storage: Any) -> None:
+    """Make a checkpoint that came quantized look like one that this run has quantized. Its codes stay as they are."""
+    layers = packed_layers(model).values()
+    packed = {id(layer.weight) for layer in layers}
+    for parameter in model.parameters():
+        if id(parameter) not in packed:  # transformers leaves these as they were stored, whatever it is asked for
+            parameter.data = parameter.data.to(compute_dtype)
+    for layer in layers:
+        layer.weight.data = layer.weight.data.flatten().view(storage)[:, None]  # the same bytes: [n, 1]
+        layer.weight.quant_storage = layer.quant_storage = storage
+        layer.weight.quant_state.dtype = layer.compute_dtype = compute_dtype

@@ -12,18 +12,22 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+from labkit import machine
 from labkit.data.encoding import IGNORED, Row
 from labkit.errors import UserError
 from labkit.kernel_support import KernelChoice
 from labkit.models import loading
 from labkit.parallel import kernels, moe_weights
 from labkit.parallel.expert_parallel import ExpertMesh, ParallelExperts
+from labkit.planner.step import CHUNK_TOKENS
 
-FAMILIES = ("mixtral", "qwen3_moe")
 ATTENTION = "labkit_documents"  # the name under which transformers knows `_attend_by_document`
-LOSS_CHUNK = 4096  # logits are made for this many tokens at a time
+LOSS_CHUNK = CHUNK_TOKENS  # logits are made for this many tokens at a time
+# cuDNN's attention is left out: it builds a kernel for each length that it meets, and every document has its own.
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 # Building the model
@@ -34,23 +38,9 @@ def config_of(source: str) -> Any:
         return transformers.AutoConfig.from_pretrained(source)
 
 
-def require_supported(config: Any, seq_len: int, ep_size: int) -> None:
-    if config.model_type not in FAMILIES:
-        raise UserError(
-            f"labkit.expert_sft trains Mixtral and Qwen3-MoE models, and this is a {config.model_type}: use labkit.sft."
-        )
-    window = getattr(config, "sliding_window", None)
-    if window and window < seq_len:
-        raise UserError(f"This model attends to a window of {window} tokens: keep --max-length within it.")
-    if config.hidden_act != "silu":
-        raise UserError(f"The experts here use SiLU, and this model's use {config.hidden_act}.")
-    if config.num_local_experts % ep_size:
-        raise UserError(f"--ep-size {ep_size} does not divide the {config.num_local_experts} experts.")
-
-
 def spans_cards(choice: KernelChoice, mesh: ExpertMesh) -> bool:
     """NVIDIA's baseline is one process, with the layers of transformers' own model dealt out over all the cards."""
-    return choice.experts == "hf" and mesh.world_size == 1 and torch.cuda.device_count() > 1
+    return choice.experts == "hf" and mesh.world_size == 1 and machine.card_count() > 1
 
 
 def load(source: str, choice: KernelChoice, mesh: ExpertMesh, device: torch.device) -> tuple[Any, int | None]:
@@ -222,13 +212,18 @@ def _attend_by_document(
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
     """Causal attention within each document of one packed row. A mask over all of the row would grow with its square."""
+    if query.dtype == torch.float32 and not torch.is_autocast_enabled(query.device.type):
+        # In fp32, only the kernel that holds [heads, tokens, tokens] lets several heads share their keys on a GPU.
+        sharers = query.shape[1] // key.shape[1]
+        key, value = key.repeat_interleave(sharers, dim=1), value.repeat_interleave(sharers, dim=1)
     queries, keys, values = (tensor.split(documents, dim=2) for tensor in (query, key, value))
     outputs = []
-    for q, k, v in zip(queries, keys, values, strict=True):
-        output = F.scaled_dot_product_attention(
-            q, k, v, dropout_p=dropout, is_causal=True, scale=scaling, enable_gqa=True
-        )
-        outputs.append(output.transpose(1, 2))
+    with sdpa_kernel(_ATTENTION_KERNELS):
+        for q, k, v in zip(queries, keys, values, strict=True):
+            output = F.scaled_dot_product_attention(
+                q, k, v, dropout_p=dropout, is_causal=True, scale=scaling, enable_gqa=True
+            )
+            outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, dim=1), None  # [1, tokens, heads, head_dim], and no attention weights
 
 

@@ -14,6 +14,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from labkit.models.adapters import full_shape
+from labkit.models.loading import packed_layers
+from labkit.ranks.devices import keep_fsdp_off_other_devices
 from labkit.ranks.launcher import is_main_process
 
 
@@ -29,7 +31,7 @@ class ParamCounts:
 
 def count_params(model: torch.nn.Module) -> ParamCounts:
     """From the tensors that are really there, and not from what a config promises."""
-    packed = {id(module.weight) for module in model.modules() if type(module).__name__ == "Linear4bit"}
+    packed = {id(module.weight) for module in packed_layers(model).values()}
     counts = ParamCounts()
     for parameter in model.parameters():
         shard = _local_shard(parameter)
@@ -47,6 +49,11 @@ def count_params(model: torch.nn.Module) -> ParamCounts:
         counts.local += local
         counts.local_bytes += shard.nbytes
     return counts
+
+
+def bytes_of_real_weights(model: torch.nn.Module) -> int:
+    """Those that this rank holds: none on the meta device, and only its shards of what ZeRO-3 shards as it loads."""
+    return sum(_local_shard(parameter).nbytes for parameter in model.parameters() if not parameter.is_meta)
 
 
 def trained_weights_are_finite(model: torch.nn.Module) -> bool:
@@ -114,19 +121,30 @@ def _gathered_by_zero3(tensor: torch.Tensor) -> contextlib.AbstractContextManage
 
 
 def prepare_deepspeed_for_cpu() -> None:
-    """Private API: DeepSpeed would compile a shared-memory all-reduce, which takes a minute. gloo gives the same sums."""
+    """Private API: DeepSpeed would compile a shared-memory all-reduce, which takes a minute. gloo gives the same sums.
+
+    It also refuses fp16 on a CPU with no instructions for it, where torch is slower and just as right.
+    """
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
     import deepspeed.ops
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True
 
 
 def allow_fsdp_on_cpu(training_arguments: Any) -> None:
     """Private API: accelerate turns FSDP on only if it believes that it has GPUs; otherwise it silently runs DDP."""
     from accelerate import DistributedType, PartialState
 
+    keep_fsdp_off_other_devices()
     training_arguments.distributed_state.distributed_type = DistributedType.MULTI_GPU
     PartialState().distributed_type = DistributedType.MULTI_GPU
+
+
+def scale_loss_on_cpu(accelerator: Any) -> None:
+    """Private API: asked for fp16 on a CPU, accelerate silently leaves out both autocast and the loss scaling."""
+    accelerator.native_amp = True
+    accelerator.scaler = torch.amp.GradScaler("cpu")
 
 
 def unpin_offload(accelerator: Any) -> None:

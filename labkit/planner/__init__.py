@@ -1,8 +1,9 @@
 """Will a fine-tuning run fit? Arithmetic over a model's shape; only `meta`, for uncommon families, imports torch."""
 
-from labkit.planner.advice import cheapest_change, compare, fit, verdict
+from labkit.planner.advice import cheapest_change, verdict
 from labkit.planner.plans import Plan, plan
 from labkit.planner.published import runs as published_runs
+from labkit.planner.search import compare, fit
 from labkit.planner.setups import Setup
 from labkit.planner.shapes import Shape
 from labkit.planner.sources import config_of, load_shape

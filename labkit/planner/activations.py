@@ -18,11 +18,12 @@ class Costs:
     saved: float  # from the layer's forward until its backward
     working: float  # on top of that, at the worst moment of its backward
     weight_copies: float  # for the whole batch, not for a token: temporary weights that backward needs
+    cached_copies: float  # those of them that autocast keeps until forward ends, even with checkpointing
 
 
 def uses_autocast(setup: Setup) -> bool:
     """Whether the weights are fp32, and are cast for each product. FSDP and DeepSpeed hand the layer bf16 weights."""
-    return setup.precision == "mixed" and setup.trains_base and setup.layout.engine == "ddp"
+    return setup.is_mixed and setup.trains_base and setup.layout.engine == "ddp"
 
 
 def residual_bytes(setup: Setup) -> int:
@@ -46,7 +47,7 @@ def of_layer(layer: Layer, shape: Shape, setup: Setup) -> Costs:
     working = max(parts.scores(), parts.mlp_working(), parts.experts_working(), parts.adapter_working())
     # The gradient that enters the layer, and the one that leaves it: [hidden] each.
     working += 2 * shape.hidden * residual_bytes(setup)
-    return Costs(saved, working, parts.weight_copies())
+    return Costs(saved, working, parts.weight_copies(), parts.cached_copies())
 
 
 class _Parts:
@@ -93,7 +94,7 @@ class _Parts:
         if setup.trains_base:
             return uses_autocast(setup) and not matrix.closes  # a closing map's input is in bf16 already
         # PEFT casts the input to the adapter's fp32, unless the engine has cast the adapter to bf16.
-        if setup.layout.uses_deepspeed or (setup.layout.uses_fsdp and setup.precision == "mixed"):
+        if setup.layout.uses_deepspeed or (setup.layout.uses_fsdp and setup.is_mixed):
             return False
         return setup.compute_bytes == BF16
 
@@ -103,7 +104,15 @@ class _Parts:
         saved: float = kernel * self.setup.compute_bytes
         saved += self.saved_inputs(self.opening("attention"))  # [hidden]
         saved += self.saved_inputs(self.closing("attention"), kept_anyway=True)
-        return saved + self.scores()
+        return saved + self.scores() + self.for_mask()
+
+    def for_mask(self) -> float:
+        """With a mask, SDPA keeps a float copy of it, [seq_len], and keys and values that are repeated for each head."""
+        if not self.setup.packing or self.setup.in_expert_loop:  # which attends to one document at a time
+            return 0
+        queries = self.input_width(self.closing("attention"))
+        repeated = max(0, 3 * queries - self.layer.attention_width)
+        return (self.setup.seq_len + repeated) * self.setup.compute_bytes
 
     def scores(self) -> float:
         """[heads, seq_len], in the few families that must form them. Their gradients are as large again."""
@@ -124,13 +133,13 @@ class _Parts:
         # Three gradients of [inner] are alive at once, for the product and its two factors; the product itself is freed.
         one_gradient = inner * setup.compute_bytes
         working = max(3 * one_gradient - product, one_gradient)
-        adapter_is_cast = setup.precision == "mixed" and not setup.trains_base and setup.layout.engine == "ddp"
+        adapter_is_cast = setup.is_mixed and not setup.trains_base and setup.layout.engine == "ddp"
         if product and adapter_is_cast:
             working += inner * FP32  # the gradient passes back through PEFT's cast to fp32
         return working
 
     def expert_value_bytes(self) -> int:
-        if self.experts_are_fused:
+        if self.experts_are_fused and not self.setup.in_expert_loop:
             return residual_bytes(self.setup)  # autocast does not cast for the grouped product
         return self.setup.compute_bytes
 
@@ -169,11 +178,17 @@ class _Parts:
         widest = max((m.outputs for m in self.adapted if m.role == "mlp"), default=0)
         return widest * (3 * FP32 - 2 * BF16)  # two bf16 tensors of that width, counted as saved, are not yet there
 
+    def cached_copies(self) -> float:
+        """Each matrix but the experts', cast to 16 bits."""
+        if not uses_autocast(self.setup):
+            return 0
+        return sum(m.params for m in self.matrices if m.role != "expert") * self.setup.compute_bytes
+
     def weight_copies(self) -> float:
         setup = self.setup
         params: float = 0
-        if uses_autocast(setup):  # each matrix, cast to bf16
-            params += sum(m.params for m in self.matrices if m.role != "expert")
+        if uses_autocast(setup) and setup.in_expert_loop:  # it casts this rank's experts itself
+            params += sum(m.params for m in self.matrices if m.role == "expert") / setup.layout.ep_size
         if self.experts_are_fused:  # PEFT forms W + BA for all of this rank's experts
             params += sum(m.params for m in self.adapted if m.role == "expert") / setup.layout.ep_size
-        return params * setup.compute_bytes
+        return self.cached_copies() + params * setup.compute_bytes

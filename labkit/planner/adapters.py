@@ -70,6 +70,19 @@ def total(shape: Shape, setup: Setup, role: str | None = None) -> int:
     return round(shape.total_params * setup.adapter_fraction)
 
 
+def target_beyond_linear_layers(shape: Shape, setup: Setup) -> str | None:
+    """A named target that `labkit.sft` would not adapt as the plan does. It reaches fused experts only by moe-lora."""
+    if setup.trains_base:
+        return None
+    matrices = [m for layer, _ in shape.layers for m in laid_out(layer, "fused") + laid_out(layer, "separate")]
+    linear = {m.name for m in matrices if m.role in ("attention", "mlp")}
+    others = {m.name for m in matrices if m.role not in ("attention", "mlp")}
+    for target in setup.lora_targets:
+        if target not in linear or (target in others and setup.method != "moe-lora"):
+            return target
+    return None
+
+
 def validate(shape: Shape, setup: Setup) -> None:
     if setup.trains_base:
         return

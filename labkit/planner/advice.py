@@ -1,19 +1,25 @@
-"""Compare plans, and find what to change."""
+"""Say whether a plan will do, and find what to change. Advice always leads to a plan that fits and can run."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
-from labkit.errors import UserError
-from labkit.layout import GPUS_PER_NODE, PRESETS
+from labkit.planner import search, textbook
 from labkit.planner.estimate import Estimate
+from labkit.planner.search import AnyPlan
 
 MOST_GPUS = 1024  # the search for a change stops here
-AnyPlan = TypeVar("AnyPlan", bound=Estimate)
-_SHARD_EVERYTHING = {"strategy": "fsdp2", "reshard": True}
+# In the order in which they are tried.
+_STRATEGIES = {
+    "fsdp2": "shard everything with FSDP2",
+    "zero3": "shard everything with ZeRO-3",
+    "zero2": "use ZeRO-2",
+    "zero1": "use ZeRO-1",
+    "ddp": "use DDP",
+}
 
 
 @dataclass(frozen=True)
@@ -22,72 +28,13 @@ class _Remedy:
     changes: dict[str, Any]
 
 
-def _changed(plan: AnyPlan, **changes: Any) -> AnyPlan | None:
-    """None where the change does not suit the plan, as DDP does not suit one that offloads."""
-    try:
-        return plan.but(**changes)
-    except UserError:
-        return None
-
-
-def compare(plan: AnyPlan) -> list[AnyPlan]:
-    """The same run under each strategy. HSDP is left out where one group would be all the GPUs, for that is FSDP2."""
-    found = []
-    for strategy in PRESETS:
-        other = _changed(plan, strategy=strategy)
-        if other is not None and other.layout.name == strategy:
-            found.append(other)
-    return found
-
-
-def fit(plan: AnyPlan) -> list[AnyPlan]:
-    """The set-ups that fit on up to the plan's GPUs, by its method: fewest GPUs first, then least traffic."""
-    if plan.card_bytes is None:
-        raise UserError("Name the card to fit on, such as --gpu 24GB.")
-    found: list[AnyPlan] = []
-    for world_size in _world_sizes_up_to(plan.layout.world_size):
-        resized = _changed(plan, gpus=world_size)
-        if resized is not None:
-            found += [candidate for candidate in _candidates(resized) if candidate.fits]
-    return sorted(found, key=lambda p: (p.layout.world_size, p.traffic_bytes, p.peak_bytes))
-
-
-def best(plans: Sequence[AnyPlan]) -> AnyPlan:
-    """The first that fits, or else the one that needs least."""
-    for plan in plans:
-        if plan.fits:
-            return plan
-    return min(plans, key=lambda plan: plan.peak_bytes)
-
-
-def _world_sizes_up_to(most: int) -> list[int]:
-    within_a_node = range(1, min(most, GPUS_PER_NODE) + 1)
-    powers_of_two = [2**k for k in range(most.bit_length())]
-    return sorted({*within_a_node, *powers_of_two, most})
-
-
-def _candidates(plan: AnyPlan) -> Iterator[AnyPlan]:
-    """The ways to run on the plan's GPUs that are worth listing."""
-    for candidate in compare(plan):
-        layout = candidate.layout
-        if layout.engine == "fsdp1":
-            continue  # FSDP2 replaces it, and sends the same
-        if layout.world_size == 1 and layout.stage > 0 and not layout.offload:
-            continue  # one rank has nobody to shard with
-        yield candidate
-        if layout.uses_fsdp and layout.stage == 3:
-            yield candidate.but(reshard=False)
-
-
-def _free_remedies(plan: Estimate) -> Iterator[_Remedy]:
+def _settings(plan: Estimate) -> Iterator[_Remedy]:
     """Changes that leave the training as it is. Those that also cost no time come first."""
-    setup, layout = plan.setup, plan.layout
+    setup = plan.setup
     if setup.loss == "full":
         yield _Remedy("use the fused loss", {"loss": "fused"})
     if setup.optimizer == "adamw":
         yield _Remedy("use fused AdamW", {"optimizer": "adamw-fused"})
-    if layout.world_size > 1 and (layout.stage < 3 or layout.replicas > 1):
-        yield _Remedy("shard everything with FSDP2", _SHARD_EVERYTHING)
     if not setup.checkpointing:
         yield _Remedy("turn on checkpointing", {"checkpointing": True})
     for batch in sorted({setup.batch // 2, setup.batch // 4, 1}, reverse=True):
@@ -97,27 +44,56 @@ def _free_remedies(plan: Estimate) -> Iterator[_Remedy]:
             yield _Remedy(words, {"batch": batch, "grad_accum": passes})
 
 
-def _costly_remedies(plan: Estimate) -> Iterator[_Remedy]:
-    """A different method, and then more GPUs."""
-    if plan.setup.trains_base and plan.shape.experts:
-        yield _Remedy("train expert adapters", {"method": "moe-lora"})
-    elif plan.setup.trains_base:
-        yield _Remedy("train LoRA adapters", {"method": "lora"})
-    if plan.setup.method != "qlora":
-        yield _Remedy("use QLoRA", {"method": "qlora"})
-    world_size = 2 * plan.layout.world_size
-    while world_size <= MOST_GPUS:
-        yield _Remedy(f"use FSDP2 on {world_size} GPUs", {"gpus": world_size, **_SHARD_EVERYTHING})
-        world_size *= 2
+def _strategies(plan: Estimate) -> Iterator[list[_Remedy]]:
+    """First none, and then each other strategy, with whatever else must change for it to run."""
+    setup, layout = plan.setup, plan.layout
+    yield []
+    if layout.keeps_weights_gathered:
+        yield [_Remedy("reshard after forward", {"reshard": True})]
+    for strategy, words in _STRATEGIES.items():
+        if strategy == layout.name:
+            continue
+        remedies = [_Remedy(words, {"strategy": strategy, "reshard": True, "shard_size": None})]
+        if setup.optimizer == "adamw-8bit" and strategy != "ddp":
+            remedies.append(_Remedy("use fused AdamW in place of the 8-bit one", {"optimizer": "adamw-fused"}))
+        yield remedies
 
 
-def _fitting(plan: AnyPlan, remedies: Iterable[_Remedy]) -> AnyPlan | None:
-    """The plan with these remedies, if it then fits."""
+def _costly_changes(plan: Estimate) -> Iterator[list[_Remedy]]:
+    """First none, and then those that change what is learned, or cost money or much time."""
+    setup, layout = plan.setup, plan.layout
+    yield []
+    common: list[_Remedy] = []
+    if layout.ep_size > 1:
+        wider = min(plan.shape.experts, layout.world_size)
+        if wider > layout.ep_size:
+            yield [_Remedy(f"spread the experts over {wider} GPUs", {"ep_size": wider})]
+        common = [_Remedy("leave out expert parallelism", {"ep_size": 1})]
+        yield common
+
+    methods = []
+    if setup.trains_base and plan.shape.experts:
+        methods.append(_Remedy("train expert adapters", {"method": "moe-lora"}))
+    elif setup.trains_base:
+        methods.append(_Remedy("train LoRA adapters", {"method": "lora"}))
+    if not textbook.quantization(plan.shape, setup):
+        methods.append(_Remedy("use QLoRA", {"method": "qlora"}))
+    sizes = [2**k for k in range(layout.world_size.bit_length(), MOST_GPUS.bit_length())]
+    more_gpus = [_Remedy(f"use {size} GPUs", {"gpus": size}) for size in sizes]
+    offload = [] if layout.offload else [_Remedy("offload to the host's memory", {"offload": True})]
+    for remedy in [*methods, *more_gpus, *offload]:
+        yield [*common, remedy]
+    for method, remedy in itertools.product(methods, [*offload, *more_gpus[:3]]):
+        yield [*common, method, remedy]
+
+
+def _with(plan: AnyPlan, remedies: Iterable[_Remedy]) -> AnyPlan | None:
+    """The plan with these remedies, if it then fits and can run."""
     changes: dict[str, Any] = {}
     for remedy in remedies:
         changes.update(remedy.changes)
-    changed = _changed(plan, **changes)
-    return changed if changed is not None and changed.fits else None
+    changed = search.changed(plan, **changes)
+    return changed if changed is not None and changed.is_approved else None
 
 
 def _fewest_first(remedies: Sequence[_Remedy]) -> Iterator[tuple[_Remedy, ...]]:
@@ -126,32 +102,48 @@ def _fewest_first(remedies: Sequence[_Remedy]) -> Iterator[tuple[_Remedy, ...]]:
 
 
 def cheapest_change(plan: AnyPlan) -> tuple[str, AnyPlan] | None:
-    """In words and as a plan: at most one costly remedy, with the fewest free ones. None if it fits, or nothing helps."""
+    """In words and as a plan: the least costly change, with the fewest others. None if it fits, or nothing helps."""
     if plan.fits is not False:
         return None
-    free = list(_free_remedies(plan))
-    none_or_one: list[list[_Remedy]] = [[], *([remedy] for remedy in _costly_remedies(plan))]
-    for costly in none_or_one:
-        if not _fitting(plan, free + costly) and not _fitting(plan, costly):
-            continue  # a shortcut: where neither all the free remedies nor none of them suffice, a few rarely do
-        for some in _fewest_first(free):
-            remedies = [*some, *costly]
-            if changed := _fitting(plan, remedies):
-                return " and ".join(remedy.words for remedy in remedies), changed
+    settings = list(_settings(plan))
+    # A smaller batch saves activations, but keeps the gradients from pass to pass. Every other setting only saves.
+    at_same_batch = [remedy for remedy in settings if "batch" not in remedy.changes]
+    leanest = [settings] if settings == at_same_batch else [settings, at_same_batch]
+    for costly in _costly_changes(plan):
+        for strategy in _strategies(plan):
+            if not any(_with(plan, [*all_of_them, *strategy, *costly]) for all_of_them in leanest):
+                continue
+            for some in _fewest_first(settings):
+                remedies = [*costly, *strategy, *some]
+                if changed := _with(plan, remedies):
+                    return " and ".join(remedy.words for remedy in remedies), changed
     return None
 
 
 def verdict(plan: Estimate) -> str:
-    needs = f"{plan.needed_bytes / 1e9:,.1f} GB with headroom"
-    if plan.card_bytes is None:
-        sentences = [f"Each GPU needs {needs}."]
-    elif plan.fits:
-        sentences = [f"It fits: {needs}, of the card's {plan.card_bytes / 1e9:,.1f} GB."]
-    else:
-        sentences = [f"It does not fit: {needs}, and the card has {plan.card_bytes / 1e9:,.1f} GB."]
-        if change := cheapest_change(plan):
-            words, changed = change
-            sentences.append(f"To fit, {words} ({changed.needed_bytes / 1e9:,.1f} GB).")
-        else:
-            sentences.append("It needs a shorter sequence or a larger card.")
+    sentences = [_on_memory(plan)]
+    if plan.refusal:
+        sentences.append(f"{'Nor can it' if plan.fits is False else 'But it cannot'} run, because {plan.refusal}.")
+    if change := cheapest_change(plan):
+        words, changed = change
+        sentences.append(f"To fit, {words} ({changed.needed_bytes / 1e9:,.1f} GB).")
+    elif plan.fits_host is False:
+        sentences.append("It needs a machine with more host memory.")
+    elif plan.fits is False and not plan.refusal:
+        sentences.append("It needs a shorter sequence or a larger card.")
     return " ".join([*sentences, *plan.notes])
+
+
+def _on_memory(plan: Estimate) -> str:
+    needs = f"{plan.needed_bytes / 1e9:,.1f} GB with headroom"
+    card, node = plan.card_bytes, plan.setup.node_bytes
+    if card is not None and plan.needed_bytes > card:
+        return f"It does not fit: {needs}, and the card has {card / 1e9:,.1f} GB."
+    if node is not None and plan.host_needed_bytes > node:
+        host_needs = f"{plan.host_needed_bytes / 1e9:,.1f} GB of host memory"
+        return f"It does not fit: a node needs {host_needs}, and has {node / 1e9:,.1f} GB."
+    if card is None:
+        return f"Each GPU needs {needs}."
+    if plan.refusal:
+        return f"It would need {needs}, of the card's {card / 1e9:,.1f} GB."
+    return f"It fits: {needs}, of the card's {card / 1e9:,.1f} GB."

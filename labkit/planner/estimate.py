@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from typing import Any, Self
 
+from labkit import rules
 from labkit.errors import UserError
 from labkit.layout import Layout
-from labkit.planner import adapters, cards, step, textbook, units
+from labkit.planner import adapters, cards, evidence, loading, step, textbook, units
 from labkit.planner.setups import Setup
 from labkit.planner.shapes import Shape
 
@@ -35,6 +37,8 @@ class Estimate:
         ep_size = setup.layout.ep_size
         if ep_size > 1 and (not shape.experts or shape.experts % ep_size):
             raise UserError(f"ep_size {ep_size} does not divide the {shape.experts} experts of {shape.name}.")
+        if setup.trains_base and (reason := rules.why_not_in_full(shape.traits)):
+            raise UserError(f"{shape.name} cannot be fine-tuned in full, because {reason}.")
         adapters.validate(shape, setup)
         on_card, on_host = textbook.model_states(shape, setup)
         return cls(
@@ -83,9 +87,53 @@ class Estimate:
     def card_bytes(self) -> int | None:
         return None if self.setup.gpu is None else cards.memory_of(self.setup.gpu)
 
+    @cached_property
+    def host_parts(self) -> dict[str, int]:
+        """The host's memory that a node needs, for all its ranks. `host_bytes` is what one of them offloads."""
+        return loading.on_node(self.shape, self.setup, self.host_bytes)
+
+    @property
+    def host_needed_bytes(self) -> int:
+        return sum(self.host_parts.values())
+
+    @property
+    def fits_host(self) -> bool | None:
+        return None if self.setup.node_bytes is None else self.host_needed_bytes <= self.setup.node_bytes
+
     @property
     def fits(self) -> bool | None:
+        """Whether there is memory enough. None if no card is named, unless the host is too small."""
+        if self.fits_host is False:
+            return False
         return None if self.card_bytes is None else self.needed_bytes <= self.card_bytes
+
+    @property
+    def job(self) -> rules.Job:
+        setup = self.setup
+        return rules.Job(
+            layout=self.layout,
+            in_expert_loop=self.layout.ep_size > 1,
+            method=setup.method,
+            optimizer=setup.optimizer,
+            precision=setup.precision,
+            seq_len=setup.seq_len,
+            model=self.shape.traits,
+            card=cards.capability_of(setup.gpu),
+        )
+
+    @property
+    def refusal(self) -> str | None:
+        """Why the trainers would refuse this run, however much memory there is."""
+        return rules.why_not(self.job)
+
+    @property
+    def is_approved(self) -> bool:
+        return bool(self.fits) and self.refusal is None
+
+    @property
+    def evidence(self) -> str:
+        """gpu, cpu or none: where plans of this kind have been held against a measurement."""
+        return evidence.level(self.shape, self.setup)
 
     @property
     def notes(self) -> list[str]:
@@ -97,7 +145,12 @@ class Estimate:
             if not setup.trains_base:
                 assumed += f", and an adapter of {setup.adapter_fraction:.2%} of it"
             notes.append(f"From a bare size, the peak assumes {assumed}.")
-        if setup.method == "qlora" and shape.experts and setup.expert_layout == "fused":
+        stored_as = shape.traits.stored_as
+        if shape.traits.packed_as:
+            notes.append(f"The checkpoint is quantized already, so its weights are planned as {stored_as}.")
+        elif stored_as:
+            notes.append(f"The checkpoint is stored in {stored_as.method}, and is unpacked to train.")
+        if textbook.quantization(shape, setup) and shape.experts and setup.expert_layout == "fused":
             share = shape.expert_params / shape.total_params
             notes.append(
                 f"NF4 leaves fused experts unquantized, and they are {share:.0%} of this model: QLoRA saves little."
@@ -114,7 +167,11 @@ class Estimate:
             )
         if self.host_bytes:
             notes.append(f"Each rank also keeps {self.host_bytes / 1e9:,.1f} GB in the host's memory.")
-        return notes
+        if cards.capability_of(setup.gpu) == (7, 0):
+            notes.append("PyPI's torch 2.13 does not run on a V100: install a build for CUDA 12.6.")
+        if setup.precision == "fp16":
+            notes.append("It trains in fp16 with loss scaling, for cards that have no bf16.")
+        return notes + evidence.cautions(shape, setup)
 
 
 def _number(value: Fraction) -> float:

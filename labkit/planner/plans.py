@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from labkit import formats
-from labkit.planner import adapters, advice
+from labkit.planner import adapters, advice, evidence
 from labkit.planner.estimate import Estimate
 from labkit.planner.setups import CHOICES, Setup
 from labkit.planner.sources import load_shape
@@ -49,6 +49,10 @@ class Plan(Estimate):
             "needed_bytes": self.needed_bytes,
             "card_bytes": self.card_bytes,
             "fits": self.fits,
+            "refusal": self.refusal,
+            "evidence": self.evidence,
+            "host_needed_bytes": self.host_needed_bytes,
+            "host_breakdown": self.host_parts,
             "traffic_bytes": self.traffic_bytes,
             "notes": self.notes,
             "command": self.command,
@@ -75,18 +79,28 @@ class Plan(Estimate):
         title = f"{self.label} on {self.layout.world_size} GPU(s), for each"
         lines = [_heading(self), f"{title:<48}{'GB':>9}"]
         lines += [f"{name:<48}{_gigabytes(size)}" for name, size in rows.items()]
-        lines += ["", textwrap.fill(advice.verdict(self), 100)]
+        host = f"host memory, for a node of {self.layout.world_size // self.layout.nodes}"
+        lines += [f"{host:<48}{_gigabytes(self.host_needed_bytes)}", "", textwrap.fill(advice.verdict(self), 100)]
+        if self.evidence != "none":  # which the verdict says
+            lines.append(textwrap.fill(evidence.IN_WORDS[self.evidence], 100))
         return "\n".join(lines)
 
 
 def table(plans: list[Plan]) -> str:
     """Plans of one model, a line each."""
-    lines = [_heading(plans[0]), f"{'GB for each GPU':<31}GPUs   states     peak   needed     sent  fits  peaks at"]
+    lines = [
+        _heading(plans[0]),
+        f"{'GB for each GPU':<31}GPUs   states     peak   needed     sent  host (node)  fits  peaks at",
+    ]
     for row in plans:
         sizes = (row.model_state_bytes, row.peak_bytes, row.needed_bytes, row.traffic_bytes)
         columns = "".join(_gigabytes(size) for size in sizes)
+        columns += f"{row.host_needed_bytes / 1e9:>13,.0f}"
         fits = {True: "yes", False: "no", None: "-"}[row.fits]
-        lines.append(f"{row.label:<30}{row.layout.world_size:>5}{columns}  {fits:<4}  {row.peak.name}")
+        remark = row.peak.name
+        if row.refusal:
+            fits, remark = "no", f"(it cannot run: {row.refusal.partition(':')[0]})"
+        lines.append(f"{row.label:<30}{row.layout.world_size:>5}{columns}  {fits:<4}  {remark}")
     return "\n".join(lines)
 
 

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from labkit.errors import UserError, did_you_mean
+from labkit.kernel_support import has_bf16
 from labkit.layout import PRESETS, Layout
 from labkit.planner import cards
 
@@ -17,7 +18,7 @@ CHOICES = {
     "strategy": tuple(PRESETS),
     "wrap": ("auto", "ends", "root"),
     "method": ("full", "lora", "qlora", "moe-lora"),
-    "precision": ("mixed", "bf16", "fp32"),
+    "precision": ("mixed", "bf16", "fp32", "fp16"),
     "loss": ("fused", "full"),
     "expert_layout": ("fused", "separate"),
     "optimizer": ("adamw", "adamw-fused", "adamw-8bit", "sgd"),
@@ -47,12 +48,14 @@ class Setup:
     batch: int = 1
     seq_len: int = 2048
     grad_accum: int = 1
-    precision: str = "mixed"
+    precision: str = "mixed"  # bf16 from fp32 weights; fp16 is the same with fp16, and a scaled loss
     checkpointing: bool = True
     loss: str = "fused"
     expert_layout: str = "fused"
     optimizer: str = "adamw"
     offload: bool = False
+    packing: bool = False  # several examples share a row, and a mask keeps them apart
+    host_memory: str | float | None = None  # of each node
 
     @classmethod
     def of(cls, *, layout: Layout | None = None, **options: Any) -> Setup:
@@ -69,7 +72,10 @@ class Setup:
                 if name in options:
                     raise UserError(f"The layout says what {name} is: give one of the two.")
                 options[name] = value
-        return cls(**options)
+        setup = cls(**options)
+        if "precision" not in options:
+            return setup.but(precision=setup.precision_for_card)
+        return setup
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -87,6 +93,8 @@ class Setup:
         _ = self.layout
         if self.gpu is not None:
             cards.memory_of(self.gpu)
+        if self.host_memory is not None and self.node_bytes is None:
+            raise UserError(f"The host's memory must be a size such as 64GB, not {self.host_memory!r}.")
 
     def but(self, **changes: Any) -> Setup:
         return dataclasses.replace(self, **changes)
@@ -101,6 +109,27 @@ class Setup:
             ep_size=self.ep_size,
             offload=self.offload,
         )
+
+    @property
+    def node_bytes(self) -> int | None:
+        return None if self.host_memory is None else cards.bytes_in(self.host_memory, most=100_000)
+
+    @property
+    def precision_for_card(self) -> str:
+        card = cards.capability_of(self.gpu)
+        if card is None or has_bf16(card):
+            return "mixed"
+        return "fp32" if self.in_expert_loop else "fp16"
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether it computes in 16 bits, and updates fp32 weights."""
+        return self.precision in ("mixed", "fp16")
+
+    @property
+    def in_expert_loop(self) -> bool:
+        """Whether this is `labkit.expert_sft`'s layout: spread experts, and whole dense weights on every rank."""
+        return self.ep_size > 1 and self.layout.engine == "ddp"
 
     @property
     def trains_base(self) -> bool:
@@ -135,7 +164,8 @@ class Setup:
         words = ["labkit", "plan", model]
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
-            if value != field.default or field.name == "strategy":  # without one, the command compares them all
+            default = self.precision_for_card if field.name == "precision" else field.default
+            if value != default or field.name == "strategy":  # without one, the command compares them all
                 words += as_flag(field.name, value)
         return shlex.join(words)
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+
+from labkit.rules import ModelTraits
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Shape:
     capped_logits: bool = False
     layer_class: str = ""
     bare: bool = False  # only its size was given, and the rest is that of a typical model
+    traits: ModelTraits = field(default_factory=ModelTraits)
 
     @property
     def embedding_params(self) -> int:

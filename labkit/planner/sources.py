@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import json
 import math
@@ -11,16 +12,23 @@ from pathlib import Path
 from typing import Any
 
 from labkit import files
-from labkit.errors import UserError, did_you_mean
+from labkit.errors import TooLarge, UserError, did_you_mean
 from labkit.planner import families, meta, shapes
 from labkit.planner.shapes import Shape
+from labkit.rules import ModelTraits
 
 LIMIT = 5_000_000  # bytes of a config.json
-MAX_LAYERS = 10_000
+MAX_LAYERS = 10_000  # and as many experts, heads or other parts
+MAX_WIDTH = 10**8
 UNNAMED = "the config"  # what a model that was given as a dict is called
 _SIZE = re.compile(r"([-+]?[\d_]*\.?\d+(?:e[-+]?\d+)?)\s*([kmbt]?)", re.I)
 _POSITIVE = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 _INTEGER = re.compile(r"(intermediate|hidden|vocab)_size$|^(num|n)_.*(heads|layers|experts|tok)$|_dim$|_lora_rank$")
+# Each family has its own words: n_layer, decoder_layers, num_blocks, depth, moe_num_experts, n_embd, d_model.
+_COUNTS_PARTS = re.compile(
+    r"(layers|blocks|depths?|experts|heads|codebooks|stages)$|^(n|num)_(\w+_)?(layer|block|expert|head|label)s?(_|$)"
+)
+_IS_WIDTH = re.compile(r"(size|dim|rank|width|channels)$|^d_|^n_|hidden")
 
 
 @functools.cache
@@ -53,7 +61,7 @@ def load_shape(model: Any) -> Shape:
     shape = families.shape_of(config, name) or meta.shape_of(config, name)
     if any(layer.top_k > layer.experts for layer, _ in shape.layers):
         raise UserError(f"{name} routes each token to more experts than it has.")
-    return shape
+    return dataclasses.replace(shape, traits=dataclasses.replace(ModelTraits.of(config), experts=shape.experts))
 
 
 def config_of(model: Any) -> dict[str, Any]:
@@ -100,6 +108,7 @@ def _checked(config: Any, name: str) -> dict[str, Any]:
     if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
         raise UserError(f"{name} is not a language model's config: it has no model_type.")
     config = {**config, "model_type": config["model_type"].strip()}
+    _require_sane_sizes(config, name)
     if isinstance(config.get("text_config"), dict):
         config["text_config"] = _numbers(config["text_config"], name, config["model_type"] == "gemma3")
     return _numbers(config, name, config["model_type"] in families.FAMILIES)
@@ -115,10 +124,28 @@ def _numbers(config: dict[str, Any], name: str, strict: bool) -> dict[str, Any]:
             config[key] = value = int(float(value))
         if strict and not _is_valid_size(key, value):
             raise UserError(f"In {name}, {key} must be a positive whole number, not {value!r}.")
-    depth = config.get("num_hidden_layers")
-    if isinstance(depth, int) and depth > MAX_LAYERS:
-        raise UserError(f"{name} has {depth:,} layers, and the limit is {MAX_LAYERS:,}.")
     return config
+
+
+def _require_sane_sizes(config: dict[str, Any], name: str) -> None:
+    """In every section. transformers would loop over a billion layers, or make a list of them, before it complains."""
+    waiting = list(config.items())
+    while waiting:
+        key, value = waiting.pop()
+        if isinstance(value, dict):
+            waiting += value.items()
+        elif isinstance(value, list):
+            waiting += [(key, item) for item in value]
+        elif re.fullmatch(r"\d+(\.\d+)?(e\+?\d+)?|inf", str(value)) and float(value) > _limit_of(str(key)):
+            raise TooLarge(f"In {name}, {key} is {str(value)[:20]}, and the limit is {_limit_of(key):,}.")
+
+
+def _limit_of(key: str) -> float:
+    if _COUNTS_PARTS.search(key):
+        return MAX_LAYERS
+    if _IS_WIDTH.search(key):
+        return MAX_WIDTH
+    return math.inf
 
 
 def _is_valid_size(key: str, value: Any) -> bool:

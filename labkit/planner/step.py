@@ -1,10 +1,10 @@
-"""Layer 2: the memory allocated at each moment of a training step at which it can peak. All sizes are bytes."""
+"""Layer 2: the memory allocated at each moment of a run at which it can peak. All sizes are bytes."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from labkit.planner import activations, units
+from labkit.planner import activations, loading, units
 from labkit.planner.setups import Setup
 from labkit.planner.shapes import Layer, Shape
 from labkit.planner.textbook import BF16, FP32
@@ -12,6 +12,7 @@ from labkit.planner.units import Unit
 
 PARTS = ("weights", "gradients", "optimizer", "activations", "logits", "gathered", "buckets", "temporaries")
 TILE_TOKENS, TILE_WORDS = 4096, 32_768  # TRL's fused loss makes its logits one tile of this size at a time
+CHUNK_TOKENS = 4096  # the expert loop makes all the logits of this many tokens at a time
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,11 @@ class Moment:
 def moments(shape: Shape, setup: Setup) -> list[Moment]:
     """In order. Memory changes almost linearly along a run of equal layers, so only each run's ends are listed."""
     step = _Step(shape, setup)
-    found = [step.at("at rest"), step.end_of_forward()]
+    found = [step.loading(), step.at("at rest"), step.end_of_forward()]
     if setup.loss == "full":
         found += step.full_loss()
+    elif setup.in_expert_loop:
+        found += step.chunked_loss()
     else:
         found += step.fused_loss()
     for index in reversed(_ends_of_runs(shape)):
@@ -73,10 +76,17 @@ class _Step:
 
         self.hidden_states = setup.tokens * shape.hidden * activations.residual_bytes(setup)  # [tokens, hidden]
         self.logit_count = setup.tokens * shape.vocabulary  # [tokens, vocabulary]
+        self.mask = 0
+        if setup.packing and not setup.in_expert_loop:
+            self.mask = setup.tokens * setup.seq_len  # [batch, seq_len, seq_len] booleans, for all the layers
         # A head that is one unit with the embedding, or is the embedding, is reduced only at the end of backward.
         self.head_waits = setup.ends_in_root or shape.tied
 
-    # What is there at every moment
+    def loading(self) -> Moment:
+        parts = loading.on_card(self.shape, self.setup, self.weights)
+        return Moment("load the model", {part: round(parts.get(part, 0)) for part in PARTS})
+
+    # What is there at every moment of a step
 
     def at(self, name: str, **parts: float) -> Moment:
         """The moment with these parts, and with what never goes away."""
@@ -86,7 +96,7 @@ class _Step:
         gradients_persist = self.setup.grad_accum > 1 or (layout.uses_deepspeed and layout.stage == 3)
         if gradients_persist and name != "at rest":
             parts["gradients"] = self.gradients
-        if layout.engine == "ddp" and layout.replicas > 1:
+        if layout.engine == "ddp" and layout.replicas > 1 and not self.setup.in_expert_loop:
             parts["buckets"] = self.gradients  # DDP's buckets are a second copy, held for the whole run
         elif layout.uses_deepspeed and self.gradients:
             bucket = self.shape.hidden**2 * self.setup.compute_bytes  # what "auto" makes of reduce_bucket_size
@@ -96,13 +106,13 @@ class _Step:
     def saved_by_layers(self, count: int) -> float:
         """The activations of the first `count` layers."""
         if self.setup.checkpointing:
-            return count * self.hidden_states  # only each layer's input
-        return sum(self.setup.tokens * costs.saved + costs.weight_copies for costs in self.costs[:count])
+            return self.mask + count * self.hidden_states  # only each layer's input
+        return self.mask + sum(self.setup.tokens * costs.saved + costs.weight_copies for costs in self.costs[:count])
 
     def still_gathered(self, count: int) -> float:
         """Gathered weights that stay from forward to backward, when the first `count` layers still await backward."""
         size: float = 0
-        if self.setup.ends_in_root or not self.setup.reshard:
+        if self.setup.ends_in_root or self.layout.keeps_weights_gathered:
             size += self.embedding.gathered
         if self.layout.keeps_weights_gathered:
             size += sum(unit.gathered for unit in self.units[:count])
@@ -113,8 +123,11 @@ class _Step:
         return 0 if self.layout.keeps_weights_gathered else unit.gathered
 
     def returned_logits(self) -> float:
-        """With a full loss, the caller holds the model's output, and so the logits, until backward ends."""
-        if self.setup.loss == "fused":
+        """With a full loss, the caller holds the model's output, and so the logits, until backward ends.
+
+        FSDP1 is planned as the Trainer ran it in the published runs, and the Trainer drops the output first.
+        """
+        if self.setup.loss == "fused" or self.layout.engine == "fsdp1":
             return 0
         return self.logit_count * self.setup.compute_bytes
 
@@ -133,7 +146,7 @@ class _Step:
     def autocast_cache(self) -> float:
         """autocast keeps every weight that it has cast until forward ends. Without checkpointing they count as saved."""
         if activations.uses_autocast(self.setup) and self.setup.checkpointing:
-            return sum(costs.weight_copies for costs in self.costs)
+            return sum(costs.cached_copies for costs in self.costs)
         return 0
 
     def all_gather_buffers(self) -> float:
@@ -217,7 +230,39 @@ class _Step:
         )
         return [forward, head]
 
+    def chunked_loss(self) -> list[Moment]:
+        """The expert loop's loss, which holds [chunk, vocabulary] as the full loss holds all of it."""
+        shape, setup = self.shape, self.setup
+        saved = self.saved_at_head()
+        fp32_logits = min(setup.tokens, CHUNK_TOKENS) * shape.vocabulary * FP32
+        cast_head = shape.embedding_params * BF16 if activations.uses_autocast(setup) else 0
+        earlier_chunks = self.head.gradients if setup.tokens > CHUNK_TOKENS else 0
+
+        # Forward has the logits and their log-softmax. Backward has the log-softmax and the gradient of each.
+        forward = self.at(
+            "loss", activations=saved, logits=2 * fp32_logits, temporaries=self.autocast_cache() + cast_head
+        )
+        backward = self.at(
+            "loss, backward", gradients=earlier_chunks, activations=saved, logits=3 * fp32_logits, temporaries=cast_head
+        )
+        return [forward, backward]
+
     # Backward through the layers
+
+    @property
+    def adapts_under_fsdp1(self) -> bool:
+        return self.layout.engine == "fsdp1" and not self.setup.trains_base
+
+    def kept_by_hooks(self, index: int) -> float:
+        """What the later layers, whose backward is done, still hold.
+
+        FSDP1 learns that a frozen layer is done from a hook on its input, and removes the hooks only when backward
+        ends. Under reentrant checkpointing, as in transformers 4, that input is a leaf, which keeps its gradient too.
+        So each finished layer holds twice what it held before, and the peak is at the first layer, not the last.
+        """
+        if not (self.adapts_under_fsdp1 and self.setup.checkpointing):
+            return 0
+        return 2 * self.hidden_states * (self.depth - 1 - index)
 
     def gradients_above(self, index: int) -> float:
         """The finished gradients of the later layers and of the head."""
@@ -262,7 +307,7 @@ class _Step:
         """Two moments: the busiest of its backward, and the end, when all its gradients exist and await reduction."""
         setup, unit, costs = self.setup, self.units[index], self.costs[index]
         name = f"backward, layer {index + 1}"
-        below = self.saved_by_layers(index)
+        below = self.saved_by_layers(index) + self.kept_by_hooks(index)
         gradients = self.gradients_above(index)
         gathered = self.gathered_at_layer(index)
         unreduced = self.unreduced_above(index)
@@ -271,12 +316,16 @@ class _Step:
         checkpoint = 0
         if setup.checkpointing and activations.residual_bytes(setup) == BF16:
             checkpoint = self.hidden_states
+        # Under FSDP1 each adapter is a unit, so the next layer is prefetched only after this one's first adapter.
+        not_yet_prefetched: float = 0
+        if self.adapts_under_fsdp1 and index > 0:
+            not_yet_prefetched = self.prefetched(self.units[index - 1])
         busiest = self.at(
             name,
             gradients=gradients,
             activations=below + checkpoint + setup.tokens * (costs.saved + costs.working),
             logits=self.returned_logits(),
-            gathered=gathered,
+            gathered=gathered - not_yet_prefetched,
             buckets=unreduced,
             temporaries=self.layer_temporaries(index),
         )
@@ -339,7 +388,7 @@ class _Step:
 
     def optimizer_step(self) -> Moment:
         bytes_each = 0
-        if self.setup.optimizer == "adamw":
+        if self.setup.optimizer == "adamw" and not self.setup.in_expert_loop:  # which always uses the fused one
             bytes_each += units.master_bytes(self.setup)  # the square roots of all the second moments, at once
         if units.has_fp32_partition(self.setup):
             bytes_each += FP32  # DeepSpeed first casts the gradients to fp32

@@ -8,9 +8,9 @@ from labkit.layout import Layout
 from labkit.planner import adapters
 from labkit.planner.setups import Setup
 from labkit.planner.shapes import Shape
+from labkit.rules import NF4, Quantization
 
 BF16, FP32 = 2, 4  # bytes of one value
-NF4_BYTES = Fraction(4127, 8000)  # 4 bits, and 0.127 for the scales (Dettmers et al., 2023)
 SHARDED_FROM_STAGE = {"weights": 3, "gradients": 2, "optimizer": 1}
 
 
@@ -32,9 +32,18 @@ def _optimizer_bytes(setup: Setup) -> int:
     return moment_bytes(setup.optimizer, FP32) + FP32  # the moments, and the master copy of the weight
 
 
-def _frozen_bytes(setup: Setup) -> Fraction:
+def quantization(shape: Shape, setup: Setup) -> Quantization | None:
+    """How the base is packed: as its checkpoint is, or by QLoRA as it loads."""
+    if shape.traits.packed_as:
+        return shape.traits.packed_as
+    return NF4 if setup.method == "qlora" else None
+
+
+def _frozen_bytes(shape: Shape, setup: Setup) -> Fraction:
     """Of one weight of a base that does not train."""
-    return NF4_BYTES if setup.method == "qlora" else Fraction(setup.compute_bytes)
+    if packed := quantization(shape, setup):
+        return (packed.bits + packed.scale_bits) / 8
+    return Fraction(setup.compute_bytes)
 
 
 def local_params(params: int, experts: int, layout: Layout, *, sharded: bool) -> Fraction:
@@ -43,14 +52,17 @@ def local_params(params: int, experts: int, layout: Layout, *, sharded: bool) ->
     return Fraction(params - experts, shards) + Fraction(experts, max(shards, layout.ep_size))
 
 
+def _trained_params(shape: Shape, setup: Setup) -> tuple[int, int]:
+    """All of them, and those among them that belong to experts."""
+    if setup.trains_base:
+        return shape.total_params, shape.expert_params
+    return adapters.total(shape, setup), adapters.total(shape, setup, "expert")
+
+
 def model_states(shape: Shape, setup: Setup) -> tuple[dict[str, Fraction], Fraction]:
     """One rank's weights, gradients and optimizer state on its card, and what it keeps in host memory."""
     layout = setup.layout
-    if setup.trains_base:
-        trained, trained_in_experts = shape.total_params, shape.expert_params
-    else:
-        trained = adapters.total(shape, setup)
-        trained_in_experts = adapters.total(shape, setup, "expert")
+    trained, trained_in_experts = _trained_params(shape, setup)
     bytes_each = {
         "weights": setup.compute_bytes,
         "gradients": setup.compute_bytes,
@@ -63,7 +75,7 @@ def model_states(shape: Shape, setup: Setup) -> tuple[dict[str, Fraction], Fract
         sharded = layout.stage >= first_stage
         size = bytes_each[state] * local_params(trained, trained_in_experts, layout, sharded=sharded)
         if state == "weights" and not setup.trains_base:
-            size += _frozen_bytes(setup) * local_params(
+            size += _frozen_bytes(shape, setup) * local_params(
                 shape.total_params, shape.expert_params, layout, sharded=sharded
             )
         if sharded and layout.offload:
@@ -83,11 +95,11 @@ def traffic(shape: Shape, setup: Setup) -> float:
     else:
         trained = adapters.total(shape, setup)
         frozen = base
-    weights = trained * setup.compute_bytes + frozen * float(_frozen_bytes(setup))
-    if layout.stage == 0 and setup.precision == "mixed":
-        gradients = trained * FP32  # under autocast, DDP's weights are fp32, and so are their gradients
-    else:
-        gradients = trained * setup.compute_bytes
+    weights = trained * setup.compute_bytes + frozen * float(_frozen_bytes(shape, setup))
+    gradient_bytes = setup.compute_bytes
+    if layout.stage == 0 and setup.is_mixed:
+        gradient_bytes = FP32  # under autocast, DDP's weights are fp32, and so are their gradients
+    gradients = trained * gradient_bytes
 
     # In a reduce-scatter or an all-gather, a rank sends this share of the tensor. An all-reduce is one of each.
     ring = (layout.shards - 1) / layout.shards
@@ -99,9 +111,20 @@ def traffic(shape: Shape, setup: Setup) -> float:
         # The gradients are reduce-scattered, at stage 2 after every pass. The updated weights are gathered once.
         reductions = setup.grad_accum if layout.stage == 2 else 1
         within_replica = ring * gradients * (reductions + 1)
-    # The replicas all-reduce their shards of the gradients. Experts count too, though fewer ranks hold each.
-    between_replicas = 2 * (layout.replicas - 1) / layout.replicas * gradients / layout.shards
-    return within_replica + between_replicas + _expert_traffic(shape, setup)
+    return within_replica + gradient_bytes * _sent_between_replicas(shape, setup) + _expert_traffic(shape, setup)
+
+
+def _sent_between_replicas(shape: Shape, setup: Setup) -> float:
+    """In values. The ranks that hold the same part of a weight all-reduce its gradient, and fewer hold each expert."""
+    layout = setup.layout
+    trained, trained_in_experts = _trained_params(shape, setup)
+
+    def all_reduce(params: int, parts: int) -> float:
+        holders = layout.dp_size / parts
+        return 2 * (holders - 1) / holders * params / parts
+
+    dense = all_reduce(trained - trained_in_experts, layout.shards)
+    return dense + all_reduce(trained_in_experts, max(layout.shards, layout.ep_size))
 
 
 def _expert_traffic(shape: Shape, setup: Setup) -> float:

@@ -9,9 +9,7 @@ from labkit.planner import adapters, textbook
 from labkit.planner.setups import Setup
 from labkit.planner.shapes import Layer, Shape
 from labkit.planner.textbook import BF16, FP32
-
-_NF4_CODE_BYTES = 0.5
-_NF4_SCALE_BYTES = float(textbook.NF4_BYTES) - _NF4_CODE_BYTES
+from labkit.rules import Quantization
 
 
 @dataclass(frozen=True)
@@ -40,16 +38,16 @@ def has_fp32_partition(setup: Setup) -> bool:
     return setup.layout.uses_deepspeed and setup.compute_bytes == BF16
 
 
-def _stored_bytes(setup: Setup) -> int:
+def stored_bytes(setup: Setup) -> int:
     """Of a trained weight at rest, and of its reduced gradient."""
     return setup.compute_bytes if setup.layout.uses_deepspeed else master_bytes(setup)
 
 
 def _gathered_bytes(setup: Setup) -> int:
     """Of a trained weight as its layer gets it, and of the gradient that the layer gives back."""
-    if setup.precision == "mixed":
+    if setup.is_mixed:
         return setup.compute_bytes  # cast before it is sent
-    return _stored_bytes(setup)
+    return stored_bytes(setup)
 
 
 def _optimizer_bytes(setup: Setup) -> int:
@@ -63,14 +61,15 @@ def unit(
     params: float,
     *,
     experts: float = 0,
+    packed_as: Quantization | None = None,
     linear: float = 0,
     adapter: float = 0,
     largest: int = 0,
     padding: float = 0,
 ) -> Unit:
-    """All arguments count parameters.
+    """The numbers count parameters.
 
-    Of `params`, `experts` are spread by expert parallelism, `linear` are in matrices that NF4 can quantize, of which
+    Of `params`, `experts` are spread by expert parallelism, `linear` are in matrices that can be packed, of which
     the largest has `largest`, and `padding` are FSDP2's filler. `adapter` are LoRA's, beside them.
     """
     layout = setup.layout
@@ -79,24 +78,26 @@ def unit(
     share = shard / unsharded if unsharded else 1 / layout.shards
 
     trained, frozen = (unsharded, 0.0) if setup.trains_base else (adapter, unsharded)
-    quantized = 0.0
-    if setup.method == "qlora" and params:
+    quantized = codes = scales = 0.0
+    if packed_as and params:
         quantized = linear * unsharded / params
-    frozen_bytes = (frozen - quantized) * setup.compute_bytes + quantized * _NF4_CODE_BYTES
+        codes = quantized * packed_as.bits / 8
+        scales = quantized * float(packed_as.scale_bits) / 8
+    frozen_bytes = (frozen - quantized) * setup.compute_bytes + codes
 
-    weights = frozen_bytes + trained * _stored_bytes(setup)
+    weights = frozen_bytes + trained * stored_bytes(setup)
     gathered = 0.0
     if layout.shards_weights:
         weights = 0 if layout.offload else weights * share
         gathered = frozen_bytes + trained * _gathered_bytes(setup)
-    weights += quantized * _NF4_SCALE_BYTES  # NF4's scales are not parameters, so nothing shards or offloads them
+    weights += scales  # they are not parameters, so nothing shards or offloads them
 
     updated = 0 if layout.offload else trained * share
     if layout.stage >= 2:
-        gradients = updated * _stored_bytes(setup)
+        gradients = updated * stored_bytes(setup)
         unreduced = trained * _gathered_bytes(setup)
     else:
-        gradients = trained * _stored_bytes(setup)
+        gradients = trained * stored_bytes(setup)
         unreduced = 0
 
     return Unit(
@@ -107,7 +108,7 @@ def unit(
         gathered=gathered,
         unreduced=unreduced,
         padding=padding * _gathered_bytes(setup) if setup.trains_base else 0,
-        dequantized=largest * setup.compute_bytes if setup.method == "qlora" else 0,
+        dequantized=largest * setup.compute_bytes if packed_as else 0,
     )
 
 
@@ -142,6 +143,7 @@ def of_layer(layer: Layer, shape: Shape, setup: Setup) -> Unit:
         layer.params + filler,
         experts=experts * factor,
         padding=filler / ep_size,
+        packed_as=textbook.quantization(shape, setup),
         linear=sum(m.params for m in linear),
         adapter=adapter,
         largest=max((m.inputs * m.outputs for m in linear), default=0),

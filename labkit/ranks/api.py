@@ -9,7 +9,7 @@ import pickle
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from labkit import noise
+from labkit import machine, noise
 from labkit.errors import UserError
 from labkit.ranks import job, launcher
 
@@ -41,7 +41,7 @@ def spawn_or_join(fn: Callable[..., T], *args: Any, world_size: int, use_gpus: b
     import torch.distributed as dist
 
     ranks_on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
-    backend = "nccl" if use_gpus and torch.cuda.device_count() >= ranks_on_this_node else "gloo"
+    backend = "nccl" if use_gpus and machine.card_count() >= ranks_on_this_node else "gloo"
     with noise.output_to_stderr():
         if not launcher.is_launched():
             return spawn(fn, *args, world_size=world_size, timeout=3600, backend=backend)
@@ -86,11 +86,8 @@ def _validate(fn: Any, args: tuple[Any, ...], world_size: Any, timeout: Any, bac
         raise UserError(f"timeout must be a positive number of seconds, not {timeout!r}.")
     if backend not in ("gloo", "nccl"):
         raise UserError(f"backend must be 'gloo' or 'nccl', not {backend!r}.")
-    if backend == "nccl":
-        import torch
-
-        if (cards := torch.cuda.device_count()) < int(world_size):
-            raise UserError(f"NCCL needs one GPU for each of {world_size} ranks, and this machine has {cards}.")
+    if backend == "nccl" and (cards := machine.card_count()) < int(world_size):
+        raise UserError(f"NCCL needs one GPU for each of {world_size} ranks, and this machine has {cards}.")
     try:
         inspect.signature(fn, follow_wrapped=False).bind(0, world_size, *args)
     except TypeError as error:

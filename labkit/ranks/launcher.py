@@ -14,6 +14,8 @@ from labkit import processes
 from labkit.errors import UserError
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+# How long a trainer's rank waits in a collective. NCCL's own 10 minutes are too few while another loads or saves 100 GB.
+TIMEOUT_SECONDS = 2 * 60 * 60
 
 
 def is_launched() -> bool:

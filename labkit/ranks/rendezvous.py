@@ -22,6 +22,8 @@ def _create(parameters: Any) -> Any:
     from torch.distributed import PrefixStore, TCPStore
     from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousInfo, RendezvousStoreInfo
 
+    from labkit.ranks import refusals
+
     if parameters.max_nodes != 1:
         raise ValueError("rdzv_backend loopback serves one machine; use static or c10d for several")
 
@@ -30,6 +32,7 @@ def _create(parameters: Any) -> Any:
             listener = socket.create_server((HOST, 0))
             port = listener.getsockname()[1]
             self.store = TCPStore(HOST, port, is_master=True, master_listen_fd=listener.detach())
+            refusals.expect()
 
         @property
         def use_agent_store(self) -> bool:
@@ -55,6 +58,7 @@ def _create(parameters: Any) -> Any:
             """Nothing to close: no other node can join."""
 
         def shutdown(self) -> bool:
+            refusals.exit_if_refused()
             return True
 
     return Loopback()

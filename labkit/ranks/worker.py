@@ -20,7 +20,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from labkit.ranks import launcher, pickling
+from labkit.ranks import devices, launcher, pickling
 from labkit.ranks.ledger import Event, listeners
 
 
@@ -71,6 +71,8 @@ def _adopt_callers_world(spec: dict[str, Any], rank: int) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", OMP_NUM_THREADS=str(spec["threads"]))
     launcher.stay_on_this_machine()
+    if spec["backend"] == "gloo":
+        devices.keep_fsdp_off_other_devices()
     torch.default_generator.seed()
     np.random.seed()
     torch.set_num_threads(spec["threads"])

@@ -25,6 +25,7 @@ class RunConfig:
     # The model, and what of it trains
     model: str = "tiny"
     trust_remote_code: bool = False
+    hub_kernels: bool = False
     method: str = "full"
     lora_rank: int = 16
     lora_alpha: float = 32

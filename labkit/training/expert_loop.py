@@ -7,6 +7,7 @@ import json
 import math
 import statistics
 from collections.abc import Iterable, Iterator
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -71,33 +72,40 @@ def make_optimizer(model: Any, options: dict[str, Any]) -> torch.optim.AdamW:
 
 
 class ExpertLoop(Loop):
-    def __init__(self, config: RunConfig) -> None:
+    @staticmethod
+    def resolve(config: RunConfig) -> RunConfig:
         assert config.experts is not None
-        if config.layout.engine != "ddp":
-            raise UserError(
-                f"The config asks for {config.layout.name}, and labkit.expert_sft does its own sharding: "
-                "launch it with ddp.yaml."
-            )
         if config.experts == "hf" and config.layout.ep_size > 1:
             raise UserError(
                 "--experts hf is the baseline without expert parallelism: use --ep-size 1, or --experts loop."
             )
+        card, has_te = kernel_support.this_machine()
+        choice = kernel_support.choose(config.experts, config.precision, card, has_te)
+        if config.precision is None and choice.precision == "bf16":
+            launcher.print_on_main(
+                "bf16 keeps no fp32 weights, so small updates vanish: to train, add --precision mixed."
+            )
+        return config.but(
+            experts=kernel_support.default_experts(card) if config.experts == "auto" else config.experts,
+            precision=choice.precision,
+            checkpointing=card is not None if config.checkpointing is None else config.checkpointing,
+        )
+
+    def __init__(self, config: RunConfig) -> None:
+        assert config.experts is not None
+        super().__init__(config)
         self.options = settings.EXPERT_DEFAULTS | config.settings
         self.choice = kernel_support.choose(config.experts, config.precision, *kernel_support.this_machine())
         on_gpu = torch.cuda.is_available()
-        checkpointing = on_gpu if config.checkpointing is None else config.checkpointing
-        super().__init__(config.but(precision=self.choice.precision, checkpointing=checkpointing))
-
         self.device = torch.device("cuda", launcher.local_rank()) if on_gpu else torch.device("cpu")
         if on_gpu:
             torch.cuda.set_device(self.device)
         if config.layout.world_size > 1:
-            dist.init_process_group("nccl" if on_gpu else "gloo")
+            dist.init_process_group("nccl" if on_gpu else "gloo", timeout=timedelta(seconds=launcher.TIMEOUT_SECONDS))
         self.mesh = ExpertMesh.build(self.device.type, config.layout.ep_size)
 
     def load_model(self, run: Run, source: str) -> None:
         config, mesh, choice = self.config, self.mesh, self.choice
-        moe_model.require_supported(moe_model.config_of(source), config.seq_len, mesh.ep_size)
         self.model, self.bytes_read = moe_model.load(source, choice, mesh, self.device)
         if config.checkpointing:
             moe_model.enable_checkpointing(self.model, choice)

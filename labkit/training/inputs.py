@@ -26,6 +26,7 @@ def read(config: RunConfig, masks: str) -> Sets:
         "ignore_fields": config.ignore_fields,
         "skip_bad_rows": config.skip_bad_rows,
         "as_in_format_1": masks == "v1",
+        "seq_len": config.seq_len,
     }
     train = conversations.load(config.dataset, max_examples=config.max_examples, split=config.split, **options)
     if config.eval_fraction:
@@ -86,7 +87,7 @@ def _write_all(sets: Sets, config: RunConfig, tokenizer: Any, paths: dict[str, P
             raise UserError(f"At --max-length {config.seq_len} every {which} is cut off before its answer.")
 
         lines = summary.losses_in_words(facts)
-        if counts.truncated:
+        if counts.truncated and data.source != builtin.LONG:  # which is made to be cut
             lines.append(
                 f"{counts.truncated} examples were cut short; {counts.dropped} of them had nothing left to learn."
             )

@@ -41,8 +41,10 @@ class Result:
         precision = self.flags.get("precision")
         if precision is None:
             return "auto"
-        has_fp32_weights = precision == "fp32" or (precision == "mixed" and not self.is_adapter)
-        return "float32" if has_fp32_weights else "bfloat16"
+        has_fp32_weights = precision == "fp32" or (precision in ("mixed", "fp16") and not self.is_adapter)
+        if has_fp32_weights:
+            return "float32"
+        return "float16" if precision == "fp16" else "bfloat16"
 
 
 def find(path: Path, *, base: str | None = None, trust_remote_code: bool = False) -> Result:
@@ -130,7 +132,10 @@ def _load_adapter(result: Result, device: str) -> Any:
     if result.flags.get("variant") == "qlora":  # the adapter has learned to correct the rounded weights
         options["quantization_config"] = loading.nf4(result.dtype)
     model = _load_base(result, **options)
-    if "quantization_config" in options and device == "cpu":
+    traits = loading.traits_of(_base_of(result))
+    if traits and traits.packed_as and result.dtype != "auto":
+        loading.retype_packed(model, getattr(torch, result.dtype), torch.uint8)
+    if loading.packed_layers(model) and device == "cpu":
         model = model.dequantize()  # the same rounded weights, as floats: merging into NF4 would round the adapter away
     if not (result.folder / _FSDP_SHARDS).is_dir():
         if not any(result.folder.glob("adapter_model.*")):

@@ -25,13 +25,19 @@ from labkit.training import folders, format_v1, identity, inputs, report, valida
 from labkit.training.config import RunConfig
 
 MOST_STEPS = 10**7
+MOST_OVERFLOWS = 20  # in a row. fp16's loss scale starts at 2**16 and halves with each, so by then it is below 1
 
 
 class Loop(ABC):
-    """A way to train. Making one fills in what the config left open, refuses what cannot work, and joins the ranks."""
+    """A way to train. Making one, from a config that it has resolved, joins the ranks."""
 
     def __init__(self, config: RunConfig) -> None:
         self.config = config
+
+    @staticmethod
+    @abstractmethod
+    def resolve(config: RunConfig) -> RunConfig:
+        """Fill in what the config left open, to suit this machine, and refuse what this machine cannot do."""
 
     @abstractmethod
     def load_model(self, run: Run, source: str) -> None:
@@ -52,7 +58,7 @@ def execute(
         from_main = all_gather_object(claimed)[0]
         assert from_main is not None
         folder, checkpoint = from_main
-        run = Run(loop.config, sets, folder, checkpoint)
+        run = Run(config, sets, folder, checkpoint)
         loop.load_model(run, source)
     outcome = loop.train(run)
     if is_main_process():
@@ -110,6 +116,7 @@ class Run:
         if self.eval_losses and seal and seal["eval_sha256"] != self._eval_sha256:
             raise UserError(f"{checkpoint} was saved with another validation set: resume with the same.")
         self.progress = report.Progress(self.steps)
+        self._overflows = 0
         # A checkpoint is known to be good once a step has been taken from its weights.
         self._unproven = checkpoint
         self._last_good: Path | None = None
@@ -139,9 +146,13 @@ class Run:
     def end_step(self, steps_done: int, loss: float, grad_norm: float, tokens_so_far: float) -> None:
         if not math.isfinite(loss):
             self._stop(f"The loss is {loss} at step {steps_done}")
-        if not 0 <= grad_norm < math.inf:  # DeepSpeed gives -1 for a norm that is not finite
+        is_finite = 0 <= grad_norm < math.inf  # DeepSpeed gives -1 for a norm that is not finite
+        self._overflows = 0 if is_finite else self._overflows + 1
+        allowed = MOST_OVERFLOWS if self.config.precision == "fp16" else 0  # the scaler skips such a step
+        if self._overflows > allowed:
             self._stop(f"The gradients' norm is {math.nan if grad_norm < 0 else grad_norm} at step {steps_done}")
-        self._accept_checkpoint()
+        if is_finite:
+            self._accept_checkpoint()
         self.progress.step(steps_done, loss, tokens_so_far)
 
     def evaluates_after(self, steps_done: int) -> bool:

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from labkit import machine, noise, planner
-from labkit.configs import doctor, reading
+from labkit import machine, noise
 from labkit.errors import UserError, did_you_mean
 from labkit.ranks import launcher
-from labkit.training import folders, format_v1, identity, inputs, settings
+from labkit.training import folders, format_v1, identity, inputs, preflight, settings
 from labkit.training.config import RunConfig
 
 
 def train(config: RunConfig) -> None:
     if config.experts is None:
         launcher.keep_to_one_card()
+    config = config.but(hub_kernels=machine.choose_hub_kernels(wanted=config.hub_kernels))
     if config.settings:
         with heavy_imports():  # only the libraries know their settings
             config = settings.resolve(config)
@@ -28,6 +26,8 @@ def train(config: RunConfig) -> None:
         _require_same_as_finished(finished, config)
         launcher.print_on_main(f"{finished} has finished already, so there is nothing to resume.")
         return
+    preflight.require_possible(config)
+    preflight.require_deepspeed_agrees(config, config.max_steps)
     masks = format_v1.masks_of(folders.seal_to_resume(config.output_dir, config.resume))
     sets = inputs.read(config, masks) if launcher.local_rank() == 0 else {}
     claimed = folders.claim(config.output_dir, config.resume) if launcher.is_main_process() else None
@@ -46,8 +46,12 @@ def train(config: RunConfig) -> None:
 
             make_loop = ExpertLoop
     noise.quieten_hugging_face()
-    check_launch_config(config)
-    run.execute(make_loop, config, sets, claimed)
+    resolved = make_loop.resolve(config)
+    preflight.require_possible(resolved, machine.capability())  # again, now that the card and the precision are known
+    preflight.check_launch_files(resolved, asked_for_checkpointing=bool(config.checkpointing))
+    preflight.require_deepspeed_agrees(resolved, config.max_steps)
+    preflight.warn_if_too_large(resolved)
+    run.execute(make_loop, resolved, sets, claimed)
 
 
 def _require_loggers(names: tuple[str, ...]) -> None:
@@ -88,50 +92,3 @@ def heavy_imports() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
-
-
-def check_launch_config(config: RunConfig) -> None:
-    """Run the doctor on the file that launched us, and refuse a run that would fail or mislead."""
-    flags = launcher.accelerate_options()
-    path = Path(flags.get("config_file", ""))
-    if not path.is_file():
-        return
-    findings = doctor.examine(
-        path, model=_plannable(config.model), checkpointing=bool(config.checkpointing), **_plan_options(config)
-    )
-    for finding in findings:
-        overridden = finding.key.rpartition(".")[2] in flags  # the launcher's command line outranks the file
-        if finding.level != "error" or overridden:
-            continue
-        if finding.stops_labkit:
-            raise UserError(str(finding))
-        if finding.key == "(memory)" and launcher.is_main_process():  # an estimate must not stop a run that may fit
-            print(f"Warning: {finding.problem} To fit, {finding.fix}", file=sys.stderr, flush=True)
-
-    in_file, _ = reading.read(path)
-    asked = flags.get("num_processes") or in_file.get("num_processes")
-    if asked and int(asked) != config.layout.world_size:
-        raise UserError(f"{path} asks for {asked} processes, and {config.layout.world_size} started.")
-
-
-def _plannable(model: str) -> str | None:
-    try:
-        planner.load_shape(model)
-    except UserError:
-        return None  # loading it will give the better message
-    return model
-
-
-def _plan_options(config: RunConfig) -> dict[str, Any]:
-    """What the doctor needs to say whether the run fits this card. No config file tells it the expert loop's layout."""
-    import torch
-
-    if not torch.cuda.is_available() or config.experts is not None:
-        return {}
-    return {
-        "gpu": machine.card_size(),
-        "method": config.method,
-        "batch": config.batch,
-        "seq_len": config.seq_len,
-        "lora_rank": config.lora_rank,
-    }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import shutil
 from typing import Any
@@ -16,30 +17,35 @@ from trl import SFTTrainer
 
 from labkit.data.encoding import Row
 from labkit.errors import UserError
-from labkit.models import adapters, generation, loading, tiny
-from labkit.parallel import sharding
+from labkit.models import adapters, generation, tiny
+from labkit.parallel import sharded_loading, sharding
 from labkit.ranks.api import all_gather_object
 from labkit.ranks.launcher import is_main_process, print_on_main
 from labkit.ranks.recording import Recording, record
-from labkit.training import folders, report, settings, trl_settings
+from labkit.training import folders, preflight, report, settings, trl_model, trl_settings
 from labkit.training.config import RunConfig
 from labkit.training.run import Loop, Run
 
 
 class TrlLoop(Loop):
+    resolve = staticmethod(trl_settings.resolve)
+
     def __init__(self, config: RunConfig) -> None:
-        super().__init__(trl_settings.resolve(config))
+        super().__init__(config)
         datasets.disable_progress_bars()
         self.settings = trl_settings.sft_config(self.config)
 
     def load_model(self, run: Run, source: str) -> None:
         config = self.config
+        preflight.require_deepspeed_agrees(config, run.steps)
         is_tiny = config.model in tiny.NAMES
         base = run.folder / "base"
         if is_tiny and config.method != "full" and is_main_process():
             # An adapter is useless without its base, and this one is on no hub.
             shutil.copytree(source, base, dirs_exist_ok=True)
-        self.model = loading.load_base(source, **trl_settings.model_options(config))
+        self.model = trl_model.load(source, config, self.settings.device)
+        self.loaded_bytes = sharding.bytes_of_real_weights(self.model)
+        trl_model.keep_attention_lean(self.model, config)
         generation.add_stop_tokens(self.model, run.tokenizer)
         if is_tiny:
             self.model.name_or_path = str(base.resolve())  # which PEFT writes into the adapter's config
@@ -69,7 +75,10 @@ class TrlLoop(Loop):
 
         held = inspection.sharded
         ranks = report.describe_ranks(
-            local_params=held.local, local_bytes=held.local_bytes, local_quantized_params=held.local_quantized
+            local_params=held.local,
+            local_bytes=held.local_bytes,
+            local_quantized_params=held.local_quantized,
+            loaded_bytes=self.loaded_bytes,
         )
         sample = _sample(trainer, run.sample_ids)
         run.before_final(trainer.model, sample)
@@ -78,6 +87,9 @@ class TrlLoop(Loop):
             rank["weights_sha256"] = fingerprint
 
         history = [entry for entry in trainer.state.log_history if "loss" in entry]
+        skipped = [entry["step"] for entry in history if not math.isfinite(entry["grad_norm"])]
+        if skipped:
+            print_on_main(f"{len(skipped)} of {run.steps} steps overflowed in fp16, and only lowered the loss scale.")
         return report.Outcome(
             total_params=unsharded.total,
             trainable_params=unsharded.trainable,
@@ -89,7 +101,8 @@ class TrlLoop(Loop):
             details={
                 "collective_bytes": inspection.first_step.bytes_by_kind() if inspection.first_step else None,
                 "quantization": self._describe_quantization(unsharded.quantized, ranks),
-                "attention": _attention_in_use(model),
+                "attention": trl_model.attention_in_use(model),
+                "skipped_steps": skipped,
             },
             model_config=model.config.to_dict(),
             plan_options={
@@ -98,6 +111,7 @@ class TrlLoop(Loop):
                 "lora_targets": config.lora_targets,
                 "precision": config.precision,
                 "optimizer": config.optimizer,
+                "packing": config.packing,
             },
         )
 
@@ -118,6 +132,7 @@ class TrlLoop(Loop):
 
         self.settings.output_dir = str(run.folder)
         self.settings.max_steps = run.steps
+        self.settings.padding_free = config.packing and trl_model.joins_packed_rows(model)
         os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(run.folder / "tensorboard"))
         trainer = _Trainer(run, model, self.settings, adapter)
         trainer.remove_callback(PrinterCallback)
@@ -132,11 +147,16 @@ class TrlLoop(Loop):
             )
         if trainer.is_fsdp_enabled and self.settings.device.type == "cpu":
             sharding.unpin_offload(trainer.accelerator)
-        # TRL casts QLoRA's adapters to bf16, in which small updates vanish. FSDP1 and DeepSpeed need one type for all.
-        if config.method == "qlora" and layout.engine in ("ddp", "fsdp2"):
+        if config.precision == "fp16" and self.settings.device.type == "cpu" and not layout.uses_deepspeed:
+            sharding.scale_loss_on_cpu(trainer.accelerator)
+        # TRL casts QLoRA's adapters to bf16, in which small updates vanish, and a loss scaler takes no fp16 weights.
+        # FSDP1 and DeepSpeed need one type for all.
+        if (config.quant_storage or config.precision == "fp16") and layout.engine in ("ddp", "fsdp2"):
             for parameter in trainer.model.parameters():
                 if parameter.requires_grad:
                     parameter.data = parameter.data.float()
+        if trl_model.is_sharded_from_host(config):
+            sharded_loading.match_main(trainer.model, self.settings.device)
         return trainer
 
     def _save_final(self, run: Run, trainer: Any) -> str:
@@ -186,6 +206,11 @@ class _Trainer(SFTTrainer):
     def _look_up(self, numbers: list[dict[str, int]]) -> dict[str, Any]:
         return self.collate([self.run.rows[entry["row"]] for entry in numbers])
 
+    def log(self, logs: dict[str, float], *others: Any) -> None:
+        if "loss" in logs and self.args.fp16 and self.accelerator.optimizer_step_was_skipped:
+            logs["grad_norm"] = math.inf  # DeepSpeed would repeat the last step's, or give none
+        super().log(logs, *others)
+
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
         """The Trainer's own is a mean of the batches' means, with some rows repeated to fill the last batch."""
         self.model_wrapped.eval()
@@ -208,11 +233,6 @@ def _sample(trainer: Any, input_ids: list[int]) -> dict[str, Any]:
     logits = trainer.model_wrapped(input_ids=inputs, use_cache=False).logits
     sharding.reshard(trainer.model)
     return report.describe_sample(input_ids, logits)
-
-
-def _attention_in_use(model: Any) -> str:
-    """Private API: transformers can be told which attention to use, but does not say which it has chosen."""
-    return model.config._attn_implementation
 
 
 class _StepCallback(TrainerCallback):

@@ -3,57 +3,53 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
 import torch
-import transformers
 from trl import SFTConfig
 
+from labkit import machine
 from labkit.configs import layouts
 from labkit.errors import UserError
+from labkit.kernel_support import has_bf16
 from labkit.models import loading
 from labkit.parallel import sharding
+from labkit.planner.setups import CHOICES
 from labkit.ranks import launcher
 from labkit.training.config import RunConfig
 from labkit.training.settings import of_trainer
+from labkit.training.trl_model import weight_dtype
 
 _OPTIMIZERS = {"adamw": "adamw_torch", "adamw-fused": "adamw_torch_fused", "adamw-8bit": "adamw_bnb_8bit", "sgd": "sgd"}
 
 
 def resolve(config: RunConfig) -> RunConfig:
-    """Fill in what was left open, and refuse the combinations that cannot work."""
+    """Fill in what was left open, and refuse what this machine or this launch cannot do."""
     config = config.but(precision=_precision(config), checkpointing=_checkpointing(config))
-    if config.layout.engine == "fsdp1" and not torch.cuda.is_available():
+    if config.layout.engine == "fsdp1" and not machine.card_count():
         raise UserError(
             "accelerate runs FSDP1 only on GPUs: set fsdp_version to 2, or see it on CPUs with `labkit measure`."
         )
-    if config.optimizer == "adamw-8bit" and config.layout.engine != "ddp":
-        raise UserError("8-bit AdamW cannot update sharded weights: use DDP, or another --optimizer.")
     return config.but(quant_storage=_quant_storage(config))
 
 
 def _precision(config: RunConfig) -> str:
-    launched_with = _mixed_precision_of_launch(config)
-    if launched_with not in ("no", "bf16"):
-        raise UserError(
-            f"The config asks for {launched_with}, and labkit.sft trains in bf16 or fp32: "
-            "set mixed_precision to bf16 or 'no'."
-        )
-    if config.precision is None:
-        return "mixed" if launched_with == "bf16" else "fp32"
     if config.precision == "bf16" and config.layout.uses_deepspeed:
         return "mixed"  # DeepSpeed always keeps a master copy
-    return config.precision
-
-
-def _mixed_precision_of_launch(config: RunConfig) -> str:
-    """In accelerate's words: no, bf16, fp16 or fp8."""
-    has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-    best = "bf16" if has_bf16 else "no"
     deepspeed = layouts.deepspeed_of_this_launch() if config.layout.uses_deepspeed else {}
-    if "bf16" in deepspeed:
-        return {"auto": best, True: "bf16"}.get(deepspeed["bf16"].get("enabled"), "no")
-    return os.environ.get("ACCELERATE_MIXED_PRECISION", best)
+    launched_with = layouts.precision_of(os.environ.get("ACCELERATE_MIXED_PRECISION"), deepspeed, _precision_of_card())
+    if launched_with not in CHOICES["precision"]:
+        raise UserError(
+            f"The config asks for {launched_with}, and labkit.sft trains in bf16, fp16 or fp32: "
+            "set mixed_precision to bf16, fp16 or 'no'."
+        )
+    return config.precision or launched_with
+
+
+def _precision_of_card() -> str:
+    card = machine.capability()
+    if card is None:
+        return "fp32"
+    return "mixed" if has_bf16(card) else "fp16"
 
 
 def _checkpointing(config: RunConfig) -> bool:
@@ -67,7 +63,8 @@ def _checkpointing(config: RunConfig) -> bool:
 def _quant_storage(config: RunConfig) -> str | None:
     """The type of the tensors that hold NF4's packed weights. To be sharded, they must look like the other weights."""
     asked, layout = config.quant_storage, config.layout
-    if config.method != "qlora":
+    traits = loading.traits_of(config.model)
+    if config.method != "qlora" and not (traits and traits.packed_as):
         if asked:
             raise UserError("--quant-storage applies only to --variant qlora.")
         return None
@@ -84,37 +81,19 @@ def _quant_storage(config: RunConfig) -> str | None:
     )
 
 
-def weight_dtype(config: RunConfig) -> str:
-    """In which the model is loaded."""
-    if config.precision == "fp32":
-        return "float32"
-    if config.precision == "mixed" and config.method == "full" and not config.layout.uses_deepspeed:
-        return "float32"  # these are the master weights; DeepSpeed makes its own
-    return "bfloat16"
-
-
-def model_options(config: RunConfig) -> dict[str, Any]:
-    """For `from_pretrained`."""
-    options: dict[str, Any] = {"dtype": weight_dtype(config), "trust_remote_code": config.trust_remote_code}
-    if torch.cuda.is_available() and config.precision != "fp32" and transformers.utils.is_flash_attn_2_available():
-        options["attn_implementation"] = "flash_attention_2"  # else transformers picks SDPA where the model allows it
-    if config.method == "qlora":
-        options["quantization_config"] = loading.nf4(weight_dtype(config), config.quant_storage)
-    return options
-
-
 def sft_config(config: RunConfig) -> SFTConfig:
-    """Making it also starts the process group. Its `output_dir` and `max_steps` are for the caller to set."""
+    """Making it also starts the process group. Its `output_dir`, `max_steps` and `padding_free` are for the caller to set."""
     on_gpu = torch.cuda.is_available()
     layout = config.layout
     # The launcher's variable outranks the `bf16` below, so the two must agree.
-    os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16" if config.precision == "mixed" else "no"
+    os.environ["ACCELERATE_MIXED_PRECISION"] = {"mixed": "bf16", "fp16": "fp16"}.get(str(config.precision), "no")
     if layout.uses_deepspeed and not on_gpu:
         sharding.prepare_deepspeed_for_cpu()
     ours = {
         "output_dir": ".",
         "use_cpu": not on_gpu,  # without it, CPU ranks silently train separate models
         "bf16": config.precision == "mixed",
+        "fp16": config.precision == "fp16",
         "activation_checkpointing": config.checkpointing,
         "per_device_train_batch_size": config.batch,
         "gradient_accumulation_steps": config.grad_accum,
@@ -130,7 +109,7 @@ def sft_config(config: RunConfig) -> SFTConfig:
         "dataset_kwargs": {"skip_prepare_dataset": True},
         "remove_unused_columns": False,
         "train_sampling_strategy": "sequential",
-        "padding_free": config.packing,
+        "ddp_timeout": launcher.TIMEOUT_SECONDS,
         "pad_to_multiple_of": "auto" if on_gpu else None,  # TRL pads to 128 tokens, which a CPU pays for in full
         "seed": config.seed,
         "ddp_find_unused_parameters": False,

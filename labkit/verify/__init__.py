@@ -10,7 +10,7 @@ import torch.distributed as dist
 from labkit import formats, machine
 from labkit.errors import UserError
 from labkit.ranks import api, launcher
-from labkit.verify import collectives, data_parallel
+from labkit.verify import collectives, data_parallel, gpu_stack
 
 TOLERANCE = 1e-12
 
@@ -70,6 +70,7 @@ def environment() -> dict[str, Any]:
     versions = machine.versions()
     hardware = machine.hardware()
     problems = [f"{name} is not installed: run `make setup`." for name, version in versions.items() if version is None]
+    problems += gpu_stack.problems()
     try:
         sums = [found["all_reduce_sum"] for found in api.spawn(collectives.tour, world_size=2)]
         works = sums == collectives.closed_forms(2)["all_reduce_sum"]
@@ -83,6 +84,8 @@ def environment() -> dict[str, Any]:
     return {
         "ok": not problems,
         "problems": problems,
+        "warnings": gpu_stack.remarks(),
+        "driver": gpu_stack.driver_version(),
         "versions": versions,
         "optional": machine.versions(("deepspeed", "bitsandbytes", "torchao", "transformer-engine")),
         "hardware": hardware,

@@ -1,0 +1,61 @@
+"""What a plan's peak has been held against. The figures are in docs/benchmarks.md."""
+
+from __future__ import annotations
+
+from labkit.planner import families, textbook
+from labkit.planner.setups import Setup
+from labkit.planner.shapes import Shape
+
+IN_WORDS = {
+    "gpu": "Plans of this kind have been held against peaks that others measured on GPUs.",
+    "cpu": "Plans of this kind have been held against the real model on CPUs or fake tensors, and not on a GPU.",
+}
+_PUBLISHED_FAMILIES = ("llama", "mistral", "mixtral")
+
+
+def level(shape: Shape, setup: Setup) -> str:
+    """gpu, cpu or none."""
+    if shape.bare or unmeasured(shape, setup):
+        return "none"
+    return "gpu" if _is_like_published(shape, setup) else "cpu"
+
+
+def _is_like_published(shape: Shape, setup: Setup) -> bool:
+    layout = setup.layout
+    same_layout = layout.world_size == 1 or (layout.engine == "fsdp1" and layout.stage == 3)
+    same_settings = setup.precision == "bf16" and setup.optimizer == "adamw" and setup.checkpointing
+    same_experts = not shape.experts or setup.expert_layout == "separate"
+    return same_layout and same_settings and same_experts and shape.traits.family in _PUBLISHED_FAMILIES
+
+
+def unmeasured(shape: Shape, setup: Setup) -> list[str]:
+    """The parts of this plan that follow the libraries' source, and nothing more."""
+    layout, family = setup.layout, shape.traits.family
+    packed_as = textbook.quantization(shape, setup)
+    is_published = _is_like_published(shape, setup)
+    is_in_plan = {
+        "DeepSpeed": layout.uses_deepspeed,
+        "FSDP1 with these settings": layout.engine == "fsdp1" and not is_published,
+        "offload": layout.offload,
+        "expert parallelism with sharding": layout.ep_size > 1 and not setup.in_expert_loop,
+        "QLoRA under FSDP2": packed_as is not None and layout.engine == "fsdp2",
+        f"{packed_as} weights": packed_as is not None and not packed_as.is_qloras,
+        "fp16": setup.precision == "fp16",
+        "8-bit AdamW": setup.optimizer == "adamw-8bit",
+        f"the {family} architecture": not shape.bare and family not in (*families.FAMILIES, "gemma3"),
+    }
+    return [part for part, is_there in is_in_plan.items() if is_there]
+
+
+def cautions(shape: Shape, setup: Setup) -> list[str]:
+    """For beside the verdict."""
+    found = []
+    if parts := unmeasured(shape, setup):
+        found.append(
+            f"No measurement backs this plan's figures for {' or '.join(parts)}: leave a margin, and try a few steps first."
+        )
+    if shape.traits.family == "gpt_oss" and not setup.checkpointing:
+        found.append("Without checkpointing, plans for gpt-oss are about 13% below their traces.")
+    if shape.traits.family.startswith("deepseek"):
+        found.append("Plans for DeepSeek's attention are up to a third below their traces.")
+    return found

@@ -1,0 +1,76 @@
+"""The memory that loading and saving take, on a card and on the host, as labkit's trainers do them. In bytes."""
+
+from __future__ import annotations
+
+from labkit.planner import adapters, textbook, units
+from labkit.planner.setups import Setup
+from labkit.planner.shapes import Shape
+
+PROCESS_BYTES = 3 * 10**9  # an allowance for each rank's Python, libraries and CUDA runtime
+
+
+def _weight_bytes(setup: Setup) -> int:
+    """Of a weight as it is loaded, unless it is packed."""
+    return units.stored_bytes(setup) if setup.trains_base else setup.compute_bytes
+
+
+def _whole_model(shape: Shape, setup: Setup) -> float:
+    packed_as = textbook.quantization(shape, setup)
+    if packed_as is None:
+        return shape.total_params * _weight_bytes(setup)
+    packed = 0
+    for layer, count in shape.layers:
+        packed += count * sum(matrix.params for matrix in layer.matrices if adapters.is_linear(matrix, setup))
+    packed_bytes = packed * float(packed_as.bits + packed_as.scale_bits) / 8
+    return packed_bytes + (shape.total_params - packed) * _weight_bytes(setup)
+
+
+def _largest_tensor(shape: Shape, setup: Setup) -> float:
+    sizes: list[float] = [shape.embedding_params]
+    for layer, _ in shape.layers:
+        for matrix in layer.matrices:
+            if matrix.role == "expert" and setup.expert_layout == "fused":
+                sizes.append(matrix.params / setup.layout.ep_size * units.padding_factor(layer.experts, setup))
+            else:
+                sizes.append(matrix.inputs * matrix.outputs)
+    return max(sizes) * _weight_bytes(setup)
+
+
+def on_card(shape: Shape, setup: Setup, weights_at_rest: float) -> dict[str, float]:
+    """At the end of loading."""
+    layout = setup.layout
+    if layout.uses_deepspeed and layout.shards_weights and textbook.quantization(shape, setup):
+        # ZeRO-3 cuts its shards out of packed weights only once they are all on the card.
+        return {"weights": _whole_model(shape, setup), "temporaries": _largest_tensor(shape, setup) / layout.shards}
+
+    if layout.shards_weights:
+        in_transit = 2 * _largest_tensor(shape, setup)  # the tensor that is being dealt out, and the one before it
+    elif shape.experts and setup.expert_layout == "fused" and not setup.in_expert_loop:
+        in_transit = 2 * _largest_tensor(shape, setup)  # experts are read one by one, stacked, and then joined
+    else:
+        in_transit = 0  # each tensor is read straight into its place
+    return {"weights": weights_at_rest, "temporaries": in_transit}
+
+
+def on_node(shape: Shape, setup: Setup, offloaded_by_rank: float) -> dict[str, int]:
+    """The host's memory on the node of rank 0, which needs the most."""
+    layout = setup.layout
+    ranks = layout.world_size // layout.nodes
+    if layout.engine == "fsdp1":
+        loading = ranks * _whole_model(shape, setup)
+    elif layout.shards_weights:
+        loading = _whole_model(shape, setup)  # rank 0 reads it, and deals it out
+    else:
+        loading = ranks * _largest_tensor(shape, setup)  # on its way to the card
+
+    if setup.in_expert_loop:  # each rank writes its own experts, a layer at a time
+        saving = (shape.total_params - shape.expert_params) * _weight_bytes(setup) + loading
+    else:  # rank 0 gathers all that has trained
+        trained = shape.total_params if setup.trains_base else adapters.total(shape, setup)
+        saving = trained * units.stored_bytes(setup)
+
+    return {
+        "processes": ranks * PROCESS_BYTES,
+        "offloaded": round(ranks * offloaded_by_rank),
+        "loading_or_saving": round(max(loading, saving)),
+    }

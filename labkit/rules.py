@@ -1,0 +1,172 @@
+"""What labkit's trainers can run. The planner, the doctor, lab 03's puzzles and the trainers all ask `why_not`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+from labkit.errors import UserError
+from labkit.kernel_support import Capability, has_bf16
+from labkit.layout import Layout
+
+EXPERT_FAMILIES = ("mixtral", "qwen3_moe")  # those that labkit.expert_sft can take apart
+# Ways to store a published model that are undone as it loads. It then trains like any other.
+UNPACKED_ON_LOADING = ("fp8", "mxfp4")
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """How a linear layer's weights are packed."""
+
+    method: str  # as `quant_method` in a config.json
+    bits: int  # of a weight's code
+    scale_bits: Fraction  # a weight's share of its block's scale
+
+    def __str__(self) -> str:
+        return f"{self.bits}-bit {self.method}"
+
+    @property
+    def is_qloras(self) -> bool:
+        return (self.method, self.bits) == (NF4.method, NF4.bits)
+
+
+NF4 = Quantization("bitsandbytes", 4, Fraction(127, 1000))  # with double quantization (Dettmers et al., 2023)
+
+
+@dataclass(frozen=True)
+class ModelTraits:
+    """What the rules need to know of a model."""
+
+    family: str = ""
+    experts: int = 0
+    stored_as: Quantization | None = None
+    sliding_window: int | None = None
+    activation: str = "silu"
+
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> ModelTraits:
+        """From its config.json."""
+        counts = [config.get(key) for key in ("num_local_experts", "num_experts", "n_routed_experts")]
+        window = config.get("sliding_window")
+        uses_window = isinstance(window, int) and config.get("use_sliding_window", "qwen" not in config["model_type"])
+        return cls(
+            family=config["model_type"],
+            experts=next((count for count in counts if isinstance(count, int)), 0),
+            stored_as=_quantization_of(config),
+            sliding_window=window if uses_window else None,
+            activation=str(config.get("hidden_act", "silu")),
+        )
+
+    @property
+    def packed_as(self) -> Quantization | None:
+        """The checkpoint's quantization, if the weights stay in it while the model runs."""
+        if self.stored_as is None or self.stored_as.method in UNPACKED_ON_LOADING:
+            return None
+        return self.stored_as
+
+
+def _quantization_of(config: dict[str, Any]) -> Quantization | None:
+    settings = config.get("quantization_config")
+    if not settings:
+        return None
+    if not isinstance(settings, dict):
+        raise UserError("The model's quantization_config must be a section of settings.")
+    method = str(settings.get("quant_method", "bitsandbytes")).lower()  # the oldest files do not name it
+    if method == "bitsandbytes":
+        if not (settings.get("load_in_4bit") or settings.get("_load_in_4bit")):
+            return Quantization(method, 8, Fraction(0))  # one scale for each row
+        if settings.get("bnb_4bit_use_double_quant"):
+            return NF4
+        return Quantization(method, 4, Fraction(32, 64))
+    bits = settings.get("bits") or settings.get("w_bit") or {"fp8": 8, "mxfp4": 4, "awq": 4}.get(method)
+    if type(bits) is not int or not 1 <= bits <= 16:
+        bits = 16  # the file does not say, so count no saving
+    group = settings.get("group_size") or settings.get("q_group_size")
+    if type(group) is not int or group < 1:
+        group = 128
+    return Quantization(method, bits, Fraction(16 + bits, group))  # a 16-bit scale and a zero point
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """A run, as far as the asker knows it. No rule judges what is None."""
+
+    layout: Layout
+    in_expert_loop: bool = False  # labkit.expert_sft, and not labkit.sft
+    method: str | None = None
+    optimizer: str | None = None
+    precision: str | None = None
+    seq_len: int | None = None
+    model: ModelTraits | None = None
+    card: Capability = None
+
+
+def why_not(job: Job) -> str | None:
+    """Why the job cannot run, and what to do instead. None if it can."""
+    if job.in_expert_loop and (reason := _why_not_in_expert_loop(job)):
+        return reason
+    if job.optimizer == "adamw-8bit" and job.layout.engine != "ddp":
+        return "8-bit AdamW cannot update sharded weights: use DDP, or another --optimizer"
+    if job.precision in ("mixed", "bf16") and job.card and not has_bf16(job.card):
+        instead = "fp32" if job.in_expert_loop else "fp16"
+        return f"a card of SM {job.card[0]}.{job.card[1]} has no bf16: use --precision {instead}"
+    if job.model and job.model.stored_as:
+        return _why_not_from_quantized(job, job.model.stored_as)
+    return None
+
+
+def require(job: Job) -> None:
+    if reason := why_not(job):
+        raise UserError(f"This cannot run, because {reason}.")
+
+
+def why_not_in_full(model: ModelTraits) -> str | None:
+    """Why no library could train all of this model's weights."""
+    if model.packed_as:
+        return (
+            f"the checkpoint is quantized ({model.packed_as}), and packed weights have no gradients: "
+            "train lora on it, or start from the model that it was made from"
+        )
+    return None
+
+
+def _why_not_from_quantized(job: Job, stored_as: Quantization) -> str | None:
+    assert job.model is not None
+    if job.method == "full" and (reason := why_not_in_full(job.model)):
+        return reason
+    if stored_as.is_qloras:
+        return None
+    instead = "start from a 16-bit copy of the model"
+    if stored_as.method not in UNPACKED_ON_LOADING:
+        return f"labkit.sft adapts bitsandbytes' 4-bit checkpoints, and this one is {stored_as}: {instead}"
+    if job.method == "qlora":
+        return f"a checkpoint in {stored_as.method} cannot be quantized again as it loads: use lora, or {instead}"
+    if job.layout.uses_deepspeed and job.layout.shards_weights:
+        return f"ZeRO-3 would unpack all of a checkpoint in {stored_as.method} on every card: use FSDP2, or {instead}"
+    return None
+
+
+def _why_not_in_expert_loop(job: Job) -> str | None:
+    layout, model = job.layout, job.model
+    if layout.engine != "ddp":
+        return f"labkit.expert_sft does its own sharding, and not {layout.name}: launch it with ddp.yaml"
+    if job.method not in (None, "full"):
+        return "labkit.expert_sft trains every weight: use adapters without expert parallelism"
+    if job.optimizer not in (None, "adamw", "adamw-fused"):
+        return "labkit.expert_sft trains with AdamW"
+    if job.precision == "fp16":
+        return "labkit.expert_sft has no fp16: use --precision fp32"
+    if model is None:
+        return None
+    if model.family not in EXPERT_FAMILIES:
+        return f"labkit.expert_sft trains Mixtral and Qwen3-MoE models, and this is a {model.family}: use labkit.sft"
+    if model.stored_as:
+        return f"labkit.expert_sft reads plain weights, and this checkpoint is quantized ({model.stored_as})"
+    if model.sliding_window and job.seq_len and model.sliding_window < job.seq_len:
+        return f"this model attends to a window of {model.sliding_window} tokens: keep --max-length within it"
+    if model.activation != "silu":
+        return f"labkit.expert_sft's experts use SiLU, and this model's use {model.activation}"
+    if model.experts % layout.ep_size:
+        return f"--ep-size {layout.ep_size} does not divide the {model.experts} experts"
+    return None

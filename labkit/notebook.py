@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 import shlex
 import sys
 import sysconfig
 from dataclasses import dataclass
 from typing import Any
-
-import psutil
 
 from labkit import configs, machine, noise, planner, rules
 from labkit.configs import commands
@@ -68,10 +67,11 @@ class Lab:
         if machine.TIERS.index(self.tier) < machine.TIERS.index(tier):
             return f'it belongs to TIER = "{tier}"'
         world_size = plan.layout.world_size
-        large_enough = machine.count_with_memory(machine.hardware()["gpus"], plan.needed_bytes)
+        hardware = machine.hardware()
+        large_enough = machine.count_with_memory(hardware["gpus"], plan.needed_bytes)
         if large_enough < world_size:
             return f"it needs {world_size} GPUs with {plan.needed_bytes / 1e9:.0f} GB each, and this machine has {large_enough}"
-        host_bytes = psutil.virtual_memory().total
+        host_bytes = hardware.get("memory_bytes", math.inf)
         if host_bytes < plan.host_needed_bytes:
             return f"it needs {plan.host_needed_bytes / 1e9:.0f} GB of host memory, and this machine has {host_bytes / 1e9:.0f}"
         if plan.layout.nodes > 1:

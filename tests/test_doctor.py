@@ -172,6 +172,120 @@ def test_the_files_that_those_cases_start_from_are_sound(config, tmp_path):
     assert not errors(write(tmp_path, config)) and in_effect(write(tmp_path, config))
 
 
+def section(name, kind, **params):
+    return JSON | {name: {"type": kind, "params": params}}
+
+
+@pytest.mark.parametrize(
+    ("config", "key"),
+    [
+        (
+            section("scheduler", "WarmupCosineLR", total_num_steps="auto", warmup_max_lr="auto"),
+            "scheduler.params.warmup_max_lr",
+        ),
+        (section("scheduler", "WarmupDecayLR", warmup_max_lr="auto"), "scheduler.params.total_num_steps"),
+        (
+            section("scheduler", "WarmupCosineLR", total_num_steps=9, warmup_num_steps=1, cos_min_ratio="auto"),
+            "scheduler.params.cos_min_ratio",
+        ),
+        (section("scheduler", "WarmupLR", warmup_min_lr="0.0"), "scheduler.params.warmup_min_lr"),
+        (section("scheduler", "cosine"), "scheduler.type"),
+        (section("scheduler", "WarmupCosineLR", total_num_steps="auto", warmup_num_steps="auto"), None),
+        (section("scheduler", "StepLR", step_size=3), None),
+        (section("optimizer", "AdamW", torch_adam=True, learning_rate=0.1), "optimizer.params.learning_rate"),
+        (section("optimizer", "sgd", lr="auto"), "optimizer.type"),
+        (section("optimizer", "SGD", lr="auto", betas="auto"), "optimizer.params.betas"),
+        (section("optimizer", "SGD", lr="auto", momentum=0.9), None),
+        (
+            section("optimizer", "AdamW", torch_adam=True, lr="auto", betas="auto", eps="auto", weight_decay="auto"),
+            None,
+        ),
+    ],
+)
+def test_the_optimizer_and_scheduler_are_judged_as_deepspeed_builds_them(config, key, tmp_path):
+    import torch
+    from deepspeed.runtime.engine import DeepSpeedEngine
+
+    assert [finding.key for finding in errors(write(tmp_path, config))] == ([key] if key else [])
+    filled = as_the_trainer_fills(config)
+    name = "scheduler" if "scheduler" in config else "optimizer"
+    kind, params = filled[name]["type"], filled[name]["params"]
+    weights = [torch.zeros(1, requires_grad=True)]
+    engine = mock.Mock(scheduler_name=lambda: kind, scheduler_params=lambda: params, optimizer_params=lambda: params)
+    engine.optimizer_name = lambda: kind.lower() if kind == "AdamW" else kind
+    engine.get_optimizer_configuration = lambda params, _: (params.pop("torch_adam") and torch.optim.AdamW, {})
+    with pytest.raises((TypeError, ValueError, AssertionError, AttributeError)) if key else contextlib.nullcontext():
+        if name == "scheduler":
+            scheduler = DeepSpeedEngine._scheduler_from_config(engine, torch.optim.SGD(weights))
+            scheduler.optimizer.step()
+            for _ in range(5):
+                scheduler.step()
+        else:
+            DeepSpeedEngine._configure_basic_optimizer(engine, weights)
+
+
+def as_the_trainer_fills(config, *, batch=2, grad_accum=1, max_steps=9, precision="fp32", **settings):
+    from transformers import TrainingArguments
+    from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig, unset_hf_deepspeed_config
+
+    sizes = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": grad_accum}
+    with mock.patch.dict(os.environ):
+        arguments = TrainingArguments(use_cpu=True, bf16=precision == "mixed", **sizes, **settings)
+    theirs = HfTrainerDeepSpeedConfig(json.loads(json.dumps(config)))
+    unset_hf_deepspeed_config()
+    theirs.trainer_config_process(arguments)
+    theirs.trainer_config_finalize(arguments, None, max_steps)
+    return theirs.config
+
+
+RUN = {"batch": 2, "grad_accum": 3, "max_steps": 9, "warmup_steps": 0, "precision": "mixed", "learning_rate": 1e-4}
+RUN |= {"max_grad_norm": 1.0, "weight_decay": 0.1, "adam_epsilon": 1e-8, "adam_beta1": 0.9, "adam_beta2": 0.95}
+AGREEING = {
+    "train_micro_batch_size_per_gpu": 2,
+    "gradient_accumulation_steps": 3,
+    "train_batch_size": 6,
+    "gradient_clipping": 1,
+    "bf16.enabled": True,
+    "fp16.enabled": False,
+    "optimizer.params.lr": 1e-4,
+    "optimizer.params.betas": [0.9, 0.95],
+    "optimizer.params.eps": 1e-8,
+    "optimizer.params.weight_decay": 0.1,
+    "scheduler.params.warmup_max_lr": 1e-4,
+    "scheduler.params.warmup_num_steps": 1,
+    "scheduler.params.total_num_steps": 9,
+}
+
+
+@pytest.mark.parametrize("changed", [None, *AGREEING])
+def test_a_fixed_value_must_be_the_runs(changed, tmp_path, cli):
+    config = {"zero_optimization": {"stage": 2}, "optimizer": {"type": "AdamW"}, "scheduler": {"type": "WarmupDecayLR"}}
+    for path, value in AGREEING.items():
+        *parents, key = path.split(".")
+        place = config
+        for parent in parents:
+            place = place.setdefault(parent, {})
+        place[key] = value
+        if path == changed:
+            place[key] = {bool: not value, list: [0.9, 0.999]}.get(type(value), 2 * value)
+    flags = [word for name, value in RUN.items() for word in ("--" + name.replace("_", "-"), value)]
+    status, out, _ = cli("doctor", write(tmp_path, config), "--gpus", 1, *flags, "--json")
+    advised = [found["key"] for found in json.loads(out)["findings"] if found["fix"].startswith('write "auto"')]
+    assert (status, advised) == ((1, [changed]) if changed else (0, []))
+    with pytest.raises(ValueError, match=f"ds {changed}=") if changed else contextlib.nullcontext():
+        as_the_trainer_fills(config, **RUN)
+
+
+def test_a_flag_that_the_file_would_overrule(tmp_path):
+    path = write(tmp_path, section("scheduler", "WarmupLR") | section("optimizer", "AdamW", lr="auto"))
+    assert [finding.key for finding in errors(path, optimizer="sgd", lr_scheduler_type="cosine")] == [
+        "optimizer",
+        "scheduler",
+    ]
+    inline = write(tmp_path, ZERO | {"deepspeed_config": {"zero_stage": 2, "gradient_accumulation_steps": 4}})
+    assert "--grad-accum 2" in str(errors(inline, grad_accum=2)[0]) and not errors(inline, grad_accum=4)
+
+
 def test_findings_that_need_the_model_or_the_run(tmp_path):
     from accelerate.utils import FullyShardedDataParallelPlugin
 

@@ -111,8 +111,9 @@ def test_sizes_that_do_not_divide_are_refused(monkeypatch, capsys):
     monkeypatch.setenv("WORLD_SIZE", "4")
     assert expert_sft.main(["--ep-size", "3"]) == 2
     assert "does not divide the 4 ranks" in capsys.readouterr().err
-    with pytest.raises(labkit.UserError, match="does not divide the 8 experts"):
-        moe_model.require_supported(tiny.model("tiny-moe").config, 512, ep_size=3)
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    assert expert_sft.main(["--ep-size", "3"]) == 2
+    assert "does not divide the 8 experts" in capsys.readouterr().err
 
 
 @given(

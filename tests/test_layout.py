@@ -122,7 +122,7 @@ def test_an_axis_that_is_not_supported_is_neither_planned_nor_trained(axis, kind
 
 def test_axes_of_one_rank_are_no_axes(tmp_path, cli):
     status, out, _ = cli("doctor", with_mesh(tmp_path, dp_shard=4, tp=1), "--model", "Qwen3-32B", "--gpu", "24GB")
-    assert status == 1 and "--gpus 4 --gpu 24GB --strategy fsdp2`" in out and "parallelism" not in out
+    assert status == 1 and "--gpus 4 --gpu 24GB --strategy fsdp2 --precision fp32`" in out and "parallelism" not in out
 
 
 def test_fsdp1_without_sharding_is_planned_as_ddp(tmp_path, cli):

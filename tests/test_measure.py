@@ -41,7 +41,7 @@ def test_every_mode_holds_what_the_planner_says(cli, tmp_path):
 
 def test_the_agreement_check_can_fail(monkeypatch):
     honest = rank.one_process
-    monkeypatch.setattr(rank, "one_process", lambda work, ranks: honest(work, 1))  # rank 0's data alone
+    monkeypatch.setattr(rank, "one_process", lambda work, ranks, device: honest(work, 1))  # rank 0's data alone
     assert not measure(2, modes=["ddp"], width=32, layers=2)["ok"]
 
 

@@ -72,6 +72,7 @@ def test_counts_of_real_configs_and_their_presets():
 def test_error_against_published_peaks():
     errors = [abs(plan.peak_bytes / measured - 1) for plan, measured in published.runs()]
     assert statistics.median(errors) <= 0.03 and max(errors) <= 0.10
+    assert min(plan.peak_bytes / measured for plan, measured in published.runs()) > 0.98  # low is the dangerous side
 
 
 def test_our_copy_of_the_published_peaks_is_faithful(cli):
@@ -163,7 +164,7 @@ def test_the_verdict_names_the_change_and_the_catch():
 
 
 def test_fit_is_ordered(cli):
-    plans = json.loads(cli("plan", "Qwen3-8B", "--gpu", "A100", "--fit", "--json")[1])["plans"]
+    plans = json.loads(cli("plan", "Qwen3-8B", "--gpu", "A100", "--fit", "--all", "--json")[1])["plans"]
     order = [(plan["options"]["gpus"], plan["traffic_bytes"]) for plan in plans]
     assert len(order) > 5 and order == sorted(order) and all(plan["fits"] for plan in plans)
 

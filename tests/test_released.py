@@ -35,12 +35,42 @@ def test_the_comparison_sees_a_lost_key_and_a_changed_value():
     assert len(differences({"a": [{"b": 1}], "c": None, "d": 2}, {"a": [{"b": 2}], "d": 2, "new": 0})) == 2
 
 
+def was_wrong(options):
+    """The kinds of plan whose figures have been corrected since."""
+    return (
+        options["strategy"] == "fsdp1"  # it counted the logits for what frozen layers keep
+        or options["ep_size"] > 1  # DDP's buckets, TRL's loss, and too wide an all-reduce
+        or (options["strategy"] == "zero3" and not options["reshard"])  # FSDP's setting reached ZeRO-3
+    )
+
+
+def differences_of_plan(then, now):
+    """Moments and notes have been added. Where the figures were wrong, or left out loading, only the keys must stay."""
+    if was_wrong(then["options"]) or now["peak_moment"] == "load the model":
+        return sorted(then.keys() - now.keys()) + differences(then["options"], now["options"])
+
+    def by_name(plan):
+        moments = {moment["name"]: moment["bytes"] for moment in plan["moments"]}
+        on_memory = re.search(r"[\d,.]+ GB with headroom|$", plan.get("verdict", ""))[0]  # its advice is worded anew
+        return plan | {"moments": moments, "notes": dict.fromkeys(plan["notes"]), "verdict": on_memory}
+
+    return differences(by_name(then), by_name(now))
+
+
 def test_plans_keep_their_keys_and_values(cli):
-    stored = released.read("0.1.0/plans")["plans.json"]
-    plans = json.loads(stored.replace(b"in full, in bf16 or fp32, with", b"in full, with"))  # it now has mixed too
+    plans = json.loads(released.read("0.1.0/plans")["plans.json"])
     assert len(plans) == 400
     for words, then in plans.items():
-        assert differences(then, json.loads(cli(*words.split(), "--json")[1])) == [], words
+        everything = ["--all"] if "--fit" in words else []
+        now = json.loads(cli(*words.split(), *everything, "--json")[1])
+        assert then.keys() <= now.keys() or not now["plans"], words
+        today = {plan["command"]: plan for plan in now.get("plans", [now])}
+        for plan in then.get("plans", [then]):
+            if plan["command"] in today:
+                assert differences_of_plan(plan, today[plan["command"]]) == [], words
+            else:  # --fit no longer lists what cannot run, or does not fit after all
+                again = labkit.plan(plan["model"], **plan["options"])
+                assert everything and not again.is_approved, words
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)

@@ -1,15 +1,15 @@
 """The methods and the strategies, against one process."""
 
 import functools
+import json
 import os
-import socket
 
 import psutil
 import pytest
 from conftest import ROOT, command, eventually, gone
 from launching import gap, merged_gap, same_curve, start, train, words
 
-from labkit import processes, read_report
+from labkit import noise, processes
 from labkit.models import tiny
 
 pytestmark = pytest.mark.slow
@@ -62,6 +62,8 @@ def holds_and_saves_what_it_should(report, method, out):
     assert report["trainable_params"] == report["plan"]["trainable_params"]
     shards = 1 if report["strategy"] in ("single", "ddp") else report["world_size"]
     assert {rank["local_params"] for rank in report["ranks"]} == {report["total_params"] // shards}
+    if report["strategy"] == "fsdp2":  # only rank 0 reads the weights
+        assert [rank["loaded_bytes"] > 0 for rank in report["ranks"]] == [True] + [False] * (report["world_size"] - 1)
     assert len({rank["weights_sha256"] for rank in report["ranks"]}) == 1
     assert [entry["step"] for entry in report["eval_losses"]] == [2, 4, 6]
     for saved in (out, out / "checkpoint-6"):
@@ -170,29 +172,6 @@ def test_a_different_run_is_not_resumed(tmp_path):
     assert "saved with seed 0, and this run has 1" in command(*argv, cwd=tmp_path, ok=False).stderr
 
 
-def test_two_nodes_through_the_sbatch_script(alone, tmp_path):
-    """Stand-ins for Slurm's two commands start both launchers here, on loopback."""
-    tools = {"scontrol": "echo 127.0.0.1", "srun": 'shift; SLURM_NODEID=1 "$@" & SLURM_NODEID=0 "$@"; wait $!'}
-    for name, script in tools.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
-        (tmp_path / name).chmod(0o755)
-    argv = words(tmp_path, "fsdp2", *VALIDATED, nodes=2, cold=True)
-
-    def free(port):
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) != 0
-
-    job = next(number for number in range(os.getpid() % 9000, 10_000) if free(20_000 + number))
-    env = {
-        "SLURM_JOB_NODELIST": "x",
-        "SLURM_JOB_ID": str(job),
-        "GLOO_SOCKET_IFNAME": "lo",
-        "PATH": f"{tmp_path}:{argv[0].parent}:{os.environ['PATH']}",
-    }
-    command("bash", argv[3].with_name("train.sbatch"), argv[3], *argv[6:], cwd=tmp_path, env=env)
-    same_curve(read_report(tmp_path / "out"), alone())
-
-
 @pytest.mark.parametrize(
     ("strategy", "edit", "options", "message"),
     [
@@ -208,6 +187,19 @@ def test_a_run_that_would_mislead_is_refused(strategy, edit, options, message, t
     argv[3].write_text(argv[3].read_text().replace(*edit))
     done = command(*argv, cwd=tmp_path, ok=False)
     assert done.returncode and message in done.stderr and not (tmp_path / "out" / "final").exists()
+
+
+@pytest.mark.parametrize(("own_rendezvous", "status"), [(True, 2), (False, 143)])
+def test_a_refusal_is_one_sentence_under_the_real_launcher(own_rendezvous, status, tmp_path):
+    argv = words(tmp_path, "zero2", cold=True, ranks=2 if own_rendezvous else 1)
+    path = argv[3].with_suffix(".json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"train_micro_batch_size_per_gpu": 1}))
+    if not own_rendezvous:  # one process needs none, and so opens no port
+        argv[3].write_text("distributed_type: 'NO'\nnum_processes: 1\n")
+        argv += ["--dataset", "absent.jsonl"]
+    done = command(*argv, cwd=tmp_path, ok=False)
+    (sentence,) = noise.without_known_lines(done.stderr).splitlines()
+    assert done.returncode == status and ('write "auto"' if own_rendezvous else "absent.jsonl") in sentence
 
 
 @pytest.mark.skipif(

@@ -44,9 +44,13 @@ def test_a_large_launch_parses_passes_the_doctor_and_fits(call, tmp_path, monkey
     eval(call, {"lab": Lab("cpu", 0)})
     out = capsys.readouterr().out
     assert "It fits" in out and "Not run here" in out and os.environ["LAUNCH"] == ""
-    monkeypatch.setattr(machine, "hardware", lambda: {"gpus": [{"memory_bytes": 300e9}] * 8})
+    monkeypatch.setattr(machine, "hardware", lambda: {"gpus": [{"memory_bytes": 300e9}] * 8, "memory_bytes": 1e9})
+    eval(call, {"lab": Lab("cluster", 8)})
+    assert "of host memory" in capsys.readouterr().out and os.environ["LAUNCH"] == ""
+    monkeypatch.setattr(machine, "hardware", lambda: {"gpus": [{"memory_bytes": 300e9}] * 8, "memory_bytes": 1e12})
     eval(call, {"lab": Lab("cluster", 8)})
     words = shlex.split(os.environ["LAUNCH"])
+    assert parse(words).dataset == "builtin-long"
     assert [f for f in doctor.examine(tmp_path / words[3], model=parse(words).model) if f.level == "error"] == []
 
 

@@ -18,6 +18,7 @@ BENCHMARKS = {
     "planner": ("planner", "against_peers"),
     "sft": ("trainers", "against_plain_trl"),
     "startup": ("startup", "against_plain_trl"),
+    "loading": ("loading", "against_plain_trl"),
     "experts": ("trainers", "against_transformers"),
     "grading": ("grading", "class_of_30"),
     "grading-300": ("grading", "class_of_300"),

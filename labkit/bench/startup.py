@@ -40,9 +40,9 @@ def against_plain_trl() -> list[Comparison]:
         config = configs.write(folder, processes=WORLD_SIZE, device="cpu")["ddp"]
         launch = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", str(config), "-m"]
         ours = [*launch, "labkit.sft", "--model", "model", "--dataset", "chats.jsonl", "--max-steps", "1"]
-        _, few_rows_mb = _run([*ours, "--max-examples", "100"], folder)
-        seconds, peak_mb = _run(ours, folder)
-        peer_seconds, _ = _run([*launch, __name__], folder)
+        _, few_rows_mb = watch([*ours, "--max-examples", "100"], folder, WORLD_SIZE)
+        seconds, peak_mb = watch(ours, folder, WORLD_SIZE)
+        peer_seconds, _ = watch([*launch, __name__], folder, WORLD_SIZE)
     what = f"{ROWS:,} chats ({file_mb:.0f} MB) on {WORLD_SIZE} ranks"
     return [
         Comparison(f"Launch and take one step: {what}", seconds, peer_seconds, "plain TRL", at_most=1),
@@ -60,7 +60,7 @@ def _write_chats(path: Path) -> None:
             print(json.dumps({"messages": chat}), file=file)
 
 
-def _run(command: list[str], folder: Path) -> tuple[float, float]:
+def watch(command: list[str], folder: Path, world_size: int) -> tuple[float, float]:
     """Its seconds; and in MB, each rank's peak of resident memory, summed."""
     peaks: dict[int, int] = {}
     began = time.perf_counter()
@@ -73,7 +73,7 @@ def _run(command: list[str], folder: Path) -> tuple[float, float]:
         time.sleep(0.05)
     if launcher.returncode != 0:
         raise RuntimeError((folder / "log").read_text()[-3000:])
-    return time.perf_counter() - began, sum(sorted(peaks.values())[-WORLD_SIZE:]) / 1e6
+    return time.perf_counter() - began, sum(sorted(peaks.values())[-world_size:]) / 1e6
 
 
 def _plain_script() -> None:

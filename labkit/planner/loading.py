@@ -15,14 +15,13 @@ def _weight_bytes(setup: Setup) -> int:
 
 
 def _whole_model(shape: Shape, setup: Setup) -> float:
-    packed_as = textbook.quantization(shape, setup)
-    if packed_as is None:
-        return shape.total_params * _weight_bytes(setup)
-    packed = 0
-    for layer, count in shape.layers:
-        packed += count * sum(matrix.params for matrix in layer.matrices if adapters.is_linear(matrix, setup))
-    packed_bytes = packed * float(packed_as.bits + packed_as.scale_bits) / 8
-    return packed_bytes + (shape.total_params - packed) * _weight_bytes(setup)
+    """With its adapter."""
+    size: float = shape.total_params * _weight_bytes(setup) + adapters.total(shape, setup) * units.stored_bytes(setup)
+    if packed_as := textbook.quantization(shape, setup):
+        saved_by_packing = _weight_bytes(setup) - float(packed_as.bits + packed_as.scale_bits) / 8
+        for layer, count in shape.layers:
+            size -= saved_by_packing * count * sum(m.params for m in layer.matrices if adapters.is_linear(m, setup))
+    return size
 
 
 def _largest_tensor(shape: Shape, setup: Setup) -> float:
@@ -46,7 +45,7 @@ def on_card(shape: Shape, setup: Setup, weights_at_rest: float) -> dict[str, flo
     if layout.shards_weights:
         in_transit = 2 * _largest_tensor(shape, setup)  # the tensor that is being dealt out, and the one before it
     elif shape.experts and setup.expert_layout == "fused" and not setup.in_expert_loop:
-        in_transit = 2 * _largest_tensor(shape, setup)  # experts are read one by one, stacked, and then joined
+        in_transit = _largest_tensor(shape, setup)  # experts are read one by one, and then copied into one tensor
     else:
         in_transit = 0  # each tensor is read straight into its place
     return {"weights": weights_at_rest, "temporaries": in_transit}

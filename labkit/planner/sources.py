@@ -18,7 +18,8 @@ from labkit.planner.shapes import Shape
 from labkit.rules import ModelTraits
 
 LIMIT = 5_000_000  # bytes of a config.json
-MAX_LAYERS = 10_000  # and as many experts, heads or other parts
+MAX_LAYERS = 10_000  # and as many heads or other parts
+MAX_EXPERTS = 100_000
 MAX_WIDTH = 10**8
 UNNAMED = "the config"  # what a model that was given as a dict is called
 _SIZE = re.compile(r"([-+]?[\d_]*\.?\d+(?:e[-+]?\d+)?)\s*([kmbt]?)", re.I)
@@ -142,7 +143,7 @@ def _require_sane_sizes(config: dict[str, Any], name: str) -> None:
 
 def _limit_of(key: str) -> float:
     if _COUNTS_PARTS.search(key):
-        return MAX_LAYERS
+        return MAX_EXPERTS if "expert" in key else MAX_LAYERS
     if _IS_WIDTH.search(key):
         return MAX_WIDTH
     return math.inf

@@ -16,6 +16,7 @@ from labkit.errors import UserError
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # How long a trainer's rank waits in a collective. NCCL's own 10 minutes are too few while another loads or saves 100 GB.
 TIMEOUT_SECONDS = 2 * 60 * 60
+_ACCELERATE = ("accelerate", "accelerate-launch", "accelerate.commands.launch", "accelerate.commands.accelerate_cli")
 
 
 def is_launched() -> bool:
@@ -91,7 +92,8 @@ def accelerate_options() -> dict[str, str]:
     command: list[str] = []
     with contextlib.suppress(psutil.Error):
         command = psutil.Process(os.getppid()).cmdline()
-    if "ACCELERATE_MIXED_PRECISION" not in os.environ or not any("accelerate" in word for word in command[:3]):
+    is_accelerate = any(os.path.basename(word) in _ACCELERATE for word in command[:4])
+    if "ACCELERATE_MIXED_PRECISION" not in os.environ or not is_accelerate:
         return {}
     words = []
     for word in command:

@@ -80,5 +80,6 @@ def _mark() -> Path | None:
 
 def _stop_accelerate() -> None:
     """Under another rendezvous, it would raise at this rank's exit. Asked to stop, it ends the ranks and exits with 143."""
+    time.sleep(0.5)  # it relays a lone process's output, and would drop what it has read and not yet written
     os.kill(os.getppid(), signal.SIGTERM)
     time.sleep(10)  # it ends this rank well before that

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
+import platform
 import resource
 import signal
 import sys
@@ -54,3 +56,15 @@ def end_tree(pid: int) -> None:
     """Kill a process and all below it."""
     with contextlib.suppress(psutil.Error):
         kill([*descendants(pid), psutil.Process(pid)])
+
+
+def give_back_large_blocks() -> None:
+    """Have glibc return each freed block of 1 MB or more to the system.
+
+    By default it keeps those of up to 32 MB for reuse. Sharding frees whole tensors between the shards that it keeps,
+    and the holes add up to the whole model again.
+    """
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+        trim_threshold, mmap_threshold = -1, -3  # mallopt's names for its settings
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 64 * 2**20)  # as it would have grown to be

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from labkit import configs, noise
+from labkit import configs, noise, processes
 from labkit.bench import Comparison
 from labkit.bench.startup import watch
 from labkit.models import tiny
@@ -46,6 +46,7 @@ def _plain_script() -> None:
 
     from labkit.parallel import sharding
 
+    processes.give_back_large_blocks()  # as labkit.sft does, so that both count only what they hold
     same = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "save_strategy": "no"}
     config = SFTConfig(
         "peer", max_steps=1, per_device_train_batch_size=1, model_init_kwargs={"dtype": "float32"}, **same

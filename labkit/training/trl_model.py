@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from labkit import machine
+from labkit import machine, processes
 from labkit.kernel_support import has_bf16
 from labkit.models import loading
 from labkit.parallel import sharded_loading
@@ -29,6 +29,8 @@ def is_sharded_from_host(config: RunConfig) -> bool:
 
 
 def load(source: str, config: RunConfig, device: torch.device) -> Any:
+    if config.layout.shards_weights:
+        processes.give_back_large_blocks()
     traits = loading.traits_of(source)
     came_packed = bool(traits and traits.packed_as)
     options: dict[str, Any] = {"dtype": weight_dtype(config), "trust_remote_code": config.trust_remote_code}

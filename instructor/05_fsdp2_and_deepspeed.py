@@ -158,7 +158,7 @@ master weights: the run looks the same, and lab 03's small updates are rounded a
 Unlike autocast, this policy runs *everything* in bf16, so call `.float()` on the logits before you take the loss.
 
 Cards from before 2020, such as the T4 and the V100, have no bf16, only **fp16**. That has more digits but a far smaller range, and small gradients round to zero in it. So the loss is multiplied by a large
-**loss scale** before backward, and the gradients are divided by it afterwards. If they overflow instead, the step is skipped and the scale is halved. `torch.amp.GradScaler` does all this, and trainers use it when you ask for `fp16`.
+**loss scale** before backward, and the gradients are divided by it afterwards. If they overflow instead, the step is skipped and the scale is halved; after many good steps it is doubled again. `torch.amp.GradScaler` does all this, on FSDP2's shards too, and trainers use it when you ask for `fp16`.
 """
 
 # %% [markdown]
@@ -690,7 +690,7 @@ r"""
 ## On GPUs
 
 Your scripts need one more thing for a large model. Each rank loads all of it into the host's memory before sharding, and eight fp32 copies of Qwen3-8B are 262 GB. The cure is the `meta` device, on which a
-tensor has a shape and no memory. Every rank builds the model there and shards it, which costs nothing. Rank 0 alone reads the file, and the tensors are dealt out from it one at a time:
+tensor has a shape and no memory. Every rank builds the model there and shards it, which costs nothing. Rank 0 alone reads the file, and the tensors are dealt out from it one at a time. On GPUs, the mesh, `to_empty` and RoPE's table go to `"cuda"`, and rank 0's copy stays on the host.
 """
 
 # %%

@@ -475,13 +475,13 @@ trainer.accelerator.end_training()  # the barrier, and the end of the process gr
 
 Make the `SFTConfig` first, because that starts the process group. The trainer sets the seed before it makes the adapter, so every rank starts from the same random values. Leave `device_map` out of `from_pretrained`: a quantized model then goes to each rank's own GPU, if there is one. Under `accelerate launch`, the config file chooses DDP or FSDP2.
 
-These libraries expect GPUs, and on CPU ranks they go wrong *silently*. Without `use_cpu=True`, each rank trains a model of its own. And accelerate runs DDP where the file says FSDP, unless you tell it a white lie. (The last line keeps a Mac from choosing its own GPU for the mesh.)
+These libraries expect GPUs, and on CPU ranks they go wrong *silently*. Without `use_cpu=True`, each rank trains a model of its own. And accelerate runs DDP where the file says FSDP, unless you tell it a white lie. (The last line is for a Mac, where PyTorch would believe it too, and reach for the Mac's own GPU.)
 
 ```python
 if not on_gpu and os.environ.get("ACCELERATE_USE_FSDP") == "true":
     config.distributed_state.distributed_type = accelerate.DistributedType.MULTI_GPU
     accelerate.PartialState().distributed_type = accelerate.DistributedType.MULTI_GPU
-    config.parallelism_config = accelerate.ParallelismConfig(dp_shard_size=config.world_size)
+    torch._C._get_accelerator = lambda: torch.device("cpu")
 ```
 """
 
@@ -508,7 +508,7 @@ import argparse
 import os
 
 import torch
-from accelerate import DistributedType, ParallelismConfig, PartialState
+from accelerate import DistributedType, PartialState
 from datasets import load_dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
@@ -535,7 +535,7 @@ config = SFTConfig(
 if not on_gpu and os.environ.get("ACCELERATE_USE_FSDP") == "true":
     config.distributed_state.distributed_type = DistributedType.MULTI_GPU
     PartialState().distributed_type = DistributedType.MULTI_GPU
-    config.parallelism_config = ParallelismConfig(dp_shard_size=config.world_size)
+    torch._C._get_accelerator = lambda: torch.device("cpu")
 
 quantization = BitsAndBytesConfig(
     load_in_4bit=True,
@@ -577,9 +577,9 @@ os.environ.update(lab.variables_for(2))
 r"""
 ## On GPUs
 
-Give your script a Hub id for `--model`, and it trains a real one. One thing to watch: on a GPU, TRL casts QLoRA's adapters to bf16. At LoRA's high learning rates most updates survive that, but at a low one lab 03's rounding is back.
+Give your script a Hub id for `--model`, and it trains a real one. One thing to watch: on a GPU, TRL casts QLoRA's adapters to bf16. At LoRA's high learning rates most updates survive that, but at a low one lab 03's rounding is back. Once the trainer is made, you can cast them back with `p.data = p.data.float()`, as `labkit.sft` does.
 
-The other thing is **loading**, which can need more than any step does. Your script puts the *whole* quantized model on each card, and accelerate keeps that alive until it has cut the shards out of it. For Qwen3-32B on two cards
+The other thing is **loading**, which can need more than any step does. Your script puts the *whole* quantized model on each card, and accelerate keeps all of it alive until it has cut the last shard out, where it could have freed each layer in turn. For Qwen3-32B on two cards
 that is 19 GB, and 10 more for the shards: too much for 24 GB, although training would fit with room to spare. `labkit.sft` quantizes on rank 0, a matrix at a time, keeps the codes in the host's memory, and deals them out as
 in lab 05. Its `parallel/sharded_loading.py` shows how.
 

@@ -442,7 +442,7 @@ import argparse
 import os
 
 import torch
-from accelerate import DistributedType, ParallelismConfig, PartialState
+from accelerate import DistributedType, PartialState
 from datasets import load_dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM
@@ -469,7 +469,7 @@ config = SFTConfig(
 if not on_gpu and os.environ.get("ACCELERATE_USE_FSDP") == "true":
     config.distributed_state.distributed_type = DistributedType.MULTI_GPU
     PartialState().distributed_type = DistributedType.MULTI_GPU
-    config.parallelism_config = ParallelismConfig(dp_shard_size=config.world_size)
+    torch._C._get_accelerator = lambda: torch.device("cpu")
 
 model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16 if on_gpu else torch.float32)
 fused = ["experts.gate_up_proj", "experts.down_proj"]

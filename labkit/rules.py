@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -24,7 +25,7 @@ class Quantization:
     scale_bits: Fraction  # a weight's share of its block's scale
 
     def __str__(self) -> str:
-        return f"{self.bits}-bit {self.method}"
+        return self.method if self.bits == 16 else f"{self.bits}-bit {self.method}"
 
     @property
     def is_qloras(self) -> bool:
@@ -43,12 +44,14 @@ class ModelTraits:
     stored_as: Quantization | None = None
     sliding_window: int | None = None
     activation: str = "silu"
+    context: int | None = None  # the longest sequence that it was made for
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> ModelTraits:
         """From its config.json."""
         counts = [config.get(key) for key in ("num_local_experts", "num_experts", "n_routed_experts")]
         window = config.get("sliding_window")
+        contexts = [config.get(key) for key in ("max_position_embeddings", "n_positions")]
         uses_window = isinstance(window, int) and config.get("use_sliding_window", "qwen" not in config["model_type"])
         return cls(
             family=config["model_type"],
@@ -56,6 +59,7 @@ class ModelTraits:
             stored_as=_quantization_of(config),
             sliding_window=window if uses_window else None,
             activation=str(config.get("hidden_act", "silu")),
+            context=next((length for length in contexts if isinstance(length, int)), None),
         )
 
     @property
@@ -79,8 +83,9 @@ def _quantization_of(config: dict[str, Any]) -> Quantization | None:
         if settings.get("bnb_4bit_use_double_quant"):
             return NF4
         return Quantization(method, 4, Fraction(32, 64))
-    bits = settings.get("bits") or settings.get("w_bit") or {"fp8": 8, "mxfp4": 4, "awq": 4}.get(method)
-    if type(bits) is not int or not 1 <= bits <= 16:
+    stated = re.search(r"'(?:bits|w_bit|num_bits|nbits)': (\d+)", str(settings))  # some keep it in a section
+    bits = int(stated[1]) if stated else {"fp8": 8, "fbgemm_fp8": 8, "mxfp4": 4, "awq": 4}.get(method, 16)
+    if not 1 <= bits <= 16:
         bits = 16  # the file does not say, so count no saving
     group = settings.get("group_size") or settings.get("q_group_size")
     if type(group) is not int or group < 1:
@@ -123,12 +128,12 @@ def require(job: Job) -> None:
 
 def why_not_in_full(model: ModelTraits) -> str | None:
     """Why no library could train all of this model's weights."""
-    if model.packed_as:
-        return (
-            f"the checkpoint is quantized ({model.packed_as}), and packed weights have no gradients: "
-            "train lora on it, or start from the model that it was made from"
-        )
-    return None
+    if model.packed_as is None:
+        return None
+    instead = "start from the model that it was made from"
+    if model.packed_as.is_qloras:
+        instead = f"train lora on it, or {instead}"
+    return f"the checkpoint is quantized ({model.packed_as}), and packed weights have no gradients: {instead}"
 
 
 def _why_not_from_quantized(job: Job, stored_as: Quantization) -> str | None:
@@ -148,21 +153,22 @@ def _why_not_from_quantized(job: Job, stored_as: Quantization) -> str | None:
 
 
 def _why_not_in_expert_loop(job: Job) -> str | None:
+    """What no setting can mend comes first."""
     layout, model = job.layout, job.model
-    if layout.engine != "ddp":
-        return f"labkit.expert_sft does its own sharding, and not {layout.name}: launch it with ddp.yaml"
+    if model and model.family not in EXPERT_FAMILIES:
+        return f"labkit.expert_sft trains Mixtral and Qwen3-MoE models, and this is a {model.family}: use labkit.sft"
+    if model and model.stored_as:
+        return f"labkit.expert_sft reads plain weights, and this checkpoint is quantized ({model.stored_as})"
     if job.method not in (None, "full"):
         return "labkit.expert_sft trains every weight: use adapters without expert parallelism"
     if job.optimizer not in (None, "adamw", "adamw-fused"):
-        return "labkit.expert_sft trains with AdamW"
+        return "labkit.expert_sft has one optimizer: use AdamW"
+    if layout.engine != "ddp":
+        return f"labkit.expert_sft does its own sharding, and not {layout.name}: launch it with ddp.yaml"
     if job.precision == "fp16":
         return "labkit.expert_sft has no fp16: use --precision fp32"
     if model is None:
         return None
-    if model.family not in EXPERT_FAMILIES:
-        return f"labkit.expert_sft trains Mixtral and Qwen3-MoE models, and this is a {model.family}: use labkit.sft"
-    if model.stored_as:
-        return f"labkit.expert_sft reads plain weights, and this checkpoint is quantized ({model.stored_as})"
     if model.sliding_window and job.seq_len and model.sliding_window < job.seq_len:
         return f"this model attends to a window of {model.sliding_window} tokens: keep --max-length within it"
     if model.activation != "silu":

@@ -286,6 +286,25 @@ def test_a_flag_that_the_file_would_overrule(tmp_path):
     assert "--grad-accum 2" in str(errors(inline, grad_accum=2)[0]) and not errors(inline, grad_accum=4)
 
 
+@pytest.mark.parametrize(
+    ("config", "run", "key"),
+    [
+        (JSON, {"grad_accum": 4}, "gradient_accumulation_steps"),
+        (JSON, {"max_grad_norm": 0.3}, "gradient_clipping"),
+        (JSON, {"max_grad_norm": 1.0, "grad_accum": 1, "weight_decay": 0.1}, None),
+        (
+            section("optimizer", "AdamW", lr="auto"),
+            {"weight_decay": 0.1, "optimizer": "adamw"},
+            "optimizer.params.weight_decay",
+        ),
+        (section("optimizer", "SGD", lr="auto"), {"optimizer": "adamw"}, "optimizer"),
+        (JSON | {"fp16": {"enabled": "auto", "loss_scale": "auto"}}, {}, "fp16.loss_scale"),
+    ],
+)
+def test_what_the_trainer_does_not_fill_in(config, run, key, tmp_path):
+    assert {finding.key for finding in errors(write(tmp_path, config), **run)} == ({key} if key else set())
+
+
 def test_findings_that_need_the_model_or_the_run(tmp_path):
     from accelerate.utils import FullyShardedDataParallelPlugin
 

@@ -175,6 +175,11 @@ def test_a_config_is_launched_only_from_a_folder_with_weights(tmp_path):
         ({"load_in_4bit": True}, 4.5, True),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, 8, False),
         ({"quant_method": "gptq", "bits": 3, "group_size": 32}, 3 + 19 / 32, False),
+        (
+            {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"num_bits": 4}}}},
+            4 + 20 / 128,
+            False,
+        ),
         ({"quant_method": "AWQ"}, 4 + 20 / 128, False),
     ],
 )
@@ -206,10 +211,16 @@ def test_the_card_chooses_the_precision(gpu, precision, tmp_path, cli):
     assert cli("doctor", tmp_path / "fsdp2.yaml", "--gpu", "T4")[0] == (0 if precision == "fp16" else 1)
 
 
+def test_a_length_beyond_the_models_context_is_named_and_not_launched():
+    plan = labkit.plan("Phi-4", seq_len=20_000)
+    assert "up to 16,384 tokens" in planner.verdict(plan) and "lower --seq-len" in commands.for_shell(plan)
+
+
 def test_the_hosts_memory():
     plan = labkit.plan("Qwen3-8B", gpus=8, gpu="H100", strategy="fsdp2", host_memory="48GB")
     assert plan.host_parts["loading_or_saving"] == 4 * plan.total_params  # one fp32 copy, and not eight
     assert plan.fits is False and "of host memory" in planner.verdict(plan)
+    assert "LoRA adapters and use only" in planner.verdict(plan.but(host_memory="16GB"))
     assert plan.but(host_memory="64GB").fits and not plan.but(host_memory="64GB", offload=True).fits
 
 

@@ -113,7 +113,9 @@ class AdapterTask:
             from transformers import AutoModelForCausalLM
 
             noise.quieten_hugging_face()
-            model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model_folder), out)
+            model = PeftModel.from_pretrained(
+                AutoModelForCausalLM.from_pretrained(model_folder), out, torch_device="cpu"
+            )
             found = {}
             for path, layer in model.get_base_model().named_modules():
                 if isinstance(layer, LoraLayer) and "default" in layer.lora_B:

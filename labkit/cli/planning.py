@@ -117,7 +117,12 @@ def _several_plans(found: list[Plan], best: Plan) -> tuple[dict[str, Any], str]:
     """As JSON and as text."""
     verdict = f"{best.label} on {best.layout.world_size} GPU(s): {planner.verdict(best)}"
     data = {"plans": [other.to_dict() for other in found], "verdict": verdict}
-    heading = plans.table(found) if found else "Nothing fits. The nearest is:"
+    if found:
+        heading = plans.table(found)
+    elif best.refusal:
+        heading = "Nothing can run. The nearest is:"
+    else:
+        heading = "Nothing fits. The nearest is:"
     return data, f"{heading}\n\n{textwrap.fill(verdict, 100)}"
 
 

@@ -35,6 +35,8 @@ def obstacle(plan: Plan) -> str | None:
         return "labkit.sft always fuses the loss and the experts, and wraps as accelerate does"
     if target := adapters.target_beyond_linear_layers(plan.shape, setup):
         return f"labkit.sft's --lora-targets are linear layers, and {target} names experts or a router: use moe-lora"
+    if plan.shape.traits.context and setup.seq_len > plan.shape.traits.context:
+        return f"the model was made for up to {plan.shape.traits.context:,} tokens: lower --seq-len"
     if setup.seq_len < 2:
         return "one token has nothing to predict"
     return None

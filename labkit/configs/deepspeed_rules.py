@@ -62,6 +62,9 @@ def check(config: dict[str, Any], report: Report, world_size: int | None) -> Non
             "(all)", "DeepSpeed is not installed.", "Keys and types are not checked.", "install it, on Linux."
         )
     _check_batch(config, report, world_size)
+    for name, section in config.items():
+        if name not in (*_BATCH, "gradient_clipping", "optimizer", "scheduler"):
+            _check_autos(name, section, report)
     bf16_is_on = any(lookup(config, key, "enabled") is True for key in ("bf16", "bfloat16"))
     if bf16_is_on and lookup(config, "fp16", "enabled") is True:
         report.error(
@@ -103,6 +106,16 @@ def _check_zero(config: dict[str, Any], report: Report) -> None:
             "Trainer.save_model writes no weights that from_pretrained can load.",
             "set it to true.",
             stops_labkit=False,
+        )
+
+
+def _check_autos(path: str, value: Any, report: Report) -> None:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            _check_autos(f"{path}.{key}", inner, report)
+    elif value == "auto" and not _FILLED_IN.fullmatch(path.rpartition(".")[2]):
+        report.error(
+            path, 'Nothing fills in this "auto".', "accelerate refuses the file.", "write its value, or delete it."
         )
 
 

@@ -37,12 +37,29 @@ def check_against_run(config: dict[str, Any], report: Report, world_size: int | 
             report.error(
                 key, f"It is fixed at {shown}, and the run has {source}.", "The Trainer refuses to start.", fix
             )
+        elif fixed is None and _defaults(config).get(key, wanted) != wanted:
+            problem = f"It is missing, so DeepSpeed takes {_defaults(config)[key]}, and the run has {source}."
+            report.error(key, problem, "The run fails, or silently differs from its flags.", 'add it as "auto".')
 
-    overruled = {"optimizer": run.get("optimizer", "adamw") != "adamw", "scheduler": "lr_scheduler_type" in run}
+    both_are_adamw = run.get("optimizer") == "adamw" and _is_adam(config)
+    overruled = {"optimizer": "optimizer" in run and not both_are_adamw, "scheduler": "lr_scheduler_type" in run}
     for name, flag in (("optimizer", "--optimizer"), ("scheduler", "--lr-scheduler-type")):
         if name in config and overruled[name]:
             problem = f"The file names its own {name}, and so does {flag}."
             report.error(name, problem, "The flag is ignored without a word.", "keep one of the two.")
+
+
+def _is_adam(config: dict[str, Any]) -> bool:
+    return str(lookup(config, "optimizer", "type")).lower() in ("adam", "adamw")
+
+
+def _defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """What stands where a key is missing. The Trainer fills in only those that are there."""
+    defaults: dict[str, Any] = {"gradient_accumulation_steps": 1, "gradient_clipping": 1.0}
+    if _is_adam(config):
+        adam = {"betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.0}
+        defaults |= {f"optimizer.params.{name}": value for name, value in adam.items()}
+    return defaults
 
 
 def _values_of_trainer(world_size: int | None, run: dict[str, Any]) -> dict[str, tuple[Any, str]]:

@@ -38,6 +38,7 @@ def of_deepspeed(config: Config, dp_size: int) -> Layout:
     if stage == 0:
         return Layout(replicas=dp_size, engine="deepspeed")
     offload = lookup(config, "zero_optimization", "offload_optimizer", "device") in ("cpu", "nvme")
+    offload = offload or lookup(config, "zero_optimization", "cpu_offload") is True  # the older spelling
     return Layout(shards=dp_size, engine="deepspeed", stage=stage, offload=offload)
 
 
@@ -60,6 +61,7 @@ def deepspeed_from_section(settings: Config) -> Config:
     """Without a DeepSpeed file, accelerate makes one from these keys of its `deepspeed_config` section."""
     offload = {"device": settings.get("offload_optimizer_device")}
     config: Config = {"zero_optimization": {"stage": settings.get("zero_stage", 2), "offload_optimizer": offload}}
+    config["gradient_accumulation_steps"] = "auto"
     for key in ("gradient_accumulation_steps", "gradient_clipping"):
         with contextlib.suppress(KeyError, TypeError, ValueError):  # absent, "auto" or "none"
             config[key] = float(settings[key])

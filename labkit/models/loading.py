@@ -121,7 +121,7 @@ def load_model(name: str, *, dtype: Any = "float32", trust_remote_code: bool = F
         beside = Path(name).parent / "base"  # where a run keeps a base model that exists nowhere else
         base = str(beside) if beside.is_dir() else json.loads(adapter.read_text())["base_model_name_or_path"]
         model = load_model(base, dtype=dtype, trust_remote_code=trust_remote_code, **options)
-        return PeftModel.from_pretrained(model, name)
+        return PeftModel.from_pretrained(model, name, torch_device="cpu")
     return load_base(name, dtype=dtype, trust_remote_code=trust_remote_code, **options)
 
 

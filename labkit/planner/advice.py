@@ -69,6 +69,8 @@ def _costly_changes(plan: Estimate) -> Iterator[list[_Remedy]]:
         if wider > layout.ep_size:
             yield [_Remedy(f"spread the experts over {wider} GPUs", {"ep_size": wider})]
         common = [_Remedy("leave out expert parallelism", {"ep_size": 1})]
+        if setup.precision == "fp32" == setup.precision_for_card:  # which only the expert loop needs on this card
+            common.append(_Remedy("train in fp16", {"precision": "fp16"}))
         yield common
 
     methods = []
@@ -81,9 +83,14 @@ def _costly_changes(plan: Estimate) -> Iterator[list[_Remedy]]:
     sizes = [2**k for k in range(layout.world_size.bit_length(), MOST_GPUS.bit_length())]
     more_gpus = [_Remedy(f"use {size} GPUs", {"gpus": size}) for size in sizes]
     offload = [] if layout.offload else [_Remedy("offload to the host's memory", {"offload": True})]
-    for remedy in [*methods, *more_gpus, *offload]:
+    fewer_gpus = []  # each rank takes host memory too
+    if plan.fits_host is False:
+        fewer_gpus = [
+            _Remedy(f"use only {size} GPU(s)", {"gpus": size}) for size in (4, 2, 1) if size < layout.world_size
+        ]
+    for remedy in [*methods, *more_gpus, *offload, *fewer_gpus]:
         yield [*common, remedy]
-    for method, remedy in itertools.product(methods, [*offload, *more_gpus[:3]]):
+    for method, remedy in itertools.product(methods, [*offload, *more_gpus[:3], *fewer_gpus]):
         yield [*common, method, remedy]
 
 

@@ -17,6 +17,7 @@ from labkit.planner.shapes import Shape
 # Allowances, not predictions: neither is in `peak_bytes`, and both vary with the driver and the run.
 CONTEXT_BYTES = 10**9  # CUDA's context, its libraries and NCCL's buffers
 FRAGMENTATION = 0.05  # of the peak: memory that PyTorch's allocator holds in pieces too small to use
+MUCH_HOST_MEMORY = 100 * 10**9  # more than a user would have without asking for it
 
 
 @dataclass(frozen=True, repr=False)
@@ -161,16 +162,22 @@ class Estimate:
                 f"FSDP2 cannot cut {shape.experts} fused experts {self.layout.shards} ways, "
                 f"so it pads them {padding:.1f} times over."
             )
+        if shape.traits.context and setup.seq_len > shape.traits.context:
+            notes.append(f"The model was made for sequences of up to {shape.traits.context:,} tokens.")
         if self.layout.ep_size > 1:
             notes.append(
                 "This assumes that tokens spread evenly over the experts. A rank with a popular expert needs more."
             )
         if self.host_bytes:
             notes.append(f"Each rank also keeps {self.host_bytes / 1e9:,.1f} GB in the host's memory.")
+        if setup.node_bytes is None and self.host_needed_bytes > MUCH_HOST_MEMORY:
+            notes.append(f"A node needs {self.host_needed_bytes / 1e9:,.0f} GB of host memory.")
         if cards.capability_of(setup.gpu) == (7, 0):
             notes.append("PyPI's torch 2.13 does not run on a V100: install a build for CUDA 12.6.")
         if setup.precision == "fp16":
             notes.append("It trains in fp16 with loss scaling, for cards that have no bf16.")
+        if self.refusal:
+            return notes  # there will be no run to be cautious of
         return notes + evidence.cautions(shape, setup)
 
 

@@ -88,8 +88,13 @@ def shortlist(plans: Sequence[AnyPlan], most_gpus: int) -> list[AnyPlan]:
 
 
 def best(plans: Sequence[AnyPlan]) -> AnyPlan:
-    """The first that fits and can run. Or else the one that needs least, of those that can run if there are any."""
-    for plan in sorted(plans, key=lambda plan: plan.layout.engine == "fsdp1"):  # FSDP2 replaces it
+    """The first that fits and can run. Or else the nearest: it can run if any can, has the most GPUs, and needs least."""
+
+    def is_second_choice(plan: AnyPlan) -> tuple[bool, bool]:
+        # FSDP2 replaces FSDP1, and holds what ZeRO-3 holds, with measurements behind it.
+        return plan.layout.engine == "fsdp1", plan.layout.uses_deepspeed and plan.layout.shards_weights
+
+    for plan in sorted(plans, key=is_second_choice):
         if plan.is_approved:
             return plan
-    return min(plans, key=lambda plan: (plan.refusal is not None, plan.peak_bytes))
+    return min(plans, key=lambda plan: (plan.refusal is not None, -plan.layout.world_size, plan.peak_bytes))

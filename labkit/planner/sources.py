@@ -125,6 +125,9 @@ def _numbers(config: dict[str, Any], name: str, strict: bool) -> dict[str, Any]:
             config[key] = value = int(float(value))
         if strict and not _is_valid_size(key, value):
             raise UserError(f"In {name}, {key} must be a positive whole number, not {value!r}.")
+    heads, kv_heads = config.get("num_attention_heads"), config.get("num_key_value_heads")
+    if strict and heads and kv_heads and heads % kv_heads:
+        raise UserError(f"In {name}, {kv_heads} key-value heads cannot be shared among {heads} heads.")
     return config
 
 

@@ -44,7 +44,9 @@ def require_deepspeed_agrees(config: RunConfig, steps: int | None) -> None:
         return
     run = {name: value for name, value in settings.EXPERT_DEFAULTS.items() if name != "lr_scheduler_type"}
     run |= config.settings
-    run |= {"batch": config.batch, "grad_accum": config.grad_accum, "optimizer": config.optimizer}
+    run |= {"batch": config.batch, "grad_accum": config.grad_accum}
+    if config.optimizer != "adamw":  # the default, which a file's own optimizer may replace
+        run["optimizer"] = config.optimizer
     run |= {"learning_rate": config.peak_learning_rate, "warmup_steps": config.warmup_steps}
     run |= {"max_steps": steps, "precision": config.precision}
     known = {name: value for name, value in run.items() if value is not None}

@@ -140,7 +140,7 @@ def _load_adapter(result: Result, device: str) -> Any:
     if not (result.folder / _FSDP_SHARDS).is_dir():
         if not any(result.folder.glob("adapter_model.*")):
             raise UserError(f"{result.folder} holds no adapter_model.safetensors.")
-        return peft.PeftModel.from_pretrained(model, str(result.folder))
+        return peft.PeftModel.from_pretrained(model, str(result.folder), torch_device=device)
 
     described_in = _own_or_final(result, "adapter_config.json")
     if described_in is None:

@@ -1,10 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BUILD := $(BIN)/python -m labkit.course.build
-# For `make executed LABS=02`: the start of the names of the labs to run again.
+# For `make executed LABS=02`, the start of the names of the labs to run again; for `make release LABS=00-03`, those to hand out.
 LABS ?=
 
-.PHONY: setup lab test quick lint figures notebooks solved executed bench
+.PHONY: setup lab test quick lint figures notebooks solved executed bench release
 
 setup: .venv/installed
 
@@ -47,3 +47,6 @@ executed: solved
 
 bench: setup
 	$(BIN)/python -m labkit bench $(ARGS)
+
+release: setup
+	$(BIN)/python -m labkit.course.release build/release $(LABS)

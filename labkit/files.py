@@ -9,8 +9,9 @@ import itertools
 import json
 import os
 import shutil
+import tempfile
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TextIO
 
@@ -88,12 +89,16 @@ def new_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def _encoded(content: str | bytes) -> bytes:
+    return content.encode(errors="replace") if isinstance(content, str) else content
+
+
 def write_atomic(path: Path, content: str | bytes) -> None:
     """Write beside the file and rename, so that an interruption leaves the old file or the new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.part")
     try:
-        draft.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
+        draft.write_bytes(_encoded(content))
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
@@ -115,6 +120,11 @@ def _read_receipts(folder: Path) -> dict[str, str]:
         return {}  # without receipts, every file that differs counts as edited
 
 
+def written_in(folder: Path) -> list[str]:
+    """The names of the files that we have written there."""
+    return [name for name in _read_receipts(folder) if name == Path(name).name]
+
+
 def is_unedited(path: Path) -> bool:
     """Whether writing here would lose nothing: there is no file, or it is still as we wrote it."""
     if not path.exists():
@@ -128,7 +138,7 @@ def _holds(path: Path, data: bytes) -> bool:
     return path.is_file() and path.read_bytes() == data
 
 
-def write_unless_edited(folder: Path, contents: dict[str, str]) -> dict[str, str]:
+def write_unless_edited(folder: Path, contents: Mapping[str, str | bytes]) -> dict[str, str]:
     """Write files that users go on to edit. Returns for each name: written, unchanged, updated, or kept if edited."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file, not a folder.")
@@ -136,7 +146,7 @@ def write_unless_edited(folder: Path, contents: dict[str, str]) -> dict[str, str
     outcomes = {}
     for name, text in contents.items():
         path = folder / name
-        data = text.encode(errors="replace")
+        data = _encoded(text)
         if _holds(path, data):
             outcomes[name] = "unchanged"
         elif is_unedited(path):
@@ -150,11 +160,17 @@ def write_unless_edited(folder: Path, contents: dict[str, str]) -> dict[str, str
     return outcomes
 
 
-def write_keeping_edits(path: Path, text: str) -> Path | None:
+def write_keeping_edits(path: Path, text: str | bytes) -> Path | None:
     """Write a file that must be current. If the user has edited the old one, returns where that now is."""
     moved_to = None
-    if not is_unedited(path) and not _holds(path, text.encode(errors="replace")):
+    if not is_unedited(path) and not _holds(path, _encoded(text)):
         names = (path.with_name(f"{path.stem}.edited-{n}{path.suffix}") for n in itertools.count(1))
         moved_to = path.rename(next(name for name in names if not name.exists()))
     write_unless_edited(path.parent, {path.name: text})
     return moved_to
+
+
+def folder_for_sockets() -> str:
+    """A socket's whole path may have about 100 bytes, so a long TMPDIR will not do."""
+    folder = tempfile.gettempdir()
+    return folder if len(os.fsencode(folder)) <= 60 else "/tmp"

@@ -206,6 +206,7 @@ def test_the_report_names_a_misspelt_name_and_a_blank_answer_that_another_needs(
     assert "You wrote global_maen" in done.stdout and "pass_right: not attempted" in done.stdout
     assert done.stdout.count("uses pass_right, which you have not written yet") == 2
     assert done.stdout.count("not attempted") == 1 and "3 review questions are marked by hand" in done.stdout
+    assert "as it was last saved" in done.stdout
 
 
 def test_a_class_of_two_editions_is_graded_on_each_ones_exercises(tmp_path):
@@ -214,6 +215,60 @@ def test_a_class_of_two_editions_is_graded_on_each_ones_exercises(tmp_path):
     rows = grade(tmp_path / "in", tmp_path / "out")["rows"]
     assert [(row["score"], row["max_score"], row["flags"]) for row in rows] == [(7, 7, []), (3, 3, ["edition-0.1.0"])]
     assert "edition 0.1.0" in (tmp_path / "out" / "index.html").read_text()
+
+
+def test_a_long_tmpdir_a_correction_and_a_hoard_of_children(tmp_path):
+    right = "".join(cell(solved("00"), "steps_per_epoch")["source"])
+    corrected = answering(solved("00"), steps_per_epoch="def steps_per_epoch(*sizes):\n    return -1")
+    corrected["cells"].append(code(right))
+    spoilt = solved("00")
+    spoilt["cells"].append(code("def steps_per_epoch(*sizes):\n    return -1"))
+    hoard = """import subprocess, sys
+def hoard():
+    take = "import time; held = b'x' * 900_000_000; time.sleep(20)"
+    return [child.wait() for child in [subprocess.Popen([sys.executable, "-c", take]) for _ in range(3)]]
+HOARD = hoard()
+"""
+    greedy = answering(solved("00"), steps_per_epoch=hoard + right.replace("### BEGIN SOLUTION", "assert HOARD"))
+    for name, notebook in {"corrected": corrected, "greedy": greedy, "spoilt": spoilt}.items():
+        save(tmp_path / "in" / f"{name}.ipynb", notebook)
+    (long := tmp_path / ("long" * 40)).mkdir()
+    rows = grade(tmp_path / "in", tmp_path / "out", "--timeout", 60, env={"TMPDIR": str(long)})["rows"]
+    assert [row["score"] for row in rows] == [7, 4, 7]
+    assert "later version scores more" in rows[0]["notes"] and "version above the check counts" in rows[2]["notes"]
+    assert "more than 2 GB together" in feedback(tmp_path / "out", "greedy")
+    model = (tmp_path / "out/questions").glob("00_*.html")
+    assert all(
+        "The model answer" in page.read_text() and "installation lacks" not in page.read_text() for page in model
+    )
+
+
+def test_a_machine_that_cannot_start_a_kernel_gives_an_error_and_no_zero(tmp_path):
+    save(tmp_path / "in/ana.ipynb", solved("00"))
+    sabotage = "import os, tempfile\nif os.environ.get('HF_HUB_OFFLINE'):\n    os.pipe = lambda plain=os.pipe: (1 / 0 if 'MASTER_ADDR' in os.environ else plain())"
+    save(tmp_path / "broken/sitecustomize.py", sabotage.encode())
+    words = ["labkit", "grade", tmp_path / "in", "--out", tmp_path / "out"]
+    path = os.pathsep.join([str(tmp_path / "broken"), os.environ.get("PYTHONPATH", "")])
+    assert command(*words, env={"PYTHONPATH": path}, ok=False).returncode == 1
+    assert [(row["status"], row["score"]) for row in table(tmp_path / "out/gradebook.csv")] == [("error", "")]
+    command("labkit", "grade", "--out", tmp_path / "out")
+    assert [(row["status"], row["score"]) for row in table(tmp_path / "out/gradebook.csv")] == [("graded", "7")]
+
+
+@pytest.mark.skipif(
+    not os.environ.get("LABKIT_TEST_OLD_PYTHON"), reason="set LABKIT_TEST_OLD_PYTHON to a Python 3.10: it installs 2 GB"
+)
+def test_gradescopes_setup_installs_a_released_python(tmp_path, cli):
+    cli("grade", "--gradescope-zip", tmp_path / "auto.zip", "--lab", 0)
+    zipfile.ZipFile(tmp_path / "auto.zip").extractall(tmp_path / "source")
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/python3").symlink_to(os.environ["LABKIT_TEST_OLD_PYTHON"])
+    env = {"AUTOGRADER": str(tmp_path), "PATH": f"{tmp_path / 'bin'}:/usr/bin:/bin", "PYTHONPATH": ""}
+    command("bash", tmp_path / "source/setup.sh", env=env)
+    assert (tmp_path / "source/python/bin/python3.11").exists()
+    save(tmp_path / "submission/mine.ipynb", solved("00"))
+    command("bash", tmp_path / "source/run_autograder", env=env)
+    assert json.loads((tmp_path / "results/results.json").read_text())["score"] == 7
 
 
 def test_gradescopes_scripts_run(tmp_path, cli):

@@ -5,6 +5,7 @@ import random
 
 import pytest
 from classroom import answering, cell, code, solved, untouched
+from conftest import command
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -120,3 +121,41 @@ def test_a_fenced_answer_in_a_text_cell_counts():
 @given(st.text(st.sampled_from("def x():\n =%!?'\"\\#@\0é\t,*"), max_size=40))
 def test_any_text_can_be_split(text):
     assert all(statement.cell == 7 for statement in statements.split(text, 7))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "source",
+    [
+        "\n\n%%time\nN = 7\nDEF",
+        "%%capture out\n%%time\nN = 7\nDEF",
+        "%%prun -q\nN = 7\nDEF",
+        "%time N = 7\nDEF",
+        "def seven(): return 7\nN = %time seven()\nDEF",
+        "    N = 7\n    DEF",
+        ">>> N = 7\n>>> DEF",
+        "import asyncio\nN = await asyncio.sleep(0, 7)\nDEF",
+        "!echo hello\n%matplotlib inline\nlen?\nN = 7;\nDEF",
+        "lines = !echo 7\nN = int(lines[0])\nDEF",
+        "\n%%writefile 'mine.py'\nN = 7\n|%run mine.py\nDEF",
+        "%%writefile n.json\n7|import json\nN = json.load(open('n.json'))\nDEF",
+    ],
+)
+def test_a_cell_is_read_as_ipython_reads_it(source, tmp_path):
+    notebook = untouched("00")
+    notebook["cells"] += map(code, source.replace("DEF", "def steps_per_epoch(): return N").split("|"))
+    cells = [source for source in taken(notebook) if not source.startswith(("labkit.check", "import torch"))]
+    run = "import sys, IPython; shell = IPython.InteractiveShell(); [shell.run_cell(c) for c in sys.argv[1:]]"
+    done = command("python", "-c", run, *cells, "print('gives', steps_per_epoch())", cwd=tmp_path)
+    assert "gives 7" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("stamp", "unknown"),
+    [({}, []), ({"edition": "0.1.7"}, ["ddp_script"]), ({"exercises": ["shard_indices"]}, ["ddp_script"])],
+)
+def test_only_a_stamp_of_another_version_excuses_a_missing_exercise(stamp, unknown):
+    notebook = solved()
+    notebook["metadata"]["labkit"] = stamp
+    notebook["cells"] = [c for c in notebook["cells"] if "ddp_script" not in c["id"] + "".join(c["source"])]
+    assert assembly.unknown_to(reading.parse(json.dumps(notebook).encode(), "x"), "02", editions.CURRENT) == unknown

@@ -1,5 +1,6 @@
 """Names, archives and sheets."""
 
+import csv
 import io
 import types
 import zipfile
@@ -12,9 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from labkit import UserError
-from labkit.checks.verdicts import CaseResult, Verdict
-from labkit.grading import gradebook, names, sheets, submissions
-from labkit.grading.batch import Result
+from labkit.grading import csv_files, names, submissions
 from labkit.grading.names import Owner
 
 
@@ -46,7 +45,7 @@ def test_folder_names_are_safe_and_distinct(one, other):
 
 @given(st.sampled_from("=+-@\t\r"), st.text())
 def test_no_cell_is_a_formula(first, rest):
-    assert gradebook.as_text(f"{first}cmd{rest}").startswith("'")
+    assert csv_files.as_text(f"{first}cmd{rest}").startswith("'")
 
 
 def zipped(members):
@@ -82,52 +81,42 @@ def test_one_students_zip_is_opened_or_fails_alone(tmp_path):
             bad.read()
 
 
-def row(name, lms_id, score, lab="02"):
-    file = submissions.Submission(PurePosixPath("x"), 0, 0, bytes, owner=Owner(name, lms_id), student=name)
-    return gradebook.Row(
-        Result(file, "graded", "", lab, [Verdict("e", [CaseResult("c", i < score) for i in range(4)])])
-    )
+def test_a_students_clutter_costs_little_and_only_their_own_note(tmp_path, monkeypatch):
+    opened = []
+    monkeypatch.setattr(submissions, "_open", lambda file, name: opened.append(name) or zipfile.ZipFile(file))
+    own = {"lab.ipynb": "x", "env/pyvenv.cfg": "", "env/share/other.ipynb": "x"} | {
+        f"data/{i}.txt": "" for i in range(1000)
+    }
+    members = {"ana_1_1_w.zip": zipped(own), "bo_2_2_lab.ipynb": "y", "cy/lab.ipynb": "z"}
+    members |= {f"cy/.venv/lib/{i}.py": "" for i in range(submissions.FILE_COUNT_LIMIT + 1)}
+    with submissions.collect(save(tmp_path / "a.zip", zipped(members))) as found:
+        read = [file.read() for file in found if not file.ignored and not file.problem]
+    assert [data for data in read if data] == [b"x", b"y", b"z"] and len(found) < 110 and len(opened) == 2
+    assert [str(file.path) for file in found if file.ignored] == ["ana_1_1_w.zip/env", "cy/.venv"]
 
 
-CANVAS = """Student,ID,SIS User ID,SIS Login ID,Section,Quiz 2 (70),Lab 01 (71),Lab 02 (72),Current Score
-    Points Possible,,,,,5.00,4.00,10.00,(read only)
-"Doe, Jane",123,007,jd,A,3.00,,,
-"Núñez, Ana",124,008,an,A,,,9.00,
-"Absent, Al",125,009,aa,A,,,1.00,
-"""
-MOODLE = """ID-Nummer;Vollständiger Name;Status;Bewertung;Bestwertung;Zuletzt geändert (Bewertung)
-Teilnehmer/in42;Ana Núñez;Abgegeben;;100,00;-
-Teilnehmer/in43;Bo Li;Abgegeben;;100,00;-
-"""
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-def test_a_canvas_sheet_is_filled_and_scaled(encoding, tmp_path):
-    sheet = sheets.Sheet(save(tmp_path / "in.csv", CANVAS.replace("\n", "\r\n").encode(encoding)))
-    text, missing = sheet.fill(
-        [row("x", "123", 3), row("x", "123", 1, "01"), row("ana nunez", "", 4), row("who", "9", 1)]
-    )
-    filled = table(save(tmp_path / "out.csv", text.encode()))
-    assert [line["Lab 02 (72)"] for line in filled] == ["10.00", "7.50", "10.00", "1.00"]
-    assert [filled[1][name] for name in ("Lab 01 (71)", "Quiz 2 (70)", "SIS User ID")] == ["1.00", "3.00", "007"]
-    assert missing == ["who"]
-
-
-def test_a_translated_moodle_sheet_is_filled(tmp_path):
-    text, _ = sheets.Sheet(save(tmp_path / "in.csv", MOODLE.encode())).fill([row("Bo Li", "43", 1)])
-    assert text.replace("\r", "") == MOODLE.replace("Bo Li;Abgegeben;", "Bo Li;Abgegeben;25,00")
-
-
-def test_an_unclear_sheet_is_refused(tmp_path):
-    with pytest.raises(UserError, match="neither"):
-        sheets.Sheet(save(tmp_path / "a.csv", b"a,b,c\n1,x,y\n"))
-    with pytest.raises(UserError, match="--column"):
-        sheets.Sheet(save(tmp_path / "b.csv", CANVAS.encode())).fill([row("x", "123", 3, "05")])
-    assert "3.75" in sheets.Sheet(tmp_path / "b.csv", "quiz 2").fill([row("x", "123", 3, "05")])[0]
-
-
-def test_a_full_disk_is_one_sentence_and_no_grade(tmp_path, cli, monkeypatch):
+def test_a_full_disk_is_an_error_and_no_grade(tmp_path, cli, monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda _: types.SimpleNamespace(free=1000))
     status, _, err = cli("grade", ROOT / "notebooks/01_collectives.ipynb", "--out", tmp_path)
-    assert status == 2 and "disk is full" in err and len(err.splitlines()) == 1
-    assert not (tmp_path / "gradebook.csv").exists()
+    (row,) = table(tmp_path / "gradebook.csv")
+    assert status == 1 and "fault of this machine" in err
+    assert (row["status"], row["score"]) == ("error", "") and "is full" in row["notes"]
+
+
+CELLS = st.text(st.sampled_from('a1 ,;\t"\r\n=é'), max_size=6)
+
+
+@given(
+    st.text(st.sampled_from('a1 ,;\t"\r\n=é'), max_size=60), st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+)
+def test_any_csv_comes_back_byte_for_byte(tmp_path_factory, text, encoding):
+    path = save(tmp_path_factory.mktemp("csv") / "a.csv", text.encode(encoding))
+    assert csv_files.Table(path).to_bytes() == path.read_bytes()
+
+
+@given(st.lists(st.lists(CELLS, min_size=3, max_size=3), max_size=4), st.sampled_from(",;\t"))
+def test_cells_are_read_as_pythons_csv_wrote_them(tmp_path_factory, lines, separator):
+    file = io.StringIO()
+    csv.writer(file, delimiter=separator).writerows([list("abcdefghijklmnopqrstuvwxyz"), *lines])
+    read = csv_files.Table(save(tmp_path_factory.mktemp("csv") / "a.csv", file.getvalue().encode()))
+    assert [line.cells for line in read.all_lines[1 : 1 + len(lines)]] == [[c.strip() for c in line] for line in lines]

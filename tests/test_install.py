@@ -35,6 +35,9 @@ def test_an_installed_copy_holds_no_answer_and_hands_out_labs_that_run(route, tm
     command("python", "-m", "pip", "install", "--no-deps", "--target", site, source)
     shutil.rmtree(clone)
     assert holders_of_answers(site) == []
+    for sdist in (tmp_path / "dist").glob("*.tar.gz"):
+        shutil.unpack_archive(sdist, tmp_path / "sdist")
+        assert holders_of_answers(tmp_path / "sdist") == [] == list((tmp_path / "sdist").glob("*/tests"))
     assert {path.name for path in site.iterdir()} == {"bin", "labkit", f"labkit-{labkit.__version__}.dist-info"}
 
     def python(*words):

@@ -82,7 +82,7 @@ def class_of_30() -> list[Comparison]:
 
         # The loop shares nothing between notebooks, so one of each kind tells its time for all.
         peer = median_seconds(loop, 1) * len(notebooks) / KINDS
-        return [Comparison("Grade 30 submissions of lab 02", ours, peer, "papermill loop", at_most=1 / 4)]
+        return [Comparison("Grade 30 submissions of lab 02", ours, peer, "papermill loop", at_most=1 / 6)]
 
 
 def class_of_300() -> list[Comparison]:

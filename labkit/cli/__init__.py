@@ -21,7 +21,7 @@ COMMANDS = {
     "init": ("course", "copy the student notebooks into a folder"),
     "run": ("course", "run notebooks without a browser"),
     "verify": ("selftests", "prove the collectives and data parallelism on this machine"),
-    "grade": ("course", "grade a notebook, a folder of them, or a Canvas or Moodle zip"),
+    "grade": ("grading", "grade a notebook, a folder of them, or a Canvas or Moodle zip"),
     "plan": ("planning", "say whether a run will fit in memory"),
     "measure": ("selftests", "measure the memory, time and traffic of each way to shard"),
     "configs": ("planning", "write accelerate and DeepSpeed configs"),

@@ -42,10 +42,11 @@ def solved(source: Path) -> Any:
     answers = []
     checks = []
     ids = set()
+    points_of_answer = None
     for cell in notebook.cells:
         answer = reading.answer_id(cell)
         question = reading.written_id(cell)
-        points = cell.metadata.get("nbgrader", {}).get("points", 1)
+        points = _points(cell, source)
         check = reading.CHECK.fullmatch(cell.source.strip())
         cell.metadata = nbformat.from_dict({"tags": cell.metadata.tags} if "tags" in cell.metadata else {})
         cell.id = hashlib.sha256(cell.source.encode()).hexdigest()[:8]
@@ -57,13 +58,17 @@ def solved(source: Path) -> Any:
             )
         if answer:
             answers.append(answer)
+            points_of_answer = points
             _label_for_nbgrader(cell, answer, is_answer=True)
         elif question:
             _label_for_nbgrader(cell, question, is_answer=True)
-            cell.metadata.nbgrader.update(grade=True, points=points)  # so nbgrader offers it for marking by hand
+            cell.metadata.nbgrader.update(grade=True, points=1 if points is None else points)  # to be marked by hand
         elif check:
             checks.append(check[1])
             _label_for_nbgrader(cell, f"check-{check[1]}", is_answer=False)
+            weight = points_of_answer if points is None else points
+            if weight is not None:  # nbgrader keeps an exercise's points on its test
+                cell.metadata.nbgrader.update(grade=True, points=weight)
         if cell.cell_type == "markdown":
             _attach_drawings(cell, source.parent / "figures")
         while cell.id in ids:
@@ -71,7 +76,15 @@ def solved(source: Path) -> Any:
         ids.add(cell.id)
     if answers != checks:
         raise UserError(f"{source.name}: the answers are {answers}, but the checks are {checks}.")
+    notebook.metadata.labkit.exercises = checks  # by which the grader knows a copy from before one was added
     return notebook
+
+
+def _points(cell: Any, source: Path) -> float | None:
+    points = reading.points(cell)
+    if points is not None and (type(points) not in (int, float) or not 0 <= points <= 10_000):
+        raise UserError(f"{source.name}: points must be a number from 0 to 10,000, not {points!r}.")
+    return points
 
 
 def _label_for_nbgrader(cell: Any, name: str, *, is_answer: bool) -> None:

@@ -17,7 +17,7 @@ from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import CellTimeoutError, DeadKernelError
 
-from labkit import processes
+from labkit import files, processes
 
 DIED = "the kernel died"
 logging.getLogger("papermill").setLevel(logging.CRITICAL)  # we report failures ourselves
@@ -53,7 +53,7 @@ def execute(
     kernel = kernel or Kernel()
     problem = None
     # papermill reads braces in a file name as parameters, so it gets a name of our own.
-    with tempfile.TemporaryDirectory(prefix="labkit-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="labkit-", dir=files.folder_for_sockets()) as scratch:
         output = Path(scratch) / "run.ipynb"
         kernel.transport, kernel.ip = "ipc", f"{scratch}/k"
         kernel.connection_file = f"{scratch}/kernel.json"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from labkit import editions, files
@@ -28,6 +30,18 @@ def number(name: str) -> str:
     raise UserError(f"There is no lab or notebook named {name!r}; the labs are {', '.join(known)}.")
 
 
+def numbers(names: Sequence[str]) -> list[str]:
+    """Each name may list several labs, as "00,01" does, or be a range such as 02-05."""
+    found = []
+    for name in " ".join(names).replace(",", " ").split():
+        if ends := re.fullmatch(r"(\d+)-(\d+)", name):
+            first, last = sorted(map(number, ends.groups()))
+            found += [lab for lab in student_notebooks() if first <= lab <= last]
+        else:
+            found.append(number(name))
+    return sorted(set(found))
+
+
 def find_notebooks(names: list[str]) -> list[Path]:
     """Each name is a file, a folder of notebooks, or a lab. With no names, every lab."""
     if not names:
@@ -47,7 +61,8 @@ def find_notebooks(names: list[str]) -> list[Path]:
     return found
 
 
-def copy_to(folder: Path) -> dict[str, str]:
+def copy_to(folder: Path, chosen: Sequence[str] = ()) -> dict[str, str]:
     """Returns what became of each notebook. One that the student has edited is kept."""
-    contents = {path.name: path.read_text(encoding="utf-8") for path in student_notebooks().values()}
+    paths = [path for lab, path in student_notebooks().items() if lab in chosen or not chosen]
+    contents = {path.name: path.read_text(encoding="utf-8") for path in paths}
     return files.write_unless_edited(folder, contents)

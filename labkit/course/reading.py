@@ -99,3 +99,8 @@ def written_id(cell: Any) -> str | None:
 def _solution_id(cell: Any) -> str | None:
     nbgrader = cell.metadata.get("nbgrader", {})
     return str(nbgrader["grade_id"]) if nbgrader.get("solution") and "grade_id" in nbgrader else None
+
+
+def points(cell: Any) -> float | None:
+    """What nbgrader's metadata says that the cell is worth."""
+    return cell.metadata.get("nbgrader", {}).get("points")

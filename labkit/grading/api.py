@@ -1,89 +1,175 @@
-"""Grade what was handed in, and write the results into a folder."""
+"""Grade what was handed in, and add it to the term that a folder holds."""
 
 from __future__ import annotations
 
+import contextlib
 import tempfile
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from labkit import files
 from labkit.errors import UserError
-from labkit.grading import batch, gradebook, gradescope, pages, sheets, submissions
-from labkit.grading.batch import Result
-from labkit.grading.gradebook import Row
+from labkit.grading import adjustments, batch, publishing, records, submissions, upload
+from labkit.grading import roster as rosters
+from labkit.grading.gradebook import Gradebook
 from labkit.grading.records import Records
+from labkit.grading.results import Result
+from labkit.grading.roster import Roster
+from labkit.grading.rows import Row
+from labkit.grading.sheets import Sheet
+from labkit.grading.term import Term
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Those of `labkit grade`. The folder remembers the seed, the sheet, the roster and the penalty."""
+
+    lab: str | None = None
+    jobs: int = 1
+    seconds: float = 10
+    seed: int | None = None
+    regrade: bool = False
+    sheet: Path | None = None
+    column: str | None = None
+    overwrite: bool = False
+    roster: Path | None = None
+    late_penalty: float | None = None
 
 
 @dataclass
 class Grades:
-    rows: list[Row]
+    rows: list[Row]  # the whole term's
+    of_this_download: list[Row]
     seed: int
     graded_now: int  # the others had a record from an earlier run
     notes: list[str]  # what the instructor should be told
+    faults: int  # notebooks that the machine has failed to grade
 
 
-def grade(
-    source: Path,
-    *,
-    out: Path | None = None,
-    lab: str | None = None,
-    jobs: int = 1,
-    seconds: float = 10,
-    seed: int | None = None,
-    sheet: Path | None = None,
-    column: str | None = None,
-    gradescope_results: Path | None = None,
-) -> Grades | None:
-    """The arguments are `labkit grade`'s. With `gradescope_results`, a refusal goes into that file, and gives None."""
-    if sheet and not out:
-        raise UserError("--sheet needs --out, for the filled-in copy.")
-    if out and out.resolve() == source.resolve():
+def grade(source: Path | None, out: Path | None, options: Options) -> Grades:
+    """Without a `source`, the folder is only brought up to date. Without `out`, nothing is kept."""
+    _require_sense(source, out, options)
+    # Bad input should waste no time, and leave nothing behind.
+    if options.sheet:
+        sheet = Sheet(options.sheet)
+        if options.column:
+            sheet.column_named(options.column)
+    if options.roster:
+        rosters.read(options.roster)
+
+    with contextlib.ExitStack() as stack:
+        found = stack.enter_context(submissions.collect(source, leave_out=out)) if source else []
+        folder = out or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="labkit-")))
+        stack.enter_context(records.locked(folder))
+        kept = Records(folder, options.seed)
+        term = Term(folder, kept)
+        adjustments.read(folder)
+
+        new = batch.grade_all(found, kept, lab=options.lab, jobs=options.jobs, seconds=options.seconds)
+        in_term = term.add(new, source, options.lab) if source else []
+        again = _grade_copies(term, options, apart_from=in_term)
+        term.save()
+
+        faults = sum(result.status == "error" for result in new + again)
+        book = _gradebook(folder, term, options, kept)
+        students_and_labs = {(result.submission.student, result.meant_for) for result in in_term}
+        own = [row for row in book.rows if (row.student, row.lab) in students_and_labs]
+        notes = list(book.warnings)
+        if out:
+            notes += _changes(book, kept) + publishing.publish(out, book, kept)
+            notes += _on_outdated(term) + _upload(out, book, own, options, kept)
+            faults += sum(bool(row.lacks) for row in own)
+    return Grades(book.rows, own, kept.seed, sum(result.fresh for result in new + again), notes, faults)
+
+
+def _require_sense(source: Path | None, out: Path | None, options: Options) -> None:
+    for name in ("sheet", "roster", "regrade"):
+        if getattr(options, name) and not out:
+            raise UserError(f"--{name} needs --out, the folder that keeps the term.")
+    if (options.column or options.overwrite) and not options.sheet:
+        raise UserError("--column and --overwrite belong to --sheet.")
+    if source is None and not (out and (out / "records").is_dir()):
+        raise UserError("Name the notebook, folder or zip to grade (see labkit grade --help).")
+    if source and out and out.resolve() == source.resolve():
         raise UserError("--out must not be the submissions themselves, which are never changed.")
-    with tempfile.TemporaryDirectory(prefix="labkit-") as scratch:
-        folder = out or Path(scratch)
-        try:
-            exported = sheets.Sheet(sheet, column) if sheet else None  # first, so that a bad sheet wastes no time
-            with submissions.collect(source, leave_out=folder) as found:
-                records = Records(folder, seed)
-                results = batch.grade_all(found, records, lab=lab, jobs=jobs, seconds=seconds)
-        except UserError as error:
-            if not gradescope_results:
-                raise
-            files.write_atomic(gradescope_results, gradescope.results([], str(error)))  # all that the student sees
-            return None
-
-    rows = gradebook.rows(results)
-    notes = _publish(out, results, rows, records) if out else []
-    if gradescope_results:
-        files.write_atomic(gradescope_results, gradescope.results(rows))
-    if exported:
-        notes += _fill_in(exported, rows, folder / "upload.csv")
-    return Grades(rows, records.seed, len([result for result in results if result.fresh]), notes)
 
 
-def _write(path: Path, text: str) -> list[str]:
-    moved_to = files.write_keeping_edits(path, text)
-    return [f"Your edited {path.name} is now {moved_to}."] if moved_to else []
+def _grade_copies(term: Term, options: Options, apart_from: list[Result]) -> list[Result]:
+    known = term.to_grade_again(everything=options.regrade, lab=options.lab, apart_from=apart_from)
+    copies = [result.submission for result in known]
+    results = batch.grade_all(copies, term.records, lab=options.lab, jobs=options.jobs, seconds=options.seconds)
+    for old, result in zip(known, results, strict=True):
+        term.update(old, result)
+    return results
 
 
-def _publish(out: Path, results: list[Result], rows: list[Row], records: Records) -> list[str]:
-    notes = _write(out / "gradebook.csv", gradebook.gradebook(rows))
-    notes += _write(out / "files.csv", gradebook.file_list(results, rows))
-    notes += _write(out / "index.html", pages.overview(rows, records.seed))
-    current = set()
-    for row in rows:
-        page = out / pages.feedback_path(row)
-        current.add(page)
-        notes += _write(page, pages.feedback(row))
-        if row.graded and (record := records.load(row.result.key)):
-            notes += _write(page.with_suffix(".ipynb"), record["notebook"])
-    for page in out.glob("students/*/not-graded-*.html"):  # of files that have been mended since
-        if page not in current and files.is_unedited(page):
-            page.unlink()
-    return notes
+def _gradebook(folder: Path, term: Term, options: Options, kept: Records) -> Gradebook:
+    if options.late_penalty is not None:
+        kept.remember(late_penalty=options.late_penalty)
+    roster_copy, sheet_copy = kept.folder / "roster.csv", kept.folder / "sheet.csv"
+    if options.roster:
+        files.write_atomic(roster_copy, options.roster.read_bytes())
+
+    roster = Roster([])
+    if roster_copy.exists():
+        roster = Roster(rosters.read(roster_copy))
+    elif options.sheet or sheet_copy.exists():
+        roster = Sheet(options.sheet or sheet_copy).roster
+    return Gradebook(term.results, adjustments.read(folder), roster, kept.settings.get("late_penalty", 0))
 
 
-def _fill_in(sheet: sheets.Sheet, rows: list[Row], path: Path) -> list[str]:
-    text, missing = sheet.fill(rows)
-    notes = _write(path, text)
-    return notes + [f"No one row of the sheet belongs to {student}: enter that grade by hand." for student in missing]
+def _changes(book: Gradebook, kept: Records) -> list[str]:
+    """Each grade that is not what the last run published."""
+    now = {
+        f"{row.student}, lab {row.lab}": f"{row.score} of {row.max_score}" if row.has_score else row.status
+        for row in book.rows
+        if row.status in ("graded", "excused")
+    }
+    before = kept.settings.get("published", {})
+    kept.remember(published=now)
+    return [f"{key}: {old} is now {now.get(key, 'not graded')}." for key, old in before.items() if now.get(key) != old]
+
+
+def _on_outdated(term: Term) -> list[str]:
+    if count := term.count_outdated():
+        return [
+            f"{count} earlier notebooks were graded before labkit or a library changed: --regrade grades them again."
+        ]
+    return []
+
+
+def _upload(out: Path, book: Gradebook, own: list[Row], options: Options, kept: Records) -> list[str]:
+    """Without --sheet, the last one is filled in again, so that upload.csv is never behind the gradebook."""
+    copy = kept.folder / "sheet.csv"
+    if not options.sheet and not copy.exists():
+        publishing.withdraw(out / "upload.csv")
+        return []
+    sheet = Sheet(options.sheet or copy)
+    exported = sheet.table.to_bytes()
+    memory = upload.Memory(**kept.settings.get("sheets", {}))
+    if options.sheet:
+        now = [options.lab] if options.lab else sorted({row.lab for row in own if row.graded}) or book.labs
+        overwrite = options.overwrite
+    else:
+        now = kept.settings["labs_of_sheet"]
+        overwrite = kept.settings["overwrite"]
+
+    try:
+        chosen = upload.choose_columns(sheet, memory, now=now, term=book.labs, asked=options.column)
+        notes = upload.fill(sheet, book.rows, chosen, memory, overwrite=overwrite)
+    except UserError as error:
+        publishing.withdraw(out / "upload.csv")
+        copy.unlink(missing_ok=True)
+        raise UserError(f"The grades are saved, and no sheet is filled in. {error}") from None
+    if not sheet.is_moodles:
+        memory.columns = {lab: title for lab, title in memory.columns.items() if title not in chosen.values()} | chosen
+        notes += [f"No column of the sheet is certain for lab {lab}." for lab in book.labs if lab not in chosen]
+    kept.remember(sheets=asdict(memory), labs_of_sheet=now, overwrite=overwrite)
+    files.write_atomic(copy, exported)
+
+    path, filled = out / "upload.csv", sheet.table.to_bytes()
+    if not options.sheet:
+        if path.exists() and path.read_bytes() == filled:
+            return []
+        notes.insert(0, "upload.csv is filled in again from the last --sheet. If that is old, export a new one.")
+    return notes + publishing.write(path, filled)

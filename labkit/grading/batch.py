@@ -2,82 +2,77 @@
 
 from __future__ import annotations
 
+import hashlib
 import queue
+import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 
 from tqdm import tqdm
 
-from labkit import editions
-from labkit.checks.verdicts import Verdict
 from labkit.errors import UserError
-from labkit.grading.records import Records
+from labkit.grading.records import Records, is_current
+from labkit.grading.results import Result
 from labkit.grading.submissions import Submission
 from labkit.grading.worker import Worker
 
-
-@dataclass
-class Result:
-    submission: Submission
-    status: str  # graded, unreadable, unrecognised, other lab, error, not a notebook or ignored
-    reason: str = ""
-    lab: str = ""
-    verdicts: list[Verdict] = field(default_factory=list)
-    key: str = ""  # of its record
-    fresh: bool = False  # graded in this run, not read from a record
-    edition: str = editions.CURRENT
-    written: int = 0  # the lab's review questions, which are not in the score
-
-    @property
-    def score(self) -> int:
-        return sum(verdict.score for verdict in self.verdicts)
-
-    @property
-    def max_score(self) -> int:
-        return sum(len(verdict.cases) for verdict in self.verdicts)
+TRIES = 2  # in one run, for a notebook that meets a fault of the machine
 
 
 def _looks_like_a_notebook(data: bytes) -> bool:
     return b'"cell_type"' in data and data[:40].strip(b"\xef\xbb\xbf \r\n").startswith(b"{")
 
 
+def _lab_in_title(data: bytes) -> str:
+    """The start of a notebook survives most damage."""
+    found = re.search(rb"# Lab (\d\d) ", data[:5000])
+    return found[1].decode() if found else ""
+
+
 def grade_all(
     submissions: list[Submission], records: Records, *, lab: str | None, jobs: int, seconds: float
 ) -> list[Result]:
-    workers = [Worker() for _ in range(jobs)]  # each starts its process when it first has work
+    workers = [Worker() for _ in range(jobs)]
     idle: queue.LifoQueue[Worker] = queue.LifoQueue()
     for worker in workers:
         idle.put(worker)
     stopping = threading.Event()
 
+    def mark(result: Result, data: bytes) -> None:
+        worker = idle.get()
+        try:
+            for _ in range(TRIES):
+                if stopping.is_set():
+                    raise KeyboardInterrupt
+                name = result.submission.path.name
+                record, notebook = worker.mark(data, name=name, lab=lab, seed=records.seed, seconds=seconds)
+                if record["status"] != "error":
+                    records.save(result.key, record, notebook)
+                    break
+        finally:
+            idle.put(worker)
+        result.take(record).fresh = True
+
     def grade(submission: Submission) -> Result:
-        if submission.clutter:
-            return Result(submission, "ignored", "An editor or an operating system left it.")
+        if submission.ignored:
+            return Result(submission, "ignored", submission.ignored)
         try:
             data = submission.read()
         except UserError as error:
-            return Result(submission, "unreadable", str(error))
+            return Result(submission, "unreadable" if submission.named_as_notebook else "not a notebook", str(error))
+        result = Result(submission, "not a notebook", sha256=submission.sha256 or hashlib.sha256(data).hexdigest())
         if not submission.named_as_notebook and not _looks_like_a_notebook(data):
-            return Result(submission, "not a notebook", f"{submission.path.name} is not a notebook.")
-        key = records.key(data, submission.path.name, lab, float(seconds))
-        record = stored = records.load(key)
-        if record is None:
-            if stopping.is_set():
-                raise KeyboardInterrupt
-            worker = idle.get()
-            try:
-                record, notebook = worker.mark(
-                    data, name=submission.path.name, lab=lab, seed=records.seed, seconds=seconds
-                )
-            finally:
-                idle.put(worker)
-            if record["status"] != "error":
-                records.save(key, record, notebook)
-        verdicts = [Verdict.from_dict(verdict) for verdict in record.get("verdicts", ())]
-        found = {name: record[name] for name in ("status", "reason", "lab", "edition", "written") if name in record}
-        return Result(submission, verdicts=verdicts, key=key, fresh=stored is None, **found)
+            result.reason = f"{submission.path.name} is not a notebook."
+            return result
+
+        result.key = records.key(result.sha256, submission.path.name, lab, float(seconds))
+        result.meant_for = lab or _lab_in_title(data)
+        records.keep_copy(result.sha256, data)
+        if (record := records.load(result.key)) and is_current(record):
+            return result.take(record)
+        mark(result, data)
+        return result
 
     # A worker dies with the thread that started it, so the pool's threads must outlive the workers' use.
     with ThreadPoolExecutor(jobs) as pool:
@@ -91,4 +86,3 @@ def grade_all(
             pool.shutdown(wait=False, cancel_futures=True)
             for worker in workers:
                 worker.stop()
-                worker.folder.cleanup()

@@ -14,7 +14,8 @@ import labkit
 from labkit import files
 from labkit.course import labs
 from labkit.errors import UserError
-from labkit.grading.gradebook import Row
+from labkit.grading.csv_files import tidy
+from labkit.grading.rows import Row
 
 SETUP = """#!/usr/bin/env bash
 # Gradescope runs this once, to build the image. AUTOGRADER and LABKIT_PYTHON are for trying it elsewhere.
@@ -24,15 +25,34 @@ if [ -n "${LABKIT_PYTHON:-}" ]; then
     echo "$LABKIT_PYTHON" > python-path
 else
     python=python3
-    if ! python3 -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))'; then
-        python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' || python=python3.11
-        apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y "$python" "$python-venv"
+    if ! python3 -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11) or sys.version_info.releaselevel != "final")'; then
+        # Ubuntu 22.04 has Python 3.10, and its python3.11 is a release candidate, on which torch does not run.
+        python3 -m pip --version || { apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y python3-pip; }
+        python3 -m pip install --no-cache-dir --target installer 'py-rattler<1'
+        PYTHONPATH=installer python3 get_python.py python
+        python=python/bin/python3
     fi
     "$python" -m venv venv
     venv/bin/python -m pip install --no-cache-dir -r requirements.txt
     echo "$PWD/venv/bin/python" > python-path
 fi
 "$(cat python-path)" -m labkit verify
+"""
+
+GET_PYTHON = """# Installs a released Python from conda-forge into a folder, with rattler, which is conda's own library.
+import asyncio
+import os
+import sys
+
+from rattler import VirtualPackage, install, solve
+
+
+async def main(folder):
+    packages = await solve(["conda-forge"], ["python=3.11.*", "pip"], virtual_packages=VirtualPackage.detect())
+    await install(packages, target_prefix=os.path.abspath(folder), show_progress=False)
+
+
+asyncio.run(main(sys.argv[1]))
 """
 
 RUN = """#!/usr/bin/env bash
@@ -52,7 +72,7 @@ def write_autograder(zip_path: Path, lab: str, seconds: float, seed: int | None)
     file = io.BytesIO()
     run = RUN.format(lab=lab, seconds=seconds, seed="" if seed is None else f"--seed {seed}")
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, text in {"setup.sh": SETUP, "run_autograder": run}.items():
+        for name, text in {"setup.sh": SETUP, "run_autograder": run, "get_python.py": GET_PYTHON}.items():
             entry = zipfile.ZipInfo(name)
             entry.external_attr = 0o100755 << 16
             archive.writestr(entry, text)
@@ -82,15 +102,18 @@ def results(rows: list[Row], problem: str = "") -> str:
     """Everything in a Gradescope submission is one student's, so the best notebook counts."""
     best = max((row.result for row in rows if row.graded), key=lambda result: result.score, default=None)
     report: dict[str, Any] = {"score": 0, "output_format": "text", "tests": []}
+    if any(row.status == "error" or row.lacks for row in rows):  # with no score, Gradescope shows a failed autograder
+        lacking = [f"The autograder lacks {library}." for row in rows for library in row.lacks]
+        return json.dumps({"output": " ".join([*(row.notes for row in rows), *lacking])}, indent=1)
     if best is None:
         report["output"] = problem or " ".join(row.notes for row in rows)
         return json.dumps(report, indent=1)
-    report.update(score=best.score, output=f"Graded {best.submission.path}.")
+    report.update(score=best.score, output=f"Graded {best.submission.path}. {best.reason}".strip())
     for verdict in best.verdicts:
         test = {
             "name": verdict.exercise,
-            "score": verdict.score,
-            "max_score": len(verdict.cases),
+            "score": tidy(best.score_of(verdict)),
+            "max_score": best.points_of(verdict),
             "output": repr(verdict),
             "output_format": "text",
             "visibility": "visible",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -22,8 +23,13 @@ class Owner:
     late: bool = False
     upload: int = 0  # Canvas numbers its uploads in order
 
+    @property
+    def canvas_id(self) -> str:
+        """The same all term. Moodle's ids differ from one assignment to the next."""
+        return self.lms_id if self.upload else ""
 
-def _from_lms(parts: Sequence[str]) -> Owner | None:
+
+def from_lms(parts: Sequence[str]) -> Owner | None:
     for part in parts:
         if found := _MOODLE.fullmatch(part):
             return Owner(found["name"].strip(), found["id"])
@@ -41,7 +47,7 @@ def owners(paths: Sequence[PurePosixPath], container: str) -> list[Owner]:
     while _has_wrapper(split_paths, container):
         split_paths = [parts[1:] for parts in split_paths]
     return [
-        _from_lms(parts) or Owner(parts[0].removesuffix(".zip") if parts[1:] else PurePosixPath(parts[0]).stem)
+        from_lms(parts) or Owner(parts[0].removesuffix(".zip") if parts[1:] else PurePosixPath(parts[0]).stem)
         for parts in split_paths
     ]
 
@@ -49,7 +55,7 @@ def owners(paths: Sequence[PurePosixPath], container: str) -> list[Owner]:
 def _has_wrapper(split_paths: list[tuple[str, ...]], container: str) -> bool:
     """Whether one folder holds everything, and is not itself a student's."""
     tops = {parts[0] for parts in split_paths}
-    if len(tops) != 1 or any(len(parts) < 2 for parts in split_paths) or _from_lms(list(tops)):
+    if len(tops) != 1 or any(len(parts) < 2 for parts in split_paths) or from_lms(list(tops)):
         return False
     top = split_paths[0][0]
     below = {parts[1] for parts in split_paths}
@@ -64,6 +70,22 @@ def _has_wrapper(split_paths: list[tuple[str, ...]], container: str) -> bool:
     return named_like_its_archive or named_like_a_class or holds_several_students
 
 
+def labels(owners_and_labs: Sequence[tuple[Owner, str]]) -> list[str]:
+    """What to call the owner of each file: by name, and with the id if two students have that name."""
+    name_of_id: dict[str, str] = {}  # a student who changes their name stays one student
+    ids = defaultdict(set)
+    names = []
+    for owner, lab in owners_and_labs:
+        name = name_of_id.setdefault(owner.canvas_id, owner.name) if owner.canvas_id else owner.name
+        names.append((name, "" if owner.canvas_id else f"in lab {lab}"))
+        if owner.lms_id:
+            ids[names[-1]].add(owner.lms_id)
+    return [
+        f"{key[0]} ({owner.lms_id})" if owner.lms_id and len(ids[key]) > 1 else key[0]
+        for key, (owner, _) in zip(names, owners_and_labs, strict=True)
+    ]
+
+
 def folder_name(student: str) -> str:
     """Safe on any file system, and distinct for distinct students."""
     plain = re.sub(r"[^\w-]+", "_", student).strip("_-")[:60]
@@ -75,3 +97,12 @@ def folder_name(student: str) -> str:
 def comparable(name: str) -> str:
     """Equal for "Núñez, Ana" and "nunezana"."""
     return "".join(c for c in unicodedata.normalize("NFKD", name).casefold() if c.isalnum())
+
+
+def spellings(name: str) -> set[str]:
+    """The `comparable` forms of "Doe, Jane" or "Jane Doe", with either part first."""
+    if "," in name:
+        last, _, first = name.partition(",")
+    else:
+        first, _, last = name.strip().rpartition(" ")
+    return {comparable(first + last), comparable(last + first)} - {""}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import dis
 import re
+import shlex
 import textwrap
 import types
 import warnings
@@ -15,8 +16,8 @@ from IPython.core.inputtransformer2 import TransformerManager
 
 ANYTHING = "*"  # set by statements that may define any name
 _LOOKS_DEFINED = re.compile(r"^\s{0,3}(?:def|class)\s+(\w+)|^(\w+)\s*=", re.M)
-_HARMLESS_MAGIC = re.compile(r"\A\s*%%(time|capture)\b.*\n")
-_WRITES_MODULE = re.compile(r"\s*%%(?:writefile|file)\s+(?:-a\s+|--append\s+)?(?:\./)?(\w+)\.py")
+_RUN_THEIR_CODE = ("time", "capture", "prun")  # magics whose code runs among the notebook's own names
+_FILE_NAME = re.compile(r"[\w./-]+\.[A-Za-z]\w*")
 _FILLERS = {"append", "extend", "add", "update", "insert", "setdefault", "register"}
 
 
@@ -31,27 +32,50 @@ class Statement:
     imports: bool = False
     broken: bool = False
 
+    @property
+    def is_definition(self) -> bool:
+        """Of a function, a class or a file."""
+        return self.source.startswith(("@", "def ", "async def ", "class ", "%%"))
+
 
 def split(source: str, cell: int) -> list[Statement]:
-    if module := _WRITES_MODULE.match(source):
-        imported = frozenset(f"{name}.py" for name in re.findall(r"^\s*(?:import|from) (\w+)", source, re.M))
-        return [Statement(cell, source, source, frozenset({f"{module[1]}.py"}), reads=imported | _appended(module))]
-    code = _HARMLESS_MAGIC.sub("", source.removeprefix("\ufeff"))
+    """As IPython reads the cell: with its prompts, indentation, `!` and `?` lines, and magics."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            try:
-                tree = ast.parse(code)
-            except SyntaxError:  # perhaps IPython's syntax
-                tree = ast.parse(code := TransformerManager().transform_cell(code))
-            return [_describe(node, code, cell) for node in tree.body]
+            code = TransformerManager().transform_cell(source.removeprefix("\ufeff"))
+            return [found for node in ast.parse(code).body for found in _statements_of(node, code, cell)]
     except Exception:  # SyntaxError above all; the parser has others for null bytes and deep nesting
         names = frozenset(a or b for a, b in _LOOKS_DEFINED.findall(source))
         return [Statement(cell, source, source, names, broken=True)]
 
 
-def _appended(magic: re.Match[str]) -> set[str]:
-    """`%%writefile -a` builds on the file, as `x += 1` does on x."""
-    return {f"{magic[1]}.py"} if re.search(r"\s-(a|-append)\s", magic[0]) else set()
+def _magic(node: ast.AST) -> list[str]:
+    """Its name, its line and any body, if this is the call that IPython makes of a magic."""
+    if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("run_line_magic", "run_cell_magic"):
+        words = [word.value for word in node.args if isinstance(word, ast.Constant) and isinstance(word.value, str)]
+        return words if len(words) >= 2 else []
+    return []
+
+
+def _statements_of(node: ast.stmt, code: str, cell: int) -> list[Statement]:
+    match _magic(node.value) if isinstance(node, ast.Expr) else []:
+        case ["writefile" | "file", line, body]:
+            return [_written_file(line, body, cell)]
+        case [name, _, body] if name in _RUN_THEIR_CODE:
+            return split(body, cell)
+        case ["time", line]:
+            return split(line, cell)
+    return [_describe(node, code, cell)]
+
+
+def _written_file(line: str, body: str, cell: int) -> Statement:
+    *options, path = shlex.split(line)
+    name = path.removeprefix("./")
+    reads = {f"{module}.py" for module in re.findall(r"^\s*(?:import|from) (\w+)", body, re.M)}
+    if options:  # `-a` builds on the file, as `x += 1` does on x
+        reads.add(name)
+    source = f"%%writefile {line}\n{body}"
+    return Statement(cell, source, source.rstrip(), frozenset({name}), reads=frozenset(reads))
 
 
 def unfence(markdown: str) -> str:
@@ -60,7 +84,7 @@ def unfence(markdown: str) -> str:
 
 
 def _describe(node: ast.stmt, code: str, cell: int) -> Statement:
-    compiled = compile(ast.Module([node], []), "<cell>", "exec", dont_inherit=True)
+    compiled = compile(ast.Module([node], []), "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
     sets = set()
     reads = set()
     for block in _blocks(compiled):
@@ -71,6 +95,14 @@ def _describe(node: ast.stmt, code: str, cell: int) -> Statement:
                 reads.add(step.argval)
             elif step.opname == "IMPORT_NAME":
                 reads.add(f"{step.argval}.py")
+            elif step.opname == "LOAD_CONST" and isinstance(step.argval, str) and _FILE_NAME.fullmatch(step.argval):
+                reads.add(step.argval.removeprefix("./"))  # which a `%%writefile` cell may have made
+    for name, line, *_ in filter(None, map(_magic, ast.walk(node))):  # as in `x = %time f()`
+        inner = split(line, cell) if name in _RUN_THEIR_CODE else []
+        reads.update(*(statement.reads for statement in inner))
+        sets.update(*(statement.sets for statement in inner))
+        if name == "run":
+            sets.add(ANYTHING)
     if isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
         sets.add(ANYTHING)
     definition = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)

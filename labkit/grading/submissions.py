@@ -18,11 +18,12 @@ from pathlib import Path, PurePosixPath
 from labkit import files
 from labkit.course import reading
 from labkit.errors import UserError
-from labkit.grading import names
+from labkit.grading import clutter, names
 
 ARCHIVE_LIMIT = 4_000_000_000  # bytes, packed or unpacked
-FILE_COUNT_LIMIT = 20_000
-_CLUTTER = {"__MACOSX", "Thumbs.db", "desktop.ini", "__pycache__"}
+LISTING_LIMIT = 1_000_000  # files, clutter included
+FILE_COUNT_LIMIT = 20_000  # of those that are looked at
+FILES_OF_A_STUDENT = 100  # that are looked at, notebooks first
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, NotImplementedError, OSError, ValueError)
 
 
@@ -35,11 +36,8 @@ class Submission:
     problem: str = ""  # why it cannot be read
     owner: names.Owner = field(default_factory=lambda: names.Owner(""))
     student: str = ""
-
-    @property
-    def clutter(self) -> bool:
-        """Left by an editor or an operating system."""
-        return any(part.startswith(".") or part in _CLUTTER for part in self.path.parts)
+    ignored: str = ""  # why it is not looked at. It may stand for a whole folder
+    sha256: str = ""  # of the original, where `opener` gives the grading folder's own copy
 
     @property
     def named_as_notebook(self) -> bool:
@@ -67,40 +65,78 @@ def collect(source: Path, *, leave_out: Path | None = None) -> Iterator[list[Sub
             found = list(_archive(stack.enter_context(_open(source, str(source))), str(source)))
         else:
             files.require(source, ARCHIVE_LIMIT)
-            found = [Submission(PurePosixPath(source.name), source.stat().st_size, 0, source.read_bytes)]
-        found = [inner for outer in found for inner in _unwrap(outer)]
-        # A folder may be any size, because nothing in it is unpacked.
-        unpacked = sum(min(s.size, reading.LIMIT) for s in found) if source.is_file() else 0
-        _within_limits(len(found), unpacked, str(source))
-        real = [submission for submission in found if not submission.clutter]
+            status = source.stat()
+            found = [Submission(PurePosixPath(source.name), status.st_size, status.st_mtime, source.read_bytes)]
+        found = [inner for outer in _fold_clutter(found) for inner in _unwrap(outer)]
+
+        real = [submission for submission in found if not submission.ignored]
         if not real:
             raise UserError(f"{source} holds no files to grade.")
-        ids = defaultdict(set)
+        by_owner = defaultdict(list)
         for submission, owner in zip(real, names.owners([s.path for s in real], source.stem), strict=True):
             submission.owner = owner
-            ids[owner.name].add(owner.lms_id)
-        for submission in real:
-            name, lms_id = submission.owner.name, submission.owner.lms_id
-            submission.student = f"{name} ({lms_id})" if lms_id and len(ids[name]) > 1 else name
-        yield sorted(found, key=lambda submission: submission.path)
+            by_owner[owner.name, owner.lms_id].append(submission)
+        real = [submission for own in by_owner.values() for submission in _first_few(own)]
+        _require_within_limits(real, source)
+        for submission, student in zip(real, names.labels([(s.owner, "") for s in real]), strict=True):
+            submission.student = student
+        yield sorted([*real, *(s for s in found if s.ignored)], key=lambda submission: submission.path)
+
+
+def _require_within_limits(found: list[Submission], source: Path) -> None:
+    if len(found) > FILE_COUNT_LIMIT:
+        raise UserError(f"{source} holds more than the limit of {FILE_COUNT_LIMIT:,} files.")
+    # A folder may be any size, because nothing in it is unpacked. Nor is a file that is too large to read.
+    unpacked = sum(s.size for s in found if s.size <= reading.LIMIT and s.named_as_notebook)
+    if source.is_file() and unpacked > ARCHIVE_LIMIT:
+        raise UserError(f"{source} unpacks to {unpacked / 1e9:.1f} GB, and the limit is {ARCHIVE_LIMIT / 1e9:g} GB.")
+
+
+def _left_behind(path: PurePosixPath) -> Submission:
+    return Submission(path, 0, 0, bytes, ignored="An editor, an operating system or an installer left it.")
+
+
+def _fold_clutter(found: list[Submission]) -> list[Submission]:
+    """A folder of clutter becomes one entry, unless it holds only one file."""
+    environments = clutter.environments([submission.path for submission in found])
+    kept, inside = [], defaultdict(list)
+    for submission in found:
+        if root := clutter.root_of(submission.path, environments):
+            inside[root].append(submission.path)
+        else:
+            kept.append(submission)
+    return kept + [_left_behind(paths[0] if len(paths) == 1 else root) for root, paths in inside.items()]
+
+
+def _first_few(own: list[Submission]) -> list[Submission]:
+    """Of one student's files. The first of the rest stands for them all."""
+    own = sorted(own, key=lambda file: (not file.named_as_notebook, len(file.path.parts), file.path))
+    if rest := own[FILES_OF_A_STUDENT:]:
+        rest[
+            0
+        ].problem = f"It and {len(rest) - 1:,} more are past the limit of {FILES_OF_A_STUDENT} files for a student."
+    return own[: FILES_OF_A_STUDENT + 1]
 
 
 def _folder(root: Path, leave_out: Path | None) -> Iterator[Submission]:
     count = 0
     skipped = leave_out.resolve() if leave_out else None
+
+    def name_of(path: Path) -> PurePosixPath:
+        return PurePosixPath(os.fsencode(path.relative_to(root)).decode(errors="replace"))
+
     for here, folders, found in os.walk(root):
         links = [name for name in folders if Path(here, name).is_symlink()]
-        folders[:] = [
-            name for name in folders if Path(here, name).resolve() != skipped and name not in (".git", ".venv")
-        ]
+        not_entered = [name for name in folders if clutter.is_clutter(name) and name != ".ipynb_checkpoints"]
+        yield from (_left_behind(name_of(Path(here, name))) for name in not_entered if name not in links)
+        folders[:] = [name for name in folders if Path(here, name).resolve() != skipped and name not in not_entered]
         for path in (Path(here, name) for name in found + links):
-            _within_limits(count := count + 1, 0, str(root))
+            _require_listable(count := count + 1, str(root))
             status = path.lstat()
             problem = ""
             if not stat.S_ISREG(status.st_mode):
                 problem = "It is a link or a device, which the grader does not follow."
-            name = os.fsencode(path.relative_to(root)).decode(errors="replace")
-            yield Submission(PurePosixPath(name), status.st_size, status.st_mtime, path.read_bytes, problem)
+            yield Submission(name_of(path), status.st_size, status.st_mtime, path.read_bytes, problem)
 
 
 def _open(file: Path | io.BytesIO, name: str) -> zipfile.ZipFile:
@@ -110,15 +146,13 @@ def _open(file: Path | io.BytesIO, name: str) -> zipfile.ZipFile:
         raise UserError(f"{name} is not a whole zip archive.") from None
 
 
-def _within_limits(count: int, size: int, name: str) -> None:
-    if count > FILE_COUNT_LIMIT:
-        raise UserError(f"{name} holds more than the limit of {FILE_COUNT_LIMIT:,} files.")
-    if size > ARCHIVE_LIMIT:
-        raise UserError(f"{name} unpacks to {size / 1e9:.1f} GB, and the limit is {ARCHIVE_LIMIT / 1e9:g} GB.")
+def _require_listable(count: int, name: str) -> None:
+    if count > LISTING_LIMIT:
+        raise UserError(f"{name} holds more than the limit of {LISTING_LIMIT:,} files.")
 
 
 def _archive(archive: zipfile.ZipFile, name: str) -> Iterator[Submission]:
-    _within_limits(len(archive.infolist()), sum(member.file_size for member in archive.infolist()), name)
+    _require_listable(len(archive.infolist()), name)
     for member in archive.infolist():
         text = member.filename
         if not member.flag_bits & 0x800:  # macOS writes UTF-8 names without saying so
@@ -137,22 +171,33 @@ def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
         return file.read(member.file_size + 1)  # bounded, in case the header understates the size
 
 
+@functools.lru_cache(maxsize=2)  # files are read in order, and a class's zips would not fit in memory together
+def _members_of(opener: Callable[[], bytes]) -> list[Submission]:
+    return _fold_clutter(list(_archive(_open(io.BytesIO(opener()), "It"), "It")))
+
+
 def _unwrap(outer: Submission) -> list[Submission]:
     """A student's own zip is opened, one level deep. If it is bad, only that student is affected."""
-    if outer.path.suffix.lower() != ".zip" or outer.clutter:
+    if outer.path.suffix.lower() != ".zip" or outer.ignored:
         return [outer]
 
-    def reopen(index: int) -> bytes:
-        return list(_archive(_open(io.BytesIO(outer.read()), "It"), "It"))[index].opener()
+    def read_outer() -> bytes:
+        return outer.read()
+
+    def read_member(index: int) -> bytes:
+        return _members_of(read_outer)[index].opener()
 
     try:
-        inner = list(_archive(_open(io.BytesIO(outer.read()), "It"), "It"))
+        members = _members_of(read_outer)
+        if sum(m.size for m in members if m.named_as_notebook and m.size <= reading.LIMIT) > ARCHIVE_LIMIT / 10:
+            raise UserError(f"Its notebooks unpack to more than the limit of {ARCHIVE_LIMIT / 1e10:g} GB.")
     except UserError as error:
         outer.problem = str(error)
-        inner = []
-    if not inner:
+        return [outer]
+    if all(member.ignored for member in members):
+        outer.problem = "It holds no notebook."
         return [outer]
     return [
-        Submission(outer.path / member.path, member.size, outer.modified, functools.partial(reopen, index))
-        for index, member in enumerate(inner)
+        Submission(outer.path / m.path, m.size, outer.modified, functools.partial(read_member, i), ignored=m.ignored)
+        for i, m in enumerate(members)
     ]

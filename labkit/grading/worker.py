@@ -17,6 +17,7 @@ from typing import Any
 import nbformat
 
 from labkit import noise, processes
+from labkit.errors import is_full_disk
 from labkit.ranks import fork_server
 
 # Student code sees these variables and no others, so no token or password reaches it by that road.
@@ -26,47 +27,48 @@ _START = "import sys; sys.path.append(sys.argv[1]); from labkit.grading.worker i
 
 
 class Worker:
+    """It makes its folder and starts its process when it first has work."""
+
     def __init__(self) -> None:
-        self.folder = tempfile.TemporaryDirectory(prefix="lk", ignore_cleanup_errors=True)
+        self.folder: tempfile.TemporaryDirectory[str] | None = None
         self.process: subprocess.Popen[str] | None = None
 
-    def _start(self) -> subprocess.Popen[str]:
+    def _start(self, folder: str) -> subprocess.Popen[str]:
         env = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
-        env.update(HOME=self.folder.name, TMPDIR=self.folder.name, CUDA_VISIBLE_DEVICES="", HF_HUB_OFFLINE="1")
+        env.update(HOME=folder, TMPDIR=folder, CUDA_VISIBLE_DEVICES="", HF_HUB_OFFLINE="1")
         env.update(OMP_NUM_THREADS="1", PYTHONHASHSEED="0", PYTHONUSERBASE=os.path.expanduser("~/.local"))
         return subprocess.Popen(
             [sys.executable, "-P", "-c", _START, str(Path(__file__).parents[2])],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            cwd=self.folder.name,
+            cwd=folder,
             env=env,
             text=True,
             start_new_session=True,
         )
 
     def mark(self, data: bytes, **request: Any) -> tuple[dict[str, Any], str | None]:
-        """The record, and the executed notebook's text."""
-        self._require_room()
+        """The record, and the executed notebook's text. A fault of the machine gives the status `error`."""
+        try:
+            _require_room()
+            reply = self._ask(data, request)
+            _require_room()
+        except (OSError, ValueError) as error:
+            self.stop()
+            is_disk = is_full_disk(error) or not _has_room()
+            return _error(f"the disk of {tempfile.gettempdir()} is full" if is_disk else "the grader stopped"), None
+        return reply["record"], reply["notebook"]
+
+    def _ask(self, data: bytes, request: dict[str, Any]) -> dict[str, Any]:
+        if self.folder is None:
+            self.folder = tempfile.TemporaryDirectory(prefix="lk", ignore_cleanup_errors=True)
         if self.process is None or self.process.poll() is not None:
-            self.process = self._start()
+            self.process = self._start(self.folder.name)
         assert self.process.stdin and self.process.stdout
         file = Path(self.folder.name) / "submission"
         file.write_bytes(data)
-        try:
-            print(json.dumps({"file": str(file), **request}), file=self.process.stdin, flush=True)
-            reply = json.loads(self.process.stdout.readline())
-        except (OSError, ValueError):
-            self.stop()
-            self._require_room()
-            reason = "The grader stopped while running this notebook. Run it again to retry."
-            return {"status": "error", "reason": reason}, None
-        self._require_room()
-        return reply["record"], reply["notebook"]
-
-    def _require_room(self) -> None:
-        """On a full disk every answer fails, and that must not become a grade."""
-        if shutil.disk_usage(self.folder.name).free < ROOM:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), tempfile.gettempdir())
+        print(json.dumps({"file": str(file), **request}), file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline())
 
     def stop(self) -> None:
         if self.process is not None and self.process.poll() is None:
@@ -76,6 +78,25 @@ class Worker:
             if self.process.poll() is None:
                 processes.end_tree(self.process.pid)
                 self.process.wait()
+        if self.folder is not None:
+            self.folder.cleanup()
+            self.folder = None
+
+
+def _has_room() -> bool:
+    with contextlib.suppress(OSError):
+        return shutil.disk_usage(tempfile.gettempdir()).free >= ROOM
+    return False
+
+
+def _require_room() -> None:
+    """On a full disk every answer fails, and that must not become a grade."""
+    if not _has_room():
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def _error(cause: str) -> dict[str, Any]:
+    return {"status": "error", "reason": f"A fault of the grading machine ({cause[:300]}). The next run tries again."}
 
 
 def _sweep(spare: int | None) -> None:
@@ -99,14 +120,17 @@ def main() -> None:
     home = tempfile.gettempdir()
     try:
         fork_server.get()  # imports torch while this process does the same
-        from labkit.grading import marking
+        from labkit.grading import faults, marking
 
         for line in sys.stdin:
             request = json.loads(line)
             with tempfile.TemporaryDirectory(dir=home, ignore_cleanup_errors=True) as folder:
                 os.chdir(folder)
                 os.environ.update(HOME=folder, TMPDIR=folder)
-                record, notebook = marking.mark(Path(request.pop("file")).read_bytes(), **request)
+                try:
+                    record, notebook = marking.mark(Path(request.pop("file")).read_bytes(), **request)
+                except (faults.MachineFault, OSError) as fault:
+                    record, notebook = _error(str(fault)), None
                 _sweep(spare=fork_server.get().process.pid)
                 os.chdir(home)
             text = nbformat.writes(notebook) if notebook else None

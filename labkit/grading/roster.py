@@ -1,0 +1,81 @@
+"""Who is in the class, and whose each grade is."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from labkit.errors import UserError
+from labkit.grading import csv_files, names
+from labkit.grading.names import Owner
+
+_NAME_HEADERS = ("student", "name", "full name", "student name")
+_ALIAS_HEADERS = ("sis login id", "sis user id", "username", "login", "email", "email address")
+
+
+@dataclass(frozen=True)
+class Person:
+    name: str
+    lms_id: str = ""
+    is_moodles: bool = False  # the id is then that of one assignment
+    aliases: tuple[str, ...] = ()  # logins, by which files may be named
+    groups: tuple[str, ...] = ()
+
+
+def read(path: Path) -> list[Person]:
+    """A table with a column of names and perhaps of ids, logins and groups; or just a name on each line."""
+    table = csv_files.Table(path)
+    header = [cell.casefold() for cell in table.lines[0].cells] if table.lines else []
+    name_columns = [header.index(name) for name in _NAME_HEADERS if name in header][:1]
+    name_columns = name_columns or [
+        header.index(name) for name in ("first name", "last name", "surname") if name in header
+    ]
+    if not name_columns:
+        if any(len(line.raw) > 2 for line in table.lines):
+            raise UserError(f"{path} has no column named {' or '.join(_NAME_HEADERS[:3])}.")
+        people = [Person(", ".join(filter(None, line.cells))) for line in table.lines]
+    else:
+        people = [person_on(line, header, name_columns) for line in table.lines[1:]]
+        people = [person for person in people if person.name and person.name.casefold() != "points possible"]
+    if not people:
+        raise UserError(f"{path} names no student.")
+    return people
+
+
+def person_on(line: csv_files.Line, header: list[str], name_columns: list[int]) -> Person:
+    def under(*titles: str) -> tuple[str, ...]:
+        return tuple(line[i] for i, title in enumerate(header) if title in titles and line[i])
+
+    lms_id = re.sub(r"\.0+$|\D", "", "".join(under("id", "identifier")[:1]))
+    name = " ".join(line[column] for column in name_columns).strip()
+    return Person(name, lms_id, "identifier" in header, under(*_ALIAS_HEADERS), under("group"))
+
+
+class Roster:
+    def __init__(self, people: list[Person]) -> None:
+        self.people = people
+        self._by_id, self._by_name, self._by_group = defaultdict(list), defaultdict(list), defaultdict(list)
+        for place, person in enumerate(people):
+            self._by_id[person.lms_id].append(place)
+            logins = {names.comparable(form) for alias in person.aliases for form in (alias, alias.partition("@")[0])}
+            for spelling in names.spellings(person.name) | logins:
+                self._by_name[spelling].append(place)
+            for group in person.groups:
+                self._by_group[names.comparable(group)].append(place)
+
+    def places_of(self, owner: Owner) -> list[int]:
+        """Of the one person who this is, or of a group's members. None where that is not certain."""
+        own_name = names.comparable(owner.name)
+        with_id = self._by_id.get(owner.lms_id, []) if owner.lms_id else []
+        if owner.canvas_id and any(person.lms_id and not person.is_moodles for person in self.people):
+            return with_id if len(with_id) == 1 else []
+        # Moodle numbers its groups too, so there an id counts only with its name. A group's name may stand before that.
+        for place in with_id:
+            if any(own_name.endswith(spelling) for spelling in names.spellings(self.people[place].name)):
+                return [place]
+        with_name = self._by_name.get(own_name, [])
+        if with_name:
+            return with_name if len(with_name) == 1 else []
+        return self._by_group.get(own_name, [])

@@ -28,7 +28,7 @@ else
     if ! python3 -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11) or sys.version_info.releaselevel != "final")'; then
         # Ubuntu 22.04 has Python 3.10, and its python3.11 is a release candidate, on which torch does not run.
         python3 -m pip --version || { apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y python3-pip; }
-        python3 -m pip install --no-cache-dir --target installer 'py-rattler<1'
+        python3 -m pip install --no-cache-dir --target installer 'py-rattler==0.30.0'
         PYTHONPATH=installer python3 get_python.py python
         python=python/bin/python3
     fi
@@ -48,7 +48,7 @@ from rattler import VirtualPackage, install, solve
 
 
 async def main(folder):
-    packages = await solve(["conda-forge"], ["python=3.11.*", "pip"], virtual_packages=VirtualPackage.detect())
+    packages = await solve(["conda-forge"], ["python 3.11.*", "pip"], virtual_packages=VirtualPackage.detect())
     await install(packages, target_prefix=os.path.abspath(folder), show_progress=False)
 
 

@@ -15,13 +15,13 @@ if TYPE_CHECKING:  # for editors and type checkers, which do not run `__getattr_
     from labkit.data.builtin import held_out_examples as held_out_examples
     from labkit.data.builtin import training_examples as training_examples
     from labkit.errors import UserError as UserError
+    from labkit.jobs import plan as plan
     from labkit.layout import Layout as Layout
     from labkit.models.generation import ask as ask
     from labkit.models.loading import pretrained_or_tiny as pretrained_or_tiny
     from labkit.models.tiny import model as tiny_model
     from labkit.models.tiny import save_task as save_tiny_task
     from labkit.notebook import start as start
-    from labkit.planner import plan as plan
     from labkit.ranks.api import device as device
     from labkit.ranks.api import spawn as spawn
     from labkit.ranks.faults import RankError as RankError
@@ -44,9 +44,9 @@ _HOMES = {
     "RankError": "labkit.ranks.faults:RankError",
     "record": "labkit.ranks.recording:record",
     "span": "labkit.ranks.recording:span",
-    # Memory
+    # Memory and time
     "Layout": "labkit.layout:Layout",
-    "plan": "labkit.planner:plan",
+    "plan": "labkit.jobs:plan",
     "bytes_in": "labkit.ranks.memory:bytes_in",
     "MemoryTracker": "labkit.ranks.memory:Tracker",
     # Models, data and runs

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 
 from labkit import files, formats, kernel_support, machine, noise, planner, processes, trace
-from labkit.bench import Skipped
+from labkit.bench import Skipped, median_seconds
 from labkit.errors import UserError
 from labkit.models import tiny
 from labkit.planner import Plan
+from labkit.planner.cards import recognise
 from labkit.ranks import api, memory
 from labkit.training import folders
 
@@ -31,7 +32,8 @@ _PEAKS: list[dict[str, Any]] = [
 ]
 
 
-def _real_peak(rank: int, world_size: int, config: dict[str, Any], plan: Plan) -> int:
+def _real_step(rank: int, world_size: int, config: dict[str, Any], plan: Plan) -> tuple[int, float]:
+    """Its peak of memory, and its seconds."""
     device = api.device()
     with device:
         model = trace.build(config, plan)
@@ -39,29 +41,39 @@ def _real_peak(rank: int, world_size: int, config: dict[str, Any], plan: Plan) -
         trace.shard(model, plan, torch.distributed.init_device_mesh(device.type, (world_size,)))
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], foreach=True)
     trace.step(model, optimizer, plan)
+
+    def whole_step() -> None:
+        trace.step(model, optimizer, plan)
+        if device.type == "cuda":
+            torch.cuda.synchronize()  # Python runs ahead of the card
+
     if device.type == "cpu":
         with memory.Tracker(model, optimizer) as tracker:
-            trace.step(model, optimizer, plan)
-        return tracker.peak
+            whole_step()
+        return tracker.peak, median_seconds(whole_step, 1)
     torch.cuda.reset_peak_memory_stats()
-    trace.step(model, optimizer, plan)
-    return torch.cuda.max_memory_allocated()
+    whole_step()
+    return torch.cuda.max_memory_allocated(), median_seconds(whole_step, 5)
 
 
 def peak(config: dict[str, Any], options: dict[str, Any], seconds: float) -> dict[str, Any]:
     """The planner against a real step, with random weights. The loss is full, which needs no TRL."""
-    plan = planner.plan(config, loss="full", **options)
     cards = machine.hardware()["gpus"]
+    gpu = recognise(cards[0]["name"], cards[0]["memory_bytes"]) if cards else None
+    plan = planner.plan(config, loss="full", gpu=gpu, **{"precision": "mixed"} | options)
     if cards and plan.needed_bytes > cards[0]["memory_bytes"]:
         raise Skipped("it would not fit this card")
     backend = "nccl" if cards else "gloo"
-    peaks = api.spawn(_real_peak, config, plan, world_size=plan.layout.world_size, backend=backend, timeout=seconds)
-    measured = max(peaks)
+    steps = api.spawn(_real_step, config, plan, world_size=plan.layout.world_size, backend=backend, timeout=seconds)
+    measured, measured_seconds = map(max, zip(*steps, strict=True))
     return {
         "options": options,
         "planned_bytes": plan.peak_bytes,
         "measured_bytes": measured,
         "error": plan.peak_bytes / measured - 1,
+        "measured_seconds": measured_seconds,
+        "planned_seconds": plan.step_seconds,  # None on a card that the planner has no figures for
+        "planned_range": plan.to_dict()["ranges"]["step_seconds"] if gpu else None,
     }
 
 
@@ -104,7 +116,7 @@ def time_kernel(
     words += ["--batch", 2, "--grad-accum", world_size // started, "--max-steps", 12, "--warmup-steps", 3]
     _run_module([*words, "--output-dir", out], started, seconds)
     report = folders.read_report(out)
-    return {name: report[name] for name in ("ep_size", "losses", "step_ms", "median_step_ms", "ranks")}
+    return {name: report[name] for name in ("ep_size", "losses", "step_ms", "median_step_ms", "ranks", "speed")}
 
 
 def _measure(folder: Path, world_size: int, seconds: float) -> Any:

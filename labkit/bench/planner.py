@@ -33,14 +33,14 @@ def against_peers() -> list[Comparison]:
         )
 
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    ours = seconds("-m", "labkit", "plan", model, "--gpus", "8", repeats=9)
+    ours = seconds("-m", "labkit", "plan", model, "--gpus", "8", "--gpu", "H100", repeats=9)
     try:
         peer = seconds(
             "-m", "accelerate.commands.accelerate_cli", "estimate-memory", model, "--library_name", "transformers"
         )
     except subprocess.CalledProcessError:
         raise Skipped("accelerate estimate-memory needs the Hub") from None
-    found = [Comparison("Plan SmolLM2, the whole command", ours, peer, "accelerate estimate-memory", at_most=1 / 10)]
+    found = [Comparison("Plan SmolLM2, the whole command", ours, peer, "accelerate estimate-memory", at_most=1 / 30)]
     estimators = {"accelerate estimate-memory": _accelerate}
     if sys.platform == "linux":
         call = "from deepspeed.runtime.zero.stage3 import estimate_zero3_model_states_mem_needs_all_cold as f; f(1.35e8, 2.8e7, 8)"

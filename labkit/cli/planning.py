@@ -8,7 +8,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from labkit import formats, noise, planner
+from labkit import formats, jobs, noise, planner
 from labkit.arguments import integer, not_negative, positive, print_json
 from labkit.configs import commands, deepspeed_trainer, templates
 from labkit.errors import UserError
@@ -58,10 +58,19 @@ def plan_arguments(parser: argparse.ArgumentParser) -> None:
     add("--offload", "keep what is sharded in the host's memory", "--cpu-offload", action=switch)
     add("--packing", "several examples share a row, under a mask", action=switch)
     add("--host-memory", "of each node, such as 64GB: the plan must then fit that too", metavar="SIZE")
+    add("--network-gbps", "a node's whole link to the others, in gigabits a second", type=positive, metavar="N")
+    add("--mean-length", "of a padded row, if that is below --seq-len: it sets the time", type=count, metavar="N")
+    add("--price", "of one GPU for an hour, in any currency", type=not_negative, metavar="X")
+    parser.add_argument("--tokens", dest="total_tokens", metavar="N", help="of the whole job, such as 50M")
+    parser.add_argument("--dataset", metavar="FILE", help="take the job's tokens and the rows' length from this data")
+    parser.add_argument("--epochs", type=positive, metavar="N", help="over --dataset (default: 1)")
     parser.add_argument(
         "--fit", action="store_true", help="list a few set-ups that fit on up to --gpus (default: 8) cards"
     )
     parser.add_argument("--all", action="store_true", help="with --fit, list every one")
+    parser.add_argument(
+        "--rank-by", choices=search.RANKINGS, type=str.lower, help="with --fit, what comes first (default: fewest gpus)"
+    )
     parser.add_argument(
         "--trace", action="store_true", help="also trace the real model on fake tensors (about a minute)"
     )
@@ -69,14 +78,15 @@ def plan_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def plan(args: argparse.Namespace) -> int:
-    """Will a fine-tuning run fit, and if not, what should change? Without --strategy, compares them all."""
+    """Will a fine-tuning run fit, how long will it take, and what will it cost? Without --strategy, compares them all."""
     options = {"strategy": "fsdp2", "gpus": 8 if args.fit else 1}
     options |= _given(args, [field.name for field in dataclasses.fields(Setup)])
-    if args.all and not args.fit:
-        raise UserError("--all belongs to --fit.")
+    if (args.all or args.rank_by) and not args.fit:
+        raise UserError(f"{'--all' if args.all else '--rank-by'} belongs to --fit.")
     if args.ep_size and args.ep_size > 1 and not args.strategy and not args.offload:
         options["strategy"] = "ddp"  # what the expert loop runs, and so the card's precision is chosen for it
-    asked = planner.plan(args.model, **options)
+    with noise.output_to_stderr():
+        asked = jobs.plan(args.model, dataset=args.dataset, epochs=args.epochs, **options)
     shows_one = args.strategy and not args.fit
     if args.trace and (not shows_one or asked.shape.bare):
         raise UserError("--trace needs one --strategy, and a model rather than a bare size.")
@@ -84,7 +94,7 @@ def plan(args: argparse.Namespace) -> int:
     if shows_one:
         data, page = _one_plan(asked, args.model, trace=args.trace)
     elif args.fit:
-        data, page = _fitting_plans(asked, args.strategy, show_all=args.all)
+        data, page = _fitting_plans(asked, args)
     else:
         found = planner.compare(asked)
         data, page = _several_plans(found, search.best(found))
@@ -123,18 +133,22 @@ def _several_plans(found: list[Plan], best: Plan) -> tuple[dict[str, Any], str]:
         heading = "Nothing can run. The nearest is:"
     else:
         heading = "Nothing fits. The nearest is:"
-    return data, f"{heading}\n\n{textwrap.fill(verdict, 100)}"
+    return data, f"{heading}\n\n{textwrap.fill(verdict, 100)}\n\n{textwrap.fill(best.on_speed, 100)}"
 
 
-def _fitting_plans(asked: Plan, only_strategy: str | None, *, show_all: bool) -> tuple[dict[str, Any], str]:
-    everything = planner.fit(asked, only=only_strategy)
+def _fitting_plans(asked: Plan, args: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    only_strategy, rank_by = args.strategy, args.rank_by or "gpus"
+    everything = planner.fit(asked, only=only_strategy, rank_by=rank_by)
+    if rank_by != "gpus" and args.checkpointing is None:  # memory that is left over buys speed
+        everything += planner.fit(asked.but(checkpointing=False), only=only_strategy)
+        everything = search.ranked(everything, rank_by)
     if not everything:
         tried = list(search.candidates(asked, only=only_strategy))
         if not tried:
             raise UserError(f"{only_strategy} needs two groups of GPUs: raise --gpus, or lower --shard-size.")
         return _several_plans([], search.best(tried))
 
-    shown = everything if show_all else search.shortlist(everything, asked.layout.world_size) or everything[:1]
+    shown = everything if args.all else search.shortlist(everything, asked.layout.world_size, rank_by) or everything[:1]
     data, page = _several_plans(shown, shown[0])
     data["launch"] = commands.for_shell(shown[0])
     page += f"\n\n{data['launch']}"

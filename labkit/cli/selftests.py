@@ -145,8 +145,13 @@ def _bench_on_gpus(out: Path | None, *, as_json: bool) -> int:
     if as_json:
         print_json(report, formats.GPU_BENCHMARK)
     else:
-        for name in report["results"]:
+        for name, result in report["results"].items():
             print(f"ran      {name}")
+            if result.get("planned_range"):
+                low, high = result["planned_range"]
+                print(
+                    f"         a step took {result['measured_seconds']:.3f} s, and the plan says {low:.3f} to {high:.3f}"
+                )
         for outcome in ("skipped", "failed"):
             for name, reason in report[outcome].items():
                 print(f"{outcome:<9}{name}: {reason}")

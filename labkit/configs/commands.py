@@ -87,10 +87,7 @@ def _model_to_load(name: str) -> str | None:
         is_its_config = path.is_dir() or path.name == "config.json"
         has_weights = any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
         return str(folder.resolve()) if is_its_config and has_weights and (folder / "config.json").is_file() else None
-    for preset_name, preset in sources.presets().items():
-        if preset_name.lower() == name.strip().lower():
-            return preset["hub"][0] if preset["hub"] else preset_name
-    return name.strip()
+    return sources.hub_id(name)
 
 
 def _trainer_flags(setup: Setup) -> list[str]:

@@ -53,7 +53,11 @@ class Rows:
         return Tokens(ids, loss).as_row()
 
     @property
-    def longest(self) -> int:
+    def row_lengths(self) -> list[int]:
         if self.packs is None:
-            return max(self.lengths)
-        return max(sum(self.lengths[member] for member in members) for members in self.packs)
+            return self.lengths
+        return [sum(self.lengths[member] for member in members) for members in self.packs]
+
+    @property
+    def longest(self) -> int:
+        return max(self.row_lengths)

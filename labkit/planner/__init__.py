@@ -1,8 +1,9 @@
-"""Will a fine-tuning run fit? Arithmetic over a model's shape; only `meta`, for uncommon families, imports torch."""
+"""Will a fine-tuning run fit, and how long will it take? Arithmetic over a model's shape; only `meta`, for uncommon families, imports torch."""
 
 from labkit.planner.advice import cheapest_change, verdict
 from labkit.planner.plans import Plan, plan
 from labkit.planner.published import runs as published_runs
+from labkit.planner.published import speeds as published_speeds
 from labkit.planner.search import compare, fit
 from labkit.planner.setups import Setup
 from labkit.planner.shapes import Shape
@@ -19,5 +20,6 @@ __all__ = [
     "load_shape",
     "plan",
     "published_runs",
+    "published_speeds",
     "verdict",
 ]

@@ -26,6 +26,13 @@ def uses_autocast(setup: Setup) -> bool:
     return setup.is_mixed and setup.trains_base and setup.layout.engine == "ddp"
 
 
+def casts_for_adapters(setup: Setup) -> bool:
+    """PEFT casts the input to the adapter's fp32, unless the engine has cast the adapter to bf16."""
+    if setup.layout.uses_deepspeed or (setup.layout.uses_fsdp and setup.is_mixed):
+        return False
+    return setup.compute_bytes == BF16
+
+
 def residual_bytes(setup: Setup) -> int:
     """Of one value in the residual stream, which has the type of the embedding."""
     return FP32 if uses_autocast(setup) else setup.compute_bytes
@@ -93,10 +100,7 @@ class _Parts:
         setup = self.setup
         if setup.trains_base:
             return uses_autocast(setup) and not matrix.closes  # a closing map's input is in bf16 already
-        # PEFT casts the input to the adapter's fp32, unless the engine has cast the adapter to bf16.
-        if setup.layout.uses_deepspeed or (setup.layout.uses_fsdp and setup.is_mixed):
-            return False
-        return setup.compute_bytes == BF16
+        return casts_for_adapters(setup)
 
     def attention_saved(self) -> float:
         # The kernel keeps the queries, keys and values, and its output, which is also o_proj's input.

@@ -1,4 +1,4 @@
-"""What a card has: its memory, and its generation."""
+"""What a card has: its memory, its generation, and its maker's figures for speed. docs/speed.md has the sources."""
 
 from __future__ import annotations
 
@@ -10,28 +10,44 @@ from labkit.errors import UserError, did_you_mean
 
 
 class Card(NamedTuple):
+    """The FLOPs are dense, summed in fp32: data sheets often print twice as many, for sparse weights."""
+
     gibibytes: float  # the maker's nominal size, less what error correction takes where it is on by default
     capability: tuple[int, int]  # its SM version, from developer.nvidia.com/cuda-gpus
+    fp32_tflops: float  # without TF32, which PyTorch leaves off
+    half_tflops: float  # in bf16, or in fp16 on a card that has no bf16
+    fp8_tflops: float | None
+    memory_gb_per_s: float
+    link_gb_per_s: float  # to the other cards of its node, in one direction: NVLink, or else PCIe
+    host_gb_per_s: float  # PCIe, in one direction
+    network_gbps: float  # gigabits: what a node of these is taken to have, unless the user says
+
+    def peak_flops(self, precision: str) -> float:
+        return 1e12 * (self.fp32_tflops if precision == "fp32" else self.half_tflops)
 
 
+# Where a card comes in two forms, this is the SXM one, with NVLink.
+# fmt: off
 CARDS = {
-    "T4": Card(15, (7, 5)),
-    "L4": Card(22.5, (8, 9)),
-    "A10G": Card(22.5, (8, 6)),
-    "RTX-3090": Card(24, (8, 6)),
-    "RTX-4090": Card(24, (8, 9)),
-    "RTX-5090": Card(32, (12, 0)),
-    "V100-16GB": Card(16, (7, 0)),
-    "V100": Card(32, (7, 0)),
-    "A100-40GB": Card(40, (8, 0)),
-    "L40S": Card(45, (8, 9)),
-    "A6000": Card(48, (8, 6)),
-    "A100-80GB": Card(80, (8, 0)),
-    "H100": Card(79.6, (9, 0)),
-    "H200": Card(140, (9, 0)),
-    "B200": Card(179, (10, 0)),
-    "B300": Card(268, (10, 3)),
+    #                  GiB   SM       fp32   half   fp8    memory link host network
+    "T4":         Card(15,   (7, 5),  8.1,   65,    None,  320,   16,  16,  100),
+    "L4":         Card(22.5, (8, 9),  30.3,  121,   242,   300,   32,  32,  100),
+    "A10G":       Card(22.5, (8, 6),  35,    70,    None,  600,   32,  32,  100),
+    "RTX-3090":   Card(24,   (8, 6),  35.6,  71,    None,  936,   32,  32,  100),
+    "RTX-4090":   Card(24,   (8, 9),  82.6,  165.2, 330.3, 1008,  32,  32,  100),
+    "RTX-5090":   Card(32,   (12, 0), 104.8, 209.5, 419,   1792,  64,  64,  100),
+    "V100-16GB":  Card(16,   (7, 0),  15.7,  125,   None,  900,   150, 16,  400),
+    "V100":       Card(32,   (7, 0),  15.7,  125,   None,  900,   150, 16,  400),
+    "A100-40GB":  Card(40,   (8, 0),  19.5,  312,   None,  1555,  300, 32,  1600),
+    "L40S":       Card(45,   (8, 9),  91.6,  362,   733,   864,   32,  32,  100),
+    "A6000":      Card(48,   (8, 6),  38.7,  154.8, None,  768,   32,  32,  100),
+    "A100-80GB":  Card(80,   (8, 0),  19.5,  312,   None,  2039,  300, 32,  1600),
+    "H100":       Card(79.6, (9, 0),  67,    989,   1979,  3350,  450, 64,  3200),
+    "H200":       Card(140,  (9, 0),  67,    989,   1979,  4800,  450, 64,  3200),
+    "B200":       Card(179,  (10, 0), 80,    2250,  4500,  8000,  900, 64,  3200),
+    "B300":       Card(268,  (10, 3), 80,    2250,  4500,  8000,  900, 64,  3200),
 }
+# fmt: on
 _ALIASES = {
     "a100": "A100-80GB",
     "h10080gb": "H100",
@@ -47,14 +63,31 @@ def _plain(name: str) -> str:
 
 
 @functools.cache
-def _named(gpu: str) -> Card | None:
-    wanted = _plain(_ALIASES.get(_plain(gpu), gpu))
-    return next((card for name, card in CARDS.items() if _plain(name) == wanted), None)
+def name_of(gpu: str | float | None) -> str | None:
+    """As `CARDS` spells it. None for a bare size."""
+    wanted = _plain(_ALIASES.get(_plain(str(gpu)), str(gpu)))
+    return next((name for name in CARDS if _plain(name) == wanted), None)
+
+
+def named(gpu: str | float | None) -> Card | None:
+    return CARDS.get(name_of(gpu) or "")
+
+
+def recognise(device_name: str, memory_bytes: int) -> str | None:
+    """From what CUDA calls a card, such as "NVIDIA A100-SXM4-80GB". None for a form or a slice whose figures differ."""
+    words = re.split(r"[\s-]+", device_name.upper())
+    if {"PCIE", "NVL", "MIG", "LAPTOP", "TI", "D"} & set(words):
+        return None
+    for name, card in CARDS.items():
+        model = name.removeprefix("RTX-").partition("-")[0]
+        if model in words and abs(memory_bytes / 2**30 / card.gibibytes - 1) < 0.1:
+            return name
+    return None
 
 
 def capability_of(gpu: str | float | None) -> tuple[int, int] | None:
     """None for a bare size, which says nothing of the card's generation."""
-    card = _named(str(gpu))
+    card = named(gpu)
     return card.capability if card else None
 
 
@@ -68,7 +101,7 @@ def bytes_in(size: str | float, *, most: float) -> int | None:
 
 def memory_of(gpu: str | float) -> int:
     """Bytes, for a card's name or a size."""
-    if card := _named(str(gpu)):
+    if card := named(gpu):
         return round(card.gibibytes * 2**30)
     if size := bytes_in(gpu, most=2000):
         return size

@@ -1,7 +1,8 @@
-"""One model under one set-up: both layers of the estimate, and whether it fits."""
+"""One model under one set-up: both layers of the estimate, whether it fits, and how fast it is."""
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -10,9 +11,10 @@ from typing import Any, Self
 from labkit import rules
 from labkit.errors import UserError
 from labkit.layout import Layout
-from labkit.planner import adapters, cards, evidence, loading, step, textbook, units
+from labkit.planner import adapters, cards, evidence, flops, loading, step, textbook, traffic, units
 from labkit.planner.setups import Setup
 from labkit.planner.shapes import Shape
+from labkit.planner.speed import Speed, why_none
 
 # Allowances, not predictions: neither is in `peak_bytes`, and both vary with the driver and the run.
 CONTEXT_BYTES = 10**9  # CUDA's context, its libraries and NCCL's buffers
@@ -32,6 +34,7 @@ class Estimate:
     host_bytes: float
     moments: list[step.Moment]
     traffic_bytes: int
+    data_note: str = ""  # where the job's tokens come from, if from a data file
 
     @classmethod
     def of(cls, shape: Shape, setup: Setup) -> Self:
@@ -50,11 +53,14 @@ class Estimate:
             model_state_bytes=_number(sum(on_card.values(), Fraction(0))),
             host_bytes=_number(on_host),
             moments=step.moments(shape, setup),
-            traffic_bytes=round(textbook.traffic(shape, setup)),
+            traffic_bytes=round(traffic.sent_bytes(shape, setup)),
         )
 
     def but(self, **changes: Any) -> Self:
-        return self.of(self.shape, self.setup.but(**changes))
+        changed = self.of(self.shape, self.setup.but(**changes))
+        if {"batch", "seq_len", "packing", "mean_length", "total_tokens"} & changes.keys():
+            return changed
+        return dataclasses.replace(changed, data_note=self.data_note)
 
     @property
     def layout(self) -> Layout:
@@ -179,6 +185,54 @@ class Estimate:
         if self.refusal:
             return notes  # there will be no run to be cautious of
         return notes + evidence.cautions(shape, setup)
+
+    # Time and cost. Each is None if no card is named, or if the job's tokens or the price that it needs are not given.
+
+    @property
+    def flops(self) -> dict[str, float]:
+        """Of one rank in one step."""
+        return flops.per_step(self.shape, self.setup)
+
+    @cached_property
+    def speed(self) -> Speed | None:
+        return Speed.of(self.shape, self.setup)
+
+    @property
+    def step_seconds(self) -> float | None:
+        return self.speed.timing.step_seconds if self.speed else None
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        return self.speed.tokens_per_second if self.speed else None
+
+    @property
+    def mfu(self) -> float | None:
+        return self.speed.mfu if self.speed else None
+
+    @property
+    def bottleneck(self) -> str | None:
+        return self.speed.timing.bottleneck if self.speed else None
+
+    @property
+    def time_breakdown(self) -> dict[str, float] | None:
+        """The parts of `step_seconds`: each kind of work, and the communication of each kind that is exposed."""
+        return self.speed.timing.work | self.speed.timing.exposed if self.speed else None
+
+    @property
+    def hours(self) -> float | None:
+        tokens = self.setup.total_tokens
+        return self.speed.hours_for(tokens) if self.speed and tokens else None
+
+    @property
+    def cost(self) -> float | None:
+        if self.hours is None or self.setup.price is None:
+            return None
+        return self.hours * self.layout.world_size * self.setup.price
+
+    @property
+    def speed_notes(self) -> list[str]:
+        notes = self.speed.notes if self.speed else [why_none(self.setup)]
+        return [*notes, self.data_note] if self.data_note else notes
 
 
 def _number(value: Fraction) -> float:

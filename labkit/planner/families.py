@@ -38,6 +38,8 @@ class _Attention(NamedTuple):
     norms: list[int]  # the values that each of its own norms handles for one token
     small_params: int  # biases, and those norms' weights
     width: int  # the queries, keys and values that it keeps for one token
+    attended: int  # as in `Layer`
+    rotated: int
 
 
 def shape_of(config: Config, name: str) -> Shape | None:
@@ -126,6 +128,8 @@ def _layer(config: Config, sparse: bool) -> Layer:
         attention_width=attention.width,
         top_k=config["num_experts_per_tok"] if sparse else 0,
         score_bytes=heads * bytes_per_score,
+        attended=attention.attended,
+        rotated=attention.rotated,
     )
 
 
@@ -159,7 +163,7 @@ def _attention(config: Config) -> _Attention:
     if family == "phi3":
         # Its values keep the whole joined product alive beside the rotated queries and keys, and its output is copied.
         width += 2 * q + kv
-    return _Attention(matrices, norms, biases + norm_weights, width)
+    return _Attention(matrices, norms, biases + norm_weights, width, attended=2 * q, rotated=q + kv)
 
 
 def _latent_attention(config: Config) -> _Attention:
@@ -182,7 +186,8 @@ def _latent_attention(config: Config) -> _Attention:
     small_params = sum(norms)
     if config.get("attention_bias"):
         small_params += sum(norms) + rotary_dim + hidden  # on the narrow matrices, and on o_proj
-    return _Attention(matrices, norms, small_params, 2 * q + keys_and_values)
+    rotated = (heads + 1) * rotary_dim  # all heads share the rotated part of a key
+    return _Attention(matrices, norms, small_params, 2 * q + keys_and_values, attended=q + v, rotated=rotated)
 
 
 def _mlp(hidden: int, inner: int, *, joined: bool = False, role: str = "mlp", copies: int = 1) -> list[Matrix]:

@@ -63,7 +63,8 @@ def shape_of(config: dict[str, Any], name: str) -> Shape:
     vocabulary, hidden = embedding.shape
     tied = head is None or head.weight is embedding
     blocks = decoder_layers(model)
-    layers = [_layer(block, hidden, _top_k(text_config)) for block in blocks]
+    is_rotary = any("Rotary" in type(module).__name__ for module in model.modules())
+    layers = [_layer(block, hidden, _top_k(text_config), is_rotary) for block in blocks]
 
     in_ends = embedding.numel() if tied else 2 * embedding.numel()
     in_layers = sum(layer.params for layer in layers)
@@ -100,17 +101,25 @@ def _is_not_text(key: str) -> bool:
     return any(word in key for word in ("vision", "visual", "audio", "multi_modal"))
 
 
-def _layer(block: Any, hidden: int, top_k: int) -> Layer:
+def _layer(block: Any, hidden: int, top_k: int, is_rotary: bool) -> Layer:
     matrices = _matrices(block, hidden)
     sparse = any(m.role == "expert" for m in matrices)
     if sparse and not top_k:
         raise UserError(f"The config does not say how many experts of {type(block).__name__} a token uses.")
+    norms = [type(module).__name__ for module in block.children() if "norm" in type(module).__name__.lower()]
+    width = sum(m.outputs for m in matrices if m.role == "attention" and not m.closes)
+    queries = sum(m.inputs for m in matrices if m.role == "attention" and m.closes)
+    # A state-space layer has the same matrices, and compares no token with another.
+    compares_tokens = any(type(module).__name__.endswith("Attention") for module in block.modules())
     return Layer(
         matrices,
-        norms=tuple(hidden for module in block.children() if "norm" in type(module).__name__.lower()),
+        norms=(hidden,) * len(norms),
         other_params=_count(block) - sum(m.params for m in matrices),
-        attention_width=sum(m.outputs for m in matrices if m.role == "attention" and not m.closes),
+        attention_width=width,
         top_k=top_k if sparse else 0,
+        attended=2 * queries if compares_tokens else 0,
+        rotated=(width + queries) // 2 if compares_tokens and is_rotary else 0,
+        has_fused_norms=set(norms) == {"LayerNorm"},
     )
 
 

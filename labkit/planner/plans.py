@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from labkit import formats
-from labkit.planner import adapters, advice, evidence
+from labkit.planner import adapters, advice, evidence, speed_text
 from labkit.planner.estimate import Estimate
 from labkit.planner.setups import CHOICES, Setup
 from labkit.planner.sources import load_shape
@@ -66,7 +66,7 @@ class Plan(Estimate):
         if on_experts["separate"]:
             data["expert_adapter_params"] = on_experts
         data["moments"] = [{"name": moment.name, "bytes": moment.total} for moment in self.moments]
-        return data
+        return data | speed_text.as_json(self)
 
     def __repr__(self) -> str:
         rows = {
@@ -83,16 +83,29 @@ class Plan(Estimate):
         lines += [f"{host:<48}{_gigabytes(self.host_needed_bytes)}", "", textwrap.fill(advice.verdict(self), 100)]
         if self.evidence != "none":  # which the verdict says
             lines.append(textwrap.fill(evidence.IN_WORDS[self.evidence], 100))
-        return "\n".join(lines)
+        if self.speed:
+            lines += ["", *speed_text.breakdown(self)]
+        return "\n".join([*lines, "", textwrap.fill(self.on_speed, 100)])
+
+    @property
+    def on_speed(self) -> str:
+        """How long it takes and what it costs, in words."""
+        notes = self.speed_notes if self.speed else []
+        return " ".join(filter(None, [speed_text.on_time(self), speed_text.on_cost(self), *notes]))
 
 
 def table(plans: list[Plan]) -> str:
     """Plans of one model, a line each."""
+    labels = [row.label for row in plans]
+    for index, row in enumerate(plans):
+        if row.setup.checkpointing != plans[0].setup.checkpointing:
+            labels[index] += f", checkpointing {'on' if row.setup.checkpointing else 'off'}"
+    width = max(30, *map(len, labels))
     lines = [
         _heading(plans[0]),
-        f"{'GB for each GPU':<31}GPUs   states     peak   needed     sent  host (node)  fits  peaks at",
+        f"{'GB for each GPU':<{width}} GPUs   states     peak   needed     sent  host (node)  fits  peaks at",
     ]
-    for row in plans:
+    for row, label in zip(plans, labels, strict=True):
         sizes = (row.model_state_bytes, row.peak_bytes, row.needed_bytes, row.traffic_bytes)
         columns = "".join(_gigabytes(size) for size in sizes)
         columns += f"{row.host_needed_bytes / 1e9:>13,.0f}"
@@ -100,7 +113,9 @@ def table(plans: list[Plan]) -> str:
         remark = row.peak.name
         if row.refusal:
             fits, remark = "no", f"(it cannot run: {row.refusal.partition(':')[0]})"
-        lines.append(f"{row.label:<30}{row.layout.world_size:>5}{columns}  {fits:<4}  {remark}")
+        lines.append(f"{label:<{width}}{row.layout.world_size:>5}{columns}  {fits:<4}  {remark}")
+    if speeds := speed_text.table(plans, labels):
+        lines += ["", *speeds]
     return "\n".join(lines)
 
 

@@ -1,11 +1,14 @@
-"""Peaks of allocated memory that others have measured on GPUs, to hold the planner against.
+"""Peaks of allocated memory, and speeds, that others have measured on GPUs, to hold the planner against.
 
-All used transformers 4, bf16 weights with no fp32 copy, AdamW and checkpointing; on two cards, FSDP1.
+For the peaks, all used transformers 4, bf16 weights with no fp32 copy, AdamW and checkpointing; on two cards, FSDP1.
 """
 
 from __future__ import annotations
 
+import dataclasses
+
 from labkit.planner.plans import Plan, plan
+from labkit.planner.sources import load_shape
 
 # On A100-80GB at 4,096 tokens, with rank-16 adapters on attention: foundation-model-stack/fms-acceleration@876e2ed,
 # scripts/benchmarks/refs/a100_80gb.csv and a100_80gb_liger.csv. Model, GPUs, method, batch, loss, bytes.
@@ -34,6 +37,36 @@ _FMS = [
 # On RTX 3090: AnswerDotAI/fsdp_qlora@05ed9f2, benchmarks_03_2024.md.
 _ANSWER_AI = [("Llama-2-7B", 2, "lora", 1, "full", 8_890_582_303)]
 
+# Full fine-tunes under FSDP1 in mixed precision: mosaicml/llm-foundry@8c8dd48, scripts/train/benchmarking/README.md.
+# Model, card, GPUs, reshard, batch, length, passes, checkpointing, tokens a second on each GPU.
+_MOSAIC = [
+    ("MPT-30b", "H100", 512, True, 8, 2048, 1, True, 2115),
+    ("MPT-7b", "H100", 512, True, 6, 2048, 1, False, 9670),
+    ("MPT-1b", "H100", 512, False, 12, 2048, 1, False, 39837),
+    ("MPT-30b", "H100", 8, True, 1, 8192, 21, True, 1384),
+    ("MPT-30b", "H100", 8, True, 3, 2048, 21, True, 2002),
+    ("MPT-7b", "H100", 8, True, 1, 65536, 2, True, 1956),
+    ("MPT-7b", "H100", 8, True, 2, 32768, 2, True, 3318),
+    ("MPT-7b", "H100", 8, True, 8, 8192, 2, True, 6935),
+    ("MPT-7b", "H100", 8, True, 6, 2048, 1, False, 10643),
+    ("MPT-1b", "H100", 8, True, 1, 65536, 2, True, 5506),
+    ("MPT-1b", "H100", 8, True, 2, 16384, 4, False, 19649),
+    ("MPT-1b", "H100", 8, True, 14, 2048, 1, False, 45455),
+    ("MPT-1b", "H100", 8, True, 56, 512, 4, False, 52275),
+    ("MPT-30b", "A100-80GB", 8, True, 1, 8192, 21, True, 574),
+    ("MPT-30b", "A100-80GB", 8, True, 3, 2048, 21, True, 916),
+    ("MPT-7b", "A100-80GB", 8, True, 1, 65536, 2, True, 1013),
+    ("MPT-7b", "A100-80GB", 8, True, 4, 16384, 2, True, 2453),
+    ("MPT-7b", "A100-80GB", 8, True, 6, 2048, 2, False, 4641),
+    ("MPT-1b", "A100-80GB", 8, True, 2, 16384, 4, False, 9956),
+    ("MPT-1b", "A100-80GB", 8, True, 14, 2048, 4, False, 20513),
+    ("MPT-30b", "A100-40GB", 128, True, 6, 2048, 1, True, 865),
+    ("MPT-7b", "A100-40GB", 128, True, 18, 2048, 1, True, 3623),
+    ("MPT-7b", "A100-40GB", 8, True, 12, 2048, 4, True, 3679),
+    ("MPT-1b", "A100-40GB", 8, True, 8, 2048, 8, False, 19271),
+]
+_MPT = {"MPT-1b": (2048, 16, 24), "MPT-7b": (4096, 32, 32), "MPT-30b": (7168, 56, 48)}  # width, heads, layers
+
 
 def runs() -> list[tuple[Plan, int]]:
     """The plan of each run, and its measured peak."""
@@ -54,4 +87,18 @@ def runs() -> list[tuple[Plan, int]]:
                 **options,
             )
             runs.append((planned, measured))
+    return runs
+
+
+def speeds() -> list[tuple[Plan, float]]:
+    """The plan of each run, and the whole job's measured tokens a second. All are among those that set the constants."""
+    shapes = {}
+    for name, (width, heads, depth) in _MPT.items():
+        config = {"model_type": "mpt", "d_model": width, "n_heads": heads, "n_layers": depth, "vocab_size": 50368}
+        shapes[name] = dataclasses.replace(load_shape(config), name=name)
+    names = ("gpu", "gpus", "reshard", "batch", "seq_len", "grad_accum", "checkpointing")
+    runs = []
+    for model, *values, on_each in _MOSAIC:
+        planned = plan(shapes[model], strategy="fsdp1", **dict(zip(names, values, strict=True)))
+        runs.append((planned, float(on_each * planned.layout.world_size)))
     return runs

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from labkit.errors import UserError
 from labkit.layout import GPUS_PER_NODE, PRESETS
 from labkit.planner.estimate import Estimate
+from labkit.planner.speed import why_none
 
 AnyPlan = TypeVar("AnyPlan", bound=Estimate)
-SHORTLIST_SIZES = 3  # how many numbers of GPUs a shortlist shows
+SHORTLIST_SIZES = {"gpus": 3, "time": 4, "cost": 4}  # for each ranking, how many numbers of GPUs a shortlist shows
+RANKINGS = tuple(SHORTLIST_SIZES)
 
 
 def changed(plan: AnyPlan, **changes: Any) -> AnyPlan | None:
@@ -32,18 +33,34 @@ def compare(plan: AnyPlan) -> list[AnyPlan]:
     return found
 
 
-def fit(plan: AnyPlan, *, only: str | None = None) -> list[AnyPlan]:
+def fit(plan: AnyPlan, *, only: str | None = None, rank_by: str = "gpus") -> list[AnyPlan]:
     """The set-ups that fit and can run on up to the plan's GPUs, by its method: fewest GPUs first, then least traffic.
 
-    Of two that send the same, the one that measurements back comes first. `only` is a strategy to keep to.
+    Of two that send the same, the one that measurements back comes first. `only` is a strategy to keep to. With a
+    `rank_by` of time or cost, the fastest or the cheapest comes first.
     """
+    if rank_by not in RANKINGS:
+        raise UserError(f"Plans are ranked by one of {', '.join(RANKINGS)}, not by {rank_by!r}.")
     if plan.card_bytes is None:
         raise UserError("Name the card to fit on, such as --gpu 24GB.")
+    if rank_by != "gpus" and plan.speed is None:
+        raise UserError(why_none(plan.setup))
     found = [candidate for candidate in candidates(plan, only=only) if candidate.is_approved]
     if any(other.layout.world_size == 1 and other.layout.stage == 0 for other in found):
         # One rank has nobody to shard with, so where it needs no engine, it should use none.
         found = [p for p in found if p.layout.world_size > 1 or p.layout.stage == 0]
-    return sorted(found, key=lambda p: (p.layout.world_size, p.traffic_bytes, p.evidence == "none", p.peak_bytes))
+    return ranked(found, rank_by)
+
+
+def ranked(plans: Iterable[AnyPlan], rank_by: str) -> list[AnyPlan]:
+    def order(plan: AnyPlan) -> tuple[float, ...]:
+        plain = plan.layout.world_size, plan.traffic_bytes, plan.evidence == "none", plan.peak_bytes
+        if rank_by == "gpus" or plan.speed is None:
+            return plain
+        # One price holds for all of them, so the cheapest takes the fewest GPU-hours.
+        return (plan.speed.hours_for(1) if rank_by == "time" else plan.speed.gpu_hours_for(1), *plain)
+
+    return sorted(plans, key=order)
 
 
 def candidates(plan: AnyPlan, *, only: str | None = None) -> Iterator[AnyPlan]:
@@ -66,25 +83,23 @@ def _world_sizes_up_to(most: int) -> list[int]:
     return sorted({*within_a_node, *powers_of_two, most})
 
 
-def shortlist(plans: Sequence[AnyPlan], most_gpus: int) -> list[AnyPlan]:
+def shortlist(plans: Sequence[AnyPlan], most_gpus: int, rank_by: str = "gpus") -> list[AnyPlan]:
     """A few of `fit`'s plans. Machines are rented with 1, 2, 4 or 8 cards, and `most_gpus` is what the user has.
 
-    For each of the smallest such numbers: the plan that sends least, and the one that needs least.
+    For each of the first such numbers: the first plan, and the one that needs least. Where speed ranks them, the
+    second is the first that needs no DeepSpeed, whose speed no measurement backs.
     """
-
-    def can_be_had(plan: AnyPlan) -> bool:
+    by_size: dict[int, list[AnyPlan]] = {}
+    for plan in plans:
         world_size = plan.layout.world_size
-        return world_size.bit_count() == 1 or world_size == most_gpus
+        if world_size.bit_count() == 1 or world_size == most_gpus:
+            by_size.setdefault(world_size, []).append(plan)
 
-    by_size = itertools.groupby(filter(can_be_had, plans), lambda plan: plan.layout.world_size)
     chosen = []
-    for _, same_size in itertools.islice(by_size, SHORTLIST_SIZES):
-        sends_least, *others = same_size
-        chosen.append(sends_least)
-        needs_least = min(others, key=lambda plan: plan.peak_bytes, default=sends_least)
-        if needs_least.peak_bytes < sends_least.peak_bytes:
-            chosen.append(needs_least)
-    return chosen
+    for same_size in list(by_size.values())[: SHORTLIST_SIZES[rank_by]]:
+        second = min(same_size, key=lambda plan: plan.peak_bytes if rank_by == "gpus" else plan.layout.uses_deepspeed)
+        chosen += [same_size[0], second]
+    return [plan for plan in plans if any(plan is one for one in chosen)]
 
 
 def best(plans: Sequence[AnyPlan]) -> AnyPlan:

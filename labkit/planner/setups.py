@@ -1,8 +1,10 @@
-"""The choices that decide a run's memory."""
+"""The choices that decide a run's memory, time and cost."""
 
 from __future__ import annotations
 
 import dataclasses
+import numbers
+import re
 import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -24,7 +26,8 @@ CHOICES = {
     "optimizer": ("adamw", "adamw-fused", "adamw-8bit", "sgd"),
 }
 QUANT_STORAGE = ("bfloat16", "float16", "float32", "uint8")  # the types that can hold NF4's packed weights
-_COUNTS = ("gpus", "batch", "seq_len", "grad_accum", "lora_rank", "ep_size", "shard_size")
+_COUNTS = ("gpus", "batch", "seq_len", "grad_accum", "lora_rank", "ep_size", "shard_size", "mean_length")
+_SUFFIXES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 
 
 @dataclass(frozen=True)
@@ -56,10 +59,18 @@ class Setup:
     offload: bool = False
     packing: bool = False  # several examples share a row, and a mask keeps them apart
     host_memory: str | float | None = None  # of each node
+    network_gbps: float | None = None  # a node's whole link to the others, in gigabits a second
+    mean_length: int | None = None  # of a padded row, where rows are shorter than seq_len; it sets time, not memory
+    total_tokens: int | None = None  # of the whole job, padding included
+    price: float | None = None  # of one GPU for an hour
 
     @classmethod
     def of(cls, *, layout: Layout | None = None, **options: Any) -> Setup:
         """From options in any letter case. A `layout` stands for the six options that spell it out."""
+        if "tokens" in options:  # as the flag is called
+            options["total_tokens"] = options.pop("tokens")
+        if options.get("total_tokens") is not None:
+            options["total_tokens"] = token_count(options["total_tokens"])
         known = [field.name for field in dataclasses.fields(cls)]
         for name in options:
             if name not in known:
@@ -83,12 +94,18 @@ class Setup:
                 raise UserError(f"The {name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}.")
         for name in _COUNTS:
             value = getattr(self, name)
-            if name == "shard_size" and value is None:
+            if name in ("shard_size", "mean_length") and value is None:
                 continue
             if not hasattr(value, "__index__") or not 1 <= value <= 10**8:
                 raise UserError(f"{name} must be a whole number from 1 to 100,000,000, not {value!r}.")
         if not 0 < self.adapter_fraction <= 1:
             raise UserError(f"adapter_fraction must be above 0 and at most 1, not {self.adapter_fraction}.")
+        if self.mean_length and self.mean_length > self.seq_len:
+            raise UserError(f"mean_length {self.mean_length:,} cannot be more than seq_len {self.seq_len:,}.")
+        if self.network_gbps is not None and not _is_number(self.network_gbps, 0.001, 1e6):
+            raise UserError(f"network_gbps must be a number from 0.001 to 1,000,000, not {self.network_gbps!r}.")
+        if self.price is not None and not _is_number(self.price, 0, 1e9):
+            raise UserError(f"price must be a number from 0 up, for one GPU and one hour, not {self.price!r}.")
         # Both of these refuse what cannot be.
         _ = self.layout
         if self.gpu is not None:
@@ -155,6 +172,16 @@ class Setup:
         return self.batch * self.seq_len
 
     @property
+    def row_length(self) -> int:
+        """Of a usual row. Time follows this, and memory the longest."""
+        return self.mean_length or self.seq_len
+
+    @property
+    def tokens_per_step(self) -> int:
+        """Over all ranks and passes, in rows of the usual length."""
+        return self.layout.dp_size * self.grad_accum * self.batch * self.row_length
+
+    @property
     def compute_bytes(self) -> int:
         """Of one value in a matrix product."""
         return 4 if self.precision == "fp32" else 2
@@ -166,8 +193,22 @@ class Setup:
             value = getattr(self, field.name)
             default = self.precision_for_card if field.name == "precision" else field.default
             if value != default or field.name == "strategy":  # without one, the command compares them all
-                words += as_flag(field.name, value)
+                words += as_flag(field.name.replace("total_tokens", "tokens"), value)
         return shlex.join(words)
+
+
+def _is_number(value: Any, least: float, most: float) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and least <= float(value) <= most
+
+
+def token_count(text: str | float) -> int:
+    """From 50000000, 50,000,000, 5e7 or 50M."""
+    plain = re.sub(r"[,_](?=\d{3}(?!\d))", "", str(text).strip().lower())
+    found = re.fullmatch(r"(\d*\.?\d+(?:e\+?\d+)?)\s*([kmbt]?)", plain)
+    count = float(found[1]) * _SUFFIXES[found[2]] if found else 0
+    if not 1 <= count <= 1e16:
+        raise UserError(f"The job's tokens must be a count such as 50M or 2e9, up to 1e16, not {str(text)[:40]!r}.")
+    return round(count)
 
 
 def split_targets(targets: str | Iterable[str] | None) -> tuple[str, ...]:

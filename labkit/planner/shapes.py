@@ -1,4 +1,4 @@
-"""A model's weights, as far as memory depends on them."""
+"""A model's weights, as far as memory and time depend on them."""
 
 from __future__ import annotations
 
@@ -32,6 +32,9 @@ class Layer:
     attention_width: int  # queries, keys and values of one token, together
     top_k: int = 0
     score_bytes: int = 0  # kept for each pair of tokens, where the family's attention must form its scores
+    attended: int = 0  # one token's queries and its attention's output, together: what meets every other token
+    rotated: int = 0  # one token's queries and keys, where they get rotary positions
+    has_fused_norms: bool = False  # PyTorch's LayerNorm is one kernel, and transformers' RMSNorm is eight
 
     @cached_property
     def params(self) -> int:
@@ -60,6 +63,10 @@ class Shape:
     layer_class: str = ""
     bare: bool = False  # only its size was given, and the rest is that of a typical model
     traits: ModelTraits = field(default_factory=ModelTraits)
+
+    @property
+    def depth(self) -> int:
+        return sum(count for _, count in self.layers)
 
     @property
     def embedding_params(self) -> int:
@@ -103,6 +110,6 @@ def typical(total: int, name: str) -> Shape:
         *(Matrix(name, hidden, inner, "mlp") for name in ("gate_proj", "up_proj")),
         Matrix("down_proj", inner, hidden, "mlp", closes=True),
     )
-    layer = Layer(matrices, (hidden, hidden), 0, sum(sizes.values()))
+    layer = Layer(matrices, (hidden, hidden), 0, sum(sizes.values()), attended=2 * hidden, rotated=hidden + hidden // 4)
     rest = total - 2 * hidden * vocabulary - depth * layer.params
     return Shape(name, hidden, vocabulary, False, ((layer, depth),), rest, bare=True)

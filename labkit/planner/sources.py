@@ -38,6 +38,14 @@ def presets() -> dict[str, dict[str, Any]]:
     return json.loads(Path(__file__).with_name("presets.json").read_text())
 
 
+def hub_id(name: str) -> str:
+    """Of a preset. A tiny model keeps its name, and anything else is taken to be an id."""
+    for preset_name, preset in presets().items():
+        if preset_name.lower() == name.strip().lower():
+            return preset["hub"][0] if preset["hub"] else preset_name
+    return name.strip()
+
+
 def _bare_size(model: Any) -> int | None:
     """The parameters in a size such as 7.5B, or None for anything else."""
     if isinstance(model, dict):

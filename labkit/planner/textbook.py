@@ -1,4 +1,4 @@
-"""Layer 1: model states as the ZeRO paper counts them (Rajbhandari et al., 2020), in exact fractions; and traffic."""
+"""Layer 1: model states as the ZeRO paper counts them (Rajbhandari et al., 2020), in exact fractions."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def quantization(shape: Shape, setup: Setup) -> Quantization | None:
     return NF4 if setup.method == "qlora" else None
 
 
-def _frozen_bytes(shape: Shape, setup: Setup) -> Fraction:
+def frozen_bytes(shape: Shape, setup: Setup) -> Fraction:
     """Of one weight of a base that does not train."""
     if packed := quantization(shape, setup):
         return (packed.bits + packed.scale_bits) / 8
@@ -52,7 +52,7 @@ def local_params(params: int, experts: int, layout: Layout, *, sharded: bool) ->
     return Fraction(params - experts, shards) + Fraction(experts, max(shards, layout.ep_size))
 
 
-def _trained_params(shape: Shape, setup: Setup) -> tuple[int, int]:
+def trained_params(shape: Shape, setup: Setup) -> tuple[int, int]:
     """All of them, and those among them that belong to experts."""
     if setup.trains_base:
         return shape.total_params, shape.expert_params
@@ -62,7 +62,7 @@ def _trained_params(shape: Shape, setup: Setup) -> tuple[int, int]:
 def model_states(shape: Shape, setup: Setup) -> tuple[dict[str, Fraction], Fraction]:
     """One rank's weights, gradients and optimizer state on its card, and what it keeps in host memory."""
     layout = setup.layout
-    trained, trained_in_experts = _trained_params(shape, setup)
+    trained, trained_in_experts = trained_params(shape, setup)
     bytes_each = {
         "weights": setup.compute_bytes,
         "gradients": setup.compute_bytes,
@@ -75,7 +75,7 @@ def model_states(shape: Shape, setup: Setup) -> tuple[dict[str, Fraction], Fract
         sharded = layout.stage >= first_stage
         size = bytes_each[state] * local_params(trained, trained_in_experts, layout, sharded=sharded)
         if state == "weights" and not setup.trains_base:
-            size += _frozen_bytes(shape, setup) * local_params(
+            size += frozen_bytes(shape, setup) * local_params(
                 shape.total_params, shape.expert_params, layout, sharded=sharded
             )
         if sharded and layout.offload:
@@ -84,54 +84,3 @@ def model_states(shape: Shape, setup: Setup) -> tuple[dict[str, Fraction], Fract
         else:
             on_card[state] = size
     return on_card, on_host
-
-
-def traffic(shape: Shape, setup: Setup) -> float:
-    """Bytes that one rank sends in a step, with ring collectives."""
-    layout = setup.layout
-    base = float(local_params(shape.total_params, shape.expert_params, layout, sharded=False))
-    if setup.trains_base:
-        trained, frozen = base, 0.0
-    else:
-        trained = adapters.total(shape, setup)
-        frozen = base
-    weights = trained * setup.compute_bytes + frozen * float(_frozen_bytes(shape, setup))
-    gradient_bytes = setup.compute_bytes
-    if layout.stage == 0 and setup.is_mixed:
-        gradient_bytes = FP32  # under autocast, DDP's weights are fp32, and so are their gradients
-    gradients = trained * gradient_bytes
-
-    # In a reduce-scatter or an all-gather, a rank sends this share of the tensor. An all-reduce is one of each.
-    ring = (layout.shards - 1) / layout.shards
-    if layout.shards_weights:
-        # Each pass gathers the weights for forward, at stage 3 again for backward, and reduce-scatters the gradients.
-        gathers = 2 if layout.stage == 3 else 1
-        within_replica = setup.grad_accum * ring * (gradients + weights * gathers)
-    else:
-        # The gradients are reduce-scattered, at stage 2 after every pass. The updated weights are gathered once.
-        reductions = setup.grad_accum if layout.stage == 2 else 1
-        within_replica = ring * gradients * (reductions + 1)
-    return within_replica + gradient_bytes * _sent_between_replicas(shape, setup) + _expert_traffic(shape, setup)
-
-
-def _sent_between_replicas(shape: Shape, setup: Setup) -> float:
-    """In values. The ranks that hold the same part of a weight all-reduce its gradient, and fewer hold each expert."""
-    layout = setup.layout
-    trained, trained_in_experts = _trained_params(shape, setup)
-
-    def all_reduce(params: int, parts: int) -> float:
-        holders = layout.dp_size / parts
-        return 2 * (holders - 1) / holders * params / parts
-
-    dense = all_reduce(trained - trained_in_experts, layout.shards)
-    return dense + all_reduce(trained_in_experts, max(layout.shards, layout.ep_size))
-
-
-def _expert_traffic(shape: Shape, setup: Setup) -> float:
-    """Each token goes to each of its experts, unless that expert is on its own rank."""
-    copies_of_a_token = sum(layer.top_k * count for layer, count in shape.layers)
-    routed = copies_of_a_token * setup.tokens * shape.hidden * setup.compute_bytes  # [tokens * top_k, hidden]
-    # There and back in forward and in backward, and with checkpointing once more in the recomputation.
-    all_to_alls = 6 if setup.checkpointing else 4
-    ep_size = setup.layout.ep_size
-    return setup.grad_accum * all_to_alls * routed * (ep_size - 1) / ep_size

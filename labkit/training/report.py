@@ -15,7 +15,9 @@ import torch
 import torch.distributed as dist
 
 from labkit import machine, planner
+from labkit.data import workload
 from labkit.errors import UserError
+from labkit.planner import Plan, cards
 from labkit.ranks.api import all_gather_object
 from labkit.ranks.launcher import print_on_main
 from labkit.training import folders
@@ -120,6 +122,7 @@ def write(
     eval_losses: list[dict[str, Any]],
     resumed_from: Path | None,
 ) -> None:
+    speed = _speed(config, data["train"].rows.row_lengths, outcome)
     saved = [*folders.sealed_checkpoints(folder)[-1:], folder / "final"]
     report = {
         "strategy": config.strategy,
@@ -135,6 +138,7 @@ def write(
         "resumed_from": str(resumed_from) if resumed_from else None,
         "sample": outcome.sample,
         "plan": _plan(config, data["train"].rows.longest, outcome),
+        "speed": speed,
         "data": data["train"].facts,
         "eval_data": data["eval"].facts if "eval" in data else None,
         "checkpoints": {path.name: folders.file_sizes(path) for path in saved},
@@ -143,6 +147,9 @@ def write(
         "hardware": machine.hardware(),
     }
     folders.write_report(folder, report)
+    if "range" in speed and outcome.tokens_per_second:
+        low, high = speed["range"]
+        print(f"{outcome.tokens_per_second:,.0f} tokens a second. The planner's estimate is {low:,.0f} to {high:,.0f}.")
     if len(eval_losses) > 1:
         print(_best_in_words(folder, eval_losses))
     print(f"Saved the model in {folder / 'final'} and the report in {folder / 'report.json'}", flush=True)
@@ -160,20 +167,48 @@ def _best_in_words(folder: Path, eval_losses: list[dict[str, Any]]) -> str:
     return f"The lowest validation loss was {best['loss']:.4f}, at step {best['step']}, {where}."
 
 
+def _planned(config: RunConfig, outcome: Outcome, **options: Any) -> Plan:
+    plan = planner.plan(
+        outcome.model_config,
+        layout=config.layout,
+        batch=config.batch,
+        grad_accum=config.grad_accum,
+        checkpointing=config.checkpointing,
+        **outcome.plan_options,
+        **options,
+    )
+    if config.settings and plan.trainable_params != outcome.trainable_params:
+        raise UserError("The adapter's settings change what trains, and the planner does not know them.")
+    return plan
+
+
 def _plan(config: RunConfig, seq_len: int, outcome: Outcome) -> dict[str, Any]:
     """The planner's figures for a batch of the longest rows."""
     try:
-        plan = planner.plan(
-            outcome.model_config,
-            layout=config.layout,
-            batch=config.batch,
-            seq_len=seq_len,
-            grad_accum=config.grad_accum,
-            checkpointing=config.checkpointing,
-            **outcome.plan_options,
-        ).to_dict()
+        plan = _planned(config, outcome, seq_len=seq_len).to_dict()
     except UserError as error:
         return {"unavailable": str(error)}
-    if config.settings and plan["trainable_params"] != outcome.trainable_params:
-        return {"unavailable": "The adapter's settings change what trains, and the planner does not know them."}
     return {key: plan[key] for key in _PLAN_KEYS}
+
+
+def _speed(config: RunConfig, lengths: list[int], outcome: Outcome) -> dict[str, Any]:
+    """The measured speed beside the planner's, both in tokens that are not padding."""
+    measured = {"measured_tokens_per_second": outcome.tokens_per_second}
+    gpus = machine.hardware()["gpus"] if torch.cuda.is_available() else []
+    if not gpus:
+        return measured | {"unavailable": "The planner estimates speed on GPUs, and this run had none."}
+    gpu = cards.recognise(gpus[0]["name"], gpus[0]["memory_bytes"])
+    work = workload.of_lengths(lengths, config.batch, config.seq_len)
+    try:
+        speed = _planned(config, outcome, gpu=gpu, seq_len=config.seq_len, mean_length=work.mean_length).speed
+    except UserError as error:
+        return measured | {"unavailable": str(error)}
+    if speed is None:
+        return measured | {"unavailable": f"The planner has no figures for the {gpus[0]['name']}."}
+    estimate = speed.tokens_per_second * work.mean_tokens / work.mean_length
+    return measured | {
+        "estimated_tokens_per_second": estimate,
+        "range": list(speed.range_of(estimate)),
+        "gpu": gpu,
+        "bottleneck": speed.timing.bottleneck,
+    }

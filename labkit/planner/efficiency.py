@@ -1,0 +1,39 @@
+"""How near to its maker's figures a card comes. docs/speed.md says how each of these was set."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from labkit.planner.cards import Card
+
+
+@dataclass(frozen=True)
+class Efficiency:
+    # Fitted to published runs, by `python -m labkit.bench.calibration`
+    products: float = 0.92  # the share of the peak FLOPs that a matrix product reaches, apart from moving its bytes
+    products_since_hopper: float = 0.78
+    attention: float = 0.32  # the same for attention under a mask or a bias
+    attention_since_hopper: float = 0.18
+    memory: float = 0.55  # the share of the memory's bandwidth that PyTorch's kernels reach
+    contention: float = 0.57  # the seconds that computation loses for each second of communication beside it
+    hop_seconds: float = 6e-6  # for a collective to pass from one rank to the next, however little it carries
+
+    # Not fitted
+    flash: float = 0.6  # the share of the peak FLOPs that FlashAttention-2 reaches
+    flash_since_hopper: float = 0.35
+    link: float = 0.8  # the share of a link's bandwidth that a large message reaches
+    kernel_seconds: float = 13e-6  # for Python and autograd to start one kernel
+    host_bytes_per_second: float = 100e9  # of a node's memory, which all its ranks share
+
+    def of_products(self, card: Card) -> float:
+        return self.products_since_hopper if _has_large_tensor_cores(card) else self.products
+
+    def of_attention(self, card: Card, *, is_flash: bool) -> float:
+        if is_flash:
+            return self.flash_since_hopper if _has_large_tensor_cores(card) else self.flash
+        return self.attention_since_hopper if _has_large_tensor_cores(card) else self.attention
+
+
+def _has_large_tensor_cores(card: Card) -> bool:
+    """Those of data-centre cards since Hopper, which are harder to keep fed."""
+    return card.capability[0] in (9, 10)

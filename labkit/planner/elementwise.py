@@ -1,0 +1,128 @@
+"""The work between the matrix products: norms, activations, casts and the optimizer.
+
+It takes little arithmetic, so its time is that of the bytes which it reads and writes, and of starting its kernels.
+The figures count PyTorch's operators in transformers' layers, at 16 bits, and a test counts them again.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from labkit.planner import activations, adapters, textbook, units
+from labkit.planner.setups import Setup
+from labkit.planner.shapes import Layer, Shape
+
+
+@dataclass(frozen=True)
+class Count:
+    """Of bytes, or of kernels."""
+
+    forward: float = 0
+    backward: float = 0
+
+    def __add__(self, other: Count) -> Count:
+        return Count(self.forward + other.forward, self.backward + other.backward)
+
+    def __mul__(self, times: float) -> Count:
+        return Count(self.forward * times, self.backward * times)
+
+
+# Bytes read and written for each value
+RMS_NORM = Count(36, 88)  # eight operators, most of them in fp32
+LAYER_NORM = Count(4, 10)
+ROTARY = Count(22, 38)
+AROUND_ATTENTION = Count(4, 16)  # inside its kernels: loading its inputs, and summing the queries' gradient in fp32
+ACTIVATION = Count(4, 6)
+GATE = Count(6, 12)  # the product of the activated gate and up
+RESIDUAL = Count(6, 6)  # an addition; in backward, that of two gradients of one tensor
+DISPATCH = Count(20, 32)  # sorting a token's copy to its expert and back, and weighing it
+SCORE = Count(3, 3)  # for each byte of scores that is kept, where attention must form them
+FULL_LOSS = Count(14, 26)  # for each logit: a cast to fp32 and a softmax
+FUSED_LOSS = Count(2, 4)
+ADAPTER_OUTPUT = Count(10, 4)  # scaled, and added to the base's
+ADAPTER_INPUT = Count(0, 6)
+ADAPTER_CAST = Count(12, 12)  # PEFT casts its input to fp32
+
+# Kernels
+LAYER = Count(22, 39)
+RMS_NORM_KERNELS = Count(8, 16)
+ROUTER = Count(18, 19)
+ADAPTER = Count(6, 7)
+SEPARATE_EXPERT = Count(12, 20)
+
+# The values that a step of each optimizer reads and writes for one parameter; clipping adds three.
+_OPTIMIZER_VALUES = {"adamw": 20, "adamw-fused": 7, "adamw-8bit": 4, "sgd": 8}
+_CLIPPING_VALUES = 3
+
+
+def bytes_in_layers(shape: Shape, setup: Setup) -> Count:
+    """For one pass. Checkpointing repeats the forward part."""
+    total = Count()
+    for layer, depth in shape.layers:
+        of_tokens = _for_one_token(layer, shape, setup) * (setup.batch * setup.row_length)
+        total += (of_tokens * (setup.compute_bytes / 2) + _for_weights(layer, shape, setup)) * depth
+    return total
+
+
+def bytes_in_loss(shape: Shape, setup: Setup) -> Count:
+    is_fused = setup.loss == "fused" and not setup.in_expert_loop  # whose chunks each take a full loss
+    return (FUSED_LOSS if is_fused else FULL_LOSS) * (setup.batch * setup.row_length * shape.vocabulary)
+
+
+def _for_one_token(layer: Layer, shape: Shape, setup: Setup) -> Count:
+    total = (LAYER_NORM if layer.has_fused_norms else RMS_NORM) * sum(layer.norms)
+    total += ROTARY * layer.rotated
+    total += AROUND_ATTENTION * layer.attended
+    total += RESIDUAL * (2 * shape.hidden)
+    total += SCORE * (layer.score_bytes * setup.row_length)
+    total += DISPATCH * (layer.top_k * shape.hidden)
+    for role, uses in (("mlp", 1), ("expert", layer.top_k)):
+        inner = sum(m.inputs for m in layer.of(role) if m.closes)
+        is_gated = sum(m.outputs for m in layer.of(role) if not m.closes) >= 2 * inner
+        total += (ACTIVATION + GATE if is_gated else ACTIVATION) * (inner * uses)
+
+    for matrix, _ in adapters.in_layer(layer, setup):
+        if adapters.is_linear(matrix, setup):
+            uses = layer.top_k if matrix.role == "expert" else 1
+            at_input = ADAPTER_INPUT + ADAPTER_CAST if activations.casts_for_adapters(setup) else ADAPTER_INPUT
+            total += (at_input * matrix.inputs + ADAPTER_OUTPUT * matrix.outputs) * uses
+    return total
+
+
+def _for_weights(layer: Layer, shape: Shape, setup: Setup) -> Count:
+    """What a pass costs however few its tokens are."""
+    unit = units.of_layer(layer, shape, setup)
+    total = Count()
+    if packed := textbook.quantization(shape, setup):
+        linear = sum(m.params for m in layer.matrices if adapters.is_linear(m, setup))
+        total += Count(1, 1) * (linear * (packed.bits / 8 + setup.compute_bytes))  # unpacked for each product
+    if activations.uses_autocast(setup):
+        total += Count(1.5, 1.5) * unit.weights  # read in fp32 and written in 16 bits, and its gradient the other way
+    merged = sum(m.params for m, _ in adapters.in_layer(layer, setup) if not adapters.is_linear(m, setup))
+    total += Count(3, 0) * (merged * setup.compute_bytes)  # PEFT adds the adapter to fused experts
+    if setup.layout.shards > 1:  # copied out of the buffer that gathers them, and into the one that reduces them
+        total += Count(2 * unit.gathered, 2 * unit.unreduced)
+    return total + Count(0, 3 * unit.gradients * (1 - 1 / setup.grad_accum))  # added to those of earlier passes
+
+
+def kernels(shape: Shape, setup: Setup) -> Count:
+    """Those that Python must start in one pass, matrix products included."""
+    total = Count()
+    for layer, depth in shape.layers:
+        adapted = sum(m.copies if adapters.is_linear(m, setup) else 1 for m, _ in adapters.in_layer(layer, setup))
+        in_layer = LAYER + ADAPTER * adapted
+        in_layer += (Count(1, 1) if layer.has_fused_norms else RMS_NORM_KERNELS) * len(layer.norms)
+        if layer.experts:
+            in_layer += ROUTER
+        if setup.expert_layout == "separate":
+            in_layer += SEPARATE_EXPERT * (layer.experts / setup.layout.ep_size)
+        total += in_layer * depth
+    return total
+
+
+def optimizer_bytes(setup: Setup) -> float:
+    """For one parameter."""
+    name = setup.optimizer
+    if name == "adamw" and setup.layout.uses_deepspeed and setup.layout.offload:
+        name = "adamw-fused"  # DeepSpeed brings its own, for the CPU
+    return (_OPTIMIZER_VALUES[name] + _CLIPPING_VALUES) * units.master_bytes(setup)

@@ -1,0 +1,46 @@
+"""How long a transfer takes on the links that it must cross."""
+
+from __future__ import annotations
+
+import math
+
+from labkit.planner.cards import Card
+from labkit.planner.efficiency import Efficiency
+from labkit.planner.setups import Setup
+from labkit.planner.traffic import Transfer
+
+
+def members_on_a_node(transfer: Transfer, setup: Setup) -> int:
+    """How many ranks of one group share a node. Ranks are numbered node by node."""
+    per_node = setup.layout.world_size // setup.layout.nodes
+    return max(1, min(transfer.ranks, per_node // transfer.stride))
+
+
+def seconds(transfer: Transfer, setup: Setup, card: Card, efficiency: Efficiency) -> float:
+    """The time for its bytes on the slower of its links, and for the hops that each call makes."""
+    if transfer.kind == "offload":
+        return transfer.sent / (card.host_gb_per_s * 1e9 * efficiency.link)
+    network_bytes_per_second = (setup.network_gbps or card.network_gbps) * 1e9 / 8
+    inside = transfer.sent / (card.link_gb_per_s * 1e9)
+    outside = _leaving_a_node(transfer, setup) / network_bytes_per_second
+    return max(inside, outside) / efficiency.link + transfer.calls * _hops(transfer) * efficiency.hop_seconds
+
+
+def _leaving_a_node(transfer: Transfer, setup: Setup) -> float:
+    """In bytes, from all of its ranks together."""
+    per_node = setup.layout.world_size // setup.layout.nodes
+    members = members_on_a_node(transfer, setup)
+    if members == transfer.ranks:
+        return 0
+    if transfer.kind == "all-to-all":  # every rank sends to every other
+        return per_node * transfer.sent * (transfer.ranks - members) / (transfer.ranks - 1)
+    groups = per_node / members  # a ring leaves a node at one rank, and each group has a ring
+    return groups * transfer.sent
+
+
+def _hops(transfer: Transfer) -> float:
+    if transfer.kind == "all-to-all":
+        return 1
+    if transfer.kind == "all-reduce":  # where hops matter, NCCL goes up a tree and down again
+        return 2 * math.log2(transfer.ranks)
+    return transfer.ranks - 1

@@ -1,0 +1,95 @@
+"""A plan's speed as users ask for it: tokens a second, MFU, hours and cost, and how far to trust them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from labkit.planner import cards, flops, timing
+from labkit.planner.cards import Card
+from labkit.planner.efficiency import Efficiency
+from labkit.planner.setups import Setup
+from labkit.planner.shapes import Shape
+from labkit.planner.timing import Timing
+
+# An estimate's range runs from the estimate divided by one of these to the estimate multiplied by it.
+MEASURED_SPREAD = 1.15  # it holds nine in ten published runs of a model that the fit has not seen
+UNMEASURED_SPREAD = 1.5  # an allowance, for kinds of run that none of those is like
+_MEASURED_CARDS = ("A100-40GB", "A100-80GB", "H100")
+
+
+@dataclass(frozen=True)
+class Speed:
+    shape: Shape
+    setup: Setup
+    card: Card
+    timing: Timing
+
+    @classmethod
+    def of(cls, shape: Shape, setup: Setup) -> Speed | None:
+        """None unless a card is named: see `why_none`."""
+        card = cards.named(setup.gpu)
+        if card is None:
+            return None
+        return cls(shape, setup, card, timing.of(shape, setup, card, Efficiency()))
+
+    @property
+    def tokens_per_second(self) -> float:
+        """Of the whole job."""
+        return self.setup.tokens_per_step / self.timing.step_seconds
+
+    @property
+    def mfu(self) -> float:
+        """Model FLOPs utilisation, as PaLM defined it: recomputation earns nothing, and attention counts in full."""
+        counts = flops.per_step(self.shape, self.setup)
+        useful = counts["matrix products"] + counts["attention"]
+        return useful / self.timing.step_seconds / self.card.peak_flops(self.setup.precision)
+
+    def hours_for(self, tokens: float) -> float:
+        """Of training steps alone: no loading, validation or checkpoints."""
+        return tokens / self.tokens_per_second / 3600
+
+    def gpu_hours_for(self, tokens: float) -> float:
+        return self.hours_for(tokens) * self.setup.layout.world_size
+
+    @property
+    def unmeasured(self) -> list[str]:
+        """What sets this run apart from all the published ones that the constants were fitted to."""
+        layout, step = self.setup.layout, self.timing
+        card_name = cards.name_of(self.setup.gpu)
+        is_in_plan = {
+            f"the {card_name}": card_name not in _MEASURED_CARDS,
+            "DeepSpeed": layout.uses_deepspeed,
+            "offload": layout.offload,
+            "experts of this kind": bool(self.shape.experts) and self.setup.expert_layout == "fused",
+            "expert parallelism": layout.ep_size > 1,
+            "fp32": self.setup.precision == "fp32",
+            "a bare size": self.shape.bare,
+            "so much communication": sum(step.exposed.values()) > step.step_seconds / 4,
+            "so little work in each kernel": step.work["starting kernels"] > step.step_seconds / 10,
+        }
+        return [part for part, is_there in is_in_plan.items() if is_there]
+
+    def range_of(self, figure: float) -> tuple[float, float]:
+        """For any figure that is proportional to the time, or to its inverse."""
+        spread = UNMEASURED_SPREAD if self.unmeasured else MEASURED_SPREAD
+        return figure / spread, figure * spread
+
+    @property
+    def notes(self) -> list[str]:
+        setup = self.setup
+        notes = []
+        if self.unmeasured:
+            notes.append(f"The range is wide, because no published speed backs {' or '.join(self.unmeasured)}.")
+        if setup.layout.nodes > 1 and setup.network_gbps is None:
+            notes.append(
+                f"It takes each node's network to carry {self.card.network_gbps:,g} Gb/s: say if yours differs."
+            )
+        if setup.mean_length is None:
+            notes.append(f"It takes every row to be {setup.seq_len:,} tokens long.")
+        return notes
+
+
+def why_none(setup: Setup) -> str:
+    if setup.gpu is None:
+        return "There is no time without a card: name one, such as H100."
+    return f"There is no time for {setup.gpu}, because a memory size says nothing of speed: name the card, such as L4."

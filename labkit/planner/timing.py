@@ -1,0 +1,118 @@
+"""The time of one step: each kind of work at the speed of what limits it, and the communication that nothing hides."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from labkit.planner import attention, elementwise, flops, links, textbook, traffic
+from labkit.planner.cards import Card
+from labkit.planner.efficiency import Efficiency
+from labkit.planner.setups import Setup
+from labkit.planner.shapes import Shape
+
+WORK = ("matrix products", "attention", "memory-bound work", "recomputation", "starting kernels", "optimizer")
+
+
+@dataclass(frozen=True)
+class Timing:
+    """In seconds of one step."""
+
+    work: dict[str, float]
+    exposed: dict[str, float]  # communication, by kind: what the step is longer for
+    hidden: dict[str, float]  # and what passes while the card computes
+
+    @property
+    def step_seconds(self) -> float:
+        return sum(self.work.values()) + sum(self.exposed.values())
+
+    @property
+    def bottleneck(self) -> str:
+        """The largest part. Communication counts as one, and is named for its largest kind."""
+        if sum(self.exposed.values()) > max(self.work.values()):
+            return max(self.exposed, key=lambda kind: self.exposed[kind])
+        return max(self.work, key=lambda name: self.work[name])
+
+
+def of(shape: Shape, setup: Setup, card: Card, efficiency: Efficiency) -> Timing:
+    one_pass = _one_pass(shape, setup, card, efficiency)
+    forward, recomputation, backward = (sum(parts.values()) for parts in one_pass.values())
+
+    work = dict.fromkeys(WORK, 0.0)
+    work["recomputation"] = setup.grad_accum * recomputation
+    for phase in ("forward", "backward"):
+        for name, seconds in one_pass[phase].items():
+            work[name] += setup.grad_accum * seconds
+    work["optimizer"] = _optimizer(shape, setup, card, efficiency)
+
+    exposed, hidden = _communication(shape, setup, card, efficiency, forward, recomputation + backward)
+    return Timing(work, exposed, hidden)
+
+
+def _one_pass(shape: Shape, setup: Setup, card: Card, efficiency: Efficiency) -> dict[str, dict[str, float]]:
+    """Seconds, by phase and then by kind of work."""
+    peak = card.peak_flops(setup.precision)
+    bandwidth = card.memory_gb_per_s * 1e9 * efficiency.memory
+    attention_flops = peak * efficiency.of_attention(card, is_flash=attention.can_use_flash(shape, setup, card))
+
+    def product_seconds(product: flops.Product) -> float:
+        """A roofline with a rounded corner: a narrow product is slow even where its bytes take less than its FLOPs."""
+        computing = product.flops / (peak * efficiency.of_products(card))
+        moving = product.values * setup.compute_bytes / bandwidth
+        return computing + moving
+
+    in_layers, in_loss = elementwise.bytes_in_layers(shape, setup), elementwise.bytes_in_loss(shape, setup)
+    kernels = elementwise.kernels(shape, setup)
+    bytes_and_kernels = {
+        "forward": (in_layers.forward + in_loss.forward, kernels.forward),
+        "recomputation": (in_layers.forward, kernels.forward) if setup.checkpointing else (0, 0),
+        "backward": (in_layers.backward + in_loss.backward, kernels.backward),
+    }
+    phases = {}
+    for phase, arithmetic in flops.of_pass(shape, setup).items():
+        moved, started = bytes_and_kernels[phase]
+        parts = {
+            "matrix products": sum(map(product_seconds, arithmetic.products)),
+            "attention": arithmetic.attention * attention.share_of_pairs(shape, setup) / attention_flops,
+            "memory-bound work": moved / bandwidth,
+        }
+        # Python runs ahead of the card, so it costs time only when the card has caught up.
+        parts["starting kernels"] = max(0, started * efficiency.kernel_seconds - sum(parts.values()))
+        phases[phase] = parts
+    return phases
+
+
+def _optimizer(shape: Shape, setup: Setup, card: Card, efficiency: Efficiency) -> float:
+    layout = setup.layout
+    updated = float(textbook.local_params(*textbook.trained_params(shape, setup), layout, sharded=True))
+    moved = updated * elementwise.optimizer_bytes(setup)
+    if layout.offload:
+        return moved * (layout.world_size // layout.nodes) / efficiency.host_bytes_per_second
+    return moved / (card.memory_gb_per_s * 1e9 * efficiency.memory)
+
+
+def _communication(
+    shape: Shape, setup: Setup, card: Card, efficiency: Efficiency, forward: float, backward: float
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Exposed and hidden seconds, by kind. `forward` and `backward` are the seconds of one pass, which can hide it."""
+    transfers = traffic.between_ranks(shape, setup, setup.batch * setup.row_length) + traffic.with_host(shape, setup)
+    durations = [(transfer, links.seconds(transfer, setup, card, efficiency)) for transfer in transfers]
+
+    def wanted(during: str) -> float:
+        return sum(seconds for transfer, seconds in durations if transfer.during == during)
+
+    passes = setup.grad_accum
+    room = {
+        "forward": passes * forward,
+        "backward": passes * backward,
+        "last backward": max(0, backward - wanted("backward") / passes),
+    }
+    exposed: dict[str, float] = defaultdict(float)
+    hidden: dict[str, float] = defaultdict(float)
+    for transfer, seconds in durations:
+        overlapping = 0.0
+        if transfer.during:  # where there is too little room, each transfer gets its share
+            overlapping = seconds * min(1, room[transfer.during] / wanted(transfer.during))
+        hidden[transfer.kind] += overlapping * (1 - efficiency.contention)
+        exposed[transfer.kind] += seconds - overlapping * (1 - efficiency.contention)
+    return dict(exposed), dict(hidden)

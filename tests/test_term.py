@@ -1,7 +1,9 @@
 """A term in one folder. The checks are stood in for, so that whole terms take a moment: test_grading.py runs real ones."""
 
+import io
 import json
 import re
+import zipfile
 
 import pytest
 import released
@@ -11,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from labkit.course import reading
-from labkit.grading import assembly, columns, records, worker, written
+from labkit.grading import assembly, batch, columns, records, worker, written
 
 CANVAS = (
     "Student,ID,SIS User ID,Section,Quiz 1 (70),Collectives lab (71),Lab 2 (72),Current Score\r\n"
@@ -52,7 +54,8 @@ class Course:
             return {"status": "other lab", "lab": number, "reason": "It is another lab."}, None
         cases = [{"name": str(i), "passed": i < int(score) + self.bonus, "hint": "Sum, not mean."} for i in range(10)]
         verdicts = [
-            {"exercise": n, "cases": c, "attempted": True} for n, c in [("first", cases[:4]), ("second", cases[4:])]
+            {"exercise": n, "cases": c, "attempted": why != "Untouched."}
+            for n, c in [("first", cases[:4]), ("second", cases[4:])]
         ]
         answers = [{"name": "review_why", "question": "**1.** Why?", "points": 2, "text": why}]
         record = {"status": "graded", "lab": number, "edition": "0.2.0", "verdicts": verdicts, "answers": answers}
@@ -344,7 +347,7 @@ def test_written_answers_count_once_they_are_marked(course):
     assert "&lt;script&gt;" in page and "<script>" not in page
     course.adjust("ana,1,review_why,1.5,,,,Say why.\ncy,1,review_why,,,,,")
     assert course.book == ["ana 01 6.5/12", "bo 01 5/12", "cy 01 5/10 unmarked", "di 01 5/10 unmarked"]
-    assert "1.5 of 2 points.</b> Say why." in course.read("students/ana/*.html")
+    assert "1.5 of 2 points.</b> Your instructor says: Say why." in course.read("students/ana/*.html")
     overview = course.read("index.html")
     assert "Identical notebooks:</b> cy; di" in overview and "di" not in re.findall(
         r"\w+", course.read("students/cy/*.html")
@@ -377,3 +380,107 @@ def test_a_solved_notebooks_answers_are_the_model_ones():
         reading.parse(json.dumps(solved()).encode(), "x"), lab.written, lab.texts | lab.code_cells
     )
     assert found and all(written.model_answers("02")[answer.name] in answer.text for answer in found)
+
+
+# Whole folders, mistaken downloads, and marks that outlive their notebook
+
+
+def test_an_earlier_lab_inside_a_later_download_changes_no_grade_unless_asked(course):
+    course.grade({"ana_1_11_a.ipynb": work(9), "bo_2_12_a.ipynb": work(8)})
+    later = {"ana_LATE_1_21_a.ipynb": work(2), "ana_LATE_1_22_b.ipynb": work(7, "02"), "bo_2_23_b.ipynb": work(6, "02")}
+    assert "--lab 01 takes it" in course.grade(later)
+    kept = ["ana 01 9/10", "ana 02 7/10 late", "bo 01 8/10", "bo 02 6/10"]
+    assert course.book == kept
+    course.grade(course.folder / "download2")
+    assert course.book == kept
+    assert "9 of 10 is now 2 of 10" in course.grade(course.folder / "download2", "--lab", "01")
+
+
+def test_an_untouched_notebook_that_comes_along_opens_no_lab(course):
+    course.grade({"ana/a.ipynb": work(9), "ana/b.ipynb": work(0, "02", "Untouched."), "bo/a.ipynb": work(8)})
+    assert course.book == ["ana 01 9/10", "bo 01 8/10"]
+    assert [row["percent"] for row in table(course.out / "totals.csv")] == ["90", "80"]
+
+
+def test_the_last_download_can_be_taken_back(course):
+    course.grade({"ana.ipynb": work(9)})
+    course.grade({"ana.ipynb": work(2), "bo.ipynb": work(5)})
+    assert "2 of 10 is now 9 of 10" in course.grade(None, "--undo")
+    assert course.book == ["ana 01 9/10"] and not (course.out / "students/bo").exists()
+    course.grade(course.folder / "download2")
+    assert course.book == ["ana 01 2/10 repeat", "bo 01 5/10"]
+
+
+def test_changes_are_listed_although_the_sheet_is_refused(course):
+    course.grade({"ana.ipynb": work(9, "03")})
+    assert "9 of 10 is now 2 of 10" in course.grade({"ana.ipynb": work(2, "03")}, *course.sheet(CANVAS), status=2)
+
+
+def test_the_newest_notebook_of_a_students_zip_counts(course):
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        for name, day, score in [("a.ipynb", 9, 7), ("old/a.ipynb", 1, 2), ("a-Copy1.ipynb", 1, 3)]:
+            archive.writestr(zipfile.ZipInfo(name, (2026, 3, day, 0, 0, 0)), json.dumps(work(score)))
+    course.grade({"ana_1_11_work.zip": packed.getvalue()})
+    assert course.book == ["ana 01 7/10 repeat"]
+
+
+def test_a_mark_for_replaced_work_is_flagged_until_its_line_changes(course):
+    course.grade({"ana.ipynb": work(9), "bo.ipynb": work(9, why="Since.")})
+    course.adjust("ana,01,review_why,2,,,,\nbo,01,review_why,2,,,,")
+    assert "line 2 still counts" in course.grade(
+        {"ana.ipynb": work(9, why="No idea."), "bo.ipynb": work(10, why="Since.")}
+    )
+    assert course.book == ["ana 01 11/12 repeat old-mark", "bo 01 12/12 repeat"]
+    assert "line 2 still counts" in course.grade()
+    assert "still counts" not in course.adjust("ana,01,review_why,2,,,,Read again.")
+
+
+def test_a_grade_that_only_the_sheet_has_is_named(course):
+    said = course.grade({"nunezana_1_11_a.ipynb": work(9)}, *course.sheet(CANVAS))
+    assert "Li, Bo: has EX in the sheet alone" in said
+    assert "no grade is now 7 of 10" in course.adjust('"Absent, Al",01,,7,,,,')
+    export = course.read("upload.csv")
+    course.adjust("")
+    assert "Absent, Al: labkit once entered 7.00" in course.grade(None, *course.sheet(export))
+
+
+def test_moodle_worksheets_tell_their_lab_lateness_and_namesakes(course):
+    def worksheet(first):
+        return course.sheet(
+            "Identifier,Full name,Email address,Status,Grade,Maximum Grade\n"
+            f"Participant {first},Li Wu,a@x.edu,Submitted for grading - 2 days late,,10\n"
+            f"Participant {first + 1},Li Wu,b@x.edu,Submitted for grading,,10\n"
+        )
+
+    def download(first, lab):
+        return {f"Li Wu_{first + i}_assignsubmission_file/a.ipynb": work(10 - 2 * i, lab) for i in range(2)}
+
+    course.grade(download(11, "01"), *worksheet(11), "--late-penalty", "10")
+    assert "the worksheet of lab 01" in course.grade(download(21, "02"), *worksheet(11), status=2)
+    course.grade(None, *worksheet(21))
+    assert [(row["lab 01"], row["lab 02"]) for row in table(course.out / "totals.csv")] == [("9", "9"), ("8", "8")]
+    assert "Lab 01's grades have changed too" in course.adjust("Li Wu (12),01,,5,,,,")
+
+
+def test_adjustments_as_they_get_pasted(course):
+    course.grade({"ana.ipynb": work(9)})
+    course.adjust("student,lab,exercise,score,extension,excused,late,note\nana,01,first,,,yes,,\nana,01,second,,,yes,,")
+    assert course.book == ["ana 01 excused"]
+    assert "decimal comma" in course.adjust("ana,01,,5,5,,,,", status=2)
+
+
+def test_a_sheet_keeps_its_decimal_mark(course):
+    course.grade(
+        {"ana_1_11_a.ipynb": work(9)},
+        *course.sheet("Student;ID;Quiz (1);Lab 1 (2)\nPoints Possible;;5;5\nAna;1;4,5;\n"),
+    )
+    assert course.read("upload.csv").endswith("4,5;4,50\n")
+
+
+def test_a_batch_that_was_stopped_is_remembered(course, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(batch, "grade_all", lambda *args, **kwargs: 1 / 0)
+        course.grade({"ana.ipynb": work(9)})
+    assert "stopped before its end" in course.grade()
+    assert "stopped before its end" not in course.grade(course.folder / "download1")

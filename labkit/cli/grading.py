@@ -8,7 +8,7 @@ import sys
 import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 from labkit import files, machine
 from labkit.arguments import integer, positive, print_json
@@ -42,6 +42,7 @@ def grade_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="also grade DIR's earlier notebooks again, where their checks have changed",
     )
+    add("--undo", action="store_true", help="take the last download out of DIR again")
     add("--jobs", type=integer(1, 256), default=jobs, help="default: one for each core, up to 8")
     add("--timeout", metavar="S", type=positive, default=10, help="for one case or statement (default: 10)")
     add("--seed", type=integer(0), help="for the checks' inputs (default: drawn once, and kept in DIR)")
@@ -54,7 +55,7 @@ def grade_arguments(parser: argparse.ArgumentParser) -> None:
     add("--late-penalty", metavar="PERCENT", type=_percent, help="of a late notebook's score (default: 0; kept in DIR)")
     add("--sheet", metavar="CSV", type=Path, help="your Canvas or Moodle export; DIR/upload.csv is its filled-in copy")
     add("--column", help="the sheet's assignment to fill in, where that is not certain")
-    add("--overwrite", action="store_true", help="also replace grades that were typed into the sheet, but never EX")
+    add("--overwrite", action="store_true", help="also replace grades that were typed into the sheet, except EX")
     add("--gradescope-zip", metavar="FILE", type=Path, help="build the autograder for --lab")
     add("--gradescope-results", metavar="FILE", type=Path, help="also write Gradescope's results.json")
     add("--json", action="store_true", help="print the results as JSON")
@@ -79,7 +80,7 @@ def grade(args: argparse.Namespace) -> int:
             print(f"Upload {args.gradescope_zip} to Gradescope.")
         return 0
 
-    names = ("jobs", "seed", "regrade", "sheet", "column", "overwrite", "roster", "late_penalty")
+    names = ("jobs", "seed", "regrade", "undo", "sheet", "column", "overwrite", "roster", "late_penalty")
     options = api.Options(lab=lab, seconds=args.timeout, **{name: getattr(args, name) for name in names})
     try:
         grades = api.grade(args.submissions, args.out, options)
@@ -91,6 +92,10 @@ def grade(args: argparse.Namespace) -> int:
     if args.gradescope_results:
         files.write_atomic(args.gradescope_results, gradescope.results(grades.of_this_download))
 
+    if grades.sheet_problem:
+        for note in grades.notes:
+            _say(note, file=sys.stderr)
+        raise UserError(grades.sheet_problem)
     if args.json:
         rows = [_row_as_json(row) for row in grades.rows]
         print_json({"seed": grades.seed, "graded_now": grades.graded_now, "rows": rows, "notes": grades.notes})
@@ -119,8 +124,9 @@ def _row_as_json(row: Row) -> dict[str, Any]:
     }
 
 
-def _say(line: str) -> None:
-    print("".join(character for character in line if character.isprintable()))  # a file's name can hold anything
+def _say(line: str, file: TextIO | None = None) -> None:
+    """A file's name can hold anything."""
+    print("".join(character for character in line if character.isprintable()), file=file)
 
 
 def _print_grades(grades: Grades, out: Path | None) -> None:
@@ -136,9 +142,7 @@ def _print_grades(grades: Grades, out: Path | None) -> None:
     if out:
         for note in grades.notes:
             _say(note)
-        print(
-            f"{grades.graded_now} notebooks were new or changed. Open {out / 'index.html'} or {out / 'gradebook.csv'}."
-        )
+        print(f"New or changed notebooks: {grades.graded_now}. Open {out / 'index.html'} or {out / 'gradebook.csv'}.")
 
 
 def _print_report(row: Row, *, is_students_own: bool) -> None:

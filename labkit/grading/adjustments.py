@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,6 +55,10 @@ def read(out: Path) -> list[Adjustment]:
 
     found = []
     for line in lines[1:]:
+        if line.cells == lines[0].cells:  # pasted with unmarked.csv
+            continue
+        if len(line.cells) > len(header) and re.search(r",\d+,\d\d?%?,", ",".join(line.cells[2:])):
+            raise Adjustment(line.number).refusal("it has too many cells; a score with a decimal comma needs quotes")
         if any(cell and not (column < len(header) and header[column]) for column, cell in enumerate(line.cells)):
             raise Adjustment(line.number).refusal("a cell stands under no header; a note with a comma needs quotes")
         cells = {name: csv_files.from_text(line[header.index(name)]) if name in header else "" for name in COLUMNS}

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from labkit import files
 from labkit.errors import UserError
-from labkit.grading import adjustments, batch, publishing, records, submissions, upload
+from labkit.grading import adjustments, batch, marks, publishing, records, submissions, upload
 from labkit.grading import roster as rosters
 from labkit.grading.gradebook import Gradebook
 from labkit.grading.records import Records
 from labkit.grading.results import Result
-from labkit.grading.roster import Roster
+from labkit.grading.roster import Person, Roster
 from labkit.grading.rows import Row
 from labkit.grading.sheets import Sheet
 from labkit.grading.term import Term
@@ -29,6 +29,7 @@ class Options:
     seconds: float = 10
     seed: int | None = None
     regrade: bool = False
+    undo: bool = False
     sheet: Path | None = None
     column: str | None = None
     overwrite: bool = False
@@ -44,6 +45,7 @@ class Grades:
     graded_now: int  # the others had a record from an earlier run
     notes: list[str]  # what the instructor should be told
     faults: int  # notebooks that the machine has failed to grade
+    sheet_problem: str = ""  # why the sheet is not filled in, although the grades are saved
 
 
 def grade(source: Path | None, out: Path | None, options: Options) -> Grades:
@@ -65,27 +67,56 @@ def grade(source: Path | None, out: Path | None, options: Options) -> Grades:
         term = Term(folder, kept)
         adjustments.read(folder)
 
+        if options.undo:
+            term.undo()
+
+        unfinished = _begin(source, kept)
         new = batch.grade_all(found, kept, lab=options.lab, jobs=options.jobs, seconds=options.seconds)
         in_term = term.add(new, source, options.lab) if source else []
         again = _grade_copies(term, options, apart_from=in_term)
         term.save()
+        kept.remember(unfinished=unfinished)
 
         faults = sum(result.status == "error" for result in new + again)
         book = _gradebook(folder, term, options, kept)
         students_and_labs = {(result.submission.student, result.meant_for) for result in in_term}
         own = [row for row in book.rows if (row.student, row.lab) in students_and_labs]
-        notes = list(book.warnings)
+        grades = Grades(book.rows, own, kept.seed, sum(result.fresh for result in new + again), [], faults)
+        grades.notes += [f"The grading of {path} was stopped before its end: grade it again." for path in unfinished]
         if out:
-            notes += _changes(book, kept) + publishing.publish(out, book, kept)
-            notes += _on_outdated(term) + _upload(out, book, own, options, kept)
-            faults += sum(bool(row.lacks) for row in own)
-    return Grades(book.rows, own, kept.seed, sum(result.fresh for result in new + again), notes, faults)
+            _publish(out, book, term, grades, options)
+    return grades
+
+
+def _begin(source: Path | None, kept: Records) -> list[str]:
+    """Notes that this download is under way, and returns the others that never ended."""
+    ours = [str(source.resolve())] if source else []
+    others = [path for path in kept.settings.get("unfinished", []) if path not in ours and Path(path).exists()]
+    kept.remember(unfinished=others + ours)
+    return others
+
+
+def _publish(out: Path, book: Gradebook, term: Term, grades: Grades, options: Options) -> None:
+    kept, own = term.records, grades.of_this_download
+    book.warnings += marks.flag_old_ones(book.rows, kept)
+    changes = _changes(book, own, kept)
+    grades.notes += [*term.notes, *book.warnings, *changes.values(), *publishing.publish(out, book, kept)]
+    grades.notes += _on_outdated(term)
+    grades.faults += sum(bool(row.lacks) for row in own)
+    try:
+        grades.notes += _upload(out, book, own, options, kept, changed_labs={key[-2:] for key in changes})
+    except UserError as error:
+        publishing.withdraw(out / "upload.csv")
+        (kept.folder / "sheet.csv").unlink(missing_ok=True)
+        grades.sheet_problem = f"The grades are saved, and no sheet is filled in. {error}"
 
 
 def _require_sense(source: Path | None, out: Path | None, options: Options) -> None:
-    for name in ("sheet", "roster", "regrade"):
+    for name in ("sheet", "roster", "regrade", "undo"):
         if getattr(options, name) and not out:
             raise UserError(f"--{name} needs --out, the folder that keeps the term.")
+    if options.undo and source:
+        raise UserError("--undo takes back the folder's last download, so name no submissions.")
     if (options.column or options.overwrite) and not options.sheet:
         raise UserError("--column and --overwrite belong to --sheet.")
     if source is None and not (out and (out / "records").is_dir()):
@@ -110,24 +141,38 @@ def _gradebook(folder: Path, term: Term, options: Options, kept: Records) -> Gra
     if options.roster:
         files.write_atomic(roster_copy, options.roster.read_bytes())
 
-    roster = Roster([])
+    sheet = Sheet(options.sheet or sheet_copy) if options.sheet or sheet_copy.exists() else None
+    participants = kept.settings.get("participants", {})
+    if sheet and sheet.is_moodles:
+        participants |= {person.lms_id: asdict(person) for person in sheet.roster.people}
+        kept.remember(participants=participants)
+
+    people = sheet.roster.people if sheet else []
     if roster_copy.exists():
-        roster = Roster(rosters.read(roster_copy))
-    elif options.sheet or sheet_copy.exists():
-        roster = Sheet(options.sheet or sheet_copy).roster
+        people = rosters.read(roster_copy)
+    roster = Roster(people, [Person(**fields) for fields in participants.values()])
     return Gradebook(term.results, adjustments.read(folder), roster, kept.settings.get("late_penalty", 0))
 
 
-def _changes(book: Gradebook, kept: Records) -> list[str]:
-    """Each grade that is not what the last run published."""
+def _changes(book: Gradebook, own: list[Row], kept: Records) -> dict[str, str]:
+    """By "student, lab NN": each grade that is not what the last run published, but for this download's first grades."""
+
+    def key_of(row: Row) -> str:
+        return f"{row.student}, lab {row.lab}"
+
     now = {
-        f"{row.student}, lab {row.lab}": f"{row.score} of {row.max_score}" if row.has_score else row.status
+        key_of(row): f"{row.score} of {row.max_score}" if row.has_score else row.status
         for row in book.rows
         if row.status in ("graded", "excused")
     }
     before = kept.settings.get("published", {})
     kept.remember(published=now)
-    return [f"{key}: {old} is now {now.get(key, 'not graded')}." for key, old in before.items() if now.get(key) != old]
+    by_hand = {key_of(row): "no grade" for row in book.rows if row not in own and not row.graded and key_of(row) in now}
+    return {
+        key: f"{key}: {old} is now {now.get(key, 'not graded')}."
+        for key, old in (by_hand | before).items()
+        if now.get(key) != old
+    }
 
 
 def _on_outdated(term: Term) -> list[str]:
@@ -138,7 +183,9 @@ def _on_outdated(term: Term) -> list[str]:
     return []
 
 
-def _upload(out: Path, book: Gradebook, own: list[Row], options: Options, kept: Records) -> list[str]:
+def _upload(
+    out: Path, book: Gradebook, own: list[Row], options: Options, kept: Records, *, changed_labs: set[str]
+) -> list[str]:
     """Without --sheet, the last one is filled in again, so that upload.csv is never behind the gradebook."""
     copy = kept.folder / "sheet.csv"
     if not options.sheet and not copy.exists():
@@ -148,20 +195,21 @@ def _upload(out: Path, book: Gradebook, own: list[Row], options: Options, kept: 
     exported = sheet.table.to_bytes()
     memory = upload.Memory(**kept.settings.get("sheets", {}))
     if options.sheet:
-        now = [options.lab] if options.lab else sorted({row.lab for row in own if row.graded}) or book.labs
+        now = _labs_for(sheet, book, own, options.lab)
         overwrite = options.overwrite
     else:
         now = kept.settings["labs_of_sheet"]
         overwrite = kept.settings["overwrite"]
 
-    try:
-        chosen = upload.choose_columns(sheet, memory, now=now, term=book.labs, asked=options.column)
-        notes = upload.fill(sheet, book.rows, chosen, memory, overwrite=overwrite)
-    except UserError as error:
-        publishing.withdraw(out / "upload.csv")
-        copy.unlink(missing_ok=True)
-        raise UserError(f"The grades are saved, and no sheet is filled in. {error}") from None
-    if not sheet.is_moodles:
+    chosen = upload.choose_columns(sheet, memory, now=now, term=book.labs, asked=options.column)
+    notes = upload.fill(sheet, book.rows, chosen, memory, overwrite=overwrite)
+    elsewhere = []
+    if sheet.is_moodles:
+        elsewhere = [
+            f"Lab {lab}'s grades have changed too: pass its worksheet as --sheet."
+            for lab in sorted(changed_labs - {*chosen})
+        ]
+    else:
         memory.columns = {lab: title for lab, title in memory.columns.items() if title not in chosen.values()} | chosen
         notes += [f"No column of the sheet is certain for lab {lab}." for lab in book.labs if lab not in chosen]
     kept.remember(sheets=asdict(memory), labs_of_sheet=now, overwrite=overwrite)
@@ -170,6 +218,15 @@ def _upload(out: Path, book: Gradebook, own: list[Row], options: Options, kept: 
     path, filled = out / "upload.csv", sheet.table.to_bytes()
     if not options.sheet:
         if path.exists() and path.read_bytes() == filled:
-            return []
+            return elsewhere
         notes.insert(0, "upload.csv is filled in again from the last --sheet. If that is old, export a new one.")
-    return notes + publishing.write(path, filled)
+    return notes + elsewhere + publishing.write(path, filled)
+
+
+def _labs_for(sheet: Sheet, book: Gradebook, own: list[Row], asked: str | None) -> list[str]:
+    """The labs whose grades a new sheet must take."""
+    by_ids = upload.labs_of_worksheet(sheet, book.rows) if sheet.is_moodles else []
+    now = [asked] if asked else sorted({row.lab for row in own if row.graded}) or by_ids or book.labs
+    if by_ids and not {*now} & {*by_ids}:
+        raise UserError(f"By its ids, {sheet.path} is the worksheet of lab {by_ids[0]}, and not of lab {now[0]}.")
+    return now

@@ -12,7 +12,7 @@ from labkit.grading import adjustments, names, rows
 from labkit.grading.adjustments import Adjustment
 from labkit.grading.csv_files import tidy
 from labkit.grading.results import Result
-from labkit.grading.roster import Roster
+from labkit.grading.roster import CANVAS_TEST_STUDENT, Roster
 from labkit.grading.rows import Row
 from labkit.grading.submissions import Submission
 
@@ -115,7 +115,9 @@ class Gradebook:
         same_text = defaultdict(list)
         for row in of_lab:
             row.late_penalty, row.questions_in_use = late_penalty, in_use
-            if row.result.text_sha256 and any(verdict.attempted for verdict in row.result.verdicts):
+            participant = self.roster.participant(row.result.submission.owner)
+            row.is_late_in_worksheet = participant is not None and participant.is_late
+            if row.result.text_sha256 and row.result.is_attempted:
                 same_text[row.result.text_sha256].append(row)
         for twins in same_text.values():
             for row in twins:
@@ -141,7 +143,7 @@ class Gradebook:
                 if _weight(row) > _weight(known):
                     student.by_lab[row.lab] = row
 
-        students = [*on_roster, *others.values()]
+        students = [s for s in on_roster if s.by_lab or s.name != CANVAS_TEST_STUDENT] + list(others.values())
         for student in students:
             for lab in self.labs:
                 own = student.by_lab.get(lab)

@@ -113,7 +113,7 @@ def _section(book: Gradebook, lab: str) -> dict[str, Any]:
                 waiting[answer.name] += 1
     return {
         "lab": lab,
-        "title": _stem(lab),
+        "title": f"Lab {lab}: {_stem(lab)[3:].replace('_', ' ')}",
         "rows": scored + [row for row in rows if not row.has_score],
         "count": len(scored),
         "median": round(100 * statistics.median([row.share for row in scored] or [0])),

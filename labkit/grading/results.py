@@ -49,6 +49,10 @@ class Result:
     def is_graded(self) -> bool:
         return self.status == "graded"
 
+    @property
+    def is_attempted(self) -> bool:
+        return any(verdict.attempted for verdict in self.verdicts)
+
     def points_of(self, verdict: Verdict) -> float:
         return self.points.get(verdict.exercise, len(verdict.cases))
 

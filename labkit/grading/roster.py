@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from labkit.grading import csv_files, names
 from labkit.grading.names import Owner
 
 _NAME_HEADERS = ("student", "name", "full name", "student name")
+CANVAS_TEST_STUDENT = "Student, Test"
 _ALIAS_HEADERS = ("sis login id", "sis user id", "username", "login", "email", "email address")
 
 
@@ -22,6 +24,7 @@ class Person:
     is_moodles: bool = False  # the id is then that of one assignment
     aliases: tuple[str, ...] = ()  # logins, by which files may be named
     groups: tuple[str, ...] = ()
+    is_late: bool = False  # by a Moodle worksheet
 
 
 def read(path: Path) -> list[Person]:
@@ -53,11 +56,19 @@ def person_on(line: csv_files.Line, header: list[str], name_columns: list[int]) 
     return Person(name, lms_id, "identifier" in header, under(*_ALIAS_HEADERS), under("group"))
 
 
+def is_same(owner: Owner, person: Person) -> bool:
+    """Moodle numbers its groups too, so an id counts only with its name. A group's name may stand before that."""
+    own_name = names.comparable(owner.name)
+    return owner.lms_id == person.lms_id and any(map(own_name.endswith, names.spellings(person.name)))
+
+
 class Roster:
-    def __init__(self, people: list[Person]) -> None:
+    def __init__(self, people: list[Person], participants: Iterable[Person] = ()) -> None:
+        """`participants` are the lines of all the term's Moodle worksheets, each of which gives a student a new id."""
         self.people = people
+        self._participants = {person.lms_id: person for person in participants}
         self._by_id, self._by_name, self._by_group = defaultdict(list), defaultdict(list), defaultdict(list)
-        for place, person in enumerate(people):
+        for place, person in enumerate(self.people):
             self._by_id[person.lms_id].append(place)
             logins = {names.comparable(form) for alias in person.aliases for form in (alias, alias.partition("@")[0])}
             for spelling in names.spellings(person.name) | logins:
@@ -65,17 +76,22 @@ class Roster:
             for group in person.groups:
                 self._by_group[names.comparable(group)].append(place)
 
+    def participant(self, owner: Owner) -> Person | None:
+        person = self._participants.get(owner.lms_id)
+        return person if person and not owner.canvas_id and is_same(owner, person) else None
+
     def places_of(self, owner: Owner) -> list[int]:
         """Of the one person who this is, or of a group's members. None where that is not certain."""
         own_name = names.comparable(owner.name)
         with_id = self._by_id.get(owner.lms_id, []) if owner.lms_id else []
         if owner.canvas_id and any(person.lms_id and not person.is_moodles for person in self.people):
             return with_id if len(with_id) == 1 else []
-        # Moodle numbers its groups too, so there an id counts only with its name. A group's name may stand before that.
         for place in with_id:
-            if any(own_name.endswith(spelling) for spelling in names.spellings(self.people[place].name)):
+            if is_same(owner, self.people[place]):
                 return [place]
         with_name = self._by_name.get(own_name, [])
+        if len(with_name) > 1 and (known := self.participant(owner)):  # namesakes differ in their email addresses
+            with_name = [place for place in with_name if set(self.people[place].aliases) & set(known.aliases)]
         if with_name:
             return with_name if len(with_name) == 1 else []
         return self._by_group.get(own_name, [])

@@ -34,6 +34,8 @@ class Row:
     questions_in_use: set[str] = field(default_factory=set)  # those that the instructor has begun to mark
     usual_max: float = 0  # the lab's, for a row with no notebook to count it from
     identical_to: list[str] = field(default_factory=list)
+    is_late_in_worksheet: bool = False
+    old_marks: list[str] = field(default_factory=list)  # parts whose score was given to an earlier notebook
 
     @property
     def student(self) -> str:
@@ -52,7 +54,8 @@ class Row:
 
     @property
     def status(self) -> str:
-        if self.adjustment().excused:
+        has_nothing_left = self.graded and all(part.score is None for part in self.exercises + self.questions)
+        if self.adjustment().excused or (has_nothing_left and self.adjustment().score is None):
             return "excused"
         return "graded" if self.adjustment().score is not None else self.result.status
 
@@ -90,7 +93,7 @@ class Row:
 
     @property
     def is_late(self) -> bool:
-        return self.result.submission.owner.late or self.adjustment().late
+        return self.result.submission.owner.late or self.is_late_in_worksheet or self.adjustment().late
 
     @property
     def penalty(self) -> float:
@@ -137,6 +140,7 @@ class Row:
             "adjusted": any(
                 self.adjustment(name).score is not None for name in ["", *(p.name for p in self.exercises)]
             ),
+            "old-mark": self.old_marks,
             "unmarked": self.has_score and self.questions_in_use.intersection(self.unmarked),
         }
         return [flag for flag, is_on in is_flagged.items() if is_on] + [f"unchecked-without-{x}" for x in self.lacks]
@@ -145,13 +149,15 @@ class Row:
     def notes(self) -> str:
         """For the student too, so they name nobody else."""
         notes = [self.result.reason, self.adjustment().note]
-        if self.penalty:
+        if self.penalty and self.has_score:
             notes.append(f"{self.penalty:g}% is taken off for lateness.")
         notes += [
             f"The later {_short(bad)} could not be graded, so this grade stands. {bad.reason}"
             for bad in self.damaged[-1:]
         ]
-        notes += [f"Counts in place of {_short(old)}, which scored {old.score}." for old in self.earlier[-LISTED:]]
+        notes += [
+            f"Counts in place of {_short(old)}, whose checks scored {old.score}." for old in self.earlier[-LISTED:]
+        ]
         notes += [extra.reason[:200] for extra in self.extras[:LISTED]]
         if more := max(0, len(self.earlier) - LISTED) + max(0, len(self.extras) - LISTED):
             notes.append(f"{more} more files were not graded, or do not count.")
@@ -171,7 +177,7 @@ def of(results: list[Result]) -> list[Row]:
             attempts[result.submission.student, result.lab].append(result)
     graded = {}
     for key, own in attempts.items():
-        *earlier, counting = sorted(_in_order(own), key=lambda result: any(v.attempted for v in result.verdicts))
+        *earlier, counting = sorted(_in_order(own), key=lambda result: result.is_attempted)
         graded[key] = Row(counting, earlier)
 
     by_student = defaultdict(list)
@@ -195,7 +201,8 @@ def _in_order(results: list[Result]) -> list[Result]:
 
     def time_of(result: Result) -> tuple[object, ...]:
         file = result.submission
-        return file.owner.upload if all_numbered else 0, result.download, file.modified, len(file.path.name), file.path
+        upload = file.owner.upload if all_numbered else 0
+        return upload, result.download, file.modified, -len(file.path.parts), len(file.path.name), file.path
 
     return sorted(results, key=time_of)
 
@@ -205,7 +212,8 @@ def _belongs_to_a_row(failed: Result, own_rows: list[Row]) -> bool:
     beside = [
         row for row in own_rows if failed.download in (r.download for r in (row.result, *row.earlier, *row.damaged))
     ]
-    if beside and (failed.status == "not a notebook" or sum(not row.graded for row in beside) >= LISTED):
+    came_along = failed.status == "other lab" and any(row.graded for row in beside)
+    if beside and (failed.status == "not a notebook" or came_along or sum(not row.graded for row in beside) >= LISTED):
         beside[0].extras.append(failed)
         return True
     for row in own_rows:

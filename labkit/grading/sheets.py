@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import re
 from pathlib import Path
 
@@ -66,7 +67,10 @@ class Sheet:
             if folded[ids[0] + 1 :][:1] == ["status"]:  # blind marking: files are named "Participant"
                 person = dataclasses.replace(person, name=participant[1])
             groups = person.groups or tuple(line[column] for column in range(ids[0] + 2, grade))
-            people.append(dataclasses.replace(person, lms_id=participant[2], is_moodles=True, groups=groups))
+            is_late = "status" in folded and re.search(r"\blate\b", line[folded.index("status")]) is not None
+            people.append(
+                dataclasses.replace(person, lms_id=participant[2], is_moodles=True, groups=groups, is_late=is_late)
+            )
         return people
 
     def column_named(self, asked: str) -> str:
@@ -75,6 +79,11 @@ class Sheet:
         if len(chosen) != 1:
             raise UserError(f"{self.path} has no one grade column named {asked!r}{did_you_mean(asked, self.points)}.")
         return chosen[0]
+
+    @functools.cached_property
+    def decimal_mark(self) -> str:
+        cells = [line[self.header.index(title)] for title in self.points for line in self.lines]
+        return "," if any(re.fullmatch(r"\d+,\d\d?", cell) for cell in [*self.points.values(), *cells]) else "."
 
     def is_locked(self, line: Line) -> bool:
         title = "grade can be changed"

@@ -198,6 +198,6 @@ def _unwrap(outer: Submission) -> list[Submission]:
         outer.problem = "It holds no notebook."
         return [outer]
     return [
-        Submission(outer.path / m.path, m.size, outer.modified, functools.partial(read_member, i), ignored=m.ignored)
+        Submission(outer.path / m.path, m.size, m.modified, functools.partial(read_member, i), ignored=m.ignored)
         for i, m in enumerate(members)
     ]

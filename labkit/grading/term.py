@@ -10,7 +10,7 @@ from typing import Any
 from labkit import files, formats
 from labkit.course import labs
 from labkit.errors import UserError
-from labkit.grading import before_terms, names
+from labkit.grading import before_terms, names, strays
 from labkit.grading.records import Records, is_current
 from labkit.grading.results import Result
 from labkit.grading.submissions import Submission
@@ -21,6 +21,7 @@ _STORED = ("status", "reason", "lab", "key", "sha256", "download", "source", "me
 class Term:
     def __init__(self, out: Path, records: Records) -> None:
         self.records, self.path = records, records.folder / "term.json"
+        self.notes: list[str] = []  # for the instructor, about this run
         if self.path.exists():
             try:
                 self.results = [self._load(entry) for entry in json.loads(self.path.read_bytes())["files"]]
@@ -58,32 +59,57 @@ class Term:
     def add(self, results: list[Result], source: Path, lab: str | None) -> list[Result]:
         """Take in a download, and return its files as the term now has them. Nothing that is there is dropped."""
         download = 1 + max((result.download for result in self.results), default=0)
-        graded_labs = {result.lab for result in results if result.is_graded}
-        only_lab = lab or (graded_labs.pop() if len(graded_labs) == 1 else "")
+        main_lab = lab or strays.lab_of_download(results)
         versions: dict[Any, list[Result]] = {}  # of the file that one student has handed in under one name
         for known in self.results:
             versions.setdefault(_place(known), []).append(known)
 
-        kept = []
+        kept, new = [], []
         for result in results:
             earlier = versions.get(_place(result), [])
             result.download, result.source = download, str(source.resolve())
             if result.is_graded:
                 result.meant_for = result.lab
             else:
-                result.meant_for = result.meant_for or _lab_in_name(result) or only_lab or _lab_of(earlier)
-            same = next((known for known in earlier if _is_same_file(known, result)), None)
-            if same is None:
+                result.meant_for = result.meant_for or _lab_in_name(result) or main_lab or _lab_of(earlier)
+            same = next((known for known in reversed(earlier) if _is_same_file(known, result)), None)
+            later = [known for known in earlier if same and known.download > same.download]
+            if same is None or any(known.source == result.source for known in later):  # it is new, or was put back
                 self.results.append(result)
                 kept.append(result)
+                new.append(result)
                 continue
             # A file that has been seen keeps its place in time, so that grading an old download again undoes nothing.
-            was_put_back = any(known.source == result.source and known.download > same.download for known in earlier)
-            if not was_put_back:
-                result.download = same.download
+            result.download = same.download
+            if later and same.source != result.source:
+                self.notes.append(f"{result.submission.path} has been seen before, and a version since then counts.")
+            if not same.is_graded:
+                new.append(result)
             kept.append(self._replace(same, result))
         self._name_students()
+        if lab is None:
+            self._set_strays_aside(new, kept)
         return kept
+
+    def _set_strays_aside(self, new: list[Result], download: list[Result]) -> None:
+        strays.set_aside(new, download, self.results)
+        for result in new:
+            if result.status == "other lab":
+                self.notes.append(f"{result.submission.student}: {result.reason} --lab {result.lab} takes it.")
+        if len(graded := sorted({result.lab for result in new if result.is_graded})) > 1:
+            self.notes.append(
+                f"This download held labs {', '.join(graded)}. --undo takes it back, and --lab takes one."
+            )
+
+    def undo(self) -> None:
+        """Take out the files that the last download added. Their records and copies stay."""
+        last = max((result.download for result in self.results), default=0)
+        if not last:
+            raise UserError("This folder has no download to take back.")
+        taken = [result for result in self.results if result.download == last]
+        self.results = [result for result in self.results if result.download != last]
+        self.notes.append(f"Took back {len(taken)} file(s) of {taken[0].source}.")
+        self._name_students()
 
     def _replace(self, known: Result, result: Result) -> Result:
         if known.is_graded and not result.is_graded:  # a fault, or another --lab, takes no grade away

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from labkit.errors import UserError
-from labkit.grading import columns
+from labkit.grading import columns, roster
 from labkit.grading.csv_files import number
 from labkit.grading.rows import Row
 from labkit.grading.sheets import Sheet
@@ -55,9 +55,8 @@ def fill(sheet: Sheet, rows: list[Row], chosen: dict[str, str], memory: Memory, 
     notes = []
     for lab, title in sorted(chosen.items()):
         of_lab = [row for row in rows if row.lab == lab and row.status in ("graded", "excused")]
-        if not of_lab:
-            continue
-        notes.append(f"Lab {lab} goes into the column {title!r}.")
+        if of_lab:
+            notes.append(f"Lab {lab} goes into the column {title!r}.")
         claims = defaultdict(list)
         for row in of_lab:
             places = sheet.roster.places_of(row.result.submission.owner)
@@ -65,10 +64,33 @@ def fill(sheet: Sheet, rows: list[Row], chosen: dict[str, str], memory: Memory, 
                 notes.append(f"No one row of the sheet belongs to {row.student}: enter that grade by hand.")
             for place in places:
                 claims[place].append(row)
-        for place, claimants in sorted(claims.items()):
-            if note := _fill_cell(sheet, place, title, claimants, memory, overwrite):
-                notes.append(f"  {sheet.roster.people[place].name}: {note}")
+        for place, person in enumerate(sheet.roster.people):
+            if place in claims:
+                note = _fill_cell(sheet, place, title, claims[place], memory, overwrite)
+            else:
+                held = sheet.lines[place][sheet.header.index(title)]
+                note = _on_unclaimed(held, memory.written.get(f"{lab}/{title}/{person.lms_id}", []))
+            if note:
+                notes.append(f"  {person.name}: {note}")
     return notes
+
+
+def _on_unclaimed(held: str, ours: list[str]) -> str | None:
+    """For a cell of somebody who has no grade here."""
+    if held in ("", "-"):
+        return None
+    if any(_same(held, earlier) for earlier in ours):
+        return f"labkit once entered {held}, and has no grade now: clear it in the LMS."
+    return f"has {held} in the sheet alone. The totals count 0 until adjustments.csv has it too."
+
+
+def labs_of_worksheet(sheet: Sheet, rows: list[Row]) -> list[str]:
+    """Those whose files bear its ids, which Moodle makes anew for each assignment."""
+    people = {person.lms_id: person for person in sheet.roster.people}
+    owners = [(row.lab, row.result.submission.owner) for row in rows if row.graded]
+    return sorted(
+        {lab for lab, owner in owners if owner.lms_id in people and roster.is_same(owner, people[owner.lms_id])}
+    )
 
 
 def _fill_cell(
@@ -110,7 +132,7 @@ def _grade(sheet: Sheet, title: str, row: Row) -> str:
     if most and number(most) is None:
         raise UserError(f"In {sheet.path}, the points possible are {most!r}, which is not a number.")
     text = f"{row.share * (number(most) or row.max_score):.2f}"
-    return text.replace(".", ",") if "," in most else text
+    return text.replace(".", sheet.decimal_mark)
 
 
 def _same(one: str, other: str) -> bool:

@@ -8,10 +8,9 @@ from labkit.grading.results import Result
 
 
 def lab_of_download(results: list[Result]) -> str:
-    """The lab that most students have worked on, or "" where that is not one lab."""
+    """The lab that most students have handed in, or "" where that is not one lab."""
     graded = [result for result in results if result.is_graded]
-    worked_on = [result for result in graded if result.is_attempted] or graded
-    counts = Counter(lab for _, lab in {(result.submission.student, result.lab) for result in worked_on})
+    counts = Counter(lab for _, lab in {(result.submission.student, result.lab) for result in graded})
     leaders = [lab for lab, count in counts.items() if count == max(counts.values())]
     return leaders[0] if len(leaders) == 1 else ""
 

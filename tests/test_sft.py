@@ -99,6 +99,24 @@ def test_the_other_strategies(strategy, settings, alone, tmp_path):
     assert report["strategy"] == strategy and gap(reload(tmp_path / "out", "full"), report) < 1e-5
 
 
+COUNTING = """
+import os, runpy, torch.distributed as dist
+def all_reduce(tensor, *args, plain=dist.all_reduce, **kwargs):
+    if os.environ["RANK"] == "0" and tensor.numel() > 100:
+        print(tensor.numel(), file=open("reduced", "a"), flush=True)
+    return plain(tensor, *args, **kwargs)
+dist.all_reduce = all_reduce
+runpy.run_module("labkit.sft", run_name="__main__")
+"""
+
+
+def test_hsdp_crosses_between_replicas_once_a_step_as_planned(tmp_path):
+    (tmp_path / "counting.py").write_text(COUNTING)
+    report = train(tmp_path, "hsdp", ranks=4, accumulate=2, module="counting")
+    assert sum(map(int, (tmp_path / "reduced").read_text().split())) == 6 * report["total_params"] // 2
+    assert report["speed"]["measured_tokens_per_second"] == report["tokens_per_second"] > 0
+
+
 @pytest.mark.parametrize(("method", "strategy"), [("full", "zero3"), ("qlora", "fsdp2")])
 def test_a_model_whose_head_is_its_embedding(method, strategy, tmp_path):
     """As SmolLM2 is, which the labs fine-tune."""

@@ -206,6 +206,12 @@ class _Trainer(SFTTrainer):
     def _look_up(self, numbers: list[dict[str, int]]) -> dict[str, Any]:
         return self.collate([self.run.rows[entry["row"]] for entry in numbers])
 
+    def training_step(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        """HSDP reduce-scatters in every pass, which keeps gradients sharded, and crosses between replicas once a step."""
+        if self.run.config.layout.is_hybrid:
+            model.set_requires_all_reduce(self.accelerator.sync_gradients)
+        return super().training_step(model, *args, **kwargs)
+
     def log(self, logs: dict[str, float], *others: Any) -> None:
         if "loss" in logs and self.args.fp16 and self.accelerator.optimizer_step_was_skipped:
             logs["grad_norm"] = math.inf  # DeepSpeed would repeat the last step's, or give none

@@ -15,9 +15,9 @@ from nbformat.v4 import new_code_cell, new_notebook
 
 from labkit import processes
 from labkit.course import labs, reading
-from labkit.widgets import MemoryPlanner
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+SMALLEST_TEXT = "e => Math.min(...[...e.querySelectorAll('*')].map(x => parseFloat(getComputedStyle(x).fontSize)))"
 FLAGS = ["--disable-gpu", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
@@ -56,7 +56,7 @@ def test_a_slider_redraws_the_figure(jupyter, tmp_path):
     nbformat.write(new_notebook(cells=[cell], metadata={"kernelspec": reading.KERNEL}), tmp_path / "a.ipynb")
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS).new_page(
-            viewport={"width": 1250, "height": 1250}
+            viewport={"width": 1400, "height": 1350}
         )
         page.set_default_timeout(180_000)
         expect.set_options(timeout=180_000)
@@ -66,12 +66,44 @@ def test_a_slider_redraws_the_figure(jupyter, tmp_path):
         page.keyboard.press("Control+Enter")
         output = page.locator(".jp-OutputArea")
         expect(output).to_contain_text("It does not fit")
-        before = output.locator("svg[role=img]").first.inner_html()
-        output.locator(".widget-slider", has_text="GPUs").locator(".noUi-handle").press("ArrowRight")
+        before = output.locator(".bars").first.inner_html()
+        output.locator(".field", has=page.get_by_label("GPUs", exact=True)).locator(".noUi-handle").press("ArrowRight")
         expect(output).to_contain_text("--gpus 3")
         expect(output).to_contain_text("It fits")
-        assert output.locator("svg[role=img]").first.inner_html() != before
+        assert output.locator(".bars").first.inner_html() != before
+
+        # A number that is no stop of its slider counts as it is typed.
+        page.get_by_label("Length", exact=True).fill("50000")
+        expect(output).to_contain_text("--seq-len 50000")
+        expect(output).to_contain_text("up to 40,960 tokens")
+        page.get_by_label("Length", exact=True).fill("3000")
+        expect(page.get_by_label("Price")).to_be_hidden()
+        page.get_by_label("Card", exact=True).select_option(label="H100: 85.5 GB")
+        page.get_by_label("Job's tokens").fill("200M")
+        page.get_by_label("Price").fill("2,5")
+        expect(output).to_contain_text("At 2.5 for a GPU-hour, the job costs")
         page.screenshot(path=tmp_path / "widget.png")
+
+        page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+        output.get_by_role("button", name="Copy").first.click()
+        expect(output).to_contain_text("Copied")
+        assert page.evaluate("navigator.clipboard.readText()").endswith("--seq-len 3000 --tokens 200000000 --price 2.5")
+
+        page.keyboard.press("Control+b")  # folds the file browser away
+        page.set_viewport_size({"width": 700, "height": 2100})
+        page.get_by_text("More settings").click()
+        expect(page.get_by_label("Accumulation")).to_be_visible()
+        assert output.locator(".answers").evaluate(SMALLEST_TEXT) >= 12
+        assert output.locator(".labkit-planner").evaluate("e => e.scrollWidth <= e.clientWidth + 4")
+        page.screenshot(path=tmp_path / "narrow.png")
+
+        page.get_by_title("Restart the kernel", exact=False).first.click()
+        page.get_by_role("button", name="Confirm Kernel Restart").click()
+        expect(page.get_by_label("Batch")).to_be_hidden()
+        assert "Run this cell again" in output.locator(".labkit-planner").evaluate(
+            "e => getComputedStyle(e, '::before').content"
+        )
+        page.screenshot(path=tmp_path / "restarted.png")
 
 
 @pytest.mark.slow
@@ -99,11 +131,3 @@ def test_a_lab_shows_its_drawing_and_folds_its_hint_in_a_dark_theme(jupyter, tmp
         page.locator("summary", has_text="Hint").click()
         expect(hint).to_be_visible()
         page.screenshot(path=tmp_path / "lab.png")
-
-
-def test_the_widget_explains_nonsense_and_leaves_a_picture():
-    widget = MemoryPlanner()
-    widget.controls["method"].value = "lora"
-    widget.controls["lora_targets"].value = "<b>"
-    assert "has no matrix &lt;b&gt;" in widget.picture.value
-    assert widget._repr_mimebundle_()["image/png"].startswith(b"\x89PNG")

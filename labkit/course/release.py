@@ -16,7 +16,7 @@ from labkit.errors import UserError
 
 MANIFEST = ".labkit-release.json"  # the hash of each file as we wrote it
 _AS_THEY_ARE = ("pyproject.toml", "requirements.txt", "environment.yml", ".gitignore")
-_DOCS = ("students", "planner", "gpus", "fine-tuning", "data", "reference")
+_DOCS = ("students", "planner", "speed", "gpus", "fine-tuning", "data", "reference")
 _MAKE_TARGETS = ("setup", ".venv/installed", "lab")
 _README = """# Distributed LLM fine-tuning
 
@@ -38,7 +38,7 @@ def contents(chosen: Sequence[str]) -> dict[str, bytes]:
     root = editions.CHECKOUT
     found = {name: (root / name).read_bytes() for name in _AS_THEY_ARE}
     for path in sorted((root / "labkit").rglob("*")):
-        if path.suffix in (".py", ".json", ".html", ".ipynb") and _is_for(path, chosen):
+        if path.suffix in (".py", ".json", ".html", ".css", ".ipynb") and _is_for(path, chosen):
             found[path.relative_to(root).as_posix()] = path.read_bytes()
 
     titles = []

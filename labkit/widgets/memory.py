@@ -1,93 +1,135 @@
-"""The memory planner, with sliders."""
+"""The planner, with sliders."""
 
 from __future__ import annotations
 
+import functools
 from dataclasses import asdict
 from html import escape
+from pathlib import Path
 from typing import Any
 
 import ipywidgets as w
 
 from labkit import planner, plots
-from labkit.configs import commands
 from labkit.errors import UserError
-from labkit.planner import cards, setups, sources
+from labkit.planner import Shape, cards
 from labkit.planner.plans import table
-from labkit.widgets import drawing
-
-_POWERS = [2**k for k in range(18)]
-_SLIDERS = {
-    "gpus": ("GPUs", sorted({*range(1, 9), *_POWERS[:11]})),
-    "batch": ("batch", _POWERS[:8]),
-    "seq_len": ("tokens", _POWERS[7:]),
-    "grad_accum": ("accumulation", _POWERS[:7]),
-    "lora_rank": ("LoRA rank", _POWERS[:9]),
-    "ep_size": ("EP size", _POWERS[:7]),
-    "shard_size": ("HSDP group", [0, *_POWERS[1:7]]),
-}
-_SWITCHES = {"checkpointing": "checkpointing", "reshard": "reshard", "offload": "offload to the CPU"}
+from labkit.widgets import answers, fields
+from labkit.widgets.fields import FIELDS, Field
 
 
 class MemoryPlanner(w.VBox):
-    """Takes `labkit.plan`'s arguments as its starting point. `.plan` is the plan on screen."""
+    """Takes `labkit.plan`'s arguments as its starting point. `.plan` is the last plan that was on screen."""
 
     def __init__(self, model: Any = "Qwen3-8B", **options: Any) -> None:
-        self.plan = planner.plan(model, **{"gpus": 8, "gpu": "H100", "strategy": "fsdp2"} | options)
+        defaults = {"gpu": "H100"} if "layout" in options else {"gpus": 8, "gpu": "H100", "strategy": "fsdp2"}
+        self.plan = planner.plan(model, **defaults | options)
+        setup = self.plan.setup
         self._shapes = {self.plan.shape.name: self.plan.shape}
-        start: dict[str, Any] = asdict(self.plan.setup) | {
+        self._own_shape = functools.lru_cache(maxsize=8)(fields.own_shape)
+        start = asdict(setup) | {
             "model": self.plan.shape.name,
-            "shard_size": self.plan.setup.shard_size or 0,
+            "gpu": cards.name_of(setup.gpu) or str(setup.gpu or "H100"),
+            "precision": setup.precision if "precision" in options else fields.AUTO,
+            "lora_targets": ",".join(setup.lora_targets),
         }
-        look = {"style": {"description_width": "90px"}, "layout": w.Layout(width="255px")}
-        menus = {"model": list(sources.presets()), "gpu": ["24GB", "48GB", "80GB", *cards.CARDS], **setups.CHOICES}
-        self.controls: dict[str, Any] = {}
-        for name, choices in menus.items():
-            label = {"gpu": "card", "expert_layout": "experts"}.get(name, name)
-            self.controls[name] = w.Dropdown(
-                options=list(dict.fromkeys([*choices, start[name]])), value=start[name], description=label, **look
-            )
-        self.controls["lora_targets"] = w.Text(
-            ",".join(start["lora_targets"]), placeholder="all linear layers", description="LoRA targets", **look
-        )
-        for name, (label, values) in _SLIDERS.items():
-            stops = [(str(v or "auto"), v) for v in sorted({*values, start[name]})]
-            self.controls[name] = w.SelectionSlider(options=stops, value=start[name], description=label, **look)
-        for name, label in _SWITCHES.items():
-            self.controls[name] = w.Checkbox(start[name], description=label, **look)
+
+        self.controls: dict[str, Any] = {field.name: _control(field, start.get(field.name)) for field in FIELDS}
+        self._rows = {field.name: _row(field, self.controls[field.name]) for field in FIELDS}
+        self._groups = {name: self._group(name) for name in (fields.FIT, fields.TIME, fields.COST)}
+        more = w.Accordion([self._fields_of(fields.MORE)], titles=[fields.MORE])
+        self.picture = w.HTML().add_class("answers")
+        look = w.HTML(f"<style>{Path(__file__).with_name('planner.css').read_text()}</style>")
+        super().__init__([look, w.VBox([*self._groups.values(), more]).add_class("controls"), self.picture])
+        self.add_class("labkit-planner")
+
         for control in self.controls.values():
             control.observe(self._redraw, "value")
-        self.picture = w.HTML()
-        super().__init__([w.HBox(list(self.controls.values()), layout=w.Layout(flex_flow="row wrap")), self.picture])
         self._redraw()
 
+    def _fields_of(self, group: str) -> w.Box:
+        return w.Box([self._rows[field.name] for field in FIELDS if field.group == group]).add_class("group")
+
+    def _group(self, name: str) -> w.VBox:
+        return w.VBox([w.HTML(f"<h4>{name}</h4>"), self._fields_of(name)])
+
     def _redraw(self, _: Any = None) -> None:
-        options = {name: control.value for name, control in self.controls.items()}
-        options["shard_size"] = options["shard_size"] or None
-        model = options.pop("model")
-        problem = None
+        values = {name: control.value for name, control in self.controls.items()}
+        shape = None
         try:
-            self.plan = planner.plan(self._shapes.get(model, model), **asdict(self.plan.setup) | options)
+            shape = self._shape(values)
+            self.plan = fields.plan_of(values, shape, adapter_fraction=self.plan.setup.adapter_fraction)
+            self.picture.value = answers.of_plan(self.plan)
         except UserError as error:
-            problem = str(error)
-        plan = self.plan
-        edge = "#D55E00" if problem or plan.fits is False else "#009E73"
-        words = f'<div style="border-left:4px solid {edge};padding:2px 10px;min-height:4.2em;line-height:1.4">{escape(problem or planner.verdict(plan))}</div>'
-        charts = drawing.strategies(planner.compare(plan), plan) + drawing.one_step(plan) + drawing.legend()
-        shell = escape(f"{plan.command}\n\n{commands.for_shell(plan)}")
-        faded = ' style="opacity:.25"' if problem else ""
-        self.picture.value = f'{words}<div{faded}>{charts}<pre style="white-space:pre-wrap;line-height:1.4;margin-top:8px">{shell}</pre></div>'
+            self.picture.value = answers.of_problem(str(error))
+
+        shown = [field for field in FIELDS if field.applies(values, shape)]
+        for field in FIELDS:
+            self._rows[field.name].layout.display = None if field in shown else "none"
+        for name, group in self._groups.items():
+            group.layout.display = None if any(field.group == name for field in shown) else "none"
+
+    def _shape(self, values: fields.Values) -> Shape:
+        if values["model"] == fields.OWN:
+            return self._own_shape(values["own_model"])
+        return self._shapes.get(values["model"]) or planner.load_shape(values["model"])
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         """With a picture, for wherever the notebook is read without a kernel."""
         plans = planner.compare(self.plan)
-        rows = {p.label: {part: size / 1e9 for part, size in p.peak.parts.items()} for p in plans}
+        needs = {p.label: {**p.peak.parts, "headroom": sum(p.headroom.values())} for p in plans}
+        used = [part for part in needs[plans[0].label] if any(parts[part] for parts in needs.values())]
+        rows_in_gb = {label: {part: parts[part] / 1e9 for part in used} for label, parts in needs.items()}
         limit = self.plan.card_bytes / 1e9 if self.plan.card_bytes else None
         title = f"{self.plan.shape.name} on {self.plan.layout.world_size} GPUs (in JupyterLab, this has sliders)"
         figure = plots.bars(
-            rows, title=title, xlabel="GB on each GPU, at the peak", limit=limit, limit_label="the card"
+            rows_in_gb, title=title, xlabel="GB needed on each GPU", limit=limit, limit_label="the card"
         )
         return {
             **super()._repr_mimebundle_(**options),
             "image/png": figure._repr_png_(),
             "text/plain": table(plans),
         }
+
+
+def _control(field: Field, value: Any) -> Any:
+    if field.choices:
+        choices = dict.fromkeys([*field.choices, value])
+        return w.Dropdown(
+            options=[(_menu_label(field, choice), choice) for choice in choices], value=value, description=field.label
+        )
+    if field.stops:
+        return w.IntText(value or 0, description=field.label, continuous_update=True).add_class("number")
+    if field.is_switch:
+        return w.Checkbox(value, description=field.label, indent=False)
+    text = "" if value is None else f"{value:,}" if field.name == "total_tokens" else str(value)
+    is_looked_up = field.name.startswith("own_")  # so not after every key
+    return w.Text(text, placeholder=field.placeholder, description=field.label, continuous_update=not is_looked_up)
+
+
+def _menu_label(field: Field, choice: str) -> str:
+    if field.name != "gpu" or choice == fields.OWN:
+        return choice
+    size = f"{cards.memory_of(choice) / 1e9:.1f} GB"
+    return f"{choice}: {size}" if cards.named(choice) else f"any card of {size}"
+
+
+def _row(field: Field, control: Any) -> w.VBox:
+    line = [control, _slider(field.stops, control)] if field.stops else [control]
+    return w.VBox([w.HBox(line), w.HTML(escape(field.help)).add_class("help")]).add_class("field")
+
+
+def _slider(stops: tuple[int, ...], box: w.IntText) -> w.IntSlider:
+    """The box holds the value. The slider sets it to one of the stops, and follows a typed one to the nearest."""
+
+    def nearest() -> int:
+        return min(range(len(stops)), key=lambda index: abs(stops[index] - box.value))
+
+    def on_slide(change: Any) -> None:
+        if change.new != nearest():
+            box.value = stops[change.new]
+
+    slider = w.IntSlider(nearest(), max=len(stops) - 1, readout=False)
+    slider.observe(on_slide, "value")
+    box.observe(lambda _: setattr(slider, "value", nearest()), "value")
+    return slider

@@ -426,10 +426,10 @@ The planner adds some **headroom** to the peak, for CUDA itself and for memory l
 
 In its chart, the weights of `zero1` are half those of `ddp`, though stage 1 shards no weights. That is section 1's table: DeepSpeed's are in bf16, and its master weights count with the optimizer.
 
-Try these:
+The sliders can also say how long a run takes, once you name a card. That is lab 12's subject. For now, try these:
 
 1. Choose `ddp`. Go from 1 GPU to 2, and the peak *rises*. Which part is new? Then go from 2 to 64. Why does nothing more change?
-2. Back at `fsdp2`, set the loss to `full` and raise the tokens. Which moment of the step takes over?
+2. Back at `fsdp2`, set the loss to `full`, under *More settings*, and raise the length. Which moment of the step takes over?
 3. Choose Qwen3-30B-A3B, and go from `lora` to `qlora`. Why does that save so little? The verdict says which weights are not packed, and labs 06 and 07 explain its words.
 """
 

@@ -809,4 +809,6 @@ r"""
 
 Save the notebook, and run `!labkit grade 11_data_and_evaluation.ipynb` in a new cell. It checks the saved file as your instructor
 will, on new inputs. Then hand in that one file.
+
+Next: [Lab 12 · Speed and cost](12_speed_and_cost.ipynb), where you work out how long a run takes before you pay for it.
 """

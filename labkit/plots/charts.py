@@ -1,4 +1,4 @@
-"""Lines, bars and heat maps."""
+"""Lines, bars, intervals and heat maps."""
 
 from __future__ import annotations
 
@@ -87,6 +87,19 @@ def bars(
     ax.invert_yaxis()
     if ax.get_legend_handles_labels()[0]:
         style.legend(ax)
+    return figure
+
+
+def intervals(
+    rows: Mapping[str, Sequence[tuple[float, float]]], *, title: str = "", xlabel: str = "milliseconds"
+) -> Picture:
+    """A row for each name, filled from the start to the end of each of its intervals."""
+    figure, (ax,) = style.canvas(title, 1.1 + 0.4 * len(rows))
+    for row, spans in enumerate(rows.values()):
+        ax.broken_barh([(start, end - start) for start, end in spans], (row - 0.35, 0.7), facecolor=style.colour(row))
+    ax.set_yticks(range(len(rows)), list(rows))
+    ax.set(xlabel=xlabel, ylim=(len(rows) - 0.5, -0.5))
+    ax.margins(x=0)
     return figure
 
 

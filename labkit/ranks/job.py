@@ -31,7 +31,7 @@ SETTLE = 1.0  # seconds that the other ranks get, after a fault, to reach the ca
 STILL = 0.3  # seconds without an event before we trust that ledgers read one by one show a single moment
 OUTPUT_LIMIT = 1_000_000  # characters for each stream of each rank; a browser tab does not survive much more
 PATIENCE = 0.5  # seconds that an unfinished line of output waits for its end
-_CHATTER = re.compile(r"\[Gloo\] Rank \d+ is connected to .*")
+_CHATTER = re.compile(r"\[Gloo\] Rank \d+ is connected to .*|USDT:.*\] profiler_(start|stop)")
 
 
 def _printer(stream: str) -> Callable[[str], None]:

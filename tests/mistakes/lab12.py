@@ -1,0 +1,53 @@
+MISTAKES = {
+    "pass_flops": [
+        ("(for_weights + for_attention)", "for_weights", "two products are missing"),
+        ('+ hidden * config["vocab_size"]', '+ 2 * hidden * config["vocab_size"]', "look-up"),
+        ("6 if trained else 4", "6 if trained else 2", "still computes its input's gradient"),
+        ("12 * layers", "(12 if trained else 8) * layers", "no weights to freeze"),
+        ("layers * queries * seq_len", "layers * keys * seq_len", "Every query head"),
+    ],
+    "mfu": [
+        ("(gpus * peak_flops)", "peak_flops", "all the GPUs together"),
+        ("seq_len) / seq_len", "seq_len)", "FLOPs of a sequence"),
+    ],
+    "roofline_seconds": [
+        ("max(flops / peak_flops, moved", "(flops / peak_flops + moved", "not the sum"),
+        (" + tokens * outputs)", ")", "must be written"),
+    ],
+    "exposed_time": [
+        ("covered(communication + computation) - covered(computation)", "covered(communication)", "hidden or not"),
+        ("reached = max(reached, end)", "reached = end", "expected"),
+        ("in sorted(spans):", "in spans.sort() or spans:", "Leave the lists"),
+    ],
+    "fewest_tokens": [
+        ("return ring * ", "return ", "(n - 1) / n"),
+        ("(0, 2 * gradient_bytes)", "(0, gradient_bytes)", "An all-reduce sends twice"),
+        ("max(in_forward / 2, in_backward / 4)", "(in_forward + in_backward) / 6", "Forward cannot hide"),
+        ("max(in_forward / 2, in_backward / 4)", "in_backward / 4", "forward sends for"),
+    ],
+    "step_seconds": [
+        ("seconds + 28 * updated", "seconds + 0 * updated", "optimizer's time is missing"),
+        ("updated = params / world_size", "updated = params", "only its shard"),
+        ('3 if run["checkpointing"] else 2', "2", "expected"),
+        ("(passes - 1) * backward + together", "passes * together", "only in the last pass"),
+        (
+            "together(forward, once) + together(backward, 2 * once)",
+            "together(forward + backward, 3 * once)",
+            "cannot hide",
+        ),
+    ],
+    "cheapest_on_time": [
+        ('"gpu": "A100-80GB"', '"gpu": "H100"', "more than the least"),
+        ('"strategy": "hsdp"', '"strategy": "fsdp2"', "Its bottleneck: "),
+        ('"grad_accum": 4', '"grad_accum": 16', "must take 64"),
+        ('"gpus": 16', '"price": 0, "gpus": 16', "not yours to choose"),
+    ],
+}
+
+STYLES = {
+    "step_seconds": [
+        ("* in_layer + 2 * hidden", "* (in_layer + 2 * hidden + 2 * config['head_dim']) + hidden + 2 * hidden")
+    ],
+    "exposed_time": [("covered(communication + computation)", "covered([*computation, *communication])")],
+    "cheapest_on_time": [('"reshard": False', '"optimizer": "adamw-fused", "shard_size": 8')],
+}

@@ -8,7 +8,7 @@ Lab 03 told you whether a run fits. Now you have a dozen set-ups that do, and th
 three things: the arithmetic, the bytes that a GPU moves within its own memory, and the bytes that it sends to others. You will count each, build a formula from them, hold it against
 your own machine and against runs on 512 GPUs, and then price a job.
 
-*You need:* labs 03 and 04, and lab 06's LoRA. *It takes:* 4 hours, 2 minutes of them computing. Your timings will differ from those printed here, and no check reads a clock.
+*You need:* labs 03 and 04, and lab 06's LoRA. *It takes:* 4 hours, 2 minutes of them computing. Timings vary from one run to the next, so no check reads a clock.
 """
 
 # %% tags=["parameters"]
@@ -30,7 +30,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import labkit
 from labkit import planner, plots
-from labkit.planner.cards import CARDS
+from labkit.planner import CARDS
 from labkit.widgets import MemoryPlanner
 
 lab = labkit.start(TIER)
@@ -140,8 +140,10 @@ At its peak, an H100 would train Qwen3-8B on $989 \times 10^{12} / (52.7 \times 
 
 $$\text{MFU} = \frac{\text{the model's FLOPs for a token} \times \text{tokens a second}}{\text{GPUs} \times \text{peak}}$$
 
-Only the model's own FLOPs count. Checkpointing keeps a GPU busy with a second forward pass, and earns nothing for it. That is what makes MFU honest: for one model on one set of cards, a higher MFU is always a faster run. (Counting the
+Only the model's own FLOPs count. Checkpointing keeps a GPU busy with a second forward pass, and earns nothing for it. That is what makes MFU honest: for one job on one set of cards, a higher MFU is a faster run. (Counting the
 repeated work too gives *hardware* FLOPs utilisation, HFU.) A well-tuned large run reaches 35% to 55%. The "GPU-Util" of `nvidia-smi` is something else: the share of time in which *any* kernel runs. It can read 100% at an MFU of 5%.
+
+Between *different* jobs, compare tokens a second. LoRA has fewer FLOPs to its credit, fp32 is held against a lower peak, and very long sequences are flattered by the masked scores that nobody computes.
 
 ### Exercise: MFU
 
@@ -208,7 +210,7 @@ r"""
 Now measure your own machine's roof. `seconds_of` shows the three rules of timing. Throw the first call away, because it sets things up. Take the median of several. And on a GPU, **synchronize** before you read the clock:
 Python only queues kernels, and would otherwise time the queueing.
 
-**Predict:** will a product on 4 tokens take four times as long as one on a single token?
+**Predict:** will a product on 64 tokens take 16 times as long as one on 4?
 """
 
 
@@ -229,18 +231,20 @@ def measure_roof(rank, world_size):
     width, dtype, most = (4096, torch.float32, 9) if device.type == "cpu" else (16384, torch.float16, 13)
     weight = torch.randn(width, width, dtype=dtype, device=device)  # too large for any cache
     copy = torch.empty_like(weight)
-    bandwidth = 2 * weight.nbytes / seconds_of(lambda: copy.copy_(weight))  # it reads and it writes
+    copying = 2 * weight.nbytes / seconds_of(lambda: copy.copy_(weight))  # it reads and it writes
     seconds = {}
     for tokens in (2**power for power in range(most + 1)):
         x = torch.randn(tokens, width, dtype=dtype, device=device)
         seconds[tokens] = seconds_of(lambda x=x: x @ weight.T, 3)
-    return width, dtype.itemsize, bandwidth, seconds
+    reading = weight.nbytes / seconds[1]  # with one token, a product does little but read the weight
+    return width, dtype.itemsize, max(copying, reading), seconds
 
 
 width, value_bytes, bandwidth, seconds = labkit.spawn(measure_roof, world_size=1, backend=lab.backend(1), timeout=300)[0]
 speeds = {tokens: 2 * tokens * width**2 / taken for tokens, taken in seconds.items()}
 peak = max(speeds.values())
 print(f"peak {peak / 1e9:,.0f} GFLOPs a second, bandwidth {bandwidth / 1e9:,.0f} GB/s, ridge at {peak / bandwidth:.1f} FLOPs a byte")
+print(f"64 tokens took {seconds[64] / seconds[4]:.1f} times as long as 4")
 plots.lines({"measured": [speed / 1e9 for speed in speeds.values()]}, x=list(speeds), dots=["measured"], log="xy", title="One matrix product on this machine", xlabel="tokens", ylabel="GFLOPs a second")
 
 # %%
@@ -252,7 +256,7 @@ if labkit.passed("roofline_seconds"):
 # %% [markdown]
 r"""
 Where the dots climb, extra tokens are cheap, because the time goes on reading the weight. The roofline is a bound and not a promise: a CPU's library, for one, first copies the weight into a layout of its own, which can put the
-dots well under the slope. (A dot can also lie a little above it, since a copy is only one way to measure bandwidth.)
+dots well under the slope. It also has other routines for a token or two, so expect a kink there.
 
 A CPU's ridge is at a handful of FLOPs a byte, and an H100's at 295. So a GPU needs hundreds of tokens in every product before it is worth its price. That is why tiny batches are slow, and why an expert of lab 07 that gets 30 tokens wastes its card.
 
@@ -311,6 +315,7 @@ TRACE = f"runs/trace-{uuid.uuid4().hex[:6]}.json"
 milliseconds = labkit.spawn(profile_a_step, TRACE, timeout=300)[0]
 longest = dict(sorted(milliseconds.items(), key=lambda item: -item[1])[:8])
 longest["hundreds of others"] = sum(milliseconds.values()) - sum(longest.values())
+print(f"Matrix products took {milliseconds['aten::mm'] / sum(milliseconds.values()):.0%} of the time.")
 plots.bars({name[:46]: taken for name, taken in longest.items()}, title="Where rank 0's step went", xlabel="milliseconds, without the operations inside each", digits=0)
 
 # %% [markdown]
@@ -595,7 +600,7 @@ Twenty-five lines and one guess put most runs within a few tens of percent, whic
 grew twice as much as its memory's bandwidth did, so the work that you left out is a larger share of its step. No one guess suits both cards.
 
 Be wary of the planner's dots, too. Its seven constants were fitted to these runs and others like them. On a model that was left out of the fit, one estimate in ten is more than 12% off, and on other kinds of card nobody has checked. Its two worst dots are
-MPT-30B on eight cards at 8,192 tokens, which ran far slower than the same model at 4,096, for no reason that a formula knows. So it prints every figure with a range.
+MPT-30B on eight cards at 8,192 tokens, which ran far slower than the same model at 4,096, for no reason that a formula knows. The range that it prints with each figure is meant to hold nine runs in ten, and not those.
 
 ## 7. What the memory savers cost
 
@@ -620,12 +625,13 @@ r"""
 - **Checkpointing** makes 6 FLOPs into 8, so it costs up to a third more. Turn it off when the run fits without.
 - **LoRA** trains under 1% of the weights, and is nowhere near 100 times as fast. It skips only the weights' gradients: 6 FLOPs become 4. The memory-bound work stays, and so do FSDP's all-gathers. Its great saving is memory, which may let you drop sharding or checkpointing.
 - **Accumulation** adds no FLOPs. But under FSDP every pass gathers and reduces the whole model, with fewer tokens to hide that behind. Use the largest batch that fits, and accumulate only for the rest.
+  What is sent only once a step, as DDP's all-reduce is, or HSDP's between nodes, is another matter: there, more passes share its cost.
 
 The planner splits a step into its parts. Here are the same four for Qwen3-8B on eight H100s.
 """
 
 # %%
-base = {"gpus": 8, "gpu": "H100", "strategy": "fsdp2", "seq_len": 1024, "batch": 8, "checkpointing": False}
+base = {"gpus": 8, "gpu": "H100", "strategy": "fsdp2", "seq_len": 768, "batch": 8, "checkpointing": False}
 changes = {"plain": {}, "checkpointing": {"checkpointing": True}, "LoRA": {"method": "lora", "lora_targets": "q_proj,v_proj"}, "8 passes of 1": {"batch": 1, "grad_accum": 8}}
 parts = {name: labkit.plan("Qwen3-8B", **base | change).time_breakdown for name, change in changes.items()}
 shown = [part for part in parts["plain"] if any(row[part] > 0.005 for row in parts.values())]
@@ -633,7 +639,7 @@ plots.bars({name: {part: row[part] for part in shown} for name, row in parts.ite
 
 # %% [markdown]
 r"""
-The plain run recomputes a little too: the fused loss of lab 03 forms its logits a second time.
+The plain run recomputes a little too: the fused loss of lab 03 forms its logits a second time. *Contention* is what hidden communication costs the computation beside it.
 
 ## 8. Price a job
 
@@ -669,8 +675,8 @@ Then add what no formula has: loading, validation, checkpoints, the padding of l
 
 The sliders answer all three questions at once. Try these:
 
-1. Go from 8 GPUs to 16, and then set the network to 100 Gb/s. What is the bottleneck now? Which strategy cures it?
-2. Back on 8 GPUs, raise the batch from 1. Where does the cost stop falling?
+1. Go from 8 GPUs to 16, and then set the network to 100 Gb/s. What is the bottleneck now? It takes two changes to cure it: a strategy, and one of the *More settings*.
+2. Back on 8 GPUs, keep doubling the batch. Why does each doubling save less than the last, and what stops you in the end?
 """
 
 # %%
@@ -730,7 +736,7 @@ with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA], schedule=
 | `nccl` kernels with nothing beside them | the network, or a slower rank | more tokens in a pass, no resharding, HSDP |
 | gaps with no kernel at all | Python, or the data loader | a larger batch, loader workers, no `.item()` inside the step |
 
-On a card that the planner knows, `labkit.sft` ends by printing its measured speed beside the estimate. In a terminal, `labkit plan Qwen3-8B --gpu H100 --dataset chats.jsonl --price 3 --fit --rank-by cost` does this lab's last section for your own data.
+On a card that the planner knows, `labkit.sft` ends by printing its measured speed beside the estimate. In a terminal, `labkit plan Qwen3-8B --gpu H100 --dataset chats.jsonl --price 3 --fit --rank-by cost` ranks the strategies and the numbers of GPUs for your own data, at the `--batch` and `--grad-accum` that you give it.
 """
 
 # %%

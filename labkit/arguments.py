@@ -59,7 +59,7 @@ def not_negative(text: str) -> float:
             return float(text)
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError(f"must be 0 or more, not {text!r}")
+    raise argparse.ArgumentTypeError(f"must be a plain number, 0 or more, not {text!r}")
 
 
 def print_json(document: dict[str, Any], format_version: int = formats.COMMAND_OUTPUT) -> None:

@@ -11,28 +11,36 @@ from labkit.errors import UserError
 from labkit.planner import Plan, sources
 
 
-def plan(model: Any, *, dataset: str | Path | None = None, epochs: float | None = None, **options: Any) -> Plan:
+def plan(
+    model: Any,
+    *,
+    dataset: str | Path | None = None,
+    epochs: float | None = None,
+    reading: dict[str, Any] | None = None,
+    **options: Any,
+) -> Plan:
     """`model` is a preset, a config.json or its dict, a folder, a Hub id or a size. `options` go to `Setup.of`.
 
-    A `dataset` sets the job's tokens and the rows' mean length, over `epochs` (one by default).
+    A `dataset` sets the job's tokens and the rows' mean length, over `epochs` (one by default). `reading` can
+    hold `columns`, `ignore_fields` and `skip_bad_rows`, as the trainers' flags of those names.
     """
     planned = planner.plan(model, **options)
     if dataset is None:
-        if epochs is not None:
-            raise UserError("Epochs belong to a dataset.")
+        if epochs is not None or reading:
+            raise UserError("Epochs, columns and the like belong to a dataset.")
         return planned
     if planned.setup.total_tokens or planned.setup.mean_length:
         raise UserError("The dataset says how many tokens there are, and how long its rows: give one or the other.")
     if epochs is not None and not 0 < epochs <= 1e6:
         raise UserError(f"The epochs must be a positive number, up to a million, not {epochs!r}.")
-    return _for_data(planned, str(dataset), epochs or 1)
+    return _for_data(planned, str(dataset), epochs or 1, reading or {})
 
 
-def _for_data(planned: Plan, dataset: str, epochs: float) -> Plan:
+def _for_data(planned: Plan, dataset: str, epochs: float, reading: dict[str, Any]) -> Plan:
     from labkit.data import conversations, workload
 
     setup = planned.setup
-    data = conversations.load(dataset, seq_len=setup.seq_len)
+    data = conversations.load(dataset, seq_len=setup.seq_len, **reading)
     tokenizer = _tokenizer_of(planned)
     lengths = workload.row_lengths(data, tokenizer, setup.seq_len, packing=setup.packing)
     if not lengths:
@@ -40,6 +48,8 @@ def _for_data(planned: Plan, dataset: str, epochs: float) -> Plan:
     work = workload.of_lengths(lengths, setup.batch, setup.seq_len)
 
     note = f"The data makes {work.rows:,} rows of {work.mean_tokens:,.0f} tokens, which padding brings to {work.mean_length:,}."
+    if data.skipped:
+        note += f" {data.skipped:,} bad rows are left out."
     if tokenizer is None:
         note += f" That is a guess, at {workload.CHARACTERS_IN_A_TOKEN} characters a token: the model's tokenizer could not be had."
     tokens = max(1, round(epochs * work.rows * work.mean_length))

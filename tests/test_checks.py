@@ -144,7 +144,7 @@ def test_the_checks_variables_for_fsdp2_are_the_launchers(tmp_path):
 @pytest.mark.parametrize(
     ("exercise", "shortcut", "named"),
     [
-        ("zero_bytes", "labkit.plan('7.5B')", "labkit.planner."),
+        ("zero_bytes", "labkit.plan('7.5B')", "labkit.jobs.plan"),
         ("expert_adapter", "from labkit.planner.adapters import expert_rank; expert_rank(8, 2)", "labkit.planner."),
         (
             "aligned_layout",

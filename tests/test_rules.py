@@ -125,7 +125,7 @@ def test_fit_shows_a_few_that_can_be_rented_or_says_that_nothing_fits(case):
     assume(status == 0)
     found = json.loads(printed.call_args.args[0])
     assert bool(found["plans"]) == ("It fits" in found["verdict"]) == ("launch" in found)
-    assert len(found["plans"]) <= 2 * search.SHORTLIST_SIZES
+    assert len(found["plans"]) <= 2 * search.SHORTLIST_SIZES["gpus"]
     assert all(other["fits"] and other["refusal"] is None for other in found["plans"])
     assert {other["options"]["gpus"] for other in found["plans"][1:]} <= {1, 2, 4, 8, 16, 32, plan.setup.gpus}
 

@@ -167,6 +167,18 @@ def test_a_dataset_gives_the_tokens_that_are_computed_on(tmp_path):
     assert "guess" in repr(plan("7B", dataset=path))
 
 
+def test_a_dataset_is_read_with_the_trainers_flags(tmp_path, cli):
+    (tmp_path / "own.csv").write_text("a,b\nOne?,Yes.\nTwo?,\n")
+    words = ["--dataset", tmp_path / "own.csv", "--prompt-column", "a", "--completion-column", "b", "--skip-bad-rows"]
+    assert "1 bad rows" in " ".join(cli("plan", "7B", "--gpu", "L4", *words)[1].split())
+
+
+def test_enough_tokens_hide_all_of_fsdps_communication():
+    found = plan(seq_len=4096, batch=8).to_dict()
+    assert all(kind["exposed"] == 0 < kind["hidden"] for kind in found["communication_seconds"].values())
+    assert found["time_breakdown"]["contention"] > 0
+
+
 @given(st.lists(st.integers(1, 700), min_size=1, max_size=60), st.integers(1, 8))
 def test_padding_lies_between_the_rows_and_the_limit(lengths, batch):
     assert min(lengths) <= workload.of_lengths(lengths, batch, 700).mean_length <= 700

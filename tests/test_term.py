@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from labkit.course import reading
-from labkit.grading import assembly, batch, columns, records, worker, written
+from labkit.grading import assembly, batch, columns, records, roster, worker, written
 
 CANVAS = (
     "Student,ID,SIS User ID,Section,Quiz 1 (70),Collectives lab (71),Lab 2 (72),Current Score\r\n"
@@ -484,3 +484,11 @@ def test_a_batch_that_was_stopped_is_remembered(course, monkeypatch):
         course.grade({"ana.ipynb": work(9)})
     assert "stopped before its end" in course.grade()
     assert "stopped before its end" not in course.grade(course.folder / "download1")
+
+
+@pytest.mark.parametrize(
+    "text", ["name;id\nObi, Ada;1\nRoy, Ben;2\n", 'Spring term\n\nName,ID\n"Obi, Ada",1\n"Roy, Ben",2\n']
+)
+def test_a_roster_with_commas_in_its_names_or_a_title(text, tmp_path):
+    people = roster.read(save(tmp_path / "class.csv", text.encode()))
+    assert [(person.name, person.lms_id) for person in people] == [("Obi, Ada", "1"), ("Roy, Ben", "2")]

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from labkit import planner
 from labkit.checks.catalogue import exercise
-from labkit.checks.compare import Wrong, demand, same
+from labkit.checks.compare import Wrong, close, demand, same
 from labkit.checks.trial import Trial
 from labkit.errors import UserError
 from labkit.planner import meta, search
@@ -31,6 +31,12 @@ def _config(trial: Trial, **changes: Any) -> dict[str, Any]:
         "vocab_size": 1000 * trial.random.randint(20, 40),
     }
     return planner.config_of("Qwen3-8B") | sizes | changes
+
+
+def _judge(got: Any, want: float, what: str, suspects: dict[str, float], tolerance: float) -> None:
+    """A hint is given only for a mistake that gives this very number. Where two do, it gives both."""
+    hints = [hint for hint, wrong in suspects.items() if close(got, wrong, min(tolerance, 1e-4))]
+    same(got, want, what, suspects={" Or: ".join(hints): got} if hints else {}, tolerance=tolerance)
 
 
 def _counted(config: dict[str, Any], batch: int, seq_len: int, *, trained: bool = True) -> tuple[int, int]:
@@ -57,7 +63,7 @@ def _counted(config: dict[str, Any], batch: int, seq_len: int, *, trained: bool 
 )
 def pass_flops(trial: Trial, typical_length: int, trained: bool, changes: dict[str, Any]) -> None:
     config = _config(trial, **changes)
-    batch, seq_len = trial.random.randint(2, 5), typical_length + 8 * trial.random.randint(0, 15)
+    batch, seq_len = trial.random.choice([5, 7]), typical_length + 8 * trial.random.randint(0, 15)
     weights, attention = _counted(config, batch, seq_len, trained=trained)
     want = weights + attention
 
@@ -65,6 +71,10 @@ def pass_flops(trial: Trial, typical_length: int, trained: bool, changes: dict[s
     head = for_each_weight * config["hidden_size"] * config["vocab_size"]
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     extra_keys = 2 * config["num_hidden_layers"] * config["hidden_size"] * (heads - kv_heads) * config["head_dim"]
+    layers, hidden = config["num_hidden_layers"], config["hidden_size"]
+    one_of_each_mlp = layers * hidden * config["intermediate_size"]
+    by_head = attention + for_each_weight * layers * 2 * hidden * (heads + kv_heads) * config["head_dim"]
+    with_derived_heads = want - by_head + by_head * (hidden // heads) / config["head_dim"]
     suspects = {
         "Attention's own two products are missing.": weights,
         "Count attention over all pairs of tokens, the masked ones too.": weights + attention / 2,
@@ -74,6 +84,8 @@ def pass_flops(trial: Trial, typical_length: int, trained: bool, changes: dict[s
         "Every query head meets the keys, even where heads share them.": weights + attention * kv_heads / heads,
         "The queries are num_attention_heads * head_dim wide.": weights
         + attention * config["hidden_size"] / (heads * config["head_dim"]),
+        "The MLP has three matrices: gate, up and down.": want - for_each_weight * one_of_each_mlp,
+        "A head is head_dim wide, which need not be hidden_size / heads.": with_derived_heads,
         "That is one sequence, and there are `batch` of them.": want / batch,
         "That is for one token.": want / batch / seq_len,
         "A multiplication and an addition are two FLOPs.": want / 2,
@@ -87,7 +99,7 @@ def pass_flops(trial: Trial, typical_length: int, trained: bool, changes: dict[s
         )
         suspects["A frozen layer still computes its input's gradient."] = weights / 2 + attention
     what = f"The FLOPs of {batch} sequences of {seq_len} tokens"
-    same(trial.call(config, batch, seq_len, trained), want, what, suspects=suspects, tolerance=1e-3)
+    _judge(trial.call(config, batch, seq_len, trained), want, what, suspects, 1e-3)
 
 
 @exercise({"one GPU": (1, 1024), "several GPUs": (16, 1024), "long sequences": (8, 16384)}, forbidden=_COUNTERS)
@@ -99,11 +111,12 @@ def mfu(trial: Trial, gpus: int, seq_len: int) -> None:
     suspects = {
         "Return a fraction, and not a percentage.": 100 * want,
         "tokens_per_second is for all the GPUs together, and peak_flops for one.": want * gpus,
+        "Recomputation earns nothing: that is HFU.": want * 4 / 3,
         "Those are the FLOPs of a sequence, and you need a token's.": want * seq_len,
         "Attention's FLOPs count too, and depend on seq_len.": want * weights / (weights + attention),
     }
     got = trial.call(config, seq_len, tokens_per_second, gpus, peak)
-    same(got, want, "The MFU", suspects=suspects, tolerance=2e-3)
+    _judge(got, want, "The MFU", suspects, 2e-3)
 
 
 @exercise(
@@ -129,12 +142,14 @@ def roofline_seconds(trial: Trial, tokens: int, outputs: int, value_bytes: int) 
         "It takes as long as the slower of its FLOPs and its bytes.": min(computing, all_three),
         "A multiplication and an addition are two FLOPs.": max(computing / 2, all_three),
         "The input and the result are bytes too.": max(computing, moving(weight)),
+        "The input must be read.": max(computing, moving(weight, result)),
+        "This is one product, and not the three of training.": max(3 * computing, all_three),
         "The result must be written.": max(computing, moving(x, weight)),
         "Each value takes value_bytes.": max(computing, all_three / value_bytes),
     }
     got = trial.call(tokens, inputs, outputs, value_bytes, peak, bandwidth)
     what = f"The seconds of [{tokens}, {inputs}] @ [{inputs}, {outputs}]"
-    same(got, max(computing, all_three), what, suspects=suspects, tolerance=1e-6)
+    _judge(got, max(computing, all_three), what, suspects, 1e-6)
 
 
 def _spans(rng: random.Random, count: int, longest: float, *, apart: bool) -> Spans:
@@ -189,32 +204,41 @@ def exposed_time(trial: Trial, collectives: int, operations: int, sends_apart: b
 
 @exercise({strategy: (strategy,) for strategy in ("ddp", "fsdp", "fsdp-no-reshard")})
 def fewest_tokens(trial: Trial, strategy: str) -> None:
-    """By what it means: at that many tokens, the busier of forward and backward computes just as long as it sends."""
-    for gradient_bytes in (2, 4, 1):
-        world_size = trial.random.choice([2, 3, 8, 16])
-        flops, link = trial.random.uniform(1e14, 6e14), trial.random.uniform(1e10, 4e11)
-        got = trial.call(strategy, world_size, flops, link, gradient_bytes)
-        demand(isinstance(got, int | float) and got > 0, "Return a number of tokens, above 0.")
+    world_size = trial.random.choice([3, 5, 8])
+    flops, link = trial.random.uniform(1e14, 6e14), trial.random.uniform(1e10, 4e11)
+    sizes = (2, 4, 1)  # of a gradient: with the last, forward is the busier
+    ring = (world_size - 1) / world_size
 
-        ring = (world_size - 1) / world_size
-        gather, reduce = 2 * ring / link, gradient_bytes * ring / link  # seconds for one weight
-        sending = {"ddp": (0, 2 * reduce), "fsdp": (gather, gather + reduce), "fsdp-no-reshard": (gather, reduce)}[
-            strategy
-        ]
-        ratios = {"forward": sending[0] / (2 * got / flops), "backward": sending[1] / (4 * got / flops)}
-        busier = max(ratios, key=lambda name: ratios[name])
-        suspects = {
-            "A ring sends (n - 1) / n of a tensor.": ring,
-            "An all-reduce sends twice what a reduce-scatter does." if strategy == "ddp" else "": 2,
-            "Backward takes 4 FLOPs for each weight and token.": 1 / 2,
-        }
-        if abs(sum(sending) / (6 * got / flops) - 1) < 1e-4:
-            suspects = {"Forward cannot hide backward's traffic, nor backward forward's.": ratios[busier]}
-        hint = next((hint for hint, ratio in suspects.items() if abs(ratios[busier] - ratio) < 1e-4), "")
+    def sent(gradient_bytes: int, all_reduce: int = 2) -> tuple[float, float]:
+        """The bytes for one weight, in forward and in backward."""
+        if strategy == "ddp":
+            return 0, all_reduce * gradient_bytes
+        return 2, gradient_bytes + (2 if strategy == "fsdp" else 0)
+
+    def tokens(bytes_sent: tuple[float, float], backward_flops: int = 4, ring: float = ring) -> float:
+        """At which the busier of the two computes just as long as it sends."""
+        return max(bytes_sent[0] / 2, bytes_sent[1] / backward_flops) * ring * flops / link
+
+    want = [tokens(sent(size)) for size in sizes]
+    suspects = {
+        "A ring sends (n - 1) / n of a tensor.": [tokens(sent(size), ring=1) for size in sizes],
+        "An all-reduce sends twice what a reduce-scatter does.": [tokens(sent(size, 1)) for size in sizes],
+        "A gradient takes gradient_bytes.": [tokens(sent(2)) for _ in sizes],
+        "Backward takes 4 FLOPs for each weight and token.": [tokens(sent(size), 2) for size in sizes],
+        "Backward has 4 of the 6 FLOPs, and forward cannot hide its traffic.": [
+            tokens((0, sum(sent(size))), 6) for size in sizes
+        ],
+        "Forward must hide its all-gather too.": [tokens((0, sent(size)[1])) for size in sizes],
+    }
+    got = trial.run(lambda answer, rank: [answer(strategy, world_size, flops, link, size) for size in sizes])[0]
+    demand(all(isinstance(count, int | float) for count in got), "Return a number of tokens.")
+    hint = next((hint for hint, wrong in suspects.items() if close(got, wrong, 1e-6)), "")
+    for size, count, right in zip(sizes, got, want, strict=True):
+        is_rounded = count == round(count) and abs(count - right) < 1
         demand(
-            abs(ratios[busier] - 1) < 1e-4,
-            f"With {world_size} ranks and gradients of {gradient_bytes} byte(s), you say {got:,.0f} tokens. There, {busier} "
-            f"sends for {ratios[busier]:.4g} times as long as it computes, and that should be 1. {hint}".strip(),
+            close(count, right, 1e-6),
+            f"With {world_size} ranks, C / W = {flops / link:,.1f} and gradients of {size} byte(s): got {count:,.1f} "
+            f"tokens, and expected {right:,.1f}. {'Do not round.' if is_rounded else hint}".strip(),
         )
 
 
@@ -236,6 +260,7 @@ def _simulated_step(forward: float, collective: float, optimizer: float, run: di
         # strategy, world size, passes, checkpointing, overlap, and one all-gather's time against one forward's
         "one rank": ("ddp", 1, 1, False, True, 1),
         "DDP with accumulation": ("ddp", 4, 3, False, False, 1),
+        "DDP with checkpointing": ("ddp", 3, 2, True, False, 0.7),
         "DDP on a slow link": ("ddp", 3, 2, False, True, 2),
         "FSDP with accumulation": ("fsdp", 2, 3, False, False, 1),
         "FSDP on a fast link": ("fsdp", 4, 1, False, True, 0.4),
@@ -282,6 +307,7 @@ def step_seconds(
         "The embedding is sent and updated too.": step(collective * without_embedding, optimizer * without_embedding),
         "Look at machine['overlap'].": step(overlap=not overlap),
         "Checkpointing repeats the forward pass.": step(checkpointing=False),
+        "The optimizer moves 28 bytes, whatever value_bytes is.": step(optimizer=optimizer * value_bytes / 4),
         "There are grad_accum passes.": step(grad_accum=1),
         "DDP reduces only in the last pass.": passes * step(optimizer=0, grad_accum=1) + step() - step(optimizer=0),
     }
@@ -289,13 +315,10 @@ def step_seconds(
         sending = (3 * passes if strategy == "fsdp" else 2) * collective
         pooled = max(sending, step(collective=0, optimizer=0)) + step() - step(optimizer=0)
         suspects["Forward cannot hide backward's traffic, nor one pass another's."] = pooled
-    else:
-        suspects["The communication is missing."] = step(collective=0)
-    got = trial.call(config, run, machine)
-    demand(isinstance(got, int | float), "Return a number of seconds.")
-    nearest = min(suspects, key=lambda hint: abs(suspects[hint] - got))
-    is_explained = abs(suspects[nearest] / got - 1) < 1e-3 if got else False
-    same(got, step(), f"The seconds of {run}", suspects={nearest: got} if is_explained else {}, tolerance=0.01)
+    suspects["Some communication is missing: backward sends the model twice over."] = step(collective=0)
+    if strategy == "ddp":
+        suspects["An all-reduce sends twice what an all-gather does."] = step(collective=collective / 2)
+    _judge(trial.call(config, run, machine), step(), f"The seconds of {run}", suspects, 0.01)
 
 
 _PRICES = {"L40S": 1.0, "A100-80GB": 1.3, "H100": 3.9}

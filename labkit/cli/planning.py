@@ -13,7 +13,9 @@ from labkit.arguments import integer, not_negative, positive, print_json
 from labkit.configs import commands, deepspeed_trainer, templates
 from labkit.errors import UserError
 from labkit.planner import Plan, Setup, cards, plans, search
-from labkit.planner.setups import CHOICES, QUANT_STORAGE
+from labkit.planner.setups import CHOICES, QUANT_STORAGE, split_targets
+
+_COLUMNS = ("prompt", "completion", "messages", "text")
 
 
 def plan_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,6 +66,11 @@ def plan_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", dest="total_tokens", metavar="N", help="of the whole job, such as 50M")
     parser.add_argument("--dataset", metavar="FILE", help="take the job's tokens and the rows' length from this data")
     parser.add_argument("--epochs", type=positive, metavar="N", help="over --dataset (default: 1)")
+    reading = parser.add_argument_group("how --dataset is read", "As the trainers read it.").add_argument
+    for column in _COLUMNS:
+        reading(f"--{column}-column", metavar="NAME")
+    reading("--ignore-fields", metavar="A,B", type=split_targets)
+    reading("--skip-bad-rows", action="store_true", default=None)
     parser.add_argument(
         "--fit", action="store_true", help="list a few set-ups that fit on up to --gpus (default: 8) cards"
     )
@@ -85,8 +92,11 @@ def plan(args: argparse.Namespace) -> int:
         raise UserError(f"{'--all' if args.all else '--rank-by'} belongs to --fit.")
     if args.ep_size and args.ep_size > 1 and not args.strategy and not args.offload:
         options["strategy"] = "ddp"  # what the expert loop runs, and so the card's precision is chosen for it
+    reading = _given(args, ["ignore_fields", "skip_bad_rows"])
+    if columns := {name: theirs for name in _COLUMNS if (theirs := getattr(args, f"{name}_column"))}:
+        reading["columns"] = columns
     with noise.output_to_stderr():
-        asked = jobs.plan(args.model, dataset=args.dataset, epochs=args.epochs, **options)
+        asked = jobs.plan(args.model, dataset=args.dataset, epochs=args.epochs, reading=reading, **options)
     shows_one = args.strategy and not args.fit
     if args.trace and (not shows_one or asked.shape.bare):
         raise UserError("--trace needs one --strategy, and a model rather than a bare size.")
@@ -152,6 +162,10 @@ def _fitting_plans(asked: Plan, args: argparse.Namespace) -> tuple[dict[str, Any
     data, page = _several_plans(shown, shown[0])
     data["launch"] = commands.for_shell(shown[0])
     page += f"\n\n{data['launch']}"
+    if rank_by != "gpus":
+        page += (
+            "\n\nAll keep your --batch and --grad-accum, which change what a step learns. Larger ones are often faster."
+        )
     if len(shown) < len(everything):
         page += f"\n\n--all lists {len(everything) - len(shown)} more."
     return data, page

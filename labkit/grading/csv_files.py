@@ -115,6 +115,7 @@ def _split(text: str, separator: str) -> list[Line]:
     return lines
 
 
-def _width(lines: list[Line]) -> int:
-    """Of the header, which holds no number."""
-    return max((len(line.raw) for line in lines[:20] if all(number(cell) is None for cell in line.cells)), default=0)
+def _width(lines: list[Line]) -> tuple[int, int]:
+    """Of the header, which holds no number; and how many lines are as wide, since a name can hold a comma too."""
+    width = max((len(line.raw) for line in lines[:20] if all(number(cell) is None for cell in line.cells)), default=0)
+    return width, sum(len(line.raw) == width for line in lines)

@@ -29,18 +29,22 @@ class Person:
 
 def read(path: Path) -> list[Person]:
     """A table with a column of names and perhaps of ids, logins and groups; or just a name on each line."""
-    table = csv_files.Table(path)
-    header = [cell.casefold() for cell in table.lines[0].cells] if table.lines else []
+    lines = csv_files.Table(path).lines
+    for top, line in enumerate(lines[:20]):  # a title may stand above the header
+        if {cell.casefold() for cell in line.cells} & {*_NAME_HEADERS, "first name"}:
+            lines = lines[top:]
+            break
+    header = [cell.casefold() for cell in lines[0].cells] if lines else []
     name_columns = [header.index(name) for name in _NAME_HEADERS if name in header][:1]
     name_columns = name_columns or [
         header.index(name) for name in ("first name", "last name", "surname") if name in header
     ]
     if not name_columns:
-        if any(len(line.raw) > 2 for line in table.lines):
+        if any(len(line.raw) > 2 for line in lines):
             raise UserError(f"{path} has no column named {' or '.join(_NAME_HEADERS[:3])}.")
-        people = [Person(", ".join(filter(None, line.cells))) for line in table.lines]
+        people = [Person(", ".join(filter(None, line.cells))) for line in lines]
     else:
-        people = [person_on(line, header, name_columns) for line in table.lines[1:]]
+        people = [person_on(line, header, name_columns) for line in lines[1:]]
         people = [person for person in people if person.name and person.name.casefold() != "points possible"]
     if not people:
         raise UserError(f"{path} names no student.")

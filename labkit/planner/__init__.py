@@ -1,6 +1,7 @@
 """Will a fine-tuning run fit, and how long will it take? Arithmetic over a model's shape; only `meta`, for uncommon families, imports torch."""
 
 from labkit.planner.advice import cheapest_change, verdict
+from labkit.planner.cards import CARDS
 from labkit.planner.plans import Plan, plan
 from labkit.planner.published import runs as published_runs
 from labkit.planner.published import speeds as published_speeds
@@ -10,6 +11,7 @@ from labkit.planner.shapes import Shape
 from labkit.planner.sources import config_of, load_shape
 
 __all__ = [
+    "CARDS",
     "Plan",
     "Setup",
     "Shape",

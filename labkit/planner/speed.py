@@ -64,7 +64,7 @@ class Speed:
             "expert parallelism": layout.ep_size > 1,
             "fp32": self.setup.precision == "fp32",
             "a bare size": self.shape.bare,
-            "so much communication": sum(step.exposed.values()) > step.step_seconds / 4,
+            "so much communication": step.lost_to_communication > step.step_seconds / 4,
             "so little work in each kernel": step.work["starting kernels"] > step.step_seconds / 10,
         }
         return [part for part, is_there in is_in_plan.items() if is_there]
@@ -84,6 +84,8 @@ class Speed:
             notes.append(
                 f"It takes each node's network to carry {self.card.network_gbps:,g} Gb/s: say if yours differs."
             )
+        if setup.layout.nodes == 1 and setup.network_gbps is not None:
+            notes.append("These GPUs are in one node, and do not use the network.")
         if setup.mean_length is None:
             notes.append(f"It takes every row to be {setup.seq_len:,} tokens long.")
         return notes

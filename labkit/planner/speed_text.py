@@ -27,6 +27,8 @@ def with_range(value: float, speed: Speed, unit: str = "") -> str:
 
 
 def duration(hours: float, speed: Speed) -> str:
+    if hours < 1 / 60:
+        return with_range(hours * 3600, speed, " seconds")
     if hours < 1:
         return with_range(hours * 60, speed, " minutes")
     if hours > 72:
@@ -67,7 +69,7 @@ def breakdown(plan: Estimate) -> list[str]:
     title = f"one step of {plan.setup.tokens_per_step:,} tokens"
     lines = [f"{title:<48}{'seconds':>9}{'share':>7}"]
     for name, seconds in (step.work | step.exposed).items():
-        if seconds:
+        if seconds or step.hidden.get(name):
             label = f"{name}, exposed" if name in step.exposed else name
             hidden = f"  and {step.hidden[name]:,.3f} s hidden" if step.hidden.get(name) else ""
             lines.append(f"  {label:<46}{seconds:>9,.3f}{seconds / step.step_seconds:>7.0%}{hidden}")

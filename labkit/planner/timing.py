@@ -11,7 +11,15 @@ from labkit.planner.efficiency import Efficiency
 from labkit.planner.setups import Setup
 from labkit.planner.shapes import Shape
 
-WORK = ("matrix products", "attention", "memory-bound work", "recomputation", "starting kernels", "optimizer")
+WORK = (
+    "matrix products",
+    "attention",
+    "memory-bound work",
+    "recomputation",
+    "starting kernels",
+    "optimizer",
+    "contention",
+)
 
 
 @dataclass(frozen=True)
@@ -19,18 +27,22 @@ class Timing:
     """In seconds of one step."""
 
     work: dict[str, float]
-    exposed: dict[str, float]  # communication, by kind: what the step is longer for
-    hidden: dict[str, float]  # and what passes while the card computes
+    exposed: dict[str, float]  # communication, by kind: while the card computes nothing
+    hidden: dict[str, float]  # and while it computes, which costs `contention`
 
     @property
     def step_seconds(self) -> float:
         return sum(self.work.values()) + sum(self.exposed.values())
 
     @property
+    def lost_to_communication(self) -> float:
+        return sum(self.exposed.values()) + self.work["contention"]
+
+    @property
     def bottleneck(self) -> str:
         """The largest part. Communication counts as one, and is named for its largest kind."""
-        if sum(self.exposed.values()) > max(self.work.values()):
-            return max(self.exposed, key=lambda kind: self.exposed[kind])
+        if self.lost_to_communication >= max(self.work.values()):
+            return max(self.exposed, key=lambda kind: self.exposed[kind] + self.hidden[kind])
         return max(self.work, key=lambda name: self.work[name])
 
 
@@ -46,6 +58,7 @@ def of(shape: Shape, setup: Setup, card: Card, efficiency: Efficiency) -> Timing
     work["optimizer"] = _optimizer(shape, setup, card, efficiency)
 
     exposed, hidden = _communication(shape, setup, card, efficiency, forward, recomputation + backward)
+    work["contention"] = efficiency.contention * sum(hidden.values())
     return Timing(work, exposed, hidden)
 
 
@@ -113,6 +126,6 @@ def _communication(
         overlapping = 0.0
         if transfer.during:  # where there is too little room, each transfer gets its share
             overlapping = seconds * min(1, room[transfer.during] / wanted(transfer.during))
-        hidden[transfer.kind] += overlapping * (1 - efficiency.contention)
-        exposed[transfer.kind] += seconds - overlapping * (1 - efficiency.contention)
+        hidden[transfer.kind] += overlapping
+        exposed[transfer.kind] += seconds - overlapping
     return dict(exposed), dict(hidden)

@@ -3,6 +3,8 @@ MISTAKES = {
         ("(for_weights + for_attention)", "for_weights", "two products are missing"),
         ('+ hidden * config["vocab_size"]', '+ 2 * hidden * config["vocab_size"]', "look-up"),
         ("6 if trained else 4", "6 if trained else 2", "still computes its input's gradient"),
+        ("+ 3 * hidden * config", "+ 2 * hidden * config", "three matrices"),
+        ('config["head_dim"]', '(hidden // config["num_attention_heads"])', "need not be"),
         ("12 * layers", "(12 if trained else 8) * layers", "no weights to freeze"),
         ("layers * queries * seq_len", "layers * keys * seq_len", "Every query head"),
     ],
@@ -22,13 +24,18 @@ MISTAKES = {
     "fewest_tokens": [
         ("return ring * ", "return ", "(n - 1) / n"),
         ("(0, 2 * gradient_bytes)", "(0, gradient_bytes)", "An all-reduce sends twice"),
-        ("max(in_forward / 2, in_backward / 4)", "(in_forward + in_backward) / 6", "Forward cannot hide"),
-        ("max(in_forward / 2, in_backward / 4)", "in_backward / 4", "forward sends for"),
+        ("max(in_forward / 2, in_backward / 4)", "(in_forward + in_backward) / 6", "forward cannot hide"),
+        ("max(in_forward / 2, in_backward / 4)", "in_backward / 4", "Forward must hide"),
     ],
     "step_seconds": [
         ("seconds + 28 * updated", "seconds + 0 * updated", "optimizer's time is missing"),
         ("updated = params / world_size", "updated = params", "only its shard"),
         ('3 if run["checkpointing"] else 2', "2", "expected"),
+        (
+            '3 if run["checkpointing"] else',
+            '3 if run["checkpointing"] and run["strategy"] == "fsdp" else',
+            "repeats the forward",
+        ),
         ("(passes - 1) * backward + together", "passes * together", "only in the last pass"),
         (
             "together(forward, once) + together(backward, 2 * once)",

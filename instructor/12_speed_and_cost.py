@@ -635,7 +635,7 @@ base = {"gpus": 8, "gpu": "H100", "strategy": "fsdp2", "seq_len": 768, "batch": 
 changes = {"plain": {}, "checkpointing": {"checkpointing": True}, "LoRA": {"method": "lora", "lora_targets": "q_proj,v_proj"}, "8 passes of 1": {"batch": 1, "grad_accum": 8}}
 parts = {name: labkit.plan("Qwen3-8B", **base | change).time_breakdown for name, change in changes.items()}
 shown = [part for part in parts["plain"] if any(row[part] > 0.005 for row in parts.values())]
-plots.bars({name: {part: row[part] for part in shown} for name, row in parts.items()}, title="Estimated for Qwen3-8B on eight H100s", xlabel="seconds for a step; of communication, only what is exposed", digits=2)
+plots.bars({name: {part: row[part] for part in shown} for name, row in parts.items()}, title="Estimated for Qwen3-8B on eight H100s", xlabel="seconds for a step", digits=2)
 
 # %% [markdown]
 r"""

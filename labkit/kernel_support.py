@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from labkit import machine
 from labkit.errors import UserError
 
 EXPERTS = ("hf", "loop", "grouped", "te-loop", "te-grouped", "te-fused")
@@ -51,6 +50,8 @@ class KernelChoice:
 
 def this_machine() -> tuple[Capability, bool]:
     """This machine's card, and whether Transformer Engine is installed."""
+    from labkit import machine  # slow to import, and a plan does not need it
+
     return machine.capability(), machine.is_installed("transformer_engine")
 
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from labkit import formats, jobs, noise, planner
 from labkit.arguments import integer, not_negative, positive, print_json
-from labkit.configs import commands, deepspeed_trainer, templates
 from labkit.errors import UserError
 from labkit.planner import Plan, Setup, cards, plans, search
 from labkit.planner.setups import CHOICES, QUANT_STORAGE, split_targets
@@ -147,6 +146,8 @@ def _several_plans(found: list[Plan], best: Plan) -> tuple[dict[str, Any], str]:
 
 
 def _fitting_plans(asked: Plan, args: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    from labkit.configs import commands
+
     only_strategy, rank_by = args.strategy, args.rank_by or "gpus"
     everything = planner.fit(asked, only=only_strategy, rank_by=rank_by)
     if rank_by != "gpus" and args.checkpointing is None:  # memory that is left over buys speed
@@ -193,6 +194,8 @@ def configs_arguments(parser: argparse.ArgumentParser) -> None:
 
 def configs(args: argparse.Namespace) -> int:
     """Write commented accelerate and DeepSpeed configs for each strategy. A file that you have edited is kept."""
+    from labkit.configs import templates
+
     options = _given(args, ["processes", "device", "nodes", "shard_size", "reshard", "offload", "gpu", "precision"])
     paths = templates.write(args.folder.expanduser().resolve(), **options)
     print(*paths.values(), sep="\n")
@@ -241,6 +244,7 @@ def doctor(args: argparse.Namespace) -> int:
     if not args.files:
         return _report_on_environment(as_json=args.json)
     from labkit import machine
+    from labkit.configs import deepspeed_trainer
     from labkit.configs.doctor import examine_all
 
     # Refuse a misspelt card, model or size now: the files may give no occasion to look at them.

@@ -18,6 +18,7 @@ _KNOWN = {
     "DeepSpeed": r"Setting (ds_)?accelerator to",
     "accelerate.accelerator": r"Gradient accumulation steps mismatch",  # the Trainer accumulates by itself
     "bitsandbytes.backends.cpu.ops": r"Failed to load CPU gemm_4bit_forward",
+    "kernels._internals.hf_hub": r"Skipping publisher trust check for 'kernels-community/quantization-bitsandbytes'",  # the same
 }
 _WARNINGS = (
     "IProgress not found",

@@ -107,3 +107,15 @@ def test_sdpa_gets_a_mask_only_for_packed_rows_and_then_one_for_each(monkeypatch
     assert model(**padded).loss.item() == pytest.approx(with_mask.item(), abs=1e-6) and masks.pop() is None
     model(**collate([{"input_ids": [5] * 8, "seq_lengths": [5, 3]}] * 4), use_cache=False)
     assert masks.pop().shape == (4, 1, 8, 8)
+
+
+def test_evaluating_leaves_packed_weights_as_they_are_on_any_cpu(tmp_path, monkeypatch):
+    import bitsandbytes
+
+    monkeypatch.setattr(bitsandbytes.nn.modules, "has_avx512bf16", lambda: True)
+    tiny.save("tiny", tmp_path)
+    model = loading.load_base(str(tmp_path), quantization_config=loading.nf4("float32"), device_map={"": "cpu"})
+    before = {name: layer.weight.data.clone() for name, layer in loading.packed_layers(model).items()}
+    with torch.no_grad():
+        model.eval()(torch.tensor([[5, 6, 7]]))
+    assert before and all(layer.weight.data.equal(before[name]) for name, layer in loading.packed_layers(model).items())

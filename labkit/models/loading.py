@@ -146,7 +146,7 @@ def load_base(name: str, *, dtype: Any = "float32", trust_remote_code: bool = Fa
     if unpacking := _unpacking(traits_of(name)):
         options["quantization_config"] = unpacking
     with explaining_errors(name):
-        return AutoModelForCausalLM.from_pretrained(
+        model = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=dtype,
             trust_remote_code=trust_remote_code,
@@ -154,6 +154,17 @@ def load_base(name: str, *, dtype: Any = "float32", trust_remote_code: bool = Fa
             use_kernels=machine.choose_hub_kernels(),
             **options,
         )
+    keep_packing(model)
+    return model
+
+
+def keep_packing(model: Any) -> None:
+    """Private API: on a CPU with AVX512-BF16, bitsandbytes repacks a 4-bit layer in place the first time that it evaluates.
+
+    The layer then computes in bf16 and gives wrong gradients, so one validation would spoil the rest of the run.
+    """
+    for layer in packed_layers(model).values():
+        layer.support_avx512bf16_for_cpu = False
 
 
 def _unpacking(traits: ModelTraits | None) -> Any:

@@ -66,6 +66,7 @@ def skeleton(source: str, options: dict[str, Any]) -> Any:
     model.tie_weights()
     if quantization:
         _put_in_packed_layers(model, quantization)
+        loading.keep_packing(model)
     return model
 
 

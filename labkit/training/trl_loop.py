@@ -204,7 +204,13 @@ class _Trainer(SFTTrainer):
         self.data_collator = self._look_up
 
     def _look_up(self, numbers: list[dict[str, int]]) -> dict[str, Any]:
-        return self.collate([self.run.rows[entry["row"]] for entry in numbers])
+        rows = [self.run.rows[entry["row"]] for entry in numbers]
+        batch = self.collate(rows)
+        if self.run.config.packing and not self.args.padding_free:
+            # TRL gives packed rows no mask, and would count their padding as tokens, also in the routers' loss.
+            lengths = torch.tensor([len(row["input_ids"]) for row in rows])
+            batch["attention_mask"] = (torch.arange(batch["input_ids"].shape[1]) < lengths[:, None]).long()
+        return batch
 
     def training_step(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         """HSDP reduce-scatters in every pass, which keeps gradients sharded, and crosses between replicas once a step."""

@@ -83,16 +83,18 @@ def joins_packed_rows(model: Any) -> bool:
 
 def keep_attention_lean(model: Any, config: RunConfig) -> None:
     """The plan counts no tensor of [seq_len, seq_len] without packing, and SDPA would make one in two ways."""
-    if attention_in_use(model) != "sdpa":
-        return
-    if not config.router_aux_loss:  # which must leave the padding out
+    is_sdpa = attention_in_use(model) == "sdpa"
+    if is_sdpa or config.packing:
         model.get_decoder().register_forward_pre_hook(_without_padding_mask, with_kwargs=True)
-    if machine.card_count() and not _has_flash_kernels(config):
+    if is_sdpa and machine.card_count() and not _has_flash_kernels(config):
         _repeat_keys_for_each_head()
 
 
 def _without_padding_mask(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Padding stands at the end of a row, and causal attention never looks ahead."""
+    """Padding stands at the end of a row, and causal attention never looks ahead.
+
+    The routers' loss, outside the decoder, still gets the mask. With it, attention would not keep packed examples apart.
+    """
     if isinstance(kwargs.get("attention_mask"), torch.Tensor) and kwargs["attention_mask"].dim() == 2:
         kwargs = kwargs | {"attention_mask": None}
     return args, kwargs

@@ -68,7 +68,7 @@ def test_there_is_no_cycle():
 
 def test_no_module_goes_round_the_table_by_the_short_names():
     for module in IMPORTS:
-        short = set(re.findall(r"^\s*from labkit import (.*)", FILES[module].read_text(), re.M))
+        short = set(re.findall(r"^\s*from labkit import ([^#\n]*)", FILES[module].read_text(), re.M))
         assert not set(re.findall(r"\w+", " ".join(short))) & set(labkit.__all__), module
 
 

@@ -141,6 +141,8 @@ def test_a_checkpoint_resumes_on_its_curve_and_so_does_the_next(name, tmp_path):
     of_this_process = ["losses", "grad_norms", "tokens_per_second", "step_ms", "median_step_ms", "last_step_ms"]
     of_this_process += ["ranks", "sample", "resumed_from", "checkpoints", "versions", "hardware", "collective_bytes"]
     assert then.keys() <= now.keys() and then["ranks"][0].keys() <= now["ranks"][0].keys()
+    if "packed" in name or then["strategy"] == "ep":  # their plans left out the mask, and counted DDP's buckets
+        assert then.pop("plan").keys() <= now["plan"].keys()
     then["options"].update(resume=f"{name}/checkpoint-2", output_dir="resumed")
     assert differences({key: then[key] for key in then.keys() - of_this_process}, now) == []
 

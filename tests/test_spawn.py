@@ -3,6 +3,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 
 import psutil
 import pytest
@@ -216,3 +217,12 @@ def test_fsdp2_runs_under_the_tap():
 def test_the_tap_knows_every_c10d_operator():
     names = {n.removeprefix("c10d::") for n in torch._C._dispatch_get_all_op_names() if n.startswith("c10d::")}
     assert names - {"check_for_nan", "monitored_barrier_"} == set(tap.OPERATORS)
+
+
+def test_a_function_may_use_dist_beside_an_attribute_named_config():
+    import torch.distributed.config  # noqa: F401
+
+    def read(rank, world_size, holder):
+        return dist.get_rank() + holder.config
+
+    assert labkit.spawn(read, types.SimpleNamespace(config=5)) == [5, 6]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import io
 import marshal
 import sys
@@ -26,6 +27,9 @@ class _Pickler(cloudpickle.Pickler):
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle would drop the cell's file name
         if isinstance(value, types.ModuleType):
             self.modules.add(value.__name__)
+            if type(value) is not types.ModuleType and sys.modules.get(value.__name__) is value:
+                # Such as torch.distributed.config, which cloudpickle takes along with any code that has `dist` and `.config`.
+                return importlib.import_module, (value.__name__,)
         elif isinstance(value, type | types.FunctionType):
             self.modules.add(str(value.__module__))
         elif "torch" in sys.modules and type(value) is sys.modules["torch"].Tensor and value.is_cuda:

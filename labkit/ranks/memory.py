@@ -102,7 +102,8 @@ class Tracker(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         for value in result if isinstance(result, list | tuple) else (result,):
             if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
-                self._see(value.untyped_storage())
+                # DTensor's collectives wrap their result, and the wrapper's own storage has a size but no memory.
+                self._see(getattr(value, "elem", value).untyped_storage())
         return result
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from labkit.errors import UserError
@@ -22,12 +23,13 @@ PRESETS = {
     "hsdp": ("fsdp2", 3),
 }
 
-_UNSUPPORTED_AXES = {"tp_size": "tensor", "pp_size": "pipeline", "cp_size": "context"}
+# The axes whose ranks work on the same rows together.
+MODEL_AXES = {"tp_size": "tensor", "pp_size": "pipeline", "cp_size": "context"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """The ranks form a grid of replicas x shards x tp_size x pp_size x cp_size.
+    """The ranks form a grid of pp_size x replicas x shards x cp_size x tp_size, and neighbours differ in the last.
 
     Expert parallelism adds no ranks: it spreads the experts over `ep_size` of those that the grid has.
     """
@@ -52,36 +54,51 @@ class Layout:
         shard_size: int | None = None,
         ep_size: int = 1,
         offload: bool = False,
+        tp_size: int = 1,
+        pp_size: int = 1,
+        cp_size: int = 1,
     ) -> Layout:
-        """The layout that a strategy's name stands for. `reshard` is FSDP's setting, and `shard_size` is HSDP's."""
+        """The layout that a strategy's name stands for. `reshard` is FSDP's setting, and `shard_size` is HSDP's.
+
+        The strategy gets the ranks that `tp_size`, `pp_size` and `cp_size` leave.
+        """
         if name not in PRESETS:
             raise UserError(f"The strategy must be one of {', '.join(PRESETS)}, not {name!r}.")
         _require_count("world_size", world_size)
+        dp_size = _dp_size(world_size, {"tp_size": tp_size, "pp_size": pp_size, "cp_size": cp_size})
         if shard_size is not None:
             _require_count("shard_size", shard_size)
-            if world_size % shard_size:
-                raise UserError(f"shard_size {shard_size} does not divide {world_size} GPUs.")
+            if dp_size % shard_size:
+                left = "" if dp_size == world_size else "the data-parallel "
+                raise UserError(f"shard_size {shard_size} does not divide {left}{dp_size} GPUs.")
 
         engine, stage = PRESETS[name]
-        if engine in ("fsdp1", "fsdp2") and not reshard:
+        if engine == "fsdp2" and world_size == tp_size > 1 and not offload:
+            engine, stage = PRESETS["ddp"]  # with no ranks left to shard over, transformers leaves FSDP out
+        elif engine in ("fsdp1", "fsdp2") and not reshard:
             stage = 2  # the weights stay gathered from forward to backward, which is when memory peaks
 
         if name == "ddp":
             shards = 1
         elif name == "hsdp":
-            shards = shard_size or default_shard_size(world_size)
+            shards = shard_size or default_shard_size(dp_size)
         else:
-            shards = world_size
+            shards = dp_size
         return cls(
-            replicas=world_size // shards, shards=shards, ep_size=ep_size, engine=engine, stage=stage, offload=offload
+            replicas=dp_size // shards,
+            shards=shards,
+            tp_size=tp_size,
+            pp_size=pp_size,
+            cp_size=cp_size,
+            ep_size=ep_size,
+            engine=engine,
+            stage=stage,
+            offload=offload,
         )
 
     def __post_init__(self) -> None:
         for axis in ("replicas", "shards", "tp_size", "pp_size", "cp_size", "ep_size"):
             _require_count(axis, getattr(self, axis))
-        for axis, kind in _UNSUPPORTED_AXES.items():
-            if getattr(self, axis) > 1:
-                raise UserError(f"labkit cannot plan or run {kind} parallelism yet: {axis} is {getattr(self, axis)}.")
         if self.engine not in STAGES:
             raise UserError(f"The engine must be one of {', '.join(STAGES)}, not {self.engine!r}.")
         if self.stage not in STAGES[self.engine]:
@@ -94,6 +111,8 @@ class Layout:
             raise UserError("DDP cannot offload: choose a ZeRO or FSDP strategy.")
         if self.world_size % self.ep_size:
             raise UserError(f"ep_size {self.ep_size} does not divide {self.world_size} GPUs.")
+        if self.dp_size % self.ep_size:
+            raise UserError(f"ep_size {self.ep_size} does not divide the data-parallel {self.dp_size} GPUs.")
 
     @property
     def dp_size(self) -> int:
@@ -103,6 +122,21 @@ class Layout:
     @property
     def world_size(self) -> int:
         return self.dp_size * self.tp_size * self.pp_size * self.cp_size
+
+    @property
+    def model_axes(self) -> dict[str, int]:
+        """Those of tp_size, pp_size and cp_size that are above 1."""
+        return {axis: getattr(self, axis) for axis in MODEL_AXES if getattr(self, axis) > 1}
+
+    @property
+    def state_shards(self) -> int:
+        """The ranks that share one copy. Those that split a sequence compute with the same weights, so they join in."""
+        return self.shards * self.cp_size if self.stage > 0 else 1
+
+    @property
+    def state_replicas(self) -> int:
+        """The ranks that hold the same part of a weight's state, and add up its gradients."""
+        return self.dp_size * self.cp_size // self.state_shards
 
     @property
     def nodes(self) -> int:
@@ -118,6 +152,11 @@ class Layout:
         if self.is_hybrid:
             return "hsdp"
         return self.engine
+
+    @property
+    def config_name(self) -> str:
+        """Of the file that `labkit configs` writes for it."""
+        return "tp" if self.tp_size > 1 else self.name
 
     @property
     def uses_fsdp(self) -> bool:
@@ -152,6 +191,16 @@ def default_shard_size(world_size: int) -> int:
         if world_size % size == 0:
             return size
     return world_size
+
+
+def _dp_size(world_size: int, model_axes: dict[str, int]) -> int:
+    for axis, size in model_axes.items():
+        _require_count(axis, size)
+    together = math.prod(model_axes.values())
+    if world_size % together:
+        sizes = " x ".join(f"{axis} {size}" for axis, size in model_axes.items() if size > 1)
+        raise UserError(f"{sizes} does not divide {world_size} GPUs.")
+    return world_size // together
 
 
 def _require_count(name: str, value: int) -> None:

@@ -1,7 +1,8 @@
-"""What labkit's trainers can run. The planner, the doctor, lab 03's puzzles and the trainers all ask `why_not`."""
+"""What labkit's trainers can run. The planner, the doctor, lab 03's puzzles and the trainers all ask here."""
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass
 from fractions import Fraction
@@ -12,6 +13,8 @@ from labkit.kernel_support import Capability, has_bf16
 from labkit.layout import Layout
 
 EXPERT_FAMILIES = ("mixtral", "qwen3_moe")  # those that labkit.expert_sft can take apart
+# Those that labkit.sft trains under transformers' tensor parallelism. Tests hold each against one process.
+TENSOR_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 # Ways to store a published model that are undone as it loads. It then trains like any other.
 UNPACKED_ON_LOADING = ("fp8", "mxfp4")
 
@@ -45,21 +48,28 @@ class ModelTraits:
     sliding_window: int | None = None
     activation: str = "silu"
     context: int | None = None  # the longest sequence that it was made for
+    heads: int | None = None
+    kv_heads: int | None = None
+    layers: int | None = None
+    tied_vocabulary: int | None = None  # its size, if the head is the embedding
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> ModelTraits:
         """From its config.json."""
-        counts = [config.get(key) for key in ("num_local_experts", "num_experts", "n_routed_experts")]
         window = config.get("sliding_window")
-        contexts = [config.get(key) for key in ("max_position_embeddings", "n_positions")]
         uses_window = isinstance(window, int) and config.get("use_sliding_window", "qwen" not in config["model_type"])
+        heads = _count(config, "num_attention_heads", "n_head", "n_heads")
         return cls(
             family=config["model_type"],
-            experts=next((count for count in counts if isinstance(count, int)), 0),
+            experts=_count(config, "num_local_experts", "num_experts", "n_routed_experts") or 0,
             stored_as=_quantization_of(config),
             sliding_window=window if uses_window else None,
             activation=str(config.get("hidden_act", "silu")),
-            context=next((length for length in contexts if isinstance(length, int)), None),
+            context=_count(config, "max_position_embeddings", "n_positions"),
+            heads=heads,
+            kv_heads=_count(config, "num_key_value_heads") or heads,
+            layers=_count(config, "num_hidden_layers", "n_layer", "n_layers"),
+            tied_vocabulary=_count(config, "vocab_size") if config.get("tie_word_embeddings") else None,
         )
 
     @property
@@ -68,6 +78,11 @@ class ModelTraits:
         if self.stored_as is None or self.stored_as.method in UNPACKED_ON_LOADING:
             return None
         return self.stored_as
+
+
+def _count(config: dict[str, Any], *keys: str) -> int | None:
+    """Under the first of the names that families give it."""
+    return next((config[key] for key in keys if isinstance(config.get(key), int)), None)
 
 
 def _quantization_of(config: dict[str, Any]) -> Quantization | None:
@@ -105,10 +120,13 @@ class Job:
     seq_len: int | None = None
     model: ModelTraits | None = None
     card: Capability = None
+    sequence_parallel: bool = False
 
 
 def why_not(job: Job) -> str | None:
     """Why the job cannot run, and what to do instead. None if it can."""
+    if reason := _why_not_split(job):
+        return reason
     if job.in_expert_loop and (reason := _why_not_in_expert_loop(job)):
         return reason
     if job.optimizer == "adamw-8bit" and job.layout.engine != "ddp":
@@ -121,8 +139,56 @@ def why_not(job: Job) -> str | None:
     return None
 
 
+def _why_not_split(job: Job) -> str | None:
+    """Why no trainer could split this model in this way."""
+    layout, model = job.layout, job.model or ModelTraits()
+    for count, kind in ((model.heads, "attention heads"), (model.kv_heads, "key and value heads")):
+        if count and count % layout.tp_size:
+            largest = math.gcd(model.heads or 0, model.kv_heads or 0)
+            return f"a TP size of {layout.tp_size} does not divide the {count} {kind}: use one that divides {largest}"
+    if model.layers and layout.pp_size > model.layers:
+        return f"{layout.pp_size} pipeline stages are more than the {model.layers} layers: use fewer"
+    if job.seq_len and layout.cp_size > job.seq_len:
+        return f"{layout.cp_size} ranks cannot share {job.seq_len} tokens: use a smaller CP size"
+    if job.in_expert_loop and layout.model_axes:
+        return "labkit.expert_sft has no tensor, pipeline or context parallelism: use those or the experts', not both"
+    return None
+
+
+def why_no_launch(job: Job) -> str | None:
+    """For a layout that is sound, and that other trainers run: why `labkit.sft` does not, and where to turn."""
+    layout = job.layout
+    if layout.pp_size > 1:
+        return "labkit has no launch for pipeline parallelism: start from train_pipeline.py, which lab 14 writes"
+    if layout.cp_size > 1:
+        return "labkit has no launch for context parallelism: start from train_context.py, which lab 15 writes"
+    if layout.tp_size > 1 and (lacking := _lacking_under_tensor_parallelism(job)):
+        return (
+            f"labkit has no launch for tensor parallelism with {lacking}: start from train_tp.py, which lab 13 writes"
+        )
+    return None
+
+
+def _lacking_under_tensor_parallelism(job: Job) -> str | None:
+    layout, model = job.layout, job.model
+    # transformers has FSDP2 pad such a weight twice, and then only one of the two padded copies trains.
+    words = model.tied_vocabulary if model and layout.uses_fsdp and job.method in (None, "full") else None
+    is_in_job = {
+        "sequence parallelism": job.sequence_parallel,
+        f"{layout.name} in place of fsdp2": layout.engine not in ("ddp", "fsdp2") or layout.replicas > 1,
+        "offload": layout.offload,
+        "layers that stay gathered": layout.keeps_weights_gathered,
+        "quantized weights": job.method == "qlora" or (model and model.stored_as),
+        f"a tied vocabulary that {layout.world_size} ranks do not divide": words and words % layout.world_size,
+        "fp16": job.precision == "fp16",
+        "8-bit AdamW": job.optimizer == "adamw-8bit",
+        f"the {model and model.family} architecture": model and model.family not in ("", *TENSOR_FAMILIES),
+    }
+    return next((part for part, is_there in is_in_job.items() if is_there), None)
+
+
 def require(job: Job) -> None:
-    if reason := why_not(job):
+    if reason := why_not(job) or why_no_launch(job):
         raise UserError(f"This cannot run, because {reason}.")
 
 

@@ -45,6 +45,8 @@ def _require_traceable(plan: Plan) -> None:
     setup, layout = plan.setup, plan.layout
     if layout.engine not in ("ddp", "fsdp2") or setup.method == "qlora" or layout.offload or layout.ep_size > 1:
         raise UserError("--trace covers ddp, fsdp2 and hsdp, without QLoRA, offload or expert parallelism.")
+    if layout.model_axes:
+        raise UserError("--trace cannot follow tensor, pipeline or context parallelism.")
     if plan.shape.traits.packed_as or setup.packing:
         raise UserError("--trace cannot follow a quantized checkpoint, or packing.")
     grouped_in_bf16 = setup.expert_layout == "fused" and activations.residual_bytes(setup) == 2

@@ -44,9 +44,8 @@ def test_a_name_stands_for_a_layout(name, options, expected):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"tp_size": 2}, "tensor parallelism"),
-        ({"pp_size": 2}, "pipeline parallelism"),
-        ({"cp_size": 2}, "context parallelism"),
+        ({"tp_size": 0}, "at least 1"),
+        ({"tp_size": 2, "ep_size": 2}, "data-parallel 1"),
         ({"shards": 2}, "Stage 0 shards nothing"),
         ({"stage": 3}, "ddp has no stage 3"),
         ({"engine": "megatron"}, "must be one of"),
@@ -110,14 +109,63 @@ def with_mesh(folder, **sizes):
     return path
 
 
-@pytest.mark.parametrize(("axis", "kind"), [("tp", "tensor"), ("cp", "context"), ("sp", "context")])
-def test_an_axis_that_is_not_supported_is_neither_planned_nor_trained(axis, kind, tmp_path, cli, capsys):
-    path = with_mesh(tmp_path, dp_shard=2, **{axis: 2})
-    status, out, _ = cli("doctor", path, "--model", "Qwen3-32B", "--gpu", "24GB", "--json")
-    (error,) = [finding for finding in json.loads(out)["findings"] if finding["level"] == "error"]
-    assert status == 1 and f"{kind} parallelism" in error["problem"]
-    assert in_a_rank(path, lambda: training.sft(["--output-dir", str(tmp_path / "out")])) == 2
-    assert f"{kind} parallelism" in capsys.readouterr().err and not (tmp_path / "out").exists()
+@pytest.mark.parametrize("processes", [2, 4])
+def test_a_rank_finds_the_layout_of_tp_yaml(processes, tmp_path, cli):
+    path = configs.write(tmp_path, processes=processes, tp_size=2, device="cpu")["tp"]
+    assert in_a_rank(path, layouts.of_this_launch) == Layout.preset("fsdp2", processes, tp_size=2)
+    assert cli("doctor", path, "--model", "tiny")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (("--tp-size", 3), "does not divide 4"),
+        (("--tp-size", 2, "--offload"), "offload"),
+        (("--tp-size", 2, "--gpu", "T4"), "fp16"),
+    ],
+)
+def test_a_tp_yaml_that_could_not_launch_is_not_written(options, words, tmp_path, cli):
+    status, _, err = cli("configs", tmp_path / "c", "--processes", 4, *options)
+    assert status == 2 and words in err and not (tmp_path / "c").exists()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "words"),
+    [
+        ({"dp_shard": 2, "cp": 2}, (), "lab 15"),
+        ({"dp_shard": 2, "sp": 2}, (), "lab 15"),
+        ({"tp": 4}, (), "does not divide the 2 key and value heads"),
+        ({"dp_shard": 2, "tp": 2}, ("--variant", "qlora"), "quantized weights"),
+        ({"dp_shard": 2, "tp": 2}, ("--model", "tiny-moe"), "qwen3_moe architecture"),
+        ({"dp_replicate": 2, "tp": 2}, (), "hsdp in place of fsdp2"),
+        ({"tp": 3}, (), "does not divide 4"),
+    ],
+)
+def test_a_mesh_that_is_not_trained_gets_one_sentence(sizes, options, words, tmp_path, capsys):
+    path = with_mesh(tmp_path, **sizes)
+    assert in_a_rank(path, lambda: training.sft(["--output-dir", str(tmp_path / "out"), *options])) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert words in line and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "model", "level", "words"),
+    [
+        ({"dp_shard": 4, "tp": 2}, "tiny", "error", "multiply to 8, not 4"),
+        ({"tp": 3}, "tiny", "error", "multiply to 3, not 4"),
+        ({"dp_shard": 2, "tp": 2}, "SmolLM2-135M", "error", "does not divide the 9 attention heads"),
+        ({"dp_shard": 2, "cp": 2}, "tiny", "error", "needs GPUs"),
+        ({"dp_shard": 2, "cp": 2}, "tiny", "warning", "no launch for context parallelism"),
+        ({"dp_shard": 2, "sp": 2}, "tiny", "error", "needs DeepSpeed"),
+        ({"cp": 2, "sp": 2}, "tiny", "error", "both split the sequence"),
+        ({"dp_replicate": 2, "cp": 2}, "tiny", "error", "have no shards"),
+        ({"tp": 4}, "Qwen3-8B", "warning", "leaves FSDP none"),
+        ({"dp_shard": 2, "tp": 2}, "Qwen3-32B", "error", "--tp-size 2"),
+    ],
+)
+def test_the_doctor_reads_a_mesh(sizes, model, level, words, tmp_path, cli):
+    out = cli("doctor", with_mesh(tmp_path, **sizes), "--model", model, "--gpu", "H200", "--json")[1]
+    assert any(f["level"] == level and words in f["problem"] + f["fix"] for f in json.loads(out)["findings"]), out
 
 
 def test_axes_of_one_rank_are_no_axes(tmp_path, cli):

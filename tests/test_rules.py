@@ -47,7 +47,12 @@ SPREAD = st.fixed_dictionaries(
     },
     optional={name: st.sampled_from(setups.CHOICES[name]) for name in ("method", "precision", "optimizer")},
 )
-PLANS = st.tuples(MODELS, OPTIONS) | st.tuples(MOES, SPREAD)
+AXES = st.fixed_dictionaries(
+    {"gpus": st.sampled_from([4, 8, 16]), "tp_size": st.sampled_from([2, 4])},
+    optional={"pp_size": st.sampled_from([1, 1, 2]), "cp_size": st.sampled_from([1, 1, 2])},
+)
+SPLIT = st.builds(lambda options, axes: {"strategy": "fsdp2"} | options | axes, OPTIONS, AXES)
+PLANS = st.tuples(MODELS, OPTIONS) | st.tuples(MOES, SPREAD) | st.tuples(MODELS, SPLIT)
 
 
 def plan_of(model, options):

@@ -44,7 +44,7 @@ def test_the_docs_list_every_constant():
     page = (ROOT / "docs/speed.md").read_text()
     for name, value in vars(Efficiency()).items():
         (row,) = [line for line in page.splitlines() if line.startswith(f"| `{name.removesuffix('_since_hopper')}` |")]
-        assert any(f"{value * scale:g}" in row.split("|")[2] for scale in (1, 1e6, 1e-9)), name
+        assert any(f"{value * scale:g}" in row.split("|")[2] for scale in (1, 1e3, 1e6, 1e-9)), name
 
 
 OPTIONS = st.fixed_dictionaries(

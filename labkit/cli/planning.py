@@ -41,11 +41,15 @@ def plan_arguments(parser: argparse.ArgumentParser) -> None:
     add("--wrap", "FSDP2: the embedding and head are units of their own (ends), or stay in the root")
     add("--shard-size", "HSDP: the GPUs that share one copy (default: half of them, at most 8)", type=count)
     add("--ep-size", "the GPUs over which the experts are spread", type=count)
+    add("--tp-size", "tensor parallelism: the GPUs that split each matrix", type=count)
+    add("--sequence-parallel", "a TP group also splits the tokens between its blocks", action=switch)
+    add("--pp-size", "pipeline parallelism: the stages; --grad-accum counts the micro-batches", type=count)
+    add("--cp-size", "context parallelism: the GPUs that split each sequence", type=count)
     add("--method", "which weights train")
     add("--lora-rank", "of each adapter", type=count)
     add("--lora-targets", "such as q_proj,v_proj (default: every linear layer but the head)", metavar="A,B")
     add("--adapter-fraction", "the adapter's share of a bare size", type=positive)
-    add("--batch", "sequences on each GPU", type=count)
+    add("--batch", "sequences in one pass of each data-parallel replica", type=count)
     add("--seq-len", "tokens in a sequence", type=count)
     add("--grad-accum", "forward passes in a step", type=count)
     add(
@@ -159,13 +163,24 @@ def _fitting_plans(asked: Plan, args: argparse.Namespace) -> tuple[dict[str, Any
             raise UserError(f"{only_strategy} needs two groups of GPUs: raise --gpus, or lower --shard-size.")
         return _several_plans([], search.best(tried))
 
-    shown = everything if args.all else search.shortlist(everything, asked.layout.world_size, rank_by) or everything[:1]
-    data, page = _several_plans(shown, shown[0])
-    data["launch"] = commands.for_shell(shown[0])
+    few = search.shortlist(everything, asked.layout.world_size, rank_by) or everything[:1]
+    shown = everything if args.all else few
+    launched = next((plan for plan in shown + everything if plan.no_launch is None), shown[0])
+    is_as_good = rank_by == "gpus" and launched.layout.world_size == shown[0].layout.world_size
+    best = launched if is_as_good else shown[0]
+    data, page = _several_plans(shown, best)
+    data["launch"] = commands.for_shell(launched)
+    if launched is not best:
+        which = f"{launched.label} on {launched.layout.world_size} GPU(s)"
+        data["launch"] = f"# The first that labkit can launch is {which}.\n{data['launch']}"
     page += f"\n\n{data['launch']}"
+    if any(plan.setup.grad_accum != asked.setup.grad_accum for plan in shown):
+        page += (
+            "\n\nA layout with TP, PP or CP has fewer replicas, and takes more passes to make the same global batch."
+        )
     if rank_by != "gpus":
         page += (
-            "\n\nAll keep your --batch and --grad-accum, which change what a step learns. Larger ones are often faster."
+            "\n\nAll keep your --batch and the tokens of a step, which change what it learns. More are often faster."
         )
     if len(shown) < len(everything):
         page += f"\n\n--all lists {len(everything) - len(shown)} more."
@@ -186,6 +201,11 @@ def configs_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--shard-size", type=integer(1), help="HSDP: the ranks that share one copy (default: a node, or half the ranks)"
     )
+    add(
+        "--tp-size",
+        type=integer(1),
+        help="above 1, also write tp.yaml: tensor parallelism over this many ranks, and FSDP2 over the rest",
+    )
     add("--reshard", action=argparse.BooleanOptionalAction, default=True, help="FSDP2: free each layer after forward")
     add("--offload", action="store_true", help="keep what is sharded in the host's memory")
     add("--gpu", help="the card that they are for, such as T4 (default: this machine's)")
@@ -196,7 +216,9 @@ def configs(args: argparse.Namespace) -> int:
     """Write commented accelerate and DeepSpeed configs for each strategy. A file that you have edited is kept."""
     from labkit.configs import templates
 
-    options = _given(args, ["processes", "device", "nodes", "shard_size", "reshard", "offload", "gpu", "precision"])
+    options = _given(
+        args, ["processes", "device", "nodes", "shard_size", "reshard", "offload", "gpu", "precision", "tp_size"]
+    )
     paths = templates.write(args.folder.expanduser().resolve(), **options)
     print(*paths.values(), sep="\n")
     return 0

@@ -104,18 +104,47 @@ def _check_nodes(config: dict[str, Any], world_size: int, nodes: int, report: Re
 
 def _check_mesh(config: dict[str, Any], world_size: int, report: Report) -> None:
     sizes = mesh_sizes(config)
-    if not sizes or config["distributed_type"] == "DEEPSPEED":
+    if not sizes:
         return
-    if config["distributed_type"] != "FSDP" or not _is_fsdp2(section(config, "fsdp_config")):
+    key, product = "parallelism_config", math.prod(sizes.values())
+    in_use = {axis for axis, size in sizes.items() if size > 1}
+    is_fsdp2 = config["distributed_type"] == "FSDP" and _is_fsdp2(section(config, "fsdp_config"))
+    if 0 in sizes.values():
+        report.error(key, "One of its sizes is 0.", RAISES, "write 1 for an axis that is not used.")
+    elif {"cp", "sp"} <= in_use:
+        report.error(key, "cp_size and sp_size both split the sequence.", RAISES, "set one of them to 1.")
+    elif config["distributed_type"] == "DEEPSPEED":
+        if "cp" in in_use:
+            report.error(key, "cp_size needs FSDP2.", RAISES, "under DeepSpeed, split the sequence with sp_size.")
+    elif "sp" in in_use:
+        report.error(key, "sp_size is Ulysses, and needs DeepSpeed.", RAISES, "under FSDP2, use cp_size.")
+    elif not is_fsdp2 and (in_use != {"tp"} or config["distributed_type"] != "MULTI_GPU"):
+        report.error(key, "It needs FSDP2.", RAISES, "use distributed_type: FSDP with fsdp_version: 2.")
+    elif product != world_size:
         report.error(
-            "parallelism_config", "It needs FSDP2.", RAISES, "use distributed_type: FSDP with fsdp_version: 2."
+            key, f"Its sizes multiply to {product}, not {world_size}.", RAISES, "make them multiply to num_processes."
         )
-    elif math.prod(sizes.values()) != world_size:
+    elif {"cp", "dp_replicate"} <= in_use and "dp_shard" not in in_use:
         report.error(
-            "parallelism_config",
-            f"Its sizes multiply to {math.prod(sizes.values())}, not {world_size}.",
+            key,
+            "cp_size cannot stand beside replicas that have no shards.",
             RAISES,
-            "make them multiply to num_processes.",
+            "move the ranks of dp_replicate_size to dp_shard_size.",
+        )
+    elif is_fsdp2 and in_use == {"tp"}:
+        report.warning(
+            key,
+            "Tensor parallelism takes all the ranks, and leaves FSDP none.",
+            "accelerate refuses that; labkit.sft leaves FSDP out.",
+            "use distributed_type: MULTI_GPU, and delete fsdp_config.",
+        )
+    ranks_per_node = world_size // (config.get("num_machines") or 1)
+    if product == world_size and ranks_per_node % sizes.get("tp", 1):
+        report.warning(
+            key,
+            "A TP group spans machines.",
+            "Every layer waits for the network.",
+            f"use a tp_size that divides {ranks_per_node}.",
         )
 
 

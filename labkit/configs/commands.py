@@ -24,6 +24,8 @@ def obstacle(plan: Plan) -> str | None:
         return "name a model, not a size or a dict"
     if plan.refusal:
         return plan.refusal
+    if plan.no_launch:
+        return plan.no_launch
     if _model_to_load(plan.shape.name) is None:
         return f"{plan.shape.name} describes a model, and a run needs its weights: name its Hub id, or its whole folder"
     if layout.engine == "fsdp1":
@@ -47,11 +49,13 @@ def config_options(plan: Plan) -> dict[str, Any]:
     options: dict[str, Any] = {"processes": plan.layout.world_size, "device": "cuda"}
     if plan.layout.nodes > 1:
         options["nodes"] = plan.layout.nodes
+    if plan.layout.tp_size > 1:
+        options["tp_size"] = plan.layout.tp_size
     if plan.setup.precision == "fp16":
         options["precision"] = "fp16"
-    if plan.setup.strategy == "hsdp":
+    if plan.setup.strategy == "hsdp" and plan.layout.tp_size == 1:
         options["shard_size"] = plan.layout.shards
-    if not plan.setup.reshard:
+    if not plan.setup.reshard and plan.layout.tp_size == 1:
         options["reshard"] = False
     if plan.layout.offload:
         options["offload"] = True
@@ -68,7 +72,7 @@ def _configs_words(plan: Plan) -> list[str]:
 def launch_words(plan: Plan, folder: str = "configs") -> list[str]:
     """For a plan with no `obstacle`. `folder` is where the configs have been written."""
     layout = plan.layout
-    config = f"{folder}/{layout.name}.yaml"
+    config = f"{folder}/{layout.config_name}.yaml"
     if layout.nodes > 1:
         launcher = ["sbatch", f"{folder}/train.sbatch", config]
     else:

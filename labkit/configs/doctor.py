@@ -71,6 +71,8 @@ def examine(
     card = cards.capability_of(run.get("gpu")) or card
     run.setdefault("precision", _precision(config, deepspeed, card))
     _check_rules(layout, model, card, run, report)
+    if layout.cp_size > 1:
+        _check_context_parallelism(config, layout, model, report)
     can_run = not any(finding.level == "error" and finding.stops_labkit for finding in report.findings)
     if can_run and world_size and model is not None and run.get("gpu") and run["precision"] != "fp8":
         plan_options = {name: value for name, value in run.items() if name in _PLAN_OPTIONS}
@@ -96,6 +98,31 @@ def _check_rules(layout: Layout, model: Any, card: Capability, run: dict[str, An
     if reason := rules.why_not(job):
         cause, _, remedy = reason.partition(": ")
         report.error("(run)", f"It cannot run, because {cause}.", "labkit's trainers refuse it.", f"{remedy}.")
+    elif reason := rules.why_no_launch(job):
+        cause, _, remedy = reason.partition(": ")
+        # A layout that labkit never launches is meant for another trainer.
+        tell = report.warning if rules.why_no_launch(rules.Job(layout=layout)) else report.error
+        tell("(run)", f"{cause}.", "labkit.sft refuses it, though a script of your own can use it.", f"{remedy}.")
+
+
+def _check_context_parallelism(config: dict[str, Any], layout: Layout, model: Any, report: Report) -> None:
+    key = "parallelism_config"
+    if str(config.get("gpu_ids")).startswith("-1") or is_on(config.get("use_cpu")):
+        report.error(
+            key,
+            "PyTorch's context parallelism needs GPUs, and this config has none.",
+            "The first step fails.",
+            "on CPUs, use lab 15's train_context.py.",
+        )
+    heads = planner.load_shape(model).traits.heads if model is not None else None
+    ranks = layout.tp_size * layout.cp_size
+    if heads and reading.mesh_sizes(config).get("sp", 1) > 1 and heads % ranks:
+        report.error(
+            key,
+            f"Ulysses deals out the heads, and {ranks} ranks do not divide {heads}.",
+            "The launch fails.",
+            "lower sp_size.",
+        )
 
 
 def _is_deepspeed_file(path: Path, config: dict[str, Any]) -> bool:
@@ -110,11 +137,13 @@ def _accelerate_layout(
     try:
         return layouts.of_accelerate(config, deepspeed, world_size or math.prod(reading.mesh_sizes(config).values()))
     except UserError as error:
+        if any(finding.key == "parallelism_config" and finding.level == "error" for finding in report.findings):
+            return None  # it has been said
         report.error(
             "parallelism_config",
             str(error),
             "labkit makes no plan for this file, and its trainers refuse it.",
-            "make dp_replicate_size x dp_shard_size the number of ranks, and every other size 1.",
+            "make its sizes multiply to the number of ranks.",
         )
         return None
 

@@ -23,13 +23,19 @@ def of_accelerate(config: Config, deepspeed: Config, world_size: int) -> Layout:
     mesh = {axis: max(size, 1) for axis, size in mesh_sizes(config).items()}
     tp_size = mesh.get("tp", 1)
     cp_size = mesh.get("cp", 1) * mesh.get("sp", 1)  # accelerate's sp is Ulysses, which also splits the sequence
-    dp_size = max(1, world_size // (tp_size * cp_size))
+    if world_size % (tp_size * cp_size):
+        raise UserError(
+            f"The config's TP and CP sizes multiply to {tp_size * cp_size}, which does not divide {world_size} processes."
+        )
+    dp_size = world_size // (tp_size * cp_size)
     if config["distributed_type"] == "DEEPSPEED":
         layout = of_deepspeed(deepspeed, dp_size)
     elif config["distributed_type"] == "FSDP":
         layout = _of_fsdp(section(config, "fsdp_config"), mesh, dp_size)
     else:
         layout = Layout.preset("ddp", dp_size)
+    if world_size == tp_size > 1 and layout.engine == "fsdp2" and not layout.offload:
+        return Layout.preset("fsdp2", world_size, tp_size=tp_size)  # which has nothing to shard over
     return dataclasses.replace(layout, tp_size=tp_size, cp_size=cp_size)
 
 

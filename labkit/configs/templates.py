@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from labkit import files, machine
+from labkit import files, machine, rules
 from labkit.errors import UserError
 from labkit.kernel_support import has_bf16
 from labkit.layout import Layout
@@ -41,11 +41,13 @@ def write(
     offload: bool = False,
     gpu: str | None = None,
     precision: str | None = None,
+    tp_size: int = 1,
 ) -> dict[str, Path]:
     """Write every config into the folder, and return each YAML file's path by its strategy. Edited files are kept.
 
     `processes` is the world size, over all nodes. A YAML file names its DeepSpeed file by way of `folder`, as given.
     `precision` is mixed or fp16. By default it suits the card that `gpu` names, or else this machine's.
+    A `tp_size` above 1 adds `tp`: tensor parallelism, with FSDP2 over the ranks that it leaves.
     """
     folder = Path(folder)
     world_size = processes
@@ -55,8 +57,10 @@ def write(
     cluster = Cluster(device, nodes, _precision(device, gpu, precision))
     _require_possible(world_size, cluster, shard_size)
     layouts = _layouts(world_size, cluster, shard_size, reshard=reshard, offload=offload)
+    if tp_size != 1:
+        layouts.append(_tensor_layout(world_size, cluster, tp_size, reshard=reshard, offload=offload))
 
-    contents = {f"{layout.name}.yaml": accelerate_config(layout, cluster, folder) for layout in layouts}
+    contents = {f"{layout.config_name}.yaml": accelerate_config(layout, cluster, folder) for layout in layouts}
     for layout in layouts:
         if layout.uses_deepspeed:
             contents[f"{layout.name}.json"] = json.dumps(deepspeed_config(layout, cluster), indent=2) + "\n"
@@ -66,7 +70,7 @@ def write(
     for name, outcome in files.write_unless_edited(folder, contents).items():
         if outcome == "kept":
             print(f"Kept your edited {name}. Delete it to get a new one.")
-    return {layout.name: folder / f"{layout.name}.yaml" for layout in layouts}
+    return {layout.config_name: folder / f"{layout.config_name}.yaml" for layout in layouts}
 
 
 def _precision(device: str, gpu: str | None, asked: str | None) -> str:
@@ -114,6 +118,12 @@ def _layouts(
     return layouts + [Layout.preset(name, world_size, offload=offload) for name in ("zero1", "zero2", "zero3")]
 
 
+def _tensor_layout(world_size: int, cluster: Cluster, tp_size: int, *, reshard: bool, offload: bool) -> Layout:
+    layout = Layout.preset("fsdp2", world_size, tp_size=tp_size, reshard=reshard, offload=offload)
+    rules.require(rules.Job(layout=layout, precision=cluster.precision))
+    return layout
+
+
 def accelerate_config(layout: Layout, cluster: Cluster, folder: Path) -> str:
     if layout.uses_deepspeed:
         lines = _deepspeed_lines(layout, cluster, folder / f"{layout.name}.json")
@@ -121,6 +131,9 @@ def accelerate_config(layout: Layout, cluster: Cluster, folder: Path) -> str:
         lines = _fsdp2_lines(layout, cluster)
     else:
         lines = _ddp_lines(layout, cluster)
+    if layout.tp_size > 1:
+        lines[0] = "# Tensor parallelism: neighbouring ranks split each matrix, and work on the same batch."
+        lines += _tensor_lines(layout)
     return "\n".join(lines) + "\n"
 
 
@@ -198,6 +211,14 @@ def _fsdp2_lines(layout: Layout, cluster: Cluster) -> list[str]:
             f"  parallelism_config_dp_replicate_size: {layout.replicas}  # the copies",
         ]
     return lines
+
+
+def _tensor_lines(layout: Layout) -> list[str]:
+    return [
+        "parallelism_config:  # a script must load its model with a DistributedConfig of these sizes, as labkit.sft does",
+        f"  parallelism_config_tp_size: {layout.tp_size}  # the ranks of one TP group; it must divide the model's heads",
+        f"  parallelism_config_dp_shard_size: {layout.shards}  # the groups: each has its own batch, and FSDP2 shards over them",
+    ]
 
 
 def _deepspeed_lines(layout: Layout, cluster: Cluster, json_path: Path) -> list[str]:

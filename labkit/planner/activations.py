@@ -28,7 +28,7 @@ def uses_autocast(setup: Setup) -> bool:
 
 def casts_for_adapters(setup: Setup) -> bool:
     """PEFT casts the input to the adapter's fp32, unless the engine has cast the adapter to bf16."""
-    if setup.layout.uses_deepspeed or (setup.layout.uses_fsdp and setup.is_mixed):
+    if setup.layout.uses_deepspeed or (setup.layout.uses_fsdp and setup.is_mixed and setup.tp_size == 1):
         return False
     return setup.compute_bytes == BF16
 
@@ -48,12 +48,13 @@ def norm(width: int, shape: Shape, setup: Setup) -> float:
 
 def of_layer(layer: Layer, shape: Shape, setup: Setup) -> Costs:
     parts = _Parts(layer, shape, setup)
-    saved = sum(norm(width, shape, setup) for width in layer.norms)
+    saved = sum(norm(width, shape, setup) for width in layer.norms) * setup.share_between_blocks
+    saved += sum(norm(width, shape, setup) for width in layer.head_norms)
     saved += parts.attention_saved() + parts.mlp_saved() + parts.experts_saved()
     # Backward works on one part at a time, so only the largest counts.
     working = max(parts.scores(), parts.mlp_working(), parts.experts_working(), parts.adapter_working())
     # The gradient that enters the layer, and the one that leaves it: [hidden] each.
-    working += 2 * shape.hidden * residual_bytes(setup)
+    working += 2 * shape.hidden * residual_bytes(setup) * setup.share_between_blocks
     return Costs(saved, working, parts.weight_copies(), parts.cached_copies())
 
 
@@ -107,7 +108,8 @@ class _Parts:
         kernel = self.layer.attention_width + self.input_width(self.closing("attention"))
         saved: float = kernel * self.setup.compute_bytes
         saved += self.saved_inputs(self.opening("attention"))  # [hidden]
-        saved += self.saved_inputs(self.closing("attention"), kept_anyway=True)
+        # Under context parallelism that output is laid out anew, and so o_proj keeps a copy.
+        saved += self.saved_inputs(self.closing("attention"), kept_anyway=self.setup.cp_size == 1)
         return saved + self.scores() + self.for_mask()
 
     def for_mask(self) -> float:

@@ -95,12 +95,14 @@ def _costly_changes(plan: Estimate) -> Iterator[list[_Remedy]]:
 
 
 def _with(plan: AnyPlan, remedies: Iterable[_Remedy]) -> AnyPlan | None:
-    """The plan with these remedies, if it then fits and can run."""
+    """The plan with these remedies, if it then fits and can run, and has not lost its launch."""
     changes: dict[str, Any] = {}
     for remedy in remedies:
         changes.update(remedy.changes)
     changed = search.changed(plan, **changes)
-    return changed if changed is not None and changed.is_approved else None
+    if changed is None or not changed.is_approved:
+        return None
+    return None if changed.no_launch and not plan.no_launch else changed
 
 
 def _fewest_first(remedies: Sequence[_Remedy]) -> Iterator[tuple[_Remedy, ...]]:
@@ -137,7 +139,7 @@ def verdict(plan: Estimate) -> str:
     elif plan.fits_host is False:
         sentences.append("It needs a machine with more host memory.")
     elif plan.fits is False and not plan.refusal:
-        sentences.append("It needs a shorter sequence or a larger card.")
+        sentences.append("It needs a shorter sequence, a larger card, or more of --tp-size, --pp-size or --cp-size.")
     return " ".join([*sentences, *plan.notes])
 
 

@@ -17,6 +17,10 @@ class Efficiency:
     memory: float = 0.55  # the share of the memory's bandwidth that PyTorch's kernels reach
     contention: float = 0.57  # the seconds that computation loses for each second of communication beside it
     hop_seconds: float = 6e-6  # for a collective to pass from one rank to the next, however little it carries
+    # The same, to runs with tensor and pipeline parallelism
+    collective_seconds: float = 0.86e-3  # Python's time for one all-reduce inside a layer
+    network_hop_seconds: float = 0.23e-3  # `hop_seconds` for a TP group that spans nodes
+    stage_seconds: float = 11e-3  # to hand a micro-batch to a stage on another node
 
     # Not fitted
     flash: float = 0.6  # the share of the peak FLOPs that FlashAttention-2 reaches

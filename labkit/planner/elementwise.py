@@ -59,21 +59,22 @@ def bytes_in_layers(shape: Shape, setup: Setup) -> Count:
     """For one pass. Checkpointing repeats the forward part."""
     total = Count()
     for layer, depth in shape.layers:
-        of_tokens = _for_one_token(layer, shape, setup) * (setup.batch * setup.row_length)
+        of_tokens = _for_one_token(layer, shape, setup) * setup.usual_tokens
         total += (of_tokens * (setup.compute_bytes / 2) + _for_weights(layer, shape, setup)) * depth
     return total
 
 
 def bytes_in_loss(shape: Shape, setup: Setup) -> Count:
     is_fused = setup.loss == "fused" and not setup.in_expert_loop  # whose chunks each take a full loss
-    return (FUSED_LOSS if is_fused else FULL_LOSS) * (setup.batch * setup.row_length * shape.vocabulary)
+    return (FUSED_LOSS if is_fused else FULL_LOSS) * (setup.usual_tokens * shape.logits)
 
 
 def _for_one_token(layer: Layer, shape: Shape, setup: Setup) -> Count:
-    total = (LAYER_NORM if layer.has_fused_norms else RMS_NORM) * sum(layer.norms)
+    normed = sum(layer.norms) * setup.share_between_blocks + sum(layer.head_norms)
+    total = (LAYER_NORM if layer.has_fused_norms else RMS_NORM) * normed
     total += ROTARY * layer.rotated
-    total += AROUND_ATTENTION * layer.attended
-    total += RESIDUAL * (2 * shape.hidden)
+    total += AROUND_ATTENTION * (layer.attended * setup.cp_size)  # a ring attends to one rank's keys at a time
+    total += RESIDUAL * (2 * shape.hidden * setup.share_between_blocks)
     total += SCORE * (layer.score_bytes * setup.row_length)
     total += DISPATCH * (layer.top_k * shape.hidden)
     for role, uses in (("mlp", 1), ("expert", layer.top_k)):
@@ -100,7 +101,7 @@ def _for_weights(layer: Layer, shape: Shape, setup: Setup) -> Count:
         total += Count(1.5, 1.5) * unit.weights  # read in fp32 and written in 16 bits, and its gradient the other way
     merged = sum(m.params for m, _ in adapters.in_layer(layer, setup) if not adapters.is_linear(m, setup))
     total += Count(3, 0) * (merged * setup.compute_bytes)  # PEFT adds the adapter to fused experts
-    if setup.layout.shards > 1:  # copied out of the buffer that gathers them, and into the one that reduces them
+    if setup.layout.state_shards > 1:  # copied out of the buffer that gathers them, and into the one that reduces them
         total += Count(2 * unit.gathered, 2 * unit.unreduced)
     return total + Count(0, 3 * unit.gradients * (1 - 1 / setup.grad_accum))  # added to those of earlier passes
 
@@ -111,7 +112,7 @@ def kernels(shape: Shape, setup: Setup) -> Count:
     for layer, depth in shape.layers:
         adapted = sum(m.copies if adapters.is_linear(m, setup) else 1 for m, _ in adapters.in_layer(layer, setup))
         in_layer = LAYER + ADAPTER * adapted
-        in_layer += (Count(1, 1) if layer.has_fused_norms else RMS_NORM_KERNELS) * len(layer.norms)
+        in_layer += (Count(1, 1) if layer.has_fused_norms else RMS_NORM_KERNELS) * len(layer.norms + layer.head_norms)
         if layer.experts:
             in_layer += ROUTER
         if setup.expert_layout == "separate":

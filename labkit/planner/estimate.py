@@ -11,7 +11,7 @@ from typing import Any, Self
 from labkit import rules
 from labkit.errors import UserError
 from labkit.layout import Layout
-from labkit.planner import adapters, cards, evidence, flops, loading, step, textbook, traffic, units
+from labkit.planner import adapters, cards, evidence, flops, links, loading, stages, step, textbook, traffic, units
 from labkit.planner.setups import Setup
 from labkit.planner.shapes import Shape
 from labkit.planner.speed import Speed, why_none
@@ -24,7 +24,7 @@ MUCH_HOST_MEMORY = 100 * 10**9  # more than a user would have without asking for
 
 @dataclass(frozen=True, repr=False)
 class Estimate:
-    """Every size is in bytes, for one rank."""
+    """Every size is in bytes, for one rank. In a pipeline, that is a rank of the stage that needs the most."""
 
     shape: Shape
     setup: Setup
@@ -35,6 +35,7 @@ class Estimate:
     moments: list[step.Moment]
     traffic_bytes: int
     data_note: str = ""  # where the job's tokens come from, if from a data file
+    fullest_stage: int = 0
 
     @classmethod
     def of(cls, shape: Shape, setup: Setup) -> Self:
@@ -44,7 +45,10 @@ class Estimate:
         if setup.trains_base and (reason := rules.why_not_in_full(shape.traits)):
             raise UserError(f"{shape.name} cannot be fine-tuned in full, because {reason}.")
         adapters.validate(shape, setup)
-        on_card, on_host = textbook.model_states(shape, setup)
+        every_stage = stages.of(shape, setup)
+        followed = [(stage, step.moments(stage.shape, setup, stages.in_flight(stage, setup))) for stage in every_stage]
+        fullest, moments = max(followed, key=lambda found: max(moment.total for moment in found[1]))
+        on_card, on_host = textbook.model_states(fullest.shape, setup)
         return cls(
             shape,
             setup,
@@ -52,8 +56,9 @@ class Estimate:
             model_states={name: _number(size) for name, size in on_card.items()},
             model_state_bytes=_number(sum(on_card.values(), Fraction(0))),
             host_bytes=_number(on_host),
-            moments=step.moments(shape, setup),
-            traffic_bytes=round(traffic.sent_bytes(shape, setup)),
+            moments=moments,
+            traffic_bytes=round(sum(t.sent for t in traffic.between_ranks(fullest.shape, setup, setup.tokens))),
+            fullest_stage=fullest.first,
         )
 
     def but(self, **changes: Any) -> Self:
@@ -94,6 +99,27 @@ class Estimate:
     def card_bytes(self) -> int | None:
         return None if self.setup.gpu is None else cards.memory_of(self.setup.gpu)
 
+    @property
+    def stage_layers(self) -> list[int]:
+        """How many layers each stage of the pipeline has."""
+        return stages.depths(self.shape, self.setup)
+
+    @property
+    def traffic_by_axis(self) -> dict[str, dict[str, int]]:
+        """`traffic_bytes` for each kind of parallelism, and by whether its group stays within a node."""
+        (stage,) = [stage for stage in stages.of(self.shape, self.setup) if stage.first == self.fullest_stage]
+        found: dict[str, dict[str, int]] = {}
+        for transfer in traffic.between_ranks(stage.shape, self.setup, self.setup.tokens):
+            link = "between nodes" if links.crosses_nodes(transfer, self.setup) else "within a node"
+            on_links = found.setdefault(transfer.axis, {})
+            on_links[link] = on_links.get(link, 0) + round(transfer.sent)
+        return found
+
+    @property
+    def bubble(self) -> float:
+        """The share of a step for which a pipeline's stages idle under 1F1B, if they are equally fast."""
+        return (self.setup.pp_size - 1) / (self.setup.grad_accum + self.setup.pp_size - 1)
+
     @cached_property
     def host_parts(self) -> dict[str, int]:
         """The host's memory that a node needs, for all its ranks. `host_bytes` is what one of them offloads."""
@@ -126,12 +152,18 @@ class Estimate:
             seq_len=setup.seq_len,
             model=self.shape.traits,
             card=cards.capability_of(setup.gpu),
+            sequence_parallel=setup.sequence_parallel,
         )
 
     @property
     def refusal(self) -> str | None:
         """Why the trainers would refuse this run, however much memory there is."""
         return rules.why_not(self.job)
+
+    @property
+    def no_launch(self) -> str | None:
+        """Why labkit has no launch for this layout, though other trainers run it, and which lab has a script."""
+        return rules.why_no_launch(self.job)
 
     @property
     def is_approved(self) -> bool:
@@ -165,7 +197,7 @@ class Estimate:
         padding = units.padding_factor(shape.experts, setup)
         if padding > 1.1:
             notes.append(
-                f"FSDP2 cannot cut {shape.experts} fused experts {self.layout.shards} ways, "
+                f"FSDP2 cannot cut {shape.experts} fused experts {self.layout.state_shards} ways, "
                 f"so it pads them {padding:.1f} times over."
             )
         if shape.traits.context and setup.seq_len > shape.traits.context:
@@ -184,7 +216,7 @@ class Estimate:
             notes.append("It trains in fp16 with loss scaling, for cards that have no bf16.")
         if self.refusal:
             return notes  # there will be no run to be cautious of
-        return notes + evidence.cautions(shape, setup)
+        return notes + _notes_on_axes(self) + evidence.cautions(shape, setup)
 
     # Time and cost. Each is None if no card is named, or if the job's tokens or the price that it needs are not given.
 
@@ -233,6 +265,22 @@ class Estimate:
     def speed_notes(self) -> list[str]:
         notes = self.speed.notes if self.speed else [why_none(self.setup)]
         return [*notes, self.data_note] if self.data_note else notes
+
+
+def _notes_on_axes(plan: Estimate) -> list[str]:
+    setup, notes = plan.setup, []
+    if setup.pp_size > 1:
+        *others, last = plan.stage_layers
+        each = " or ".join(map(str, sorted(set(others))))
+        notes.append(
+            f"The last stage has the head and {last} layer(s), the others have {each}, and stage {plan.fullest_stage} needs the most. "
+            f"Under 1F1B, {setup.grad_accum} micro-batch(es) leave even stages idle for {plan.bubble:.0%} of a step."
+        )
+    if "between nodes" in plan.traffic_by_axis.get("tensor", {}):
+        notes.append("A TP group spans nodes, so every layer waits for the network.")
+    if plan.no_launch:
+        notes.append(f"{plan.no_launch}.")
+    return notes
 
 
 def _number(value: Fraction) -> float:

@@ -25,7 +25,13 @@ def _is_like_published(shape: Shape, setup: Setup) -> bool:
     same_layout = layout.world_size == 1 or (layout.engine == "fsdp1" and layout.stage == 3)
     same_settings = setup.precision == "bf16" and setup.optimizer == "adamw" and setup.checkpointing
     same_experts = not shape.experts or setup.expert_layout == "separate"
-    return same_layout and same_settings and same_experts and shape.traits.family in _PUBLISHED_FAMILIES
+    return (
+        same_layout
+        and not layout.model_axes
+        and same_settings
+        and same_experts
+        and shape.traits.family in _PUBLISHED_FAMILIES
+    )
 
 
 def unmeasured(shape: Shape, setup: Setup) -> list[str]:
@@ -40,6 +46,9 @@ def unmeasured(shape: Shape, setup: Setup) -> list[str]:
         "expert parallelism with sharding": layout.ep_size > 1 and not setup.in_expert_loop,
         "QLoRA under FSDP2": packed_as is not None and layout.engine == "fsdp2",
         f"{packed_as} weights": packed_as is not None and not packed_as.is_qloras,
+        "split experts": bool(shape.experts) and layout.tp_size > 1,
+        "a pipeline with sharded weights": layout.pp_size > 1 and layout.shards_weights,
+        "tensor, pipeline or context parallelism combined": len(layout.model_axes) > 1,
         "fp16": setup.precision == "fp16",
         "8-bit AdamW": setup.optimizer == "adamw-8bit",
         f"the {family} architecture": not shape.bare and family not in (*families.FAMILIES, "gemma3"),

@@ -123,7 +123,8 @@ def _layer(config: Config, sparse: bool) -> Layer:
     bytes_per_score = {"gemma2": 2 + 4 + 2, "gpt_oss": 2}.get(family, 0)
     return Layer(
         matrices=(*attention.matrices, *feed_forward),
-        norms=(*norms, *attention.norms),
+        norms=tuple(norms),
+        head_norms=tuple(attention.norms),
         other_params=small_params,
         attention_width=attention.width,
         top_k=config["num_experts_per_tok"] if sparse else 0,

@@ -40,7 +40,7 @@ class Arithmetic:
 def of_pass(shape: Shape, setup: Setup) -> dict[str, Arithmetic]:
     """For forward, recomputation and backward."""
     forward, recomputation, backward = Arithmetic(), Arithmetic(), Arithmetic()
-    tokens = setup.batch * setup.row_length
+    tokens = setup.usual_tokens
     for layer, depth in shape.layers:
         ranks = dict(adapters.in_layer(layer, setup))
         for matrix in adapters.laid_out(layer, setup.expert_layout):
@@ -64,16 +64,17 @@ def of_pass(shape: Shape, setup: Setup) -> dict[str, Arithmetic]:
         if setup.checkpointing:
             recomputation.attention += attention
 
-    head = Product(tokens, shape.hidden, shape.vocabulary)  # the embedding is a look-up, and takes no arithmetic
-    forward.products.append(head)
-    backward.products += [head, head] if setup.trains_base else [head]
-    if setup.loss == "fused":
-        recomputation.products.append(head)  # it keeps no logits
+    if shape.has_head:  # the embedding is a look-up, and takes no arithmetic
+        head = Product(tokens, shape.hidden, shape.logits)
+        forward.products.append(head)
+        backward.products += [head, head] if setup.trains_base else [head]
+        if setup.loss == "fused":
+            recomputation.products.append(head)  # it keeps no logits
     return {"forward": forward, "recomputation": recomputation, "backward": backward}
 
 
 def _product(matrix: Matrix, layer: Layer, depth: int, setup: Setup) -> Product:
-    tokens = setup.batch * setup.row_length
+    tokens = setup.usual_tokens
     if matrix.role != "expert":
         return Product(tokens, matrix.inputs, matrix.outputs, depth)
     # A rank's experts get as many rows as it sends out, if the router spreads them evenly.
@@ -103,7 +104,7 @@ def _recomputation_stops_at(matrix: Matrix, layer: Layer, shape: Shape, setup: S
 
 
 def per_step(shape: Shape, setup: Setup) -> dict[str, float]:
-    """One rank's FLOPs. The first two are the model's own, which MFU counts, and the third buys memory."""
+    """One rank's FLOPs, on average. The first two are the model's own, which MFU counts, and the third buys memory."""
     phases = of_pass(shape, setup)
     in_products = {name: sum(product.flops for product in phase.products) for name, phase in phases.items()}
     in_attention = sum(phase.attention for phase in phases.values())
@@ -113,4 +114,4 @@ def per_step(shape: Shape, setup: Setup) -> dict[str, float]:
         "attention": needed_attention,
         "recomputation": in_products["recomputation"] + in_attention - needed_attention,
     }
-    return {name: setup.grad_accum * count for name, count in one_pass.items()}
+    return {name: setup.grad_accum * count / (setup.tp_size * setup.pp_size) for name, count in one_pass.items()}

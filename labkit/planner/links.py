@@ -23,7 +23,20 @@ def seconds(transfer: Transfer, setup: Setup, card: Card, efficiency: Efficiency
     network_bytes_per_second = (setup.network_gbps or card.network_gbps) * 1e9 / 8
     inside = transfer.sent / (card.link_gb_per_s * 1e9)
     outside = _leaving_a_node(transfer, setup) / network_bytes_per_second
-    return max(inside, outside) / efficiency.link + transfer.calls * _hops(transfer) * efficiency.hop_seconds
+    return max(inside, outside) / efficiency.link + transfer.calls * _latency(transfer, setup, efficiency)
+
+
+def crosses_nodes(transfer: Transfer, setup: Setup) -> bool:
+    return members_on_a_node(transfer, setup) < transfer.ranks
+
+
+def _latency(transfer: Transfer, setup: Setup, efficiency: Efficiency) -> float:
+    """Of one call."""
+    if transfer.axis == "pipeline" and crosses_nodes(transfer, setup):
+        return efficiency.stage_seconds
+    if transfer.axis == "tensor" and crosses_nodes(transfer, setup):
+        return 2 * (transfer.ranks - 1) * efficiency.network_hop_seconds  # twice round a ring, with nothing to hide it
+    return _hops(transfer) * efficiency.hop_seconds
 
 
 def _leaving_a_node(transfer: Transfer, setup: Setup) -> float:
@@ -39,8 +52,8 @@ def _leaving_a_node(transfer: Transfer, setup: Setup) -> float:
 
 
 def _hops(transfer: Transfer) -> float:
-    if transfer.kind == "all-to-all":
+    if transfer.kind in ("all-to-all", "ring send", "pipeline send"):
         return 1
-    if transfer.kind == "all-reduce":  # where hops matter, NCCL goes up a tree and down again
+    if transfer.kind.endswith("all-reduce"):  # where hops matter, NCCL goes up a tree and down again
         return 2 * math.log2(transfer.ranks)
     return transfer.ranks - 1

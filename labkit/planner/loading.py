@@ -40,9 +40,14 @@ def on_card(shape: Shape, setup: Setup, weights_at_rest: float) -> dict[str, flo
     layout = setup.layout
     if layout.uses_deepspeed and layout.shards_weights and textbook.quantization(shape, setup):
         # ZeRO-3 cuts its shards out of packed weights only once they are all on the card.
-        return {"weights": _whole_model(shape, setup), "temporaries": _largest_tensor(shape, setup) / layout.shards}
+        return {
+            "weights": _whole_model(shape, setup),
+            "temporaries": _largest_tensor(shape, setup) / layout.state_shards,
+        }
 
-    if layout.shards_weights:
+    if layout.tp_size > 1:
+        in_transit = 0.0  # each rank reads only its own slices
+    elif layout.shards_weights:
         in_transit = 2 * _largest_tensor(shape, setup)  # the tensor that is being dealt out, and the one before it
     elif shape.experts and setup.expert_layout == "fused" and not setup.in_expert_loop:
         in_transit = _largest_tensor(shape, setup)  # experts are read one by one, and then copied into one tensor
@@ -57,7 +62,7 @@ def on_node(shape: Shape, setup: Setup, offloaded_by_rank: float) -> dict[str, i
     ranks = layout.world_size // layout.nodes
     if layout.engine == "fsdp1":
         loading = ranks * _whole_model(shape, setup)
-    elif layout.shards_weights:
+    elif layout.shards_weights and layout.tp_size == 1:
         loading = _whole_model(shape, setup)  # rank 0 reads it, and deals it out
     else:
         loading = ranks * _largest_tensor(shape, setup)  # on its way to the card

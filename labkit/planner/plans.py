@@ -25,12 +25,14 @@ class Plan(Estimate):
 
     @property
     def label(self) -> str:
-        """Such as "hsdp, groups of 4, no reshard"."""
+        """Such as "hsdp, groups of 4, no reshard" or "zero1, TP 8, PP 4"."""
         label = self.setup.strategy
         if label == "hsdp":
             label += f", groups of {self.layout.shards}"
         if self.layout.keeps_weights_gathered:
             label += ", no reshard"
+        for axis, size in self.layout.model_axes.items():
+            label += f", {axis.removesuffix('_size').upper()} {size}"
         return label
 
     def to_dict(self) -> dict[str, Any]:
@@ -54,6 +56,11 @@ class Plan(Estimate):
             "host_needed_bytes": self.host_needed_bytes,
             "host_breakdown": self.host_parts,
             "traffic_bytes": self.traffic_bytes,
+            "traffic_by_axis": self.traffic_by_axis,
+            "stage_layers": self.stage_layers,
+            "fullest_stage": self.fullest_stage,
+            "bubble": self.bubble,
+            "no_launch": self.no_launch,
             "notes": self.notes,
             "command": self.command,
             "peak_moment": self.peak.name,
@@ -76,6 +83,9 @@ class Plan(Estimate):
             "headroom for CUDA context and fragmentation": sum(self.headroom.values()),
             "sent in each step": self.traffic_bytes,
         }
+        if self.layout.model_axes:
+            for axis, on_links in self.traffic_by_axis.items():
+                rows |= {f"  {axis} parallelism, {link}": size for link, size in on_links.items()}
         title = f"{self.label} on {self.layout.world_size} GPU(s), for each"
         lines = [_heading(self), f"{title:<48}{'GB':>9}"]
         lines += [f"{name:<48}{_gigabytes(size)}" for name, size in rows.items()]
@@ -100,6 +110,8 @@ def table(plans: list[Plan]) -> str:
     for index, row in enumerate(plans):
         if row.setup.checkpointing != plans[0].setup.checkpointing:
             labels[index] += f", checkpointing {'on' if row.setup.checkpointing else 'off'}"
+        if row.setup.grad_accum != min(other.setup.grad_accum for other in plans):
+            labels[index] += f", {row.setup.grad_accum} passes"
     width = max(30, *map(len, labels))
     lines = [
         _heading(plans[0]),
@@ -111,6 +123,8 @@ def table(plans: list[Plan]) -> str:
         columns += f"{row.host_needed_bytes / 1e9:>13,.0f}"
         fits = {True: "yes", False: "no", None: "-"}[row.fits]
         remark = row.peak.name
+        if row.no_launch:
+            remark += " (labkit has no launch)"
         if row.refusal:
             fits, remark = "no", f"(it cannot run: {row.refusal.partition(':')[0]})"
         lines.append(f"{label:<{width}}{row.layout.world_size:>5}{columns}  {fits:<4}  {remark}")
@@ -124,9 +138,10 @@ def _heading(plan: Plan) -> str:
     counts = f"{plan.total_params:,} parameters"
     if plan.active_params != plan.total_params:
         counts += f", {plan.active_params:,} active"
+    where = "in each replica" if plan.layout.model_axes else "on each GPU"
     return (
         f"{plan.shape.name}: {counts}, {plan.trainable_params:,} trained\n"
-        f"{setup.method}, {setup.precision} precision, batch {setup.batch} x {setup.seq_len} tokens on each GPU, "
+        f"{setup.method}, {setup.precision} precision, batch {setup.batch} x {setup.seq_len} tokens {where}, "
         f"checkpointing {'on' if setup.checkpointing else 'off'}, {setup.loss} loss\n"
     )
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -13,6 +15,7 @@ from labkit.planner.speed import why_none
 AnyPlan = TypeVar("AnyPlan", bound=Estimate)
 SHORTLIST_SIZES = {"gpus": 3, "time": 4, "cost": 4}  # for each ranking, how many numbers of GPUs a shortlist shows
 RANKINGS = tuple(SHORTLIST_SIZES)
+SHORTEST_SLICE = 4096  # tokens. Below about this, a ring's messages take longer than its attention
 
 
 def changed(plan: AnyPlan, **changes: Any) -> AnyPlan | None:
@@ -64,17 +67,47 @@ def ranked(plans: Iterable[AnyPlan], rank_by: str) -> list[AnyPlan]:
 
 
 def candidates(plan: AnyPlan, *, only: str | None = None) -> Iterator[AnyPlan]:
-    """All that `fit` tries."""
+    """All that `fit` tries. Those of tp_size, pp_size and cp_size that the plan sets are kept, and then no others tried."""
     for world_size in _world_sizes_up_to(plan.layout.world_size):
-        resized = changed(plan, gpus=world_size)
-        for candidate in compare(resized) if resized else []:
-            if only and candidate.setup.strategy != only:
-                continue
-            if not only and candidate.layout.engine == "fsdp1":
+        for strategy in [only] if only else PRESETS:
+            if not only and strategy == "fsdp1":
                 continue  # FSDP2 replaces it, and sends the same
+            candidate = changed(plan, gpus=world_size, strategy=strategy)
+            if candidate is None or not (candidate.layout.name == strategy or (only and plan.layout.model_axes)):
+                continue
             yield candidate
             if candidate.layout.uses_fsdp and candidate.layout.stage == 3:
                 yield candidate.but(reshard=False)
+        if not plan.layout.model_axes and plan.layout.ep_size == 1:
+            yield from _split_layouts(plan, world_size, only)
+
+
+def _split_layouts(plan: AnyPlan, world_size: int, only: str | None) -> Iterator[AnyPlan]:
+    """With tensor, pipeline or context parallelism. They have fewer replicas, so each takes more passes in a step."""
+    for sizes in _axis_sizes(plan, world_size):
+        together = math.prod(sizes.values())
+        # A pipeline would gather sharded weights for every micro-batch, so it shards only the optimizer's state.
+        strategy = only or ("zero1" if sizes["pp_size"] > 1 else "fsdp2")
+        if not only and together == world_size and sizes["cp_size"] == 1 and not plan.layout.offload:
+            strategy = "ddp"  # one replica has nobody to shard with
+        passes = plan.setup.grad_accum * together
+        candidate = changed(plan, gpus=world_size, strategy=strategy, grad_accum=passes, **sizes)
+        if candidate is not None and candidate.layout.name == strategy:
+            yield candidate
+
+
+def _axis_sizes(plan: Estimate, world_size: int) -> Iterator[dict[str, int]]:
+    """Powers of two, with a TP group inside a node. A sequence is split only without a pipeline, and if it is long."""
+    powers = [2**k for k in range(world_size.bit_length())]
+    traits = plan.shape.traits
+    heads = math.gcd(traits.heads or 0, traits.kv_heads or 0)  # 0 if unknown, which all sizes divide
+    tp_sizes = [size for size in powers if size <= GPUS_PER_NODE and heads % size == 0]
+    others = [(size, 1) for size in powers if size <= plan.shape.depth]
+    others += [(1, size) for size in powers[1:] if plan.setup.seq_len // size >= SHORTEST_SLICE]
+    for tp_size, (pp_size, cp_size) in itertools.product(tp_sizes, others):
+        together = tp_size * pp_size * cp_size
+        if together > 1 and world_size % together == 0:
+            yield {"tp_size": tp_size, "pp_size": pp_size, "cp_size": cp_size}
 
 
 def _world_sizes_up_to(most: int) -> list[int]:
@@ -88,6 +121,7 @@ def shortlist(plans: Sequence[AnyPlan], most_gpus: int, rank_by: str = "gpus") -
 
     For each of the first such numbers: the first plan, and the one that needs least. Where speed ranks them, the
     second is the first that needs no DeepSpeed, whose speed no measurement backs.
+    A plan that has no launch is shown only if it is the fastest or the cheapest, or if none of that size has one.
     """
     by_size: dict[int, list[AnyPlan]] = {}
     for plan in plans:
@@ -97,8 +131,9 @@ def shortlist(plans: Sequence[AnyPlan], most_gpus: int, rank_by: str = "gpus") -
 
     chosen = []
     for same_size in list(by_size.values())[: SHORTLIST_SIZES[rank_by]]:
-        second = min(same_size, key=lambda plan: plan.peak_bytes if rank_by == "gpus" else plan.layout.uses_deepspeed)
-        chosen += [same_size[0], second]
+        launchable = [plan for plan in same_size if plan.no_launch is None] or same_size
+        second = min(launchable, key=lambda plan: plan.peak_bytes if rank_by == "gpus" else plan.layout.uses_deepspeed)
+        chosen += [launchable[0] if rank_by == "gpus" else same_size[0], second]
     return [plan for plan in plans if any(plan is one for one in chosen)]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import numbers
 import re
 import shlex
@@ -13,7 +14,7 @@ from typing import Any
 
 from labkit.errors import UserError, did_you_mean
 from labkit.kernel_support import has_bf16
-from labkit.layout import PRESETS, Layout
+from labkit.layout import MODEL_AXES, PRESETS, Layout
 from labkit.planner import cards
 
 CHOICES = {
@@ -26,7 +27,8 @@ CHOICES = {
     "optimizer": ("adamw", "adamw-fused", "adamw-8bit", "sgd"),
 }
 QUANT_STORAGE = ("bfloat16", "float16", "float32", "uint8")  # the types that can hold NF4's packed weights
-_COUNTS = ("gpus", "batch", "seq_len", "grad_accum", "lora_rank", "ep_size", "shard_size", "mean_length")
+MOST_STAGES = 1024
+_COUNTS = ("gpus", "batch", "seq_len", "grad_accum", "lora_rank", "ep_size", "shard_size", "mean_length", *MODEL_AXES)
 _SUFFIXES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 
 
@@ -34,7 +36,7 @@ _SUFFIXES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 class Setup:
     """The planner's options, as users write them. The defaults are what `labkit.sft` does on a GPU.
 
-    Six of them (gpus, strategy, reshard, shard_size, ep_size, offload) spell out `layout`, which the arithmetic reads.
+    Some of them spell out `layout`, which the arithmetic reads: gpus, strategy, reshard, offload and the five sizes.
     """
 
     gpus: int = 1
@@ -63,10 +65,14 @@ class Setup:
     mean_length: int | None = None  # of a padded row, where rows are shorter than seq_len; it sets time, not memory
     total_tokens: int | None = None  # of the whole job, padding included
     price: float | None = None  # of one GPU for an hour
+    tp_size: int = 1
+    pp_size: int = 1
+    cp_size: int = 1
+    sequence_parallel: bool = False  # between its blocks, a TP group also splits the tokens
 
     @classmethod
     def of(cls, *, layout: Layout | None = None, **options: Any) -> Setup:
-        """From options in any letter case. A `layout` stands for the six options that spell it out."""
+        """From options in any letter case. A `layout` stands for the options that spell it out."""
         if "tokens" in options:  # as the flag is called
             options["total_tokens"] = options.pop("tokens")
         if options.get("total_tokens") is not None:
@@ -106,6 +112,10 @@ class Setup:
             raise UserError(f"network_gbps must be a number from 0.001 to 1,000,000, not {self.network_gbps!r}.")
         if self.price is not None and not _is_number(self.price, 0, 1e9):
             raise UserError(f"price must be a number from 0 up, for one GPU and one hour, not {self.price!r}.")
+        if self.pp_size > MOST_STAGES:
+            raise UserError(f"pp_size can be at most {MOST_STAGES:,}, not {self.pp_size:,}.")
+        if self.sequence_parallel and self.tp_size == 1:
+            raise UserError("sequence_parallel shares out the tokens of a TP group: raise tp_size, or leave it out.")
         # Both of these refuse what cannot be.
         _ = self.layout
         if self.gpu is not None:
@@ -125,6 +135,9 @@ class Setup:
             shard_size=self.shard_size,
             ep_size=self.ep_size,
             offload=self.offload,
+            tp_size=self.tp_size,
+            pp_size=self.pp_size,
+            cp_size=self.cp_size,
         )
 
     @property
@@ -169,7 +182,17 @@ class Setup:
     @property
     def tokens(self) -> int:
         """In one rank's forward pass."""
-        return self.batch * self.seq_len
+        return self.batch * math.ceil(self.seq_len / self.cp_size)
+
+    @property
+    def usual_tokens(self) -> int:
+        """The same, with rows of the usual length."""
+        return self.batch * math.ceil(self.row_length / self.cp_size)
+
+    @property
+    def share_between_blocks(self) -> float:
+        """Of a rank's tokens, those that its norms and its residual stream hold."""
+        return 1 / self.tp_size if self.sequence_parallel else 1
 
     @property
     def row_length(self) -> int:
@@ -237,4 +260,5 @@ def _options_of(layout: Layout) -> dict[str, Any]:
         "shard_size": layout.shards if layout.is_hybrid else None,
         "ep_size": layout.ep_size,
         "offload": layout.offload,
+        **{axis: getattr(layout, axis) for axis in MODEL_AXES},
     }

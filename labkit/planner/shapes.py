@@ -27,7 +27,7 @@ class Matrix:
 @dataclass(frozen=True)
 class Layer:
     matrices: tuple[Matrix, ...]
-    norms: tuple[int, ...]  # the values that each norm handles for one token
+    norms: tuple[int, ...]  # the values that each norm handles for one token, but for `head_norms`
     other_params: int  # norms' weights, biases and the like
     attention_width: int  # queries, keys and values of one token, together
     top_k: int = 0
@@ -35,6 +35,7 @@ class Layer:
     attended: int = 0  # one token's queries and its attention's output, together: what meets every other token
     rotated: int = 0  # one token's queries and keys, where they get rotary positions
     has_fused_norms: bool = False  # PyTorch's LayerNorm is one kernel, and transformers' RMSNorm is eight
+    head_norms: tuple[int, ...] = ()  # the same for the norms inside attention, which are split with its heads
 
     @cached_property
     def params(self) -> int:
@@ -63,6 +64,11 @@ class Shape:
     layer_class: str = ""
     bare: bool = False  # only its size was given, and the rest is that of a typical model
     traits: ModelTraits = field(default_factory=ModelTraits)
+    # A stage of a pipeline can lack either end.
+    has_embedding: bool = True
+    has_head: bool = True
+    is_tied_to_other_end: bool = False  # the first stage and the last each hold a copy of one weight
+    head_slices: int = 1  # under tensor parallelism: of how many ranks' vocabulary each of them makes the logits
 
     @property
     def depth(self) -> int:
@@ -72,9 +78,14 @@ class Shape:
     def embedding_params(self) -> int:
         return self.hidden * self.vocabulary
 
+    @property
+    def logits(self) -> int:
+        """Those that are made for one token."""
+        return self.vocabulary * self.head_slices if self.has_head else 0
+
     @cached_property
     def total_params(self) -> int:
-        ends = self.embedding_params * (1 if self.tied else 2)
+        ends = self.embedding_params * (1 if self.tied else sum([self.has_embedding, self.has_head]))
         return ends + self.other_params + sum(layer.params * count for layer, count in self.layers)
 
     @cached_property
@@ -84,7 +95,7 @@ class Shape:
 
     @property
     def experts(self) -> int:
-        return max(layer.experts for layer, _ in self.layers)
+        return max((layer.experts for layer, _ in self.layers), default=0)
 
     @property
     def active_params(self) -> int:

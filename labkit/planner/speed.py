@@ -14,6 +14,7 @@ from labkit.planner.timing import Timing
 # An estimate's range runs from the estimate divided by one of these to the estimate multiplied by it.
 MEASURED_SPREAD = 1.15  # it holds nine in ten published runs of a model that the fit has not seen
 UNMEASURED_SPREAD = 1.5  # an allowance, for kinds of run that none of those is like
+SPLIT_SPREAD = 2.0  # under tensor or pipeline parallelism; docs/benchmarks.md says how many published runs it holds
 _MEASURED_CARDS = ("A100-40GB", "A100-80GB", "H100")
 
 
@@ -62,6 +63,7 @@ class Speed:
             "offload": layout.offload,
             "experts of this kind": bool(self.shape.experts) and self.setup.expert_layout == "fused",
             "expert parallelism": layout.ep_size > 1,
+            "context parallelism": layout.cp_size > 1,
             "fp32": self.setup.precision == "fp32",
             "a bare size": self.shape.bare,
             "so much communication": step.lost_to_communication > step.step_seconds / 4,
@@ -69,16 +71,24 @@ class Speed:
         }
         return [part for part, is_there in is_in_plan.items() if is_there]
 
+    @property
+    def is_split(self) -> bool:
+        return self.setup.tp_size > 1 or self.setup.pp_size > 1
+
     def range_of(self, figure: float) -> tuple[float, float]:
         """For any figure that is proportional to the time, or to its inverse."""
         spread = UNMEASURED_SPREAD if self.unmeasured else MEASURED_SPREAD
+        if self.is_split:
+            spread = SPLIT_SPREAD
         return figure / spread, figure * spread
 
     @property
     def notes(self) -> list[str]:
         setup = self.setup
         notes = []
-        if self.unmeasured:
+        if self.is_split:
+            notes.append("The range is wide, because measured runs with tensor and pipeline parallelism scatter so.")
+        elif self.unmeasured:
             notes.append(f"The range is wide, because no published speed backs {' or '.join(self.unmeasured)}.")
         if setup.layout.nodes > 1 and setup.network_gbps is None:
             notes.append(

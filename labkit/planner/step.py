@@ -25,19 +25,27 @@ class Moment:
         return sum(self.parts.values())
 
 
-def moments(shape: Shape, setup: Setup) -> list[Moment]:
-    """In order. Memory changes almost linearly along a run of equal layers, so only each run's ends are listed."""
+def moments(shape: Shape, setup: Setup, in_flight: int = 1) -> list[Moment]:
+    """In order. Memory changes almost linearly along a run of equal layers, so only each run's ends are listed.
+
+    `shape` is this rank's part of the model. A pipeline's stage holds `in_flight` micro-batches at once.
+    """
+    if in_flight == setup.grad_accum > 1:
+        # All its forwards come before any gradient exists. By the second backward, one micro-batch has gone.
+        first, second = moments(shape, setup.but(grad_accum=1), in_flight), moments(shape, setup, in_flight - 1)
+        return [max(pair, key=lambda moment: moment.total) for pair in zip(first, second, strict=True)]
     step = _Step(shape, setup)
-    found = [step.loading(), step.at("at rest"), step.end_of_forward()]
-    if setup.loss == "full":
-        found += step.full_loss()
-    elif setup.in_expert_loop:
-        found += step.chunked_loss()
-    else:
-        found += step.fused_loss()
+    in_pass = [step.end_of_forward()]
+    if shape.has_head:
+        in_pass += step.loss()
     for index in reversed(_ends_of_runs(shape)):
-        found += step.backward_of_layer(index)
-    return [*found, step.backward_of_embedding(), step.optimizer_step()]
+        in_pass += step.backward_of_layer(index)
+    if shape.has_embedding:
+        in_pass.append(step.backward_of_embedding())
+    if in_flight > 1:
+        waiting = round((in_flight - 1) * step.saved_at_head())
+        in_pass = [Moment(m.name, m.parts | {"activations": m.parts["activations"] + waiting}) for m in in_pass]
+    return [step.loading(), step.at("at rest"), *in_pass, step.optimizer_step()]
 
 
 def _ends_of_runs(shape: Shape) -> list[int]:
@@ -64,8 +72,10 @@ class _Step:
             self.costs += [activations.of_layer(layer, shape, setup)] * count
         self.depth = len(self.layers)
 
-        self.head = units.unit(setup, shape.embedding_params)
-        self.embedding = units.unit(setup, 0 if shape.tied else shape.embedding_params)  # if tied, it is the head
+        self.head = units.unit(setup, shape.embedding_params if shape.has_head else 0)
+        has_own_embedding = shape.has_embedding and not shape.tied  # if tied, it is the head
+        self.embedding = units.unit(setup, shape.embedding_params if has_own_embedding else 0)
+        self.last_layer = self.units[-1] if self.units else units.unit(setup, 0)  # a last stage may have only the head
         self.rest = units.unit(setup, shape.other_params)  # the final norm, and any vision tower
 
         every_unit = [self.embedding, *self.units, self.head, self.rest]
@@ -74,8 +84,9 @@ class _Step:
         self.optimizer = sum(unit.optimizer for unit in every_unit)
         self.updated_params = sum(unit.updated for unit in every_unit)
 
-        self.hidden_states = setup.tokens * shape.hidden * activations.residual_bytes(setup)  # [tokens, hidden]
-        self.logit_count = setup.tokens * shape.vocabulary  # [tokens, vocabulary]
+        self.residual_tokens = setup.tokens * setup.share_between_blocks
+        self.hidden_states = self.residual_tokens * shape.hidden * activations.residual_bytes(setup)  # [tokens, hidden]
+        self.logit_count = setup.tokens * shape.logits  # [tokens, vocabulary]
         self.mask = 0
         if setup.packing and not setup.in_expert_loop:
             self.mask = setup.tokens * setup.seq_len  # [batch, seq_len, seq_len] booleans, for all the layers
@@ -96,7 +107,7 @@ class _Step:
         gradients_persist = self.setup.grad_accum > 1 or (layout.uses_deepspeed and layout.stage == 3)
         if gradients_persist and name != "at rest":
             parts["gradients"] = self.gradients
-        if layout.engine == "ddp" and layout.replicas > 1 and not self.setup.in_expert_loop:
+        if layout.engine == "ddp" and layout.state_replicas > 1 and not self.setup.in_expert_loop:
             parts["buckets"] = self.gradients  # DDP's buckets are a second copy, held for the whole run
         elif layout.uses_deepspeed and self.gradients:
             bucket = self.shape.hidden**2 * self.setup.compute_bytes  # what "auto" makes of reduce_bucket_size
@@ -135,7 +146,9 @@ class _Step:
 
     def saved_at_head(self) -> float:
         shape, setup = self.shape, self.setup
-        per_token = activations.norm(shape.hidden, shape, setup)  # the final norm
+        if not shape.has_head:
+            return self.saved_by_layers(self.depth) + self.hidden_states  # the output that it sends on
+        per_token = activations.norm(shape.hidden, shape, setup) * setup.share_between_blocks  # the final norm
         if setup.trains_base:
             per_token += shape.hidden * setup.compute_bytes  # the head's input
         return self.saved_by_layers(self.depth) + setup.tokens * per_token
@@ -156,7 +169,7 @@ class _Step:
         """
         if self.layout.engine != "fsdp2":
             return 0
-        layer = self.units[-1].gathered
+        layer = self.last_layer.gathered
         if self.setup.ends_in_root:
             return 3 * layer  # the last layer's weights, their buffer, and the buffer of the layer before
         in_last_layer = 3 * layer - self.head.gathered  # the same three, while the head is not yet gathered
@@ -171,12 +184,17 @@ class _Step:
             temporaries=self.autocast_cache(),
         )
 
+    def loss(self) -> list[Moment]:
+        if self.setup.loss == "full":
+            return self.full_loss()
+        return self.chunked_loss() if self.setup.in_expert_loop else self.fused_loss()
+
     def full_loss(self) -> list[Moment]:
         """transformers' own loss, which holds [tokens, vocabulary] several times over."""
         shape, setup = self.shape, self.setup
         saved = self.saved_at_head()
         gathered = self.gathered_at_head()
-        last_layer = self.prefetched(self.units[-1])
+        last_layer = self.prefetched(self.last_layer)
         logits = self.logit_count * setup.compute_bytes
         fp32_logits = self.logit_count * FP32
         outputs = 2 * logits if shape.capped_logits else logits  # a cap keeps its tanh too
@@ -191,10 +209,12 @@ class _Step:
             gathered=gathered,
             temporaries=self.autocast_cache() + cast_head,
         )
+        # The log-softmax, its gradient, and the gradient of the logits. DTensor's split loss makes one more on the way.
+        in_backward = 4 if setup.tp_size > 1 else 3
         backward = self.at(
             "loss, backward",
             activations=saved,
-            logits=outputs + 3 * fp32_logits,  # the log-softmax, its gradient, and the gradient of the logits
+            logits=outputs + in_backward * fp32_logits,
             gathered=gathered + last_layer if self.layout.engine == "fsdp1" else gathered,  # FSDP1 prefetches sooner
             temporaries=cast_head,
         )
@@ -212,12 +232,15 @@ class _Step:
         shape, setup = self.shape, self.setup
         saved = self.saved_at_head()
         gathered = self.gathered_at_head()
-        tile = min(setup.tokens, TILE_TOKENS) * min(shape.vocabulary, TILE_WORDS) * setup.compute_bytes
+        whole_head = shape.logits * shape.hidden
+        if shape.head_slices > 1:
+            gathered += whole_head * activations.residual_bytes(setup)
+        tile = min(setup.tokens, TILE_TOKENS) * min(shape.logits, TILE_WORDS) * setup.compute_bytes
 
         # The tiles' gradients are summed in fp32, and then cast if the model is in bf16.
         summed = setup.tokens * shape.hidden  # for the head's input: [tokens, hidden]
         if setup.trains_base:
-            summed += shape.embedding_params  # for the head: [vocabulary, hidden]
+            summed += whole_head  # for the head: [vocabulary, hidden]
         bytes_each = FP32 + BF16 if activations.residual_bytes(setup) == BF16 else FP32
 
         forward = self.at("loss", activations=saved, logits=tile, gathered=gathered, temporaries=self.autocast_cache())
@@ -225,7 +248,7 @@ class _Step:
             "backward, head",
             activations=saved,
             logits=tile,
-            gathered=gathered + self.prefetched(self.units[-1]),
+            gathered=gathered + self.prefetched(self.last_layer),
             temporaries=summed * bytes_each,
         )
         return [forward, head]
@@ -313,7 +336,7 @@ class _Step:
         unreduced = self.unreduced_above(index)
 
         # A checkpoint holds the layer's input. In fp32 that is the very tensor which the first norm saves.
-        checkpoint = 0
+        checkpoint: float = 0
         if setup.checkpointing and activations.residual_bytes(setup) == BF16:
             checkpoint = self.hidden_states
         # Under FSDP1 each adapter is a unit, so the next layer is prefetched only after this one's first adapter.
@@ -377,13 +400,18 @@ class _Step:
             if gradients_are_sharded:
                 second_gradient *= 2  # and their sum is a new tensor
 
+        # DTensor makes the gradient of the whole vocabulary, and only then keeps this rank's slice of it.
+        unsplit = 0
+        if setup.tp_size > 1 and setup.trains_base:
+            unsplit = setup.tp_size * shape.embedding_params * activations.residual_bytes(setup)
+
         return self.at(
             "backward, embedding",
             gradients=gradients,
             logits=self.returned_logits(),
             gathered=gathered,
             buckets=buckets,
-            temporaries=second_gradient,
+            temporaries=second_gradient + unsplit,
         )
 
     def optimizer_step(self) -> Moment:

@@ -48,7 +48,7 @@ def frozen_bytes(shape: Shape, setup: Setup) -> Fraction:
 
 def local_params(params: int, experts: int, layout: Layout, *, sharded: bool) -> Fraction:
     """One rank's share of `params`, of which `experts` are spread by expert parallelism."""
-    shards = layout.shards if sharded else 1
+    shards = layout.state_shards if sharded else 1
     return Fraction(params - experts, shards) + Fraction(experts, max(shards, layout.ep_size))
 
 

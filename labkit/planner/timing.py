@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 
-from labkit.planner import attention, elementwise, flops, links, textbook, traffic
+from labkit.planner import attention, elementwise, flops, links, stages, textbook, traffic
 from labkit.planner.cards import Card
 from labkit.planner.efficiency import Efficiency
 from labkit.planner.setups import Setup
@@ -19,7 +19,9 @@ WORK = (
     "starting kernels",
     "optimizer",
     "contention",
+    "pipeline bubble",
 )
+_WITHIN_A_PASS = ("tensor all-reduce", "pipeline send", "ring send", "all-to-all")
 
 
 @dataclass(frozen=True)
@@ -47,19 +49,27 @@ class Timing:
 
 
 def of(shape: Shape, setup: Setup, card: Card, efficiency: Efficiency) -> Timing:
-    one_pass = _one_pass(shape, setup, card, efficiency)
-    forward, recomputation, backward = (sum(parts.values()) for parts in one_pass.values())
+    """Of the slowest stage, which sets the pace. It idles while one micro-batch passes through each of the others."""
+    timed = [(*_of_stage(stage.shape, setup, card, efficiency), stage.count) for stage in stages.of(shape, setup)]
+    slowest, its_pass, _ = max(timed, key=lambda found: found[1])
+    slowest.work["pipeline bubble"] = sum(one_pass * count for _, one_pass, count in timed) - its_pass
+    return slowest
 
+
+def _of_stage(shape: Shape, setup: Setup, card: Card, efficiency: Efficiency) -> tuple[Timing, float]:
+    """With no bubble; and the seconds for which one micro-batch keeps it busy."""
+    one_pass = _one_pass(shape, setup, card, efficiency)
     work = dict.fromkeys(WORK, 0.0)
-    work["recomputation"] = setup.grad_accum * recomputation
+    work["recomputation"] = setup.grad_accum * sum(one_pass["recomputation"].values())
     for phase in ("forward", "backward"):
         for name, seconds in one_pass[phase].items():
             work[name] += setup.grad_accum * seconds
-    work["optimizer"] = _optimizer(shape, setup, card, efficiency)
+    exposed, hidden = _communication(shape, setup, card, efficiency, one_pass)
+    in_passes = sum(work.values()) + sum(exposed.get(kind, 0) for kind in _WITHIN_A_PASS)
 
-    exposed, hidden = _communication(shape, setup, card, efficiency, forward, recomputation + backward)
+    work["optimizer"] = _optimizer(shape, setup, card, efficiency)
     work["contention"] = efficiency.contention * sum(hidden.values())
-    return Timing(work, exposed, hidden)
+    return Timing(work, exposed, hidden), in_passes / setup.grad_accum
 
 
 def _one_pass(shape: Shape, setup: Setup, card: Card, efficiency: Efficiency) -> dict[str, dict[str, float]]:
@@ -76,21 +86,23 @@ def _one_pass(shape: Shape, setup: Setup, card: Card, efficiency: Efficiency) ->
 
     in_layers, in_loss = elementwise.bytes_in_layers(shape, setup), elementwise.bytes_in_loss(shape, setup)
     kernels = elementwise.kernels(shape, setup)
-    bytes_and_kernels = {
-        "forward": (in_layers.forward + in_loss.forward, kernels.forward),
-        "recomputation": (in_layers.forward, kernels.forward) if setup.checkpointing else (0, 0),
-        "backward": (in_layers.backward + in_loss.backward, kernels.backward),
+    all_reduces = elementwise.Count(*traffic.all_reduces_in_layers(shape, setup))
+    in_python = kernels * efficiency.kernel_seconds + all_reduces * efficiency.collective_seconds
+    bytes_and_python = {
+        "forward": (in_layers.forward + in_loss.forward, in_python.forward),
+        "recomputation": (in_layers.forward, in_python.forward) if setup.checkpointing else (0, 0),
+        "backward": (in_layers.backward + in_loss.backward, in_python.backward),
     }
     phases = {}
     for phase, arithmetic in flops.of_pass(shape, setup).items():
-        moved, started = bytes_and_kernels[phase]
+        moved, starting = bytes_and_python[phase]
         parts = {
             "matrix products": sum(map(product_seconds, arithmetic.products)),
             "attention": arithmetic.attention * attention.share_of_pairs(shape, setup) / attention_flops,
             "memory-bound work": moved / bandwidth,
         }
         # Python runs ahead of the card, so it costs time only when the card has caught up.
-        parts["starting kernels"] = max(0, started * efficiency.kernel_seconds - sum(parts.values()))
+        parts["starting kernels"] = max(0, starting - sum(parts.values()))
         phases[phase] = parts
     return phases
 
@@ -105,9 +117,11 @@ def _optimizer(shape: Shape, setup: Setup, card: Card, efficiency: Efficiency) -
 
 
 def _communication(
-    shape: Shape, setup: Setup, card: Card, efficiency: Efficiency, forward: float, backward: float
+    shape: Shape, setup: Setup, card: Card, efficiency: Efficiency, one_pass: dict[str, dict[str, float]]
 ) -> tuple[dict[str, float], dict[str, float]]:
-    """Exposed and hidden seconds, by kind. `forward` and `backward` are the seconds of one pass, which can hide it."""
+    """Exposed and hidden seconds, by kind. `one_pass` is the work that can hide it."""
+    forward, recomputation, backward = (sum(parts.values()) for parts in one_pass.values())
+    backward += recomputation
     transfers = traffic.between_ranks(shape, setup, setup.batch * setup.row_length) + traffic.with_host(shape, setup)
     durations = [(transfer, links.seconds(transfer, setup, card, efficiency)) for transfer in transfers]
 
@@ -119,6 +133,8 @@ def _communication(
         "forward": passes * forward,
         "backward": passes * backward,
         "last backward": max(0, backward - wanted("backward") / passes),
+        "forward attention": passes * one_pass["forward"]["attention"],
+        "backward attention": passes * (one_pass["recomputation"]["attention"] + one_pass["backward"]["attention"]),
     }
     exposed: dict[str, float] = defaultdict(float)
     hidden: dict[str, float] = defaultdict(float)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from labkit.planner import adapters, textbook, units
+from labkit.planner import activations, adapters, textbook, units
 from labkit.planner.setups import Setup
 from labkit.planner.shapes import Shape
 
@@ -13,27 +13,32 @@ from labkit.planner.shapes import Shape
 class Transfer:
     """All the collectives of one kind and purpose in a step."""
 
-    kind: str  # all-gather, reduce-scatter, all-reduce, all-to-all or offload
+    kind: str  # as a plan's breakdown names it
+    axis: str = "data"  # the kind of parallelism that it serves: data, expert, tensor, pipeline or context
     sent: float  # bytes
-    during: str | None  # what can hide it: every forward, every backward, the last backward, or nothing
+    during: str | None  # what can hide it: forward, backward, the last backward, the attention in either, or nothing
     calls: float = 0
     ranks: int = 1  # in the group
     stride: int = 1  # from one rank of the group to the next
 
 
-def sent_bytes(shape: Shape, setup: Setup) -> float:
-    """To other ranks, with rows of full length."""
-    return sum(transfer.sent for transfer in between_ranks(shape, setup, setup.tokens))
-
-
 def between_ranks(shape: Shape, setup: Setup, tokens: int) -> list[Transfer]:
+    """`shape` is this rank's part of the model, and `tokens` are its own in one pass."""
     found = [*_within_replica(shape, setup), *_between_replicas(shape, setup), _to_experts(shape, setup, tokens)]
+    if setup.tp_size > 1:
+        found += _within_layers(shape, setup, tokens)
+    if setup.pp_size > 1:
+        found += _between_stages(shape, setup, tokens)
+    if setup.cp_size > 1:
+        found += _round_the_ring(shape, setup, tokens)
     return [transfer for transfer in found if transfer.sent]
 
 
 def _gradient_bytes(setup: Setup) -> int:
     if setup.layout.stage == 0 and setup.is_mixed:
         return textbook.FP32  # under autocast, DDP's weights are fp32, and so are their gradients
+    if setup.is_mixed and setup.tp_size > 1 and setup.layout.engine == "fsdp2":
+        return textbook.FP32  # transformers has FSDP2 reduce in fp32
     return setup.compute_bytes
 
 
@@ -51,8 +56,15 @@ def _within_replica(shape: Shape, setup: Setup) -> list[Transfer]:
 
     def collective(kind: str, size: float, times: int, during: str | None) -> Transfer:
         # In a reduce-scatter or an all-gather, a rank sends all but its own share. There is one for each layer.
-        sent = times * size * (layout.shards - 1) / layout.shards
-        return Transfer(kind=kind, sent=sent, during=during, calls=times * shape.depth, ranks=layout.shards)
+        sent = times * size * (layout.state_shards - 1) / layout.state_shards
+        return Transfer(
+            kind=kind,
+            sent=sent,
+            during=during,
+            calls=times * shape.depth,
+            ranks=layout.state_shards,
+            stride=layout.tp_size,
+        )
 
     if layout.stage >= 2:
         found = [collective("reduce-scatter", gradients, passes, "backward")]
@@ -73,14 +85,19 @@ def _between_replicas(shape: Shape, setup: Setup) -> list[Transfer]:
     during = None if setup.in_expert_loop else "last backward"  # that loop reduces when backward has ended
 
     def all_reduce(params: int, parts: int) -> Transfer:
-        holders = layout.dp_size / parts
+        holders = layout.dp_size * layout.cp_size / parts
         sent = 2 * (holders - 1) / holders * params / parts * _gradient_bytes(setup)
         return Transfer(
-            kind="all-reduce", sent=sent, during=during, calls=shape.depth, ranks=int(holders), stride=parts
+            kind="all-reduce",
+            sent=sent,
+            during=during,
+            calls=shape.depth,
+            ranks=int(holders),
+            stride=parts * layout.tp_size,
         )
 
-    dense = all_reduce(trained - trained_in_experts, layout.shards)
-    return [dense, all_reduce(trained_in_experts, max(layout.shards, layout.ep_size))]
+    dense = all_reduce(trained - trained_in_experts, layout.state_shards)
+    return [dense, all_reduce(trained_in_experts, max(layout.state_shards, layout.ep_size))]
 
 
 def _to_experts(shape: Shape, setup: Setup, tokens: int) -> Transfer:
@@ -91,7 +108,81 @@ def _to_experts(shape: Shape, setup: Setup, tokens: int) -> Transfer:
     times = setup.grad_accum * (6 if setup.checkpointing else 4)
     ep_size = setup.layout.ep_size
     sent = times * routed * (ep_size - 1) / ep_size
-    return Transfer(kind="all-to-all", sent=sent, during=None, calls=times * shape.depth, ranks=ep_size)
+    return Transfer(
+        kind="all-to-all",
+        axis="expert",
+        sent=sent,
+        during=None,
+        calls=times * shape.depth,
+        ranks=ep_size,
+        stride=setup.tp_size * setup.cp_size,
+    )
+
+
+def all_reduces_in_layers(shape: Shape, setup: Setup) -> tuple[int, int]:
+    """Of tensor parallelism, in one forward and in one backward. A reduce-scatter and an all-gather count as one."""
+    if setup.tp_size == 1:
+        return 0, 0
+    in_forward = 2 * shape.depth  # after attention, and after the MLP
+    if setup.sequence_parallel:
+        return in_forward, in_forward
+    # DTensor sums the gradient of its input for each of q, k, v, gate and up.
+    return in_forward, sum(count for layer, count in shape.layers for m in layer.matrices if not m.closes)
+
+
+def _within_layers(shape: Shape, setup: Setup, tokens: int) -> list[Transfer]:
+    ranks, passes = setup.tp_size, setup.grad_accum
+    in_forward, in_backward = all_reduces_in_layers(shape, setup)
+    repeated = shape.depth if setup.checkpointing else 0  # the recomputation stops short of the MLP's
+    in_forward += repeated
+    in_backward += sum([shape.has_embedding, shape.has_head and shape.head_slices == 1])  # each end makes one
+
+    calls = passes * (in_forward + in_backward)
+    for_one_value = in_forward * setup.compute_bytes + in_backward * activations.residual_bytes(setup)
+    sent = passes * 2 * (ranks - 1) / ranks * tokens * shape.hidden * for_one_value  # [tokens, hidden] in each
+    head = passes * (shape.head_slices - 1) * shape.embedding_params * activations.residual_bytes(setup)
+    return [
+        Transfer(kind="tensor all-reduce", axis="tensor", sent=sent, during=None, calls=calls, ranks=ranks),
+        Transfer(kind="all-gather of the head", axis="tensor", sent=head, during=None, calls=passes, ranks=ranks),
+    ]
+
+
+def _between_stages(shape: Shape, setup: Setup, tokens: int) -> list[Transfer]:
+    """For each micro-batch, a stage sends its output on, and the gradient of its input back."""
+    calls = setup.grad_accum * (2 - sum([shape.has_embedding, shape.has_head]))
+    sent = calls * tokens * setup.share_between_blocks * shape.hidden * activations.residual_bytes(setup)
+    if shape.is_tied_to_other_end and setup.trains_base:
+        sent += shape.embedding_params * _gradient_bytes(setup) / setup.layout.state_shards
+    stride = setup.gpus // setup.pp_size
+    return [
+        Transfer(
+            kind="pipeline send",
+            axis="pipeline",
+            sent=sent,
+            during=None,
+            calls=calls,
+            ranks=setup.pp_size,
+            stride=stride,
+        )
+    ]
+
+
+def _round_the_ring(shape: Shape, setup: Setup, tokens: int) -> list[Transfer]:
+    """Ring attention. Keys and values visit every other rank, and in backward their gradients travel with them."""
+    ranks = setup.cp_size
+    keys_and_values = sum((layer.attention_width - layer.attended / 2) * count for layer, count in shape.layers)
+    block = tokens * keys_and_values * setup.compute_bytes
+
+    def ring(hops: int, during: str) -> Transfer:
+        sent, calls = setup.grad_accum * hops * block, setup.grad_accum * hops * shape.depth
+        return Transfer(
+            kind="ring send", axis="context", sent=sent, during=during, calls=calls, ranks=ranks, stride=setup.tp_size
+        )
+
+    visits = ranks - 1
+    repeated = visits if setup.checkpointing else 0
+    gradients = ranks  # one more hop brings them home
+    return [ring(visits, "forward attention"), ring(repeated + visits + gradients, "backward attention")]
 
 
 def with_host(shape: Shape, setup: Setup) -> list[Transfer]:
@@ -99,7 +190,7 @@ def with_host(shape: Shape, setup: Setup) -> list[Transfer]:
     layout, passes = setup.layout, setup.grad_accum
     if not layout.offload:
         return []
-    weights, gradients = (size / layout.shards for size in _weights_and_gradients(shape, setup))
+    weights, gradients = (size / layout.state_shards for size in _weights_and_gradients(shape, setup))
     widening = units.stored_bytes(setup) / setup.compute_bytes  # FSDP moves a trained shard as it is stored
     weights += gradients * (widening - 1)
     gradients *= widening

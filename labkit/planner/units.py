@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from labkit.planner import adapters, textbook
 from labkit.planner.setups import Setup
@@ -73,9 +73,14 @@ def unit(
     the largest has `largest`, and `padding` are FSDP2's filler. `adapter` are LoRA's, beside them.
     """
     layout = setup.layout
+    if adapter and layout.engine == "fsdp2" and layout.tp_size > 1:
+        base = unit(
+            setup, params, experts=experts, packed_as=packed_as, linear=linear, largest=largest, padding=padding
+        )
+        return _with_whole_adapter(base, adapter, setup)
     unsharded = params - experts + experts / layout.ep_size  # all that this rank computes with
-    shard = (params - experts) / layout.shards + experts / max(layout.shards, layout.ep_size)
-    share = shard / unsharded if unsharded else 1 / layout.shards
+    shard = (params - experts) / layout.state_shards + experts / max(layout.state_shards, layout.ep_size)
+    share = shard / unsharded if unsharded else 1 / layout.state_shards
 
     trained, frozen = (unsharded, 0.0) if setup.trains_base else (adapter, unsharded)
     quantized = codes = scales = 0.0
@@ -112,6 +117,14 @@ def unit(
     )
 
 
+def _with_whole_adapter(base: Unit, adapter: float, setup: Setup) -> Unit:
+    """Under tensor parallelism, the base is sharded as it loads. PEFT's adapters come later, and FSDP2 never sees them."""
+    size = adapter * FP32
+    return replace(
+        base, weights=base.weights + size, gradients=size, optimizer=adapter * _optimizer_bytes(setup), updated=adapter
+    )
+
+
 def padding_factor(experts: int, setup: Setup) -> float:
     """FSDP2 cuts a tensor along its first dimension, and pads that to a multiple of the ranks.
 
@@ -121,7 +134,7 @@ def padding_factor(experts: int, setup: Setup) -> float:
     if not experts or layout.engine != "fsdp2" or setup.expert_layout != "fused":
         return 1
     local_experts = experts // layout.ep_size
-    ranks = max(1, layout.shards // layout.ep_size)
+    ranks = max(1, layout.state_shards // layout.ep_size)
     return math.ceil(local_experts / ranks) * ranks / local_experts
 
 
@@ -129,8 +142,7 @@ def of_layer(layer: Layer, shape: Shape, setup: Setup) -> Unit:
     ep_size = setup.layout.ep_size
     linear = [m for m in adapters.laid_out(layer, setup.expert_layout) if adapters.is_linear(m, setup)]
     if shape.bare:
-        depth = shape.layers[0][1]
-        adapter = adapters.total(shape, setup) / depth
+        adapter = adapters.total(shape, setup) / shape.depth
     else:
         adapted = adapters.in_layer(layer, setup)
         on_other_ranks = adapters.params(adapted, "expert") * (1 - 1 / ep_size)

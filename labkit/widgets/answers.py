@@ -18,7 +18,7 @@ _WAITING = "exposed communication"
 _TIME = dict(
     zip(
         (*timing.WORK, _WAITING),
-        (style.BLUE, style.SKY, style.GREEN, style.PINK, style.GREY, style.YELLOW, style.ORANGE, style.RED),
+        (style.BLUE, style.SKY, style.GREEN, style.PINK, style.GREY, style.YELLOW, style.ORANGE, "#cccccc", style.RED),
         strict=True,
     )
 )

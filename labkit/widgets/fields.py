@@ -69,7 +69,7 @@ FIELDS = (
     Field("shard_size", "HSDP group", FIT, "The GPUs that share one copy; 0 chooses for you.",
           stops=(0, *_POWERS[1:7]), applies=_when("strategy", "hsdp")),
     Field("seq_len", "Length", FIT, "The tokens in the longest sequence.", stops=_POWERS[7:]),
-    Field("batch", "Batch", FIT, "The sequences on each GPU in one pass.", stops=_POWERS[:8]),
+    Field("batch", "Batch", FIT, "The sequences of each replica in one pass.", stops=_POWERS[:8]),
 
     Field("total_tokens", "Job's tokens", TIME, "Over all epochs, such as 50M.", applies=_has_speed),
     Field("network_gbps", "Network", TIME, "A node's link to the others, in gigabits a second.",
@@ -78,6 +78,11 @@ FIELDS = (
 
     Field("checkpointing", "Checkpointing", MORE, "Recompute activations: less memory, more time.", is_switch=True),
     Field("grad_accum", "Accumulation", MORE, "The passes in one optimizer step.", stops=_POWERS[:7]),
+    Field("tp_size", "TP size", MORE, "Tensor parallel: the GPUs that split each matrix.", stops=_POWERS[:6]),
+    Field("sequence_parallel", "Sequence parallel", MORE, "They also split the tokens between the blocks.",
+          is_switch=True, applies=lambda values, shape: values["tp_size"] > 1),
+    Field("pp_size", "PP size", MORE, "Pipeline stages. Accumulation counts the micro-batches.", stops=_POWERS[:7]),
+    Field("cp_size", "CP size", MORE, "Context parallel: the GPUs that split each sequence.", stops=_POWERS[:7]),
     Field("lora_rank", "LoRA rank", MORE, "The width of each adapter.", stops=_POWERS[:9], applies=_has_adapters),
     Field("lora_targets", "LoRA targets", MORE, "The matrices that get one, such as q_proj,v_proj.",
           placeholder="all linear layers", applies=_has_adapters),

@@ -17,7 +17,8 @@ def words(folder, strategy, *options, ranks=2, module="labkit.sft", out="out", a
     """`cold` is the real launcher, with fresh interpreters. Use it where the launch itself is what is tested."""
     programs = BIN if cold else warm_server()[0]
     ranks = 1 if strategy == "single" else ranks
-    sizes = ["--batch", GLOBAL_BATCH // ranks // accumulate, "--grad-accum", accumulate]
+    replicas = ranks // settings.get("tp_size", 1)
+    sizes = ["--batch", GLOBAL_BATCH // replicas // accumulate, "--grad-accum", accumulate]
     tail = ["-m", module, "--output-dir", folder / out, "--max-steps", 6, *sizes, *options]
     if strategy == "single":
         return [programs / "python", *tail]

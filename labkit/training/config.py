@@ -93,7 +93,7 @@ class RunConfig:
             return "ep"
         if self.layout == Layout():
             return "single"
-        return self.layout.name
+        return self.layout.config_name
 
     def as_flags(self) -> dict[str, Any]:
         """The value of each flag of this run's trainer, as reports and checkpoints store them."""

@@ -18,7 +18,7 @@ from labkit.models import generation, loading, tiny
 from labkit.parallel import moe_model
 from labkit.training import folders
 
-_FSDP_SHARDS = "pytorch_model_fsdp_0"
+_FSDP_SHARDS = "pytorch_model_fsdp_0"  # also under tensor parallelism
 _PROBE = "Please send three red lamps to Oslo."
 # The largest gap between the merged model's logits and the adapter's, as a share of the largest logit.
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.1}

@@ -162,7 +162,7 @@ class Run:
 
     def evaluate(self, steps_done: int, summed_loss: Callable[[list[Row]], torch.Tensor]) -> float:
         with self.progress.paused():
-            loss = validation.mean_loss(self.data["eval"].rows, self.config.batch, summed_loss)
+            loss = validation.mean_loss(self.data["eval"].rows, self.config.batch, self.config.layout, summed_loss)
         if not math.isfinite(loss):
             self._stop(f"The validation loss is {loss} after step {steps_done}")
         self.eval_losses.append({"step": steps_done, "loss": loss})

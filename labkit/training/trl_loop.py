@@ -1,4 +1,4 @@
-"""Supervised fine-tuning with TRL's SFTTrainer, under DDP, FSDP or DeepSpeed."""
+"""Supervised fine-tuning with TRL's SFTTrainer, under DDP, FSDP, DeepSpeed or tensor parallelism."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import math
 import os
 import shutil
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -18,11 +19,11 @@ from trl import SFTTrainer
 from labkit.data.encoding import Row
 from labkit.errors import UserError
 from labkit.models import adapters, generation, tiny
-from labkit.parallel import sharded_loading, sharding
+from labkit.parallel import sharded_loading, sharding, tensor_parallel
 from labkit.ranks.api import all_gather_object
 from labkit.ranks.launcher import is_main_process, print_on_main
 from labkit.ranks.recording import Recording, record
-from labkit.training import folders, preflight, report, settings, trl_model, trl_settings
+from labkit.training import folders, preflight, report, settings, split_checkpoints, trl_model, trl_settings
 from labkit.training.config import RunConfig
 from labkit.training.run import Loop, Run
 
@@ -134,8 +135,14 @@ class TrlLoop(Loop):
         self.settings.max_steps = run.steps
         self.settings.padding_free = config.packing and trl_model.joins_packed_rows(model)
         os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(run.folder / "tensorboard"))
-        trainer = _Trainer(run, model, self.settings, adapter)
+        trainer = (_SplitTrainer if layout.tp_size > 1 else _Trainer)(run, model, self.settings, adapter)
         trainer.remove_callback(PrinterCallback)
+        if layout.tp_size > 1:
+            if adapter and _trains_its_head(model):
+                raise UserError("Under tensor parallelism, the output head can have no adapter: leave it out.")
+            if adapter and layout.uses_fsdp:
+                tensor_parallel.average_split_adapters(model)
+            return trainer
 
         if layout.uses_fsdp and not trainer.is_fsdp_enabled:
             in_effect = trainer.accelerator.distributed_type.value
@@ -168,7 +175,11 @@ class TrlLoop(Loop):
             state, fingerprint = sharding.gather_state_dict(trainer.model, trainable_only=self.config.method != "full")
         if is_main_process():
             with folders.final_folder(run.folder) as draft:
-                trainer.accelerator.unwrap_model(trainer.model).save_pretrained(draft, state_dict=state)
+                model = trainer.accelerator.unwrap_model(trainer.model)
+                if self.config.layout.tp_size > 1:
+                    tensor_parallel.save_gathered(model, draft, state)
+                else:
+                    model.save_pretrained(draft, state_dict=state)
                 run.tokenizer.save_pretrained(draft)
         return fingerprint
 
@@ -238,6 +249,28 @@ class _Trainer(SFTTrainer):
         return -log_probs.double().sum()
 
 
+class _SplitTrainer(_Trainer):
+    """Private API: the Trainer cannot resume a model that was split as it loaded, so these replace its own methods."""
+
+    def save_model(self, *_: Any, **__: Any) -> None:
+        """A checkpoint's weights are saved with the optimizer's state."""
+
+    def _load_from_checkpoint(self, *_: Any, **__: Any) -> None:
+        """And they are loaded with it."""
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        split_checkpoints.save(Path(output_dir), *self._checkpointed)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint:
+            split_checkpoints.load(Path(checkpoint), *self._checkpointed)
+
+    @property
+    def _checkpointed(self) -> tuple[Any, Any, Any]:
+        wrapper: Any = self.optimizer  # accelerate's
+        return self.model, wrapper.optimizer, self.lr_scheduler
+
+
 @torch.no_grad()
 def _sample(trainer: Any, input_ids: list[int]) -> dict[str, Any]:
     trainer.model_wrapped.eval()
@@ -285,7 +318,7 @@ class _InspectionCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.sharded = sharding.count_params(self.model)
         layout = self.config.layout
-        if layout.shards_weights and layout.shards > 1:
+        if (layout.shards_weights and layout.shards > 1) or layout.tp_size > 1:
             self._require_sharding()
         if dist.is_initialized() and args.device.type == "cpu":
             self.first_step = self.until_first_step_ends.enter_context(record())
@@ -301,6 +334,6 @@ class _InspectionCallback(TrainerCallback):
             )
         elif self.sharded.local >= self.unsharded.total:
             raise UserError(
-                f"The config asks for {self.config.layout.name}, but this rank holds all "
+                f"The config asks for {self.config.strategy}, but this rank holds all "
                 f"{self.unsharded.total:,} parameters: nothing is sharded."
             )

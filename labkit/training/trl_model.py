@@ -10,7 +10,7 @@ import transformers
 from labkit import machine, processes
 from labkit.kernel_support import has_bf16
 from labkit.models import loading
-from labkit.parallel import sharded_loading
+from labkit.parallel import sharded_loading, tensor_parallel
 from labkit.ranks import launcher
 from labkit.training.config import RunConfig
 
@@ -25,6 +25,8 @@ def weight_dtype(config: RunConfig) -> str:
 
 
 def is_sharded_from_host(config: RunConfig) -> bool:
+    if config.layout.tp_size > 1:
+        return False
     return config.layout.engine == "fsdp2" and config.quant_storage != "uint8"  # which FSDP2 leaves whole
 
 
@@ -39,6 +41,8 @@ def load(source: str, config: RunConfig, device: torch.device) -> Any:
     if config.method == "qlora" and not came_packed:
         options["quantization_config"] = loading.nf4(weight_dtype(config), config.quant_storage)
 
+    if config.layout.tp_size > 1:
+        return tensor_parallel.load(source, config.layout, options, is_mixed=config.precision == "mixed")
     if not is_sharded_from_host(config):
         model = loading.load_base(source, device_map=_device_map(config, device), **options)
     elif launcher.is_main_process() or _every_rank_reads(config):

@@ -12,13 +12,14 @@ from labkit.configs import layouts
 from labkit.errors import UserError
 from labkit.kernel_support import has_bf16
 from labkit.models import loading
-from labkit.parallel import sharding
+from labkit.parallel import sharding, tensor_parallel
 from labkit.planner.setups import CHOICES
 from labkit.ranks import launcher
 from labkit.training.config import RunConfig
-from labkit.training.settings import of_trainer
+from labkit.training.settings import of_lora, of_trainer
 from labkit.training.trl_model import weight_dtype
 
+_LORA_SETTINGS_UNDER_TP = {"lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern", "layers_to_transform"}
 _OPTIMIZERS = {"adamw": "adamw_torch", "adamw-fused": "adamw_torch_fused", "adamw-8bit": "adamw_bnb_8bit", "sgd": "sgd"}
 
 
@@ -29,6 +30,8 @@ def resolve(config: RunConfig) -> RunConfig:
         raise UserError(
             "accelerate runs FSDP1 only on GPUs: set fsdp_version to 2, or see it on CPUs with `labkit measure`."
         )
+    if config.layout.tp_size > 1 and (unsplit := sorted(of_lora(config).keys() - _LORA_SETTINGS_UNDER_TP)):
+        raise UserError(f"Under tensor parallelism, an adapter cannot take the setting {unsplit[0]}: use fsdp2.yaml.")
     return config.but(quant_storage=_quant_storage(config))
 
 
@@ -54,7 +57,8 @@ def _precision_of_card() -> str:
 
 def _checkpointing(config: RunConfig) -> bool:
     if launcher.flag("FSDP_ACTIVATION_CHECKPOINTING"):
-        return False  # FSDP does it, and both together raise
+        # FSDP does it, and both together raise. Under tensor parallelism, only the model's own can.
+        return config.layout.tp_size > 1
     if config.checkpointing is None:
         return torch.cuda.is_available()
     return config.checkpointing
@@ -89,6 +93,8 @@ def sft_config(config: RunConfig) -> SFTConfig:
     os.environ["ACCELERATE_MIXED_PRECISION"] = {"mixed": "bf16", "fp16": "fp16"}.get(str(config.precision), "no")
     if layout.uses_deepspeed and not on_gpu:
         sharding.prepare_deepspeed_for_cpu()
+    if layout.tp_size > 1:
+        tensor_parallel.keep_accelerate_from_sharding()
     ours = {
         "output_dir": ".",
         "use_cpu": not on_gpu,  # without it, CPU ranks silently train separate models
@@ -129,6 +135,6 @@ def sft_config(config: RunConfig) -> SFTConfig:
         raise UserError(f"SFTConfig refuses the settings {of_trainer(config)}: {error}") from None
     if settings.world_size != layout.world_size:
         raise UserError(f"{layout.world_size} processes were launched, but the trainer sees {settings.world_size}.")
-    if layout.uses_fsdp and not on_gpu:
+    if (layout.uses_fsdp or layout.tp_size > 1) and not on_gpu:
         sharding.allow_fsdp_on_cpu(settings)
     return settings

@@ -10,17 +10,17 @@ import torch.distributed as dist
 
 from labkit.data.encoding import IGNORED, Row
 from labkit.data.store import Rows
+from labkit.layout import Layout
 from labkit.ranks import launcher
 
 
 @torch.no_grad()
-def mean_loss(rows: Rows, batch: int, summed_loss: Callable[[list[Row]], torch.Tensor]) -> float:
+def mean_loss(rows: Rows, batch: int, layout: Layout, summed_loss: Callable[[list[Row]], torch.Tensor]) -> float:
     """Every rank must call this. `summed_loss` gives the cross-entropy of some rows, summed over their tokens."""
-    world_size = launcher.world_size()
     by_length = sorted(range(len(rows)), key=lambda index: -rows.lengths[index])  # like lengths need little padding
-    mine = by_length[launcher.rank() :: world_size]
+    mine = by_length[launcher.rank() // layout.tp_size :: layout.dp_size]  # a TP group shares its rows
     # A sharded model's forward pass is a collective, so a rank that has run out of rows must still take part.
-    passes = math.ceil(math.ceil(len(rows) / world_size) / batch)
+    passes = math.ceil(math.ceil(len(rows) / layout.dp_size) / batch)
     sums = []
     for number in range(passes):
         some = [rows[index] for index in mine[number * batch : (number + 1) * batch]]
@@ -29,5 +29,5 @@ def mean_loss(rows: Rows, batch: int, summed_loss: Callable[[list[Row]], torch.T
         sums.append(torch.tensor([loss.item() if some else 0, tokens], dtype=torch.float64, device=loss.device))
     total = torch.stack(sums).sum(dim=0)  # [2]: the summed loss, and the tokens
     if dist.is_initialized():
-        dist.all_reduce(total)
+        dist.all_reduce(total)  # which counts both of them once for each rank of a TP group
     return (total[0] / total[1]).item()

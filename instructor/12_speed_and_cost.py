@@ -826,4 +826,6 @@ r"""
 
 Save the notebook, and run `!labkit grade 12_speed_and_cost.ipynb` in a new cell. It checks the saved file as your instructor
 will, on new inputs. Then hand in that one file.
+
+Next: [Lab 13 · Tensor parallel](13_tensor_parallel.ipynb).
 """

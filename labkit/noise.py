@@ -13,7 +13,7 @@ from collections.abc import Iterator
 _KNOWN = {
     "torchao": r"Failed to load .*\.so|Skipping import of cpp extensions",  # CUDA kernels, on a CPU
     "torch.utils._pytree": r"is an Enum subclass",
-    "torch.distributed.tensor._redistribute": r"sequential all_gather operations",  # gathering a spread expert
+    "torch.distributed.tensor._redistribute": r"sequential all_(gather|reduce) operations",  # on a mesh of two axes
     "torch.distributed.run": r"master_addr is only used for static",
     "DeepSpeed": r"Setting (ds_)?accelerator to",
     "accelerate.accelerator": r"Gradient accumulation steps mismatch",  # the Trainer accumulates by itself

@@ -87,6 +87,7 @@ def test_the_docs_name_only_flags_that_exist():
     ours = set(re.findall(r"--[a-z][\w-]*", " ".join(parser.format_help() for parser in parsers)))
     others = {
         "--bg",
+        "--common",
         "--lora-dropout",
         "--nproc-per-node",
         "--rdzv-backend",

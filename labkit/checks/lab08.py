@@ -8,13 +8,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from labkit.checks import work
+from labkit.checks import groups, work
 from labkit.checks.catalogue import exercise
-from labkit.checks.compare import Wrong, demand, same
+from labkit.checks.compare import demand, same
 from labkit.checks.models import moe_block
 from labkit.checks.trial import Trial
 from labkit.ranks import memory
-from labkit.ranks.faults import RankError
 from labkit.ranks.recording import span
 
 _LIBRARY = ("transformers",)
@@ -104,24 +103,6 @@ def _stack(rows: list[torch.Tensor]) -> torch.Tensor:
     return torch.stack(rows) if rows else torch.zeros(0, WIDTH, dtype=torch.float64)
 
 
-def _run_in_group(trial: Trial, observe: Any, size: int) -> list[Any]:
-    """`observe(answer, place, group)` on each rank of a group. A group of three leaves one more rank outside it."""
-    outside = 1 if size == 3 else 0
-
-    def in_group(answer: Any, rank: int) -> Any:
-        group = dist.new_group(list(range(outside, outside + size)))
-        return observe(answer, rank - outside, group) if rank >= outside else None
-
-    try:
-        return trial.run(in_group, outside + size)[outside:]
-    except RankError:
-        if any(len(call.group[1]) > size for call in trial.recording.calls):
-            raise Wrong(
-                "A collective went to all the ranks, and some are not in this EP group. Pass the group."
-            ) from None
-        raise
-
-
 @exercise(_SPLITS, forbidden=_LIBRARY)
 def dispatch(trial: Trial, world_size: int, among: int) -> None:
     xs, chosen, arriving = _traffic(trial, world_size, among)
@@ -139,7 +120,7 @@ def dispatch(trial: Trial, world_size: int, among: int) -> None:
         rows.square().sum().backward()
         return rows, received, leaving[rank].grad
 
-    for rank, (rows, received, gradient) in enumerate(_run_in_group(trial, observe, world_size)):
+    for rank, (rows, received, gradient) in enumerate(groups.run(trial, observe, world_size)):
         want = counts.view(world_size, world_size, -1)[:, rank]
         same(
             received,
@@ -152,9 +133,8 @@ def dispatch(trial: Trial, world_size: int, among: int) -> None:
         )
         same(rows, _stack([xs[sender][token] for sender, _, token, _ in arriving[rank]]), f"The rows on rank {rank}")
         same(gradient, 2 * leaving[rank], f"The gradient that came back to rank {rank}")
-    last = max(call.rank for call in trial.recording.calls)
     demand(
-        trial.traffic(rank=last, within="forward") <= leaving[-1].nbytes + counts.nbytes,
+        trial.traffic(rank=groups.last_rank(trial), within="forward") <= leaving[-1].nbytes + counts.nbytes,
         "The result is right, but more was sent than the counts and each row once.",
     )
 
@@ -179,7 +159,7 @@ def combine(trial: Trial, world_size: int, among: int) -> None:
             ys[sender][token] = ys[sender][token] + weight_of(sender, token, slot) * row
         return [torch.stack(y) for y in ys]
 
-    got = _run_in_group(trial, observe, world_size)
+    got = groups.run(trial, observe, world_size)
     want = alone(lambda sender, token, slot: weights[sender][token, slot])
     unsorted = alone(
         lambda sender, token, slot: weights[sender].flatten()[orders[sender].tolist().index(2 * token + slot)]

@@ -111,7 +111,10 @@ def differences(gaps: Mapping[str, float], *, tolerance: float, title: str = "")
         inside = gap <= tolerance
         ax.barh(row, max(gap - floor, 0), 0.6, left=floor, color=style.BLUE if inside else style.RED)
         text = f"{gap:.1e}" if gap else "exactly 0"
-        ax.annotate(text, (max(gap, floor), row), (5, 0), textcoords="offset points", va="center", fontsize=9)
+        paper = {"facecolor": "white", "edgecolor": "none", "pad": 1}  # in front of the tolerance's line
+        ax.annotate(
+            text, (max(gap, floor), row), (5, 0), textcoords="offset points", va="center", fontsize=9, bbox=paper
+        )
     ax.axvline(tolerance, color=style.INK, linestyle="--", linewidth=1.2, label=f"tolerance, {tolerance:g}")
     ax.set_yticks(range(len(gaps)), list(gaps))
     ax.set(

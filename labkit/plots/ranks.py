@@ -113,3 +113,34 @@ def timeline(recording: Recording, title: str = "") -> Picture:
     ax.set_xlim(left=0)
     style.legend(ax, [Patch(facecolor=face, label=name) for name, face in colours.items()])
     return figure
+
+
+_ACTIONS = {"F": ("forward", style.BLUE), "B": ("backward", style.ORANGE), "W": ("weights' gradient", style.GREEN)}
+
+
+def schedule(
+    rows: Sequence[Sequence[tuple[str, float, float]]],
+    *,
+    title: str = "",
+    xlabel: str = "milliseconds",
+    until: float | None = None,
+) -> Picture:
+    """For each rank, its actions as (name, start, end). A name is F, B or W, and then perhaps a micro-batch's number."""
+    figure, (ax,) = style.canvas(title, 1.15 + 0.33 * len(rows))
+    for rank, row in enumerate(rows):
+        for name, start, end in row:
+            face = style.tint(_ACTIONS[name[0]][1], 0.55)
+            ax.add_patch(Rectangle((start, rank - 0.42), end - start, 0.84, facecolor=face, edgecolor="white"))
+            ax.text((start + end) / 2, rank, name[1:], ha="center", va="center", fontsize=8, color=style.INK)
+    ax.set_yticks(range(len(rows)), [f"rank {rank}" for rank in range(len(rows))])
+    ax.set(
+        xlabel=xlabel, xlim=(0, until or max(end for row in rows for _, _, end in row)), ylim=(len(rows) - 0.5, -0.5)
+    )
+    shown = {name[0] for row in rows for name, _, _ in row}
+    keys = [
+        Patch(facecolor=style.tint(colour, 0.55), label=words)
+        for letter, (words, colour) in _ACTIONS.items()
+        if letter in shown
+    ]
+    style.legend(ax, keys)
+    return figure

@@ -1,0 +1,63 @@
+MISTAKES = {
+    "one_batch": [
+        ("y.backward(gradient)", "y.sum().backward()", "gradients of stage"),
+        ("dist.send(x.grad, rank - 1)", "dist.send(x.detach(), rank - 1)", "gradients of stage"),
+    ],
+    "gpipe": [
+        ("loss_of(i, y).backward()", "(loss_of(i, y) / len(inputs)).backward()", "is the sum"),
+        (
+            "        if rank == last:\n",
+            "        stage.zero_grad()\n        if rank == last:\n",
+            "Only the last micro-batch",
+        ),
+    ],
+    "bubble_share": [
+        ("sum(stage_seconds) + (micro_batches - 1) *", "(micro_batches + len(stage_seconds) - 1) *", "own speed"),
+        ("return 1 - ", "return ", "at work"),
+    ],
+    "one_f_one_b": [
+        ("stages - 1 - stage", "stages - stage", "would keep the later stages busy"),
+        ("stages - 1 - stage", "0", "run out of work"),
+        ("min(stages - 1 - stage, micro_batches)", "stages - 1 - stage", "each backward once"),
+    ],
+    "run_order": [
+        (
+            "        if kind ==",
+            "        while len(handles) > 1:\n            handles.pop(0).wait()\n        if kind ==",
+            "FAIL  a first stage that runs far ahead",
+        ),
+        ("handles.append(dist.isend(", "(dist.send(", "Start each send with isend"),
+        ("    for handle in handles:\n        handle.wait()", "    dist.barrier()", "never waited"),
+        (
+            "x, y = waiting.pop(i)\n            y.backward(receive(i, rank + 1) if rank < last else None)",
+            "x, y = waiting[i]\n            y.backward(receive(i, rank + 1) if rank < last else None, retain_graph=True)",
+            "Let go of each graph",
+        ),
+    ],
+    "balance_stages": [
+        (
+            "return best[len(costs)][1]",
+            "return [len(part) for part in torch.arange(len(costs)).tensor_split(stages)]",
+            "another cut",
+        ),
+        ("return best[len(costs)][1]", "return best[len(costs)][1][:-1]", "add up to"),
+    ],
+    "schedule_puzzle": [
+        ("chunks = 1 if budget in (66, 54) else 2", "chunks = 1", "The budget is 57"),
+        ("warm_up = 4 * chunks - 1 - rank", "warm_up = 8 * chunks", "forwards at once"),
+        ("warm_up = 4 * chunks - 1 - rank", "warm_up = rank", "deadlock"),
+    ],
+    "pipelined_model": [
+        ("dist.all_reduce(self.tied.grad, group=self.ends)", "pass", "sum of both"),
+        ('reduction="sum") / count', 'reduction="mean") / len(batches)', "mean of the micro-batches' means"),
+        ("dist.broadcast(total, self.stages - 1)", "pass", "tell the others"),
+        (
+            "one_f_one_b(self.rank, self.stages, len(batches))",
+            "gpipe_order(self.rank, len(batches))",
+            "under 1F1B it holds 3",
+        ),
+        ("self.stage = Stage(", "self.model = model\n        self.stage = Stage(", "more than its own stage"),
+    ],
+}
+
+STYLES = {"gpipe": [("in enumerate(waiting):", "in reversed(list(enumerate(waiting))):")]}

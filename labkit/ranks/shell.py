@@ -24,7 +24,8 @@ DUMP_SECONDS = 2  # for one rank to say where it is
 # Lines should come as they are printed, and each rank's progress bars would draw over the others'.
 _DEFAULTS = {"PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
 # If the kernel dies, this outer shell is told, and passes the word on to the launchers, which end their ranks.
-_GUARD = 'trap "trap - TERM; kill -TERM 0" TERM; bash "$0" & wait $!'
+# It is told once for each of the kernel's threads, so the trap must stay in place.
+_GUARD = """trap '[ "$told" ] || { told=1; kill -TERM 0; }' TERM; told=; bash "$0" & wait $!"""
 
 
 class CommandFailed(subprocess.CalledProcessError):

@@ -870,7 +870,7 @@ That plan sums the gradients of `q_norm` and `k_norm`, but it has no sequence pa
 """
 
 # %%
-config = configs.write("configs/lab13", processes=2, tp_size=2, device=lab.device_for(2))["tp"]
+config = configs.write("configs/lab13", processes=2, tp_size=2, device=lab.device_for(4))["tp"]
 print(*config.read_text().splitlines()[-3:], sep="\n")
 
 # %% language="bash"

@@ -50,7 +50,7 @@ def _add_reading_arguments(parser: argparse.ArgumentParser) -> None:
         default=False,
         help="fill rows of --max-length with whole examples",
     )
-    add("--batch", type=integer(1), default=4, help="rows on each rank in one forward pass (default: 4)")
+    add("--batch", type=integer(1), default=4, help="rows on each rank, or TP group, in one pass (default: 4)")
     add("--grad-accum", type=integer(1), default=1, help="forward passes in one step (default: 1)")
 
 

@@ -585,8 +585,7 @@ Let us see one at work. We start the FSDP2 run again, and kill it without warnin
 #     --max-steps 60 --save-steps 20 --precision fp32 --batch 4 --output-dir "$RUNS/killed" > /dev/null &
 # LAUNCHER=$!
 # while kill -0 $LAUNCHER && [ ! -d "$RUNS/killed/checkpoint-40" ]; do sleep 0.01; done
-# kill -9 $LAUNCHER
-# wait $LAUNCHER 2> /dev/null
+# { kill -9 $LAUNCHER; wait $LAUNCHER; } 2> /dev/null  # bash may report the death before or during the wait
 #
 # cd "$RUNS/killed" && ls -d checkpoint-* checkpoint-*/labkit.json
 

@@ -810,4 +810,6 @@ r"""
 
 Save the notebook, and run `!labkit grade 15_context_parallel.ipynb` in a new cell. It checks the saved file as your instructor
 will, on new inputs. Then hand in that one file.
+
+Next: [Lab 16 · Capstone](16_capstone.ipynb).
 """

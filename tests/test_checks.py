@@ -1,5 +1,6 @@
 """Wrong answers. The right ones are judged in test_grading.py, by way of the grader."""
 
+import dataclasses
 import importlib.util
 import os
 import re
@@ -54,9 +55,14 @@ def test_doing_nothing_earns_nothing(exercise):
 @pytest.mark.parametrize(
     ("exercise", "old", "new", "hint"), each((name, *wrong) for name, some in MISTAKES.items() for wrong in some)
 )
-def test_a_mistake_fails_with_its_hint(exercise, old, new, hint):
-    verdict = labkit.check(exercise, answer(exercise, replacing(old, new)), seed=2)
-    assert not verdict.passed and hint in repr(verdict), verdict
+def test_a_mistake_fails_with_its_hint(exercise, old, new, hint, monkeypatch):
+    wrong, verdicts = answer(exercise, replacing(old, new)), []
+    for name, arguments in EXERCISES[exercise].cases.items():  # one at a time, to stop at the first that says it
+        monkeypatch.setitem(EXERCISES, exercise, dataclasses.replace(EXERCISES[exercise], cases={name: arguments}))
+        verdicts.append(labkit.check(exercise, wrong, seed=2))
+        if not verdicts[-1].passed and hint in repr(verdicts[-1]):
+            return
+    pytest.fail(f"no case failed with {hint!r}: {verdicts}")
 
 
 @pytest.mark.slow

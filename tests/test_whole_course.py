@@ -34,7 +34,7 @@ def parse(words):
 
 def test_there_are_enough_exercises():
     found = [exercise.lab for exercise in catalogue.everything().values()]
-    assert len(found) >= 45 and all(found.count(lab) >= 4 for lab in labs.sources() if lab != "00")
+    assert len(found) >= 100 and all(found.count(lab) >= 4 for lab in labs.sources() if lab != "00")
 
 
 @pytest.mark.parametrize("call", AT_SCALE)

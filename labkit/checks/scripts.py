@@ -29,7 +29,6 @@ from labkit.ranks import rendezvous
 from labkit.ranks.faults import RankError
 
 Step = dict[str, Any]  # what one rank did between two steps of its optimizer; see `Witness`
-# gloo can hang if DDP frees a process group while a finished collective is still being cleared up. So none is freed.
 _groups_in_use: list[Any] = []
 _SETTINGS = ("betas", "eps", "weight_decay")
 _MODELS = ["transformers.models.auto.modeling_auto", "transformers.models.qwen3.modeling_qwen3"]
@@ -50,12 +49,13 @@ def launch(
     world_size: int = 2,
     nodes: int = 1,
     variables: Mapping[str, str] | None = None,
+    witness: Callable[[], Any] | None = None,
     prepare: Callable[[Witness], Any] | None = None,
     preload: Sequence[str] = (),
 ) -> list[list[Step]]:
     """Returns each rank's steps. `options` become `--name value`, or only `--name` for True; `{rank}` is filled in.
 
-    `prepare` runs in each rank before the script does.
+    In each rank, `witness` makes what watches in the place of a `Witness`, and `prepare` runs before the script does.
     """
     seed = trial.seed
 
@@ -68,15 +68,15 @@ def launch(
         sys.argv = [script.name, *_command_line(options, rank)]
         torch.manual_seed(seed + 7919 * world_size + rank)  # as in real processes, no two draw the same numbers
         noise.quieten_hugging_face()
-        witness = Witness()
+        watcher = (witness or Witness)()
         if prepare:
-            prepare(witness)
+            prepare(watcher)
         try:
             runpy.run_path(str(home / script.name), run_name="__main__")
         except SystemExit as stop:
             if stop.code:
                 raise
-        return witness.steps
+        return watcher.steps
 
     with _store() as port:
         try:
@@ -121,6 +121,11 @@ def _command_line(options: Mapping[str, Any], rank: int) -> list[str]:
         elif value is not False:
             words += [flag, str(value).replace("{rank}", str(rank))]
     return words
+
+
+def keep_process_group() -> None:
+    """gloo can hang if DDP frees a process group while a finished collective is still being cleared up."""
+    _groups_in_use.append(dist.group.WORLD)
 
 
 class Witness:
@@ -169,7 +174,7 @@ class Witness:
             self.step[key].append(value)
 
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        _groups_in_use.append(dist.group.WORLD)
+        keep_process_group()
         if not self.step["rows"]:
             return  # one optimizer inside another, or a step that only creates the state to be loaded
         weights = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]

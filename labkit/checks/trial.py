@@ -30,8 +30,9 @@ PRINTED = 2000  # characters of the answer's output that are kept
 class Trial:
     """One case's source of random inputs, and its way to run the answer."""
 
-    def __init__(self, exercise: Exercise, answer: Answer, seed: int, seconds: float) -> None:
+    def __init__(self, exercise: Exercise, answer: Answer, seed: int, seconds: float, shared: dict[str, Any]) -> None:
         self.exercise, self.answer, self.seed = exercise, answer, seed
+        self.shared = shared  # with the answer's other cases, for a run that is too slow to repeat
         self.seconds = seconds * SCRIPT_FACTOR if exercise.is_script else seconds
         self.random = random.Random(seed)
         self.recording = Recording()
@@ -91,13 +92,14 @@ def judge(
     results: list[CaseResult] = []
     seconds = seconds or SECONDS
     time_outs = 0
+    shared: dict[str, Any] = {}
     # An endless loop should not cost the limit for every case.
     most_time_outs = 2 if seconds <= SECONDS and not exercise.is_script else 1
     for name, arguments in exercise.cases.items():
         if time_outs == most_time_outs:
             results.append(CaseResult(name, False, "Not tried, because earlier cases ran out of time."))
             continue
-        trial = Trial(exercise, answer, zlib.crc32(f"{seed}/{exercise.name}/{name}".encode()), seconds)
+        trial = Trial(exercise, answer, zlib.crc32(f"{seed}/{exercise.name}/{name}".encode()), seconds, shared)
         hint = None
         try:
             with torch.random.fork_rng(devices=[]), torch.enable_grad():

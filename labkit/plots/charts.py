@@ -12,6 +12,7 @@ from labkit.plots import style
 from labkit.plots.style import Picture
 
 _MARKERS = "os^Dv<>"
+_PAPER = {"facecolor": "white", "edgecolor": "none", "pad": 1}  # behind a figure that a limit's line may cross
 
 
 def lines(
@@ -79,6 +80,7 @@ def bars(
             textcoords="offset points",
             va="center",
             fontsize=9,
+            bbox=_PAPER,
         )
     if limit is not None:
         ax.axvline(limit, color=style.INK, linestyle="--", linewidth=1.2, label=limit_label)
@@ -111,9 +113,8 @@ def differences(gaps: Mapping[str, float], *, tolerance: float, title: str = "")
         inside = gap <= tolerance
         ax.barh(row, max(gap - floor, 0), 0.6, left=floor, color=style.BLUE if inside else style.RED)
         text = f"{gap:.1e}" if gap else "exactly 0"
-        paper = {"facecolor": "white", "edgecolor": "none", "pad": 1}  # in front of the tolerance's line
         ax.annotate(
-            text, (max(gap, floor), row), (5, 0), textcoords="offset points", va="center", fontsize=9, bbox=paper
+            text, (max(gap, floor), row), (5, 0), textcoords="offset points", va="center", fontsize=9, bbox=_PAPER
         )
     ax.axvline(tolerance, color=style.INK, linestyle="--", linewidth=1.2, label=f"tolerance, {tolerance:g}")
     ax.set_yticks(range(len(gaps)), list(gaps))

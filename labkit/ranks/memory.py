@@ -56,13 +56,22 @@ class Tracker(TorchDispatchMode):
         self._sizes: dict[int, int] = {}
         self._closed = False
         self._lock = threading.RLock()
-        for tensor in tensors_in(existing):
-            self._see(tensor.untyped_storage())
+        self.follow(*existing)
         self.history = [self.current]
+
+    def follow(self, *existing: Any) -> None:
+        """Count the tensors in these too, from now on."""
+        for tensor in tensors_in(existing):
+            self._see_tensor(tensor)
 
     def reset_peak(self) -> int:
         self.peak = self.current
         return self.current
+
+    def _see_tensor(self, tensor: torch.Tensor) -> None:
+        if tensor.layout == torch.strided and not tensor.is_meta:
+            # DTensor's collectives wrap their result, and the wrapper's own storage has a size but no memory.
+            self._see(getattr(tensor, "elem", tensor).untyped_storage())
 
     def _see(self, storage: torch.UntypedStorage) -> None:
         if id(storage) not in self._sizes:
@@ -101,9 +110,8 @@ class Tracker(TorchDispatchMode):
             return NotImplemented  # it comes back as operators on the local shards
         result = func(*args, **(kwargs or {}))
         for value in result if isinstance(result, list | tuple) else (result,):
-            if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
-                # DTensor's collectives wrap their result, and the wrapper's own storage has a size but no memory.
-                self._see(getattr(value, "elem", value).untyped_storage())
+            if isinstance(value, torch.Tensor):
+                self._see_tensor(value)
         return result
 
 

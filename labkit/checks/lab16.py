@@ -1,0 +1,180 @@
+"""Checks for the capstone's three briefs. A choice is scored against the cheapest that a search with the planner finds."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from labkit import planner
+from labkit.checks.catalogue import exercise
+from labkit.checks.compare import Wrong, demand
+from labkit.checks.trial import Trial
+from labkit.errors import UserError
+from labkit.planner import Plan, cards, search
+
+MARGIN = 0.05  # how much dearer than the best a choice may be
+CHOICES = (
+    *("gpu", "gpus", "method", "strategy", "shard_size", "reshard", "tp_size", "sequence_parallel"),
+    *("pp_size", "cp_size", "batch", "grad_accum", "checkpointing"),
+)
+_CASES = {
+    "it fits, and can run": ("memory",),
+    "it meets the deadline": ("deadline",),
+    "it keeps to the budget too": ("budget",),
+    "it costs at most 5% more than the best": ("best",),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Brief:
+    job: dict[str, Any]  # the planner's options that the student does not choose
+    methods: tuple[str, ...]
+    sequences: int  # in one optimizer step
+    prices: dict[str, float]  # of a GPU-hour
+    sizes: tuple[int, ...]  # the numbers of GPUs that can be rented
+    hours: float
+    budget: float
+
+    def plan(self, choice: dict[str, Any]) -> Plan:
+        return planner.plan(**self.job, **choice, price=self.prices[choice["gpu"]])
+
+
+BRIEFS = {
+    "support_bot": Brief(
+        job={"model": "Qwen3-32B", "seq_len": 2048, "tokens": "60M"},
+        methods=("lora", "qlora"),
+        sequences=32,
+        prices={"RTX-4090": 0.7, "A6000": 0.9},
+        sizes=(2, 4, 8),
+        hours=12,
+        budget=38,
+    ),
+    "legal_model": Brief(
+        job={"model": "Llama-3.1-70B", "seq_len": 4096, "tokens": "1B", "network_gbps": 100},
+        methods=("full",),
+        sequences=128,
+        prices={"A100-80GB": 1.6, "H100": 3.0},
+        sizes=(16, 32, 64),
+        hours=12,
+        budget=1900,
+    ),
+    "code_reader": Brief(
+        job={"model": "Llama-3.1-8B", "seq_len": 131_072, "tokens": "400M", "network_gbps": 100},
+        methods=("full",),
+        sequences=2,
+        prices={"A100-40GB": 1.3, "H100": 3.0},
+        sizes=(8, 16, 32),
+        hours=6,
+        budget=400,
+    ),
+}
+
+
+@exercise(_CASES)
+def support_bot(trial: Trial, goal: str) -> None:
+    _judge(trial, BRIEFS["support_bot"], goal)
+
+
+@exercise(_CASES)
+def legal_model(trial: Trial, goal: str) -> None:
+    _judge(trial, BRIEFS["legal_model"], goal)
+
+
+@exercise(_CASES)
+def code_reader(trial: Trial, goal: str) -> None:
+    _judge(trial, BRIEFS["code_reader"], goal)
+
+
+def _judge(trial: Trial, brief: Brief, goal: str) -> None:
+    """Each goal includes those before it."""
+    plan = _plan_of(trial.call(), brief)
+    demand(plan.refusal is None, f"It cannot run, because {plan.refusal}.")
+    needed, card = plan.needed_bytes / 1e9, (plan.card_bytes or 0) / 1e9
+    demand(plan.fits, f"It does not fit: it needs {needed:.1f} GB with headroom, and the card has {card:.1f}.")
+    if goal == "memory":
+        return
+
+    assert plan.hours and plan.cost
+    why = f"Its MFU is {plan.mfu:.0%}, and its bottleneck is: {plan.bottleneck}."
+    demand(plan.hours <= brief.hours, f"It takes {plan.hours:.2f} hours, and you have {brief.hours:g}. {why}")
+    if goal == "deadline":
+        return
+
+    demand(plan.cost <= brief.budget, f"It costs {plan.cost:,.1f}, and you have {brief.budget:,g}. {why}")
+    if goal == "best":
+        excess = plan.cost / least_cost(brief) - 1
+        demand(excess <= MARGIN, f"It costs {plan.cost:,.1f}, which is {excess:.1%} more than the best. {why}")
+
+
+def _plan_of(choice: Any, brief: Brief) -> Plan:
+    """The choice must keep to the brief's terms."""
+    demand(
+        isinstance(choice, dict) and {"gpu", "gpus"} <= choice.keys(), "Return a dict with gpu, gpus and your layout."
+    )
+    for name in choice:
+        demand(name in CHOICES, f"{name} is not yours to choose here. You may set {', '.join(CHOICES)}.")
+    card = cards.name_of(str(choice["gpu"]))
+    demand(card in brief.prices, f"The cards on offer are {', '.join(brief.prices)}.")
+    try:
+        plan = brief.plan(choice | {"gpu": card})
+    except UserError as error:
+        raise Wrong(str(error)) from None
+
+    setup, replicas = plan.setup, plan.layout.dp_size
+    demand(setup.method in brief.methods, f"The method must be {' or '.join(brief.methods)}, and it is {setup.method}.")
+    demand(setup.gpus in brief.sizes, f"You can rent {' or '.join(map(str, brief.sizes))} GPUs.")
+    taken = replicas * setup.batch * setup.grad_accum
+    demand(
+        taken == brief.sequences,
+        f"A step must take {brief.sequences} sequences. Yours takes {taken}: {replicas} replica(s) x batch {setup.batch}"
+        f" x grad_accum {setup.grad_accum}.",
+    )
+    return plan
+
+
+@functools.cache
+def least_cost(brief: Brief) -> float:
+    costs = []
+    for choice in _layouts(brief):
+        for checkpointing in (True, False):
+            for plan in _fitting_batches(brief, choice | {"checkpointing": checkpointing}):
+                if plan.hours and plan.cost and plan.hours <= brief.hours:
+                    costs.append(plan.cost)
+    return min(costs)
+
+
+def _layouts(brief: Brief) -> Iterator[dict[str, Any]]:
+    """Every card and size, under each strategy, with powers of two on each axis."""
+    slices = [
+        size for size in (1, 2, 4, 8, 16, 32) if size == 1 or brief.job["seq_len"] >= size * search.SHORTEST_SLICE
+    ]
+    axes = list(itertools.product((1, 2, 4, 8), (1, 2, 4, 8, 16), slices))
+    for gpu, gpus, method, sizes in itertools.product(brief.prices, brief.sizes, brief.methods, axes):
+        if gpus % math.prod(sizes) or brief.sequences % (gpus // math.prod(sizes)):
+            continue
+        tp_size, pp_size, cp_size = sizes
+        choice = {"gpu": gpu, "gpus": gpus, "method": method, "tp_size": tp_size, "pp_size": pp_size}
+        choice |= {"cp_size": cp_size, "sequence_parallel": tp_size > 1}
+        for strategy in ("ddp", "zero1", "zero2", "fsdp2", "hsdp"):
+            yield choice | {"strategy": strategy}
+
+
+def _fitting_batches(brief: Brief, choice: dict[str, Any]) -> Iterator[Plan]:
+    """The batch doubles until it no longer fits."""
+    rows = brief.sequences * choice["tp_size"] * choice["pp_size"] * choice["cp_size"] // choice["gpus"]  # a replica's
+    batch = 1
+    while batch <= rows:
+        try:
+            plan = brief.plan(choice | {"batch": batch, "grad_accum": rows // batch})
+        except UserError:
+            return
+        if not plan.is_approved:
+            return
+        yield plan
+        if plan.layout.uses_fsdp and (gathered := plan.but(reshard=False)).is_approved:
+            yield gathered
+        batch *= 2

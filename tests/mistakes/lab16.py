@@ -1,0 +1,32 @@
+MISTAKES = {
+    "support_bot": [
+        ('"strategy": "hsdp", "shard_size": 4', '"strategy": "ddp"', "does not fit"),
+        ('"batch": 4', '"batch": 2', "Yours takes 16"),
+        ('"gpus": 8', '"gpus": 4, "grad_accum": 2, "optimizer": "sgd"', "optimizer is not yours to choose"),
+        ('"RTX-4090"', '"A6000"', "you have 38"),
+        ('"RTX-4090"', '"H100"', "cards on offer"),
+    ],
+    "legal_model": [
+        ('"checkpointing": False', '"checkpointing": True', "more than the best"),
+        ('"H100"', '"A100-80GB"', "you have 12"),
+        ('"gpus": 64', '"gpus": 64, "method": "lora"', "method must be full"),
+    ],
+    "code_reader": [
+        ('"cp_size": 8', '"cp_size": 16, "grad_accum": 2', "ring send"),
+        ('"cp_size": 8', '"cp_size": 4', "Yours takes 4"),
+        ('"gpus": 16', '"gpus": 64', "You can rent 8 or 16 or 32"),
+    ],
+    "capstone_script": [
+        ("(world_size * loss).backward()", "loss.backward()", "0.25x one process's"),
+        ('["labels"][rows], args', '["input_ids"][rows], args', "Are the labels shifted"),
+    ],
+}
+STYLES = {
+    "support_bot": [
+        (
+            '8, "method": "qlora", "strategy": "hsdp", "shard_size": 4',
+            '4, "method": "QLoRA", "strategy": "fsdp2", "grad_accum": 2',
+        )
+    ],
+    "code_reader": [('"fsdp2", "cp_size": 8, "reshard": False', '"zero1", "tp_size": 8, "sequence_parallel": True')],
+}

@@ -3,8 +3,10 @@ BIN := .venv/bin
 BUILD := $(BIN)/python -m labkit.course.build
 # For `make executed LABS=02`, the start of the names of the labs to run again; for `make release LABS=00-03`, those to hand out.
 LABS ?=
+SITE ?= build/site
+SITE_TOOLS := build/site-tools
 
-.PHONY: setup lab test quick lint figures notebooks solved executed bench release
+.PHONY: setup lab test quick lint figures notebooks solved executed bench release site
 
 setup: .venv/installed
 
@@ -50,3 +52,15 @@ bench: setup
 
 release: setup
 	$(BIN)/python -m labkit.course.release build/release $(LABS)
+
+# The site has tools of its own, and needs no torch.
+site: $(SITE_TOOLS)/installed
+	PYTHONPATH=. $(SITE_TOOLS)/bin/python website/build.py $(SITE) --packages $(SITE_TOOLS)/node_modules
+
+$(SITE_TOOLS)/installed: website/requirements.txt website/package.json website/package-lock.json
+	@command -v npm >/dev/null || (echo "The site needs npm, for Pyodide and MathJax: install Node.js." && exit 1)
+	test -x $(SITE_TOOLS)/bin/python || $(PYTHON) -m venv $(SITE_TOOLS)
+	$(SITE_TOOLS)/bin/python -m pip install --disable-pip-version-check -r website/requirements.txt
+	cp website/package.json website/package-lock.json $(SITE_TOOLS)
+	npm ci --ignore-scripts --no-audit --no-fund --prefix $(SITE_TOOLS)
+	touch $@

@@ -9,8 +9,6 @@ import subprocess
 from importlib import metadata
 from typing import Any
 
-import psutil
-
 TIERS = ("cpu", "gpu", "cluster")
 _LIBRARIES = ("torch", "transformers", "trl", "peft", "accelerate")
 _VISIBLE, _WERE_VISIBLE = "CUDA_VISIBLE_DEVICES", "LABKIT_HIDDEN_CARDS"
@@ -89,6 +87,7 @@ def choose_hub_kernels(*, wanted: bool = False) -> bool:
 
 
 def hardware() -> dict[str, Any]:
+    import psutil
     import torch
 
     cards = [torch.cuda.get_device_properties(index) for index in range(card_count())]

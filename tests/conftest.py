@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -16,6 +17,8 @@ from labkit.cli import main
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+CHROMIUM_FLAGS = ["--disable-gpu", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 import urllib.error
@@ -10,15 +9,13 @@ import urllib.request
 
 import nbformat
 import pytest
-from conftest import eventually
+from conftest import CHROMIUM, CHROMIUM_FLAGS, eventually
 from nbformat.v4 import new_code_cell, new_notebook
 
 from labkit import processes
 from labkit.course import labs, reading
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 SMALLEST_TEXT = "e => Math.min(...[...e.querySelectorAll('*')].map(x => parseFloat(getComputedStyle(x).fontSize)))"
-FLAGS = ["--disable-gpu", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
 @pytest.fixture
@@ -55,7 +52,7 @@ def test_a_slider_redraws_the_figure(jupyter, tmp_path):
     cell = new_code_cell("from labkit.widgets import MemoryPlanner\nMemoryPlanner('Qwen3-8B', gpus=2, gpu='80GB')")
     nbformat.write(new_notebook(cells=[cell], metadata={"kernelspec": reading.KERNEL}), tmp_path / "a.ipynb")
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS).new_page(
+        page = playwright.chromium.launch(executable_path=CHROMIUM, args=CHROMIUM_FLAGS).new_page(
             viewport={"width": 1400, "height": 1350}
         )
         page.set_default_timeout(180_000)
@@ -120,7 +117,7 @@ def test_a_lab_shows_its_drawing_and_folds_its_hint_in_a_dark_theme(jupyter, tmp
     notebook.cells = notebook.cells[first - 1 : first + 1]
     nbformat.write(notebook, tmp_path / "a.ipynb")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=CHROMIUM_FLAGS)
         page = browser.new_page(viewport={"width": 1250, "height": 1700})
         page.set_default_timeout(180_000)
         expect.set_options(timeout=180_000)

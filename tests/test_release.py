@@ -64,7 +64,7 @@ def test_the_syllabus_has_each_labs_own_hours():
     page = (ROOT / "docs/syllabus.md").read_text()
     for lab, path in labs.sources().items():
         hours = re.search(r"It takes:\* (\d+) hour", path.read_text())[1]
-        assert re.search(rf"^\| {lab} .* \| {hours} \|$", page, re.M), lab
+        assert re.search(rf"^\| \[{lab} .* \| {hours} \|$", page, re.M), lab
 
 
 @pytest.mark.slow

@@ -87,6 +87,8 @@ def test_the_docs_name_only_flags_that_exist():
     ours = set(re.findall(r"--[a-z][\w-]*", " ".join(parser.format_help() for parser in parsers)))
     others = {
         "--bg",
+        "--bind",
+        "--directory",
         "--common",
         "--lora-dropout",
         "--nproc-per-node",
@@ -99,3 +101,17 @@ def test_the_docs_name_only_flags_that_exist():
     }
     named = {flag for page in PAGES for flag in re.findall(r"(?<![\w-])--[a-z][a-z-]*\b(?!_)", page.read_text())}
     assert named - ours - others <= {"--main", "--config", "--machine"}
+
+
+def test_each_term_of_the_glossary_is_in_the_lab_that_it_names():
+    rows = re.findall(r"^\| (.+?)(?: \(\w+\))? \| .+ \| (\d\d) \|$", (ROOT / "docs/glossary.md").read_text(), re.M)
+    assert len(rows) > 80 and [term for term, _ in rows] == sorted((term for term, _ in rows), key=str.lower)
+    assert [term for term, lab in rows if term.lower() not in labs.sources()[lab].read_text().lower()] == []
+
+
+def test_a_paths_hours_are_those_of_its_labs():
+    page = (ROOT / "docs/syllabus.md").read_text()
+    hours = {lab: int(count) for lab, count in re.findall(r"^\| \[(\d\d) .* \| (\d+) \|$", page, re.M)}
+    paths = re.findall(r"\| (\d\d(?:, \d\d)+) \| (\d+) \|$", page.partition("## Paths")[2], re.M)
+    assert paths and all(sum(hours[lab] for lab in path.split(", ")) == int(total) for path, total in paths)
+    assert f"00 to 06, which take {sum(count for lab, count in hours.items() if lab <= '06')} hours" in page

@@ -11,7 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import FancyArrowPatch, FancyBboxPatch
 from PIL import Image
 
-from labkit.plots.style import BLUE, GREEN, GREY, INK, ORANGE, PINK, tint
+from labkit.palette import BLUE, GREEN, GREY, INK, ORANGE, PINK
+from labkit.plots.style import tint
 
 RANKS = (BLUE, ORANGE, GREEN, PINK)  # as in labkit's charts
 FAINT = "#555555"

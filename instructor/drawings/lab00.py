@@ -2,7 +2,7 @@
 
 from drawings.kit import RANKS, Sheet, drawing
 
-from labkit.plots.style import GREY
+from labkit.palette import GREY
 
 
 @drawing(30)

@@ -4,7 +4,7 @@ import math
 
 from drawings.kit import RANKS, Sheet, drawing
 
-from labkit.plots.style import BLUE, GREEN, ORANGE, RED
+from labkit.palette import BLUE, GREEN, ORANGE, RED
 
 
 @drawing(33)

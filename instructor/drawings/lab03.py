@@ -2,7 +2,7 @@
 
 from drawings.kit import Sheet, drawing
 
-from labkit.plots.style import BLUE, GREEN, GREY, ORANGE
+from labkit.palette import BLUE, GREEN, GREY, ORANGE
 
 
 @drawing(28)

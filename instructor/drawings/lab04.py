@@ -2,7 +2,7 @@
 
 from drawings.kit import Sheet, drawing
 
-from labkit.plots.style import BLUE, GREEN, ORANGE, PINK, RED
+from labkit.palette import BLUE, GREEN, ORANGE, PINK, RED
 
 
 @drawing(25)

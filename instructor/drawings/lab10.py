@@ -2,7 +2,7 @@
 
 from drawings.kit import Sheet, drawing
 
-from labkit.plots.style import BLUE, GREEN, ORANGE, RED
+from labkit.palette import BLUE, GREEN, ORANGE, RED
 
 
 @drawing(31)

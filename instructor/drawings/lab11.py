@@ -2,7 +2,7 @@
 
 from drawings.kit import RANKS, Sheet, drawing
 
-from labkit.plots.style import BLUE, GREEN, GREY, ORANGE, PINK
+from labkit.palette import BLUE, GREEN, GREY, ORANGE, PINK
 
 
 @drawing(27)

@@ -2,7 +2,7 @@
 
 from drawings.kit import Sheet, drawing
 
-from labkit.plots.style import BLUE, GREEN, GREY, ORANGE, RED
+from labkit.palette import BLUE, GREEN, GREY, ORANGE, RED
 
 
 @drawing(33)

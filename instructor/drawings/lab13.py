@@ -2,7 +2,7 @@
 
 from drawings.kit import RANKS, Sheet, drawing
 
-from labkit.plots.style import GREY, RED
+from labkit.palette import GREY, RED
 
 
 @drawing(41)

@@ -2,7 +2,7 @@
 
 from drawings.kit import RANKS, Sheet, drawing
 
-from labkit.plots.style import GREEN, GREY
+from labkit.palette import GREEN, GREY
 
 
 @drawing(23)

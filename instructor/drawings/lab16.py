@@ -2,7 +2,7 @@
 
 from drawings.kit import RANKS, Sheet, drawing
 
-from labkit.plots.style import BLUE, GREEN, GREY, RED
+from labkit.palette import BLUE, GREEN, GREY, RED
 
 LIMITS = {
     "The model states\ndo not fit": ["adapters, if they\nwill do (06)", "ZeRO, FSDP\n(04, 05)", "a pipeline\n(14)"],

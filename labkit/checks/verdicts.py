@@ -6,8 +6,9 @@ import html
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from labkit.palette import GREEN, GREY, RED
+
 MIME = "application/vnd.labkit.check+json"
-_GREEN, _RED, _GREY = "#009E73", "#D55E00", "#888888"
 
 
 @dataclass
@@ -69,12 +70,12 @@ class Verdict:
         return "\n".join(lines)
 
     def to_html(self) -> str:
-        colour = _GREEN if self.passed else _RED
+        colour = GREEN if self.passed else RED
         if not self.attempted:
-            colour = _GREY
+            colour = GREY
         rows = []
         for case, text in self._lines():
-            mark = f'<b style="color:{_GREEN if case.passed else _RED}">{"✓" if case.passed else "✗"}</b>'
+            mark = f'<b style="color:{GREEN if case.passed else RED}">{"✓" if case.passed else "✗"}</b>'
             rows.append(f"<div>{mark} {html.escape(case.name)}</div>")
             if text:
                 style = "margin:2px 0 6px 1.3em;white-space:pre-wrap;overflow-wrap:anywhere"

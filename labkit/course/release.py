@@ -16,7 +16,7 @@ from labkit.errors import UserError
 
 MANIFEST = ".labkit-release.json"  # the hash of each file as we wrote it
 _AS_THEY_ARE = ("pyproject.toml", "requirements.txt", "environment.yml", ".gitignore")
-_DOCS = ("students", "planner", "speed", "benchmarks", "gpus", "fine-tuning", "data", "reference")
+_DOCS = ("students", "glossary", "planner", "speed", "benchmarks", "gpus", "fine-tuning", "data", "reference")
 _MAKE_TARGETS = ("setup", ".venv/installed", "lab")
 _README = """# Distributed LLM fine-tuning
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
+from labkit import palette
 from labkit.plots import style
 from labkit.plots.style import Picture
 
@@ -71,7 +72,7 @@ def bars(
         ends = ends + widths
     ticks = [(marks or {}).get(name, np.nan) for name in stacks]
     if marks:
-        ax.plot(ticks, range(len(stacks)), "|", color=style.INK, markersize=20, markeredgewidth=2, label=marks_label)
+        ax.plot(ticks, range(len(stacks)), "|", color=palette.INK, markersize=20, markeredgewidth=2, label=marks_label)
     for row, (end, tick) in enumerate(zip(ends, ticks, strict=True)):
         ax.annotate(
             f"{end:,.{digits}f}",
@@ -83,7 +84,7 @@ def bars(
             bbox=_PAPER,
         )
     if limit is not None:
-        ax.axvline(limit, color=style.INK, linestyle="--", linewidth=1.2, label=limit_label)
+        ax.axvline(limit, color=palette.INK, linestyle="--", linewidth=1.2, label=limit_label)
     ax.set_yticks(range(len(stacks)), [str(name) for name in stacks])
     ax.set(xlabel=xlabel, xlim=(0, 1.14 * (np.nanmax([*ends, *ticks, limit or 0]) or 1)))
     ax.invert_yaxis()
@@ -111,12 +112,12 @@ def differences(gaps: Mapping[str, float], *, tolerance: float, title: str = "")
     floor = min([tolerance * 1e-5, *(gap / 10 for gap in gaps.values() if gap > 0)])
     for row, gap in enumerate(gaps.values()):
         inside = gap <= tolerance
-        ax.barh(row, max(gap - floor, 0), 0.6, left=floor, color=style.BLUE if inside else style.RED)
+        ax.barh(row, max(gap - floor, 0), 0.6, left=floor, color=palette.BLUE if inside else palette.RED)
         text = f"{gap:.1e}" if gap else "exactly 0"
         ax.annotate(
             text, (max(gap, floor), row), (5, 0), textcoords="offset points", va="center", fontsize=9, bbox=_PAPER
         )
-    ax.axvline(tolerance, color=style.INK, linestyle="--", linewidth=1.2, label=f"tolerance, {tolerance:g}")
+    ax.axvline(tolerance, color=palette.INK, linestyle="--", linewidth=1.2, label=f"tolerance, {tolerance:g}")
     ax.set_yticks(range(len(gaps)), list(gaps))
     ax.set(
         xscale="log",
@@ -154,7 +155,7 @@ def heatmap(
             ax.set_xticks(range(len(columns)), columns)
         if matrix.size <= 100:
             for (row, column), value in np.ndenumerate(matrix):
-                ink = "white" if value > 0.6 * top else style.INK
+                ink = "white" if value > 0.6 * top else palette.INK
                 ax.text(column, row, f"{value:.4g}", ha="center", va="center", fontsize=8, color=ink)
     axes[0].set_ylabel(ylabel)
     figure.colorbar(image, ax=axes, label=unit)

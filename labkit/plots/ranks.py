@@ -8,26 +8,27 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch, Rectangle
 
+from labkit import palette
 from labkit.errors import UserError
 from labkit.plots import style
 from labkit.plots.style import Picture
 from labkit.ranks.recording import Recording
 
 _KINDS = {
-    "all_reduce": style.ORANGE,
-    "all_gather": style.GREEN,
-    "reduce_scatter": style.PINK,
-    "broadcast": style.YELLOW,
-    "all_to_all": style.RED,
-    "send": style.ORANGE,
-    "recv": style.GREEN,
+    "all_reduce": palette.ORANGE,
+    "all_gather": palette.GREEN,
+    "reduce_scatter": palette.PINK,
+    "broadcast": palette.YELLOW,
+    "all_to_all": palette.RED,
+    "send": palette.ORANGE,
+    "recv": palette.GREEN,
 }
-_SPANS = (style.tint(style.BLUE), style.BLUE, "#cccccc", style.SKY, "#666666")
+_SPANS = (style.tint(palette.BLUE), palette.BLUE, "#cccccc", palette.SKY, "#666666")
 
 
 def _cell(ax: Axes, column: float, row: float, text: str, face: Any, size: float = 9) -> None:
     ax.add_patch(Rectangle((column, row - 0.4), 1, 0.8, facecolor=face, edgecolor="white", linewidth=1.5))
-    ax.text(column + 0.5, row, text, ha="center", va="center", fontsize=size, color=style.INK)
+    ax.text(column + 0.5, row, text, ha="center", va="center", fontsize=size, color=palette.INK)
 
 
 def _bare(ax: Axes, width: float, ranks: int) -> None:
@@ -54,7 +55,7 @@ def before_after(title: str, before: Sequence[Any], after: Sequence[Any]) -> Pic
         "",
         (widths[0] + 1.7, middle),
         (widths[0] + 0.3, middle),
-        arrowprops={"arrowstyle": "-|>", "color": style.INK},
+        arrowprops={"arrowstyle": "-|>", "color": palette.INK},
     )
     _bare(ax, sum(widths) + 2, len(before))
     return figure
@@ -68,14 +69,14 @@ def ring(title: str, steps: Sequence[Sequence[Sequence[Any]]]) -> Picture:
         for rank, chunks in enumerate(step):
             for chunk, parts in enumerate(chunks):
                 face = (
-                    style.tint(style.GREEN, 0.6)
+                    style.tint(palette.GREEN, 0.6)
                     if len(parts) == ranks
-                    else style.tint(style.BLUE, 0.5 * len(parts) / ranks)
+                    else style.tint(palette.BLUE, 0.5 * len(parts) / ranks)
                 )
                 _cell(ax, chunk, rank, "+".join(map(str, sorted(parts))), face, 8)
                 if number and parts != steps[number - 1][rank][chunk]:
                     ax.add_patch(
-                        Rectangle((chunk + 0.04, rank - 0.36), 0.92, 0.72, fill=False, edgecolor=style.INK, zorder=3)
+                        Rectangle((chunk + 0.04, rank - 0.36), 0.92, 0.72, fill=False, edgecolor=palette.INK, zorder=3)
                     )
         _bare(ax, ranks, ranks)
         ax.set_xticks([chunk + 0.5 for chunk in range(ranks)], [f"chunk {chunk}" for chunk in range(ranks)], fontsize=8)
@@ -104,10 +105,10 @@ def timeline(recording: Recording, title: str = "") -> Picture:
             lanes[lane : lane + 1] = [call.end or call.start]
             placed.append((call, lane))
         for call, lane in placed:
-            face = colours.setdefault(call.kind, _KINDS.get(call.kind, style.GREY))
+            face = colours.setdefault(call.kind, _KINDS.get(call.kind, palette.GREY))
             box = (1000 * (call.start - origin), 1000 * ((call.end or call.start) - call.start))
             band = (row + top + height * lane / len(lanes), height / len(lanes))
-            ax.broken_barh([box], band, facecolor=face, edgecolor=style.INK, linewidth=0.4)
+            ax.broken_barh([box], band, facecolor=face, edgecolor=palette.INK, linewidth=0.4)
     ax.set_yticks(range(len(ranks)), [f"rank {rank}" for rank in ranks])
     ax.set(xlabel="milliseconds", ylim=(len(ranks) - 0.5, -0.5))
     ax.set_xlim(left=0)
@@ -115,7 +116,11 @@ def timeline(recording: Recording, title: str = "") -> Picture:
     return figure
 
 
-_ACTIONS = {"F": ("forward", style.BLUE), "B": ("backward", style.ORANGE), "W": ("weights' gradient", style.GREEN)}
+_ACTIONS = {
+    "F": ("forward", palette.BLUE),
+    "B": ("backward", palette.ORANGE),
+    "W": ("weights' gradient", palette.GREEN),
+}
 
 
 def schedule(
@@ -131,7 +136,7 @@ def schedule(
         for name, start, end in row:
             face = style.tint(_ACTIONS[name[0]][1], 0.55)
             ax.add_patch(Rectangle((start, rank - 0.42), end - start, 0.84, facecolor=face, edgecolor="white"))
-            ax.text((start + end) / 2, rank, name[1:], ha="center", va="center", fontsize=8, color=style.INK)
+            ax.text((start + end) / 2, rank, name[1:], ha="center", va="center", fontsize=8, color=palette.INK)
     ax.set_yticks(range(len(rows)), [f"rank {rank}" for rank in range(len(rows))])
     ax.set(
         xlabel=xlabel, xlim=(0, until or max(end for row in rows for _, _, end in row)), ylim=(len(rows) - 0.5, -0.5)

@@ -7,6 +7,7 @@ from typing import Any
 
 from matplotlib.patches import Rectangle
 
+from labkit import palette
 from labkit.plots import style
 from labkit.plots.style import Picture
 
@@ -31,7 +32,7 @@ def tokens(words: Sequence[str], marked: Sequence[bool], *, title: str = "") -> 
     ax.set(xlim=(-0.5, _COLUMNS + 1), ylim=(lines, 0))
     ax.set_axis_off()
     for line, column, text, is_marked in boxes:
-        colour = style.GREEN if is_marked else style.GREY
+        colour = palette.GREEN if is_marked else palette.GREY
         look: dict[str, Any] = {
             "facecolor": style.tint(colour, 0.4 if is_marked else 0.15),
             "edgecolor": colour if is_marked else "none",

@@ -1,5 +1,19 @@
 """Interactive views. They show what the planner computes."""
 
-from labkit.widgets.memory import MemoryPlanner
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from labkit.widgets.memory import MemoryPlanner
 
 __all__ = ["MemoryPlanner"]
+
+
+def __getattr__(name: str) -> Any:
+    """Only on first use, because the web page runs the other modules where there is no ipywidgets."""
+    if name != "MemoryPlanner":
+        raise AttributeError(f"module 'labkit.widgets' has no attribute {name!r}")
+    from labkit.widgets.memory import MemoryPlanner
+
+    return MemoryPlanner

@@ -5,20 +5,29 @@ from __future__ import annotations
 import shlex
 from html import escape
 
-from labkit import planner
+from labkit import palette, planner
 from labkit.configs import commands
 from labkit.planner import Plan, speed_text, step, timing
 from labkit.planner.speed_text import A_BILLION, rounded
-from labkit.plots import style
 from labkit.widgets import charts, fields
 from labkit.widgets.charts import Bar
 
-_MEMORY = dict(zip(step.PARTS, style.COLOURS, strict=True)) | {"headroom": "#cccccc"}
+_MEMORY = dict(zip(step.PARTS, palette.COLOURS, strict=True)) | {"headroom": "#cccccc"}
 _WAITING = "exposed communication"
 _TIME = dict(
     zip(
         (*timing.WORK, _WAITING),
-        (style.BLUE, style.SKY, style.GREEN, style.PINK, style.GREY, style.YELLOW, style.ORANGE, "#cccccc", style.RED),
+        (
+            palette.BLUE,
+            palette.SKY,
+            palette.GREEN,
+            palette.PINK,
+            palette.GREY,
+            palette.YELLOW,
+            palette.ORANGE,
+            "#cccccc",
+            palette.RED,
+        ),
         strict=True,
     )
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from labkit import planner
@@ -17,6 +17,7 @@ from labkit.planner.setups import CHOICES
 Values = Mapping[str, Any]  # of the controls, by their names
 OWN, AUTO = "my own", "auto"
 FIT, TIME, COST, MORE = "Does it fit?", "How long?", "How much?", "More settings"
+FIRST_MODEL, FIRST_OPTIONS = "Qwen3-8B", {"gpus": 8, "gpu": "H100", "strategy": "fsdp2"}
 _POWERS = tuple(2**k for k in range(18))
 
 
@@ -113,7 +114,36 @@ def _card(values: Values) -> Any:
     return values["own_gpu"] if values["gpu"] == OWN else values["gpu"]
 
 
+def values_of(plan: Plan) -> dict[str, Any]:
+    """What each control holds for this plan."""
+    setup = plan.setup
+    options = asdict(setup) | {
+        "model": plan.shape.name,
+        "gpu": cards.name_of(setup.gpu) or str(setup.gpu or "H100"),
+        "lora_targets": ",".join(setup.lora_targets),
+        "total_tokens": f"{setup.total_tokens:,}" if setup.total_tokens else None,
+    }
+    values = {}
+    for field in FIELDS:
+        value = options.get(field.name)
+        if field.stops:
+            values[field.name] = value or 0
+        elif field.is_switch:
+            values[field.name] = value
+        else:
+            values[field.name] = "" if value is None else str(value)
+    return values
+
+
+def menu_label(field: Field, choice: str) -> str:
+    if field.name != "gpu" or choice == OWN:
+        return choice
+    size = f"{cards.memory_of(choice) / 1e9:.1f} GB"
+    return f"{choice}: {size}" if cards.named(choice) else f"any card of {size}"
+
+
 def own_shape(text: str) -> Shape:
+    text = text.removeprefix("\ufeff")  # the BOM of a file that was copied whole
     if not text.strip():
         raise UserError("Type your model into “My model”.")
     if not text.lstrip().startswith("{"):
@@ -142,17 +172,18 @@ def plan_of(values: Values, shape: Shape, **others: Any) -> Plan:
         if isinstance(text, str) and not text.strip() and field.name != "gpu":
             del options[field.name]
         elif text is not None and field.name in _NUMBERS_IN_TEXT:
-            options[field.name] = _number(field, text)
+            options[field.name] = number(field, text, _NUMBERS_IN_TEXT[field.name])
     return planner.plan(shape, **options, **others)
 
 
-def _number(field: Field, text: str) -> Any:
+def number(field: Field, text: str, kind: type) -> Any:
     """Commas part thousands where three digits follow, and are else decimal marks."""
     plain = re.sub(r"(?<=[1-9]),(?=\d{3}(?!\d))", "", text.strip()).replace(",", ".")
     try:
-        return _NUMBERS_IN_TEXT[field.name](plain)
+        return kind(plain)
     except ValueError:
-        raise UserError(f"{field.name} must be a number, not {text[:40]!r}.") from None
+        wanted = "a whole number" if kind is int else "a number"
+        raise UserError(f"{field.name} must be {wanted}, not {text[:40]!r}.") from None
 
 
 def in_their_words(message: str) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import asdict
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import ipywidgets as w
 
 from labkit import planner, plots
 from labkit.errors import UserError
-from labkit.planner import Shape, cards
+from labkit.planner import Shape
 from labkit.planner.plans import table
 from labkit.widgets import answers, fields
 from labkit.widgets.fields import FIELDS, Field
@@ -21,20 +20,16 @@ from labkit.widgets.fields import FIELDS, Field
 class MemoryPlanner(w.VBox):
     """Takes `labkit.plan`'s arguments as its starting point. `.plan` is the last plan that was on screen."""
 
-    def __init__(self, model: Any = "Qwen3-8B", **options: Any) -> None:
-        defaults = {"gpu": "H100"} if "layout" in options else {"gpus": 8, "gpu": "H100", "strategy": "fsdp2"}
+    def __init__(self, model: Any = fields.FIRST_MODEL, **options: Any) -> None:
+        defaults = {"gpu": "H100"} if "layout" in options else fields.FIRST_OPTIONS
         self.plan = planner.plan(model, **defaults | options)
-        setup = self.plan.setup
         self._shapes = {self.plan.shape.name: self.plan.shape}
         self._own_shape = functools.lru_cache(maxsize=8)(fields.own_shape)
-        start = asdict(setup) | {
-            "model": self.plan.shape.name,
-            "gpu": cards.name_of(setup.gpu) or str(setup.gpu or "H100"),
-            "precision": setup.precision if "precision" in options else fields.AUTO,
-            "lora_targets": ",".join(setup.lora_targets),
-        }
+        start = fields.values_of(self.plan)
+        if "precision" not in options:
+            start["precision"] = fields.AUTO
 
-        self.controls: dict[str, Any] = {field.name: _control(field, start.get(field.name)) for field in FIELDS}
+        self.controls: dict[str, Any] = {field.name: _control(field, start[field.name]) for field in FIELDS}
         self._rows = {field.name: _row(field, self.controls[field.name]) for field in FIELDS}
         self._groups = {name: self._group(name) for name in (fields.FIT, fields.TIME, fields.COST)}
         more = w.Accordion([self._fields_of(fields.MORE)], titles=[fields.MORE])
@@ -96,22 +91,16 @@ def _control(field: Field, value: Any) -> Any:
     if field.choices:
         choices = dict.fromkeys([*field.choices, value])
         return w.Dropdown(
-            options=[(_menu_label(field, choice), choice) for choice in choices], value=value, description=field.label
+            options=[(fields.menu_label(field, choice), choice) for choice in choices],
+            value=value,
+            description=field.label,
         )
     if field.stops:
-        return w.IntText(value or 0, description=field.label, continuous_update=True).add_class("number")
+        return w.IntText(value, description=field.label, continuous_update=True).add_class("number")
     if field.is_switch:
         return w.Checkbox(value, description=field.label, indent=False)
-    text = "" if value is None else f"{value:,}" if field.name == "total_tokens" else str(value)
     is_looked_up = field.name.startswith("own_")  # so not after every key
-    return w.Text(text, placeholder=field.placeholder, description=field.label, continuous_update=not is_looked_up)
-
-
-def _menu_label(field: Field, choice: str) -> str:
-    if field.name != "gpu" or choice == fields.OWN:
-        return choice
-    size = f"{cards.memory_of(choice) / 1e9:.1f} GB"
-    return f"{choice}: {size}" if cards.named(choice) else f"any card of {size}"
+    return w.Text(value, placeholder=field.placeholder, description=field.label, continuous_update=not is_looked_up)
 
 
 def _row(field: Field, control: Any) -> w.VBox:

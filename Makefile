@@ -18,9 +18,7 @@ setup: .venv/installed
 	touch $@
 
 lab: setup
-	$(BIN)/python -m labkit init work
-	PATH="$$PWD/$(BIN):$$PATH" $(BIN)/python -m jupyterlab --ip=127.0.0.1 --port=0 --notebook-dir=work \
-		$$([ "$$(id -u)" = 0 ] && echo --allow-root) $(ARGS)
+	$(BIN)/python -m labkit lab work $(ARGS)
 
 test: setup
 	$(BIN)/python -m pytest -n 2 $(ARGS)

@@ -1,44 +1,83 @@
 """JupyterLab as `make lab` starts it, in Chromium."""
 
+import contextlib
 import os
 import re
 import subprocess
-import sys
 import urllib.error
 import urllib.request
 
 import nbformat
 import pytest
-from conftest import CHROMIUM, CHROMIUM_FLAGS, eventually
+from conftest import BIN, CHROMIUM, CHROMIUM_FLAGS, command, eventually
 from nbformat.v4 import new_code_cell, new_notebook
 
 from labkit import processes
-from labkit.course import labs, reading
+from labkit.course import labs, reading, start_page
 
 SMALLEST_TEXT = "e => Math.min(...[...e.querySelectorAll('*')].map(x => parseFloat(getComputedStyle(x).fontSize)))"
 
 
-@pytest.fixture
-def jupyter(tmp_path):
-    env = {
-        **os.environ,
-        **{f"JUPYTER{name}_DIR": str(tmp_path / name) for name in ("_RUNTIME", "_CONFIG", "LAB_WORKSPACES")},
-    }
-    words = ["--ip=127.0.0.1", "--port=0", "--no-browser", "--allow-root", f"--notebook-dir={tmp_path}"]
-    quiet = [
-        "--LabApp.news_url=",
-        "--LabApp.extension_manager=readonly",
-        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-    ]
-    with (tmp_path / "log").open("w") as log:
-        server = subprocess.Popen([sys.executable, "-m", "jupyterlab", *words, *quiet], stderr=log, env=env)
+@contextlib.contextmanager
+def server_on(folder):
+    """Its address and its token."""
+    homes = {f"JUPYTER{name}_DIR": str(folder / name) for name in ("_RUNTIME", "_CONFIG", "LAB_WORKSPACES")}
+    words = ["--no-browser", "--LabApp.extension_manager=readonly"]  # which would ask PyPI
+    with (folder / "log").open("w") as log:
+        server = subprocess.Popen([BIN / "labkit", "lab", folder, *words], stderr=log, env=os.environ | homes)
     try:
         yield eventually(
-            lambda: re.search(r"(http://127.0.0.1:\d+)/lab\?token=([0-9a-f]{9,})", (tmp_path / "log").read_text())
+            lambda: re.search(r"(http://127.0.0.1:\d+)/\S*\?token=([0-9a-f]{9,})", (folder / "log").read_text())
         ).groups()
     finally:
         processes.end_tree(server.pid)
         server.wait()
+
+
+@pytest.fixture
+def jupyter(tmp_path):
+    with server_on(tmp_path) as found:
+        yield found
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
+def test_a_student_lands_on_the_start_page_and_a_restart_strands_no_work(tmp_path):
+    from playwright.sync_api import expect, sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=CHROMIUM_FLAGS)
+        page = browser.new_page(viewport={"width": 1300, "height": 1000})
+        page.set_default_timeout(180_000)
+        expect.set_options(timeout=180_000)
+        with server_on(tmp_path) as (address, token):
+            again = command("labkit", "lab", tmp_path, env={"JUPYTER_RUNTIME_DIR": str(tmp_path / "_RUNTIME")})
+            assert f"open already, at {address}" in again.stdout
+            page.goto(f"{address}/?token={token}")
+            start = page.locator(".jp-MarkdownViewer")
+            expect(start.locator("tbody tr")).to_have_count(len(labs.student_notebooks()))
+            page.screenshot(path=tmp_path / "start.png")
+            start.get_by_role("link", name="First run").first.click()
+            page.get_by_text("Python 3 (ipykernel) | Idle").wait_for()
+            expect(page.locator(".jp-CodeCell .cm-lineNumbers:visible").first).to_be_visible()
+            assert page.get_by_text("Jupyter news").count() == 0
+            page.locator(".jp-CodeCell .cm-content", has_text="TIER =").first.click()
+            page.keyboard.type("  # not saved yet")
+            page.screenshot(path=tmp_path / "first.png")
+
+        with server_on(tmp_path) as (same_address, new_token):
+            assert same_address == address and new_token != token
+            (tmp_path / start_page.NAME).unlink()
+
+            def save():
+                page.keyboard.press("Escape")  # a dialog may say that the server had gone
+                page.locator(".jp-CodeCell .cm-content", has_text="TIER =").first.focus()
+                page.keyboard.press("Control+s")
+                page.wait_for_timeout(500)
+                return "not saved yet" in (tmp_path / "00_first_run.ipynb").read_text()
+
+            eventually(save)
+            eventually((tmp_path / start_page.NAME).exists)  # each save writes it again
 
 
 @pytest.mark.slow

@@ -41,7 +41,7 @@ def test_a_lab_has_drawings_a_build_and_review_questions(lab):
 
     questions = [cell for cell in student.cells if reading.written_id(cell)]
     assert 3 <= len(questions) <= 4
-    assert all(cell.source == build.WRITTEN and cell.metadata.nbgrader.grade for cell in questions)
+    assert all(cell.source == reading.WRITTEN and cell.metadata.nbgrader.grade for cell in questions)
     published = (ROOT / "executed" / f"{LABS[lab].stem}.ipynb").read_text()
     for model_answer in (cell.source.splitlines()[1] for cell in solved.cells if reading.written_id(cell)):
         assert len(model_answer) > 40 and model_answer not in text

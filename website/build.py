@@ -66,6 +66,7 @@ def gather_lab(path: Path, source: Path) -> Any:
     notebook = nbformat.read(path, as_version=4)
     notebook.metadata.language_info["pygments_lexer"] = "ipython3"  # which knows %%bash
     notebook.cells = [c for c in notebook.cells if c.cell_type == "code" or "nbgrader" not in c.metadata]
+    notebook.cells = [cell for cell in notebook.cells if cell.id != "labkit-is-installed"]
     for cell in notebook.cells:
         for name, picture in cell.pop("attachments", {}).items():
             write(source / "labs" / "figures" / name, base64.b64decode(picture["image/png"]))

@@ -19,6 +19,7 @@ from labkit.errors import UserError, did_you_mean
 # name: (its module, what it does)
 COMMANDS = {
     "init": ("course", "copy the student notebooks into a folder"),
+    "lab": ("course", "do that, and open them in JupyterLab"),
     "run": ("course", "run notebooks without a browser"),
     "verify": ("selftests", "prove the collectives and data parallelism on this machine"),
     "grade": ("grading", "grade a notebook, a folder of them, or a Canvas or Moodle zip"),

@@ -1,4 +1,4 @@
-"""The commands that hand out and run notebooks: init and run."""
+"""The commands that hand out and run notebooks: init, lab and run."""
 
 from __future__ import annotations
 
@@ -24,6 +24,27 @@ def init(args: argparse.Namespace) -> int:
     for name, outcome in labs.copy_to(args.folder.expanduser(), labs.numbers(args.lab)).items():
         note = "  (it holds your work)" if outcome == "kept" else ""
         print(f"{outcome:<10}{args.folder / name}{note}")
+    return 0
+
+
+def lab_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", type=Path)
+    parser.add_argument("options", nargs=argparse.REMAINDER, help="for JupyterLab, such as --no-browser")
+
+
+def lab(args: argparse.Namespace) -> int:
+    """Bring the folder's notebooks up to date, as init does, and open JupyterLab on a page with your progress."""
+    from labkit.course import jupyterlab, start_page
+
+    folder = args.folder.expanduser()
+    for name, outcome in labs.copy_to(folder).items():
+        if outcome in ("written", "updated"):
+            print(f"{outcome:<10}{args.folder / name}")
+    start_page.write(folder)
+    if address := jupyterlab.running_at(folder):
+        print(f"JupyterLab has {args.folder} open already, at {address}")
+    else:
+        jupyterlab.become(folder, args.options)
     return 0
 
 

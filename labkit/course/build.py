@@ -24,7 +24,14 @@ from labkit.errors import UserError
 _SOLUTION = re.compile(r"^( *)### BEGIN SOLUTION\n.*?### END SOLUTION *$", re.M | re.S)
 STUDENTS = r"\1# YOUR CODE HERE\n\1raise NotImplementedError"
 READERS = r"\1...  # the answer that ran here is left out"
-WRITTEN = "YOUR ANSWER HERE"  # in the place of a model answer, as nbgrader has it
+INSTALL_CELL = "labkit-is-installed"  # the id of the cell below, with which every notebook's code begins
+_INSTALL = """try:  # is labkit installed?
+    import labkit
+except ModuleNotFoundError:
+    raise ModuleNotFoundError(
+        "This kernel has no labkit. In your clone of the course, start JupyterLab with `make lab`. Elsewhere, as on "
+        'Colab, run `%pip install "labkit[sharding] @ git+URL"` with the URL of your course, and restart the kernel.'
+    ) from None"""
 _DRAWING = re.compile(r"!\[([^\]]*)\]\(figures/([\w.-]+)\)")
 _LOCAL_PATH = re.compile(r"(?<![\w.!])/(home|Users|root|work|tmp|usr|opt|var)/|site-packages")
 
@@ -76,6 +83,9 @@ def solved(source: Path) -> Any:
         ids.add(cell.id)
     if answers != checks:
         raise UserError(f"{source.name}: the answers are {answers}, but the checks are {checks}.")
+    first_code = next((number for number, cell in enumerate(notebook.cells) if cell.cell_type == "code"), 0)
+    folded = {"jupyter": {"source_hidden": True}}
+    notebook.cells.insert(first_code, nbformat.v4.new_code_cell(_INSTALL, id=INSTALL_CELL, metadata=folded))
     notebook.metadata.labkit.exercises = checks  # by which the grader knows a copy from before one was added
     return notebook
 
@@ -108,7 +118,7 @@ def _attach_drawings(cell: Any, folder: Path) -> None:
 def without_answers(notebook: Any, placeholder: str = STUDENTS) -> Any:
     notebook = copy.deepcopy(notebook)
     for cell in notebook.cells:
-        cell.source = _SOLUTION.sub(placeholder if cell.cell_type == "code" else WRITTEN, cell.source)
+        cell.source = _SOLUTION.sub(placeholder if cell.cell_type == "code" else reading.WRITTEN, cell.source)
     return notebook
 
 

@@ -15,6 +15,7 @@ from labkit.errors import UserError
 
 LIMIT = 200_000_000  # bytes
 CHECK = scaffolds.CHECK
+WRITTEN = "YOUR ANSWER HERE"  # in the place of a model answer, as nbgrader has it
 KERNEL = {"name": "python3", "display_name": "Python 3 (ipykernel)", "language": "python"}
 
 

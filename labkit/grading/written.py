@@ -10,7 +10,6 @@ from typing import Any
 
 from labkit.course import labs, reading
 
-PLACEHOLDER = "YOUR ANSWER HERE"  # as nbgrader has it
 KEPT = 20_000  # characters of an answer
 
 
@@ -51,7 +50,7 @@ def _find(cells: list[Any], question: Question, questions: list[Question], hande
         others = [other for other in questions if other != question]
         if any(is_answer_to(cell, other) or other.text in text for other in others):
             return True
-        return text in handed_out and text != PLACEHOLDER
+        return text in handed_out and text != reading.WRITTEN
 
     asked_at = [index for index, cell in enumerate(cells) if question.text in cell.source]
     labelled = [index for index, cell in enumerate(cells) if is_answer_to(cell, question)]
@@ -64,7 +63,7 @@ def _find(cells: list[Any], question: Question, questions: list[Question], hande
             if index in parts or belongs_elsewhere(cells[index]):
                 break
             parts[index] = cells[index].source
-    texts = [parts[index].replace(PLACEHOLDER, "").strip() for index in sorted(parts)]
+    texts = [parts[index].replace(reading.WRITTEN, "").strip() for index in sorted(parts)]
     text = "\n\n".join(dict.fromkeys(filter(None, texts)))
     return text if len(text) <= KEPT else f"{text[:KEPT]}\n\n(The rest is cut off.)"
 

@@ -10,7 +10,7 @@ hundreds of GPUs. Today you watch it work, and imitate it in plain PyTorch. The 
 *You need:* Python, and to have trained a model in PyTorch once. *It takes:* 1 hour, 2 minutes of it computing.
 The first run downloads a model of 270 MB.
 
-Run a cell with **Shift+Enter**. The next one sets the **tier**: `"cpu"` for a laptop, `"gpu"` for one or two
+Run a cell with **Shift+Enter**. The folded one below makes sure that labkit is installed, and the next sets the **tier**: `"cpu"` for a laptop, `"gpu"` for one or two
 cards of 24 GB, `"cluster"` for more. A tier changes sizes and devices, never the code. Leave it at `"cpu"` for now.
 """
 

@@ -45,7 +45,7 @@ Three estimates fit on an envelope, and rule out most layouts before you open a 
 
 | | formula | from |
 | --- | --- | --- |
-| the fewest GPUs that can share one copy | $16N$ bytes ÷ a card's memory. A frozen base takes $2N$ in bf16, or about $0.55N$ in NF4 | labs 03 and 06 |
+| the fewest GPUs that can share one copy | $16N$ bytes ÷ a card's memory. A frozen base takes $2N$ in bf16, or about $0.55N$ in NF4. Activations come on top | labs 03 and 06 |
 | the hours | $6ND$ ÷ (GPUs × peak FLOPs × MFU × 3600), if the sequences are short | lab 12 |
 | what a link allows | the seconds that a pass spends sending, against those that it spends computing | lab 12 |
 
@@ -99,8 +99,8 @@ side_by_side(plans)
 r"""
 All four take the same steps, and learn the same. The first costs more than three times as much as the last. A **defence** of the last says, with numbers:
 
-> *The states are 235 GB, so they must be sharded, and over one node that is 29 GB a card. The network is the limit: FSDP over both nodes waits for its all-gathers, and costs 316 against 92.
-> HSDP gathers inside the node and crosses the network once a step. The 41 GB leave a wide margin. The time is an estimate, of 3.1 to 4.1 hours, so I would run 20 steps first and read the tokens a second.*
+> *The states are 235 GB, so they must be sharded, and over one node that is 29 GB a card. The network is the limit, and HSDP gathers inside the node and crosses it once a step.
+> The nearest other strategy is FSDP over both nodes, which at its best costs 116 against 92. The 41 GB leave a wide margin. The time is an estimate, of 3.1 to 4.1 hours, so I would run 20 steps first and read the tokens a second.*
 
 It names the limit, the remedy, the nearest rival and why that loses, and what could still go wrong.
 
@@ -115,7 +115,8 @@ For each brief, return a dict of your choices. The prices, for a GPU-hour, are m
 | the other axes | `tp_size`, `sequence_parallel`, `pp_size`, `cp_size` |
 | the passes | `batch`, `grad_accum`, `checkpointing` |
 
-The rest stays at the planner's defaults. Each brief fixes the sequences in a step, because that changes what the model learns. They are replicas × `batch` × `grad_accum`, where the replicas are `gpus` ÷ (`tp_size` × `pp_size` × `cp_size`).
+What you leave out stays at the planner's default: `"full"`, `"ddp"`, sizes of 1, no sequence parallelism, and both checkpointing and resharding on. The precision is mixed, and the optimizer AdamW.
+Each brief fixes the sequences in a step, because that changes what the model learns. They are replicas × `batch` × `grad_accum`, where the replicas are `gpus` ÷ (`tp_size` × `pp_size` × `cp_size`).
 
 There are four marks, and each needs those before it: the run fits, it meets the deadline, it keeps to the budget, and it costs at most 5% more than the best that a search with the planner finds. All go by the planner's middle estimate.
 A layout for which labkit has no launch is allowed, since you can write your own. Explore as you like, but do the envelope first: the defence asks for it. The dict itself must be written out, with no call to labkit.
@@ -227,10 +228,10 @@ Use PyTorch and transformers as you like, and no labkit. Each rank steps one `to
 
 | part | what it demands |
 | --- | --- |
-| gradients | With $G$ the global batch, step $s$, counted from 1, takes rows $(s - 1)G$ to $sG - 1$, going round when they run out. Its gradient is one process's, for the mean loss over those rows' tokens. No forward pass takes more than `--micro-batch` rows. $G$ is a multiple of four micro-batches |
+| gradients | With $G$ the global batch, step $s$, counted from 1, takes rows $(s - 1)G$ to $sG - 1$, going round when they run out. Its gradient is one process's, within 1%, for the mean loss over those rows' tokens. No pass in training takes more than `--micro-batch` rows. $G$ is a multiple of four micro-batches |
 | clipping | The whole model's gradient is clipped to `--max-norm` |
 | two axes | In a step, each rank exchanges tensors within two different groups of ranks |
-| memory | No rank's tensors exceed **14 MB** |
+| memory | No rank's tensors exceed **14 MB**. That includes a collective's buffers and AdamW's temporaries, and both grow with your largest tensor |
 | traffic | In a step, no rank sends more than **2.5 MB** between the nodes. Ranks 0 and 1 are one node. A collective that has ranks on both counts in full, by lab 01's formulas |
 | the curve | At the end, `--out/curve.json` is a list with a dict for each step: `"loss"`, and `"grad_norm"` before clipping. After every `--every` steps, the dict also has `"val_loss"`: the mean over all the tokens of `--val`, which may have any number of rows |
 | resuming | After every `--every` steps, it also saves a checkpoint in `--out`, in any format. Killed at any moment and started again, it goes on from the last whole one, and ends with the weights and the whole curve of a run that never stopped |
@@ -239,8 +240,8 @@ Use PyTorch and transformers as you like, and no labkit. Each rank steps one `to
 The budgets are for the check's run. Its model has 4 layers of width 128, 4 query heads, 2 key and value heads, and a head that is not tied to the embedding. That is 919,000 parameters: 3.7 MB, or 14.7 MB with their gradients and AdamW's moments.
 It takes steps of 16 rows of 16 tokens, in micro-batches of 2. Only ordinary steps are measured, and not loading, validation, saving or the export.
 
-**Work out both budgets on paper before you write any code.** Several designs meet them, and the most obvious ones miss. Each part is marked alone, so start with the gradients and add one part at a time.
-Only the budgets, the axes, clipping, resuming and the export wait for gradients that are roughly right.
+**Work out both budgets on paper before you write any code.** Several designs meet them, and the most obvious ones miss. Each part has its own mark, though a fault in one can show in another. Start with the gradients, since
+the other marks wait until those are roughly right, and add one part at a time.
 
 > Lab 02's DDP had `no_sync`, for the passes that need not talk. FSDP2 has two such switches: `model.set_requires_gradient_sync(False)` holds back all its reductions, and `model.set_requires_all_reduce(False)` only HSDP's, between the replicas.
 """

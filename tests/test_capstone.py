@@ -40,7 +40,7 @@ FAULTS = {
             ('reduction="sum") / tokens', 'reduction="sum") / (labels != -100).sum() / len(batches) / 2'),
             ("curve = []\n", "curve, spare = [], [w.clone() for w in list(model.parameters()) * 3]\n"),
         ],
-        {"gradients": "must weigh the same", "memory": "What else does it hold", "the curve,": "loss is"},
+        {"gradients": "must weigh the same", "memory": "temporaries count too", "the curve,": "loss is"},
     ),
     "each stage clips alone, and a checkpoint is marked too early": (
         [
@@ -48,6 +48,15 @@ FAULTS = {
             ("        if replica == 0:\n", '        open(f"{folder}/whole", "w").close()\n        if replica == 0:\n'),
         ],
         {"clipping": "over the whole model", "the curve,": "grad_norm", "killed": "half-written"},
+    ),
+    "each stage replaces its only checkpoint, in one move": (
+        [
+            ('f"{args.out}/step-{step}/whole"', 'f"{args.out}/step-0/stage-0.pt"'),
+            ("{max(saved)}", "0"),
+            ('folder = f"{args.out}/step-{step}"', 'folder = f"{args.out}/step-0"'),
+            ('"curve": curve}, path)', '"curve": curve}, path + "~")\n            os.replace(path + "~", path)'),
+        ],
+        {"killed": "only some ranks had finished"},
     ),
     "no accumulation, no moments and half an export": (
         [

@@ -99,7 +99,7 @@ def _judge(trial: Trial, brief: Brief, goal: str) -> None:
         return
 
     assert plan.hours and plan.cost
-    why = f"Its MFU is {plan.mfu:.0%}, and its bottleneck is: {plan.bottleneck}."
+    why = _where_the_time_goes(plan)
     demand(plan.hours <= brief.hours, f"It takes {plan.hours:.2f} hours, and you have {brief.hours:g}. {why}")
     if goal == "deadline":
         return
@@ -108,6 +108,14 @@ def _judge(trial: Trial, brief: Brief, goal: str) -> None:
     if goal == "best":
         excess = plan.cost / least_cost(brief) - 1
         demand(excess <= MARGIN, f"It costs {plan.cost:,.1f}, which is {excess:.1%} more than the best. {why}")
+
+
+def _where_the_time_goes(plan: Plan) -> str:
+    assert plan.speed
+    timing = plan.speed.timing
+    spent = timing.work | {f"waiting for {kind}": seconds for kind, seconds in timing.exposed.items()}
+    largest = sorted(spent, key=spent.__getitem__, reverse=True)[:4]
+    return f"A step goes on: {', '.join(f'{name} {spent[name] / timing.step_seconds:.0%}' for name in largest)}."
 
 
 def _plan_of(choice: Any, brief: Brief) -> Plan:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 
 from labkit.checks import scripts
 from labkit.checks.compare import Wrong, demand
-from labkit.checks.lab16_task import EVERY, STEPS, Task
+from labkit.checks.lab16_task import EVERY, STEPS, Pass, Task
 from labkit.checks.lab16_witness import LayoutWitness, Update, updates_in
 from labkit.checks.trial import Trial
 from labkit.ranks.faults import RankError
@@ -31,6 +31,7 @@ class Launch:
     curve_text: str | None
     error: RankError | None  # what ended it early
     printed: str
+    _passes: dict[int, Pass] = field(default_factory=dict)
 
     @classmethod
     def of(cls, trial: Trial, task: Task, folder: Path, options: dict[str, Any], **watching: Any) -> Launch:
@@ -97,6 +98,14 @@ class Launch:
             values, places = self.held(what, step, rank)
             joined[places] = values
         return joined
+
+    def one_process(self, step: int) -> Pass:
+        """From the script's own weights before this step. A run of its own would drift away, by rounding alone."""
+        if step not in self._passes:
+            self._passes[step] = self.task.one_process(
+                self.task.start if step == 1 else self.whole("after", step - 1), step
+            )
+        return self._passes[step]
 
     def ordinary_steps(self) -> list[int]:
         """Those after the second, which leaves time to warm up, that no validation or checkpoint comes before."""

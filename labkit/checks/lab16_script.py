@@ -16,9 +16,9 @@ from labkit import noise
 from labkit.checks import scripts
 from labkit.checks.catalogue import exercise
 from labkit.checks.compare import Wrong, demand
-from labkit.checks.lab16_launch import RANKS, Launch, bytes_between_nodes, peers
+from labkit.checks.lab16_launch import RANKS, RANKS_IN_A_NODE, Launch, bytes_between_nodes, peers
 from labkit.checks.lab16_task import EVERY, GLOBAL_BATCH, MICRO_BATCH, STEPS, UNCLIPPED_STEPS, Task
-from labkit.checks.lab16_witness import FATAL_SIGNAL
+from labkit.checks.lab16_witness import DIED_LATER, DIED_WRITING
 from labkit.checks.trial import Trial
 from labkit.ranks.faults import RankError
 
@@ -52,9 +52,8 @@ def _first_run(trial: Trial) -> Run:
 
 def _gradients(trial: Trial, run: Run) -> None:
     launch = run.launch
-    for step in range(1, UNCLIPPED_STEPS + 1):
-        _require_gradient(launch, step)
-    for own in launch.updates[UNCLIPPED_STEPS - 1]:
+    launch.require_updates(1)
+    for own in (own for update in launch.updates for own in update):
         rate, *settings = own["settings"].tolist()
         wanted = launch.task.learning_rate
         demand(math.isclose(rate, wanted), f"The learning rate was {rate:g}, and --lr is {wanted}.")
@@ -63,6 +62,14 @@ def _gradients(trial: Trial, run: Run) -> None:
             own["most_rows"] <= MICRO_BATCH,
             f"A forward pass took {own['most_rows']} rows, and --micro-batch is {MICRO_BATCH}. Accumulate.",
         )
+    for step in range(1, UNCLIPPED_STEPS + 1):
+        _require_gradient(launch, step)
+
+
+def _clipped(launch: Launch, step: int) -> torch.Tensor:
+    """One process's gradient, as its optimizer would get it."""
+    gradient = launch.one_process(step).gradient
+    return gradient * min(1, launch.task.max_norm / gradient.norm().item())
 
 
 def _require_gradient(launch: Launch, step: int) -> None:
@@ -70,7 +77,7 @@ def _require_gradient(launch: Launch, step: int) -> None:
     for rank in range(RANKS):
         got, places = launch.held("gradient", step, rank)
         demand(got.isfinite().all(), f"In step {step}, a gradient on rank {rank} holds NaN or infinity.")
-        want = launch.task.reference.gradients[step - 1][places]
+        want = _clipped(launch, step)[places]
         masks = {name: (span.start <= places) & (places < span.stop) for name, span in launch.task.spans().items()}
         held = {name: mask for name, mask in masks.items() if mask.any()}
         wrong = [name for name, mask in held.items() if not _is_near(got[mask], want[mask])]
@@ -86,14 +93,24 @@ def _is_near(got: torch.Tensor, want: torch.Tensor) -> bool:
 
 
 def _likely_cause(launch: Launch, step: int, got: torch.Tensor, places: torch.Tensor) -> str:
-    task = launch.task
-    want = task.reference.gradients[step - 1][places]
-    scale = (got.norm() / want.norm()).item()
-    if _is_near(got, scale * want):
-        return f"It is {scale:.3g}x one process's. Which reductions sum, and which average?"
+    task, want = launch.task, _clipped(launch, step)[places]
+
+    def is_like(other: torch.Tensor) -> bool:
+        return _is_near(got, other * got.norm() / other.norm())
+
+    if is_like(want):
+        return (
+            f"It is {got.norm() / want.norm():.3g}x one process's. Which reductions sum, and which average? And does "
+            "your clipping leave a gradient alone when its norm is under --max-norm?"
+        )
+    error = f"It is off by {(got - want).norm() / want.norm():.1%}."
+    if step > 1 and is_like((launch.one_process(step).gradient + launch.whole("gradient", step - 1))[places]):
+        return "The last step's gradient is still in it. Clear it."
     if step > 1:
-        rows = f"{(step - 1) * GLOBAL_BATCH} to {step * GLOBAL_BATCH - 1}"
-        return f"The step before was right. Is the gradient cleared? Does this step take rows {rows}, wrapped round?"
+        return (
+            f"{error} The step before was right. Does every rank compute with the weights that the optimizers have just "
+            "updated? Does this step take the rows that the brief gives it? Is all of it in fp32?"
+        )
 
     # If it is a weighted sum of the rows' own gradients, the weights show the mistake. They should all be 1.
     each_row = task.gradient_of_each_row[:, places].T  # [values, rows]
@@ -107,25 +124,26 @@ def _likely_cause(launch: Launch, step: int, got: torch.Tensor, places: torch.Te
             "should. Every token of a step must weigh the same."
         )
     return (
-        f"It is off by {(got - want).norm() / want.norm():.0%}. Are the labels shifted, and -100 left out? If each rank computes only a "
-        "part of this gradient, are the parts summed?"
+        f"{error} Are the labels shifted, and -100 left out? If each rank computes only a part of this gradient, are "
+        "the parts summed? Is all of it in fp32?"
     )
 
 
 def _clipping(trial: Trial, run: Run) -> None:
     launch = run.launch
-    step, max_norm = UNCLIPPED_STEPS + 1, launch.task.reference.max_norm
+    step, max_norm = UNCLIPPED_STEPS + 1, launch.task.max_norm
     _require_right_direction(launch)
-    norm = launch.whole("gradient", step).norm().item()
+    first, large = (launch.whole("gradient", number).norm().item() for number in (1, step))
     demand(
-        math.isclose(norm, max_norm, rel_tol=_TOLERANCE),
-        f"Step {step} needs clipping, and with --max-norm {max_norm:g} the optimizer got a gradient of norm {norm:.3g}. "
+        math.isclose(large, _clipped(launch, step).norm(), rel_tol=_TOLERANCE),
+        f"Step {step} needs clipping, and with --max-norm {max_norm:g} the optimizer got a gradient of norm {large:.3g}. "
         "The norm is over the whole model, with each weight counted once.",
     )
+    demand(first < max_norm * (1 - _TOLERANCE), "Step 1's gradient is scaled to --max-norm, and should be below it.")
     try:
         _gradients(trial, run)
     except Wrong:
-        return  # that has cost its own mark, and no later step can equal one process's
+        return  # that has cost its own mark
     for later in range(step, STEPS + 1):
         _require_gradient(launch, later)
 
@@ -135,7 +153,7 @@ def _require_right_direction(launch: Launch) -> None:
     for rank in range(RANKS):
         got, places = launch.held("gradient", 1, rank)
         demand(
-            torch.cosine_similarity(got, launch.task.reference.gradients[0][places], dim=0) > 0.85,
+            torch.cosine_similarity(got, launch.one_process(1).gradient[places], dim=0) > 0.85,
             "This counts only once the gradients point roughly where one process's do.",
         )
 
@@ -167,7 +185,7 @@ def _memory(trial: Trial, run: Run) -> None:
         peak <= MEMORY_BUDGET,
         f"Rank {rank} peaks at {peak / 1e6:.1f} MB, and the budget is {MEMORY_BUDGET / 1e6:g}. Its optimizer updates "
         f"{share:.0%} of the weights, and those with their gradients and moments are "
-        f"{16 * len(launch.places[rank]) / 1e6:.1f} MB. What else does it hold?",
+        f"{16 * len(launch.places[rank]) / 1e6:.1f} MB. Gathered weights, activations, a collective's buffers and AdamW's temporaries count too. The last two grow with the largest tensor.",
     )
 
 
@@ -192,7 +210,14 @@ def _traffic(trial: Trial, run: Run) -> None:
 
 
 def _curve(trial: Trial, run: Run) -> None:
-    _require_curve(run.launch.curve(), run.launch.task.reference.curve, "one process has")
+    launch, want = run.launch, []
+    got = launch.curve()
+    for step in range(1, STEPS + 1):
+        loss, gradient = launch.one_process(step)
+        want.append({"loss": loss, "grad_norm": gradient.norm().item()})
+        if step % EVERY == 0:
+            want[-1]["val_loss"] = launch.task.validation_loss(launch.whole("after", step))
+    _require_curve(got, want, "one process has")
 
 
 def _require_curve(got: list[dict[str, Any]], want: list[dict[str, Any]], whose: str) -> None:
@@ -217,25 +242,23 @@ def _resume(trial: Trial, run: Run) -> None:
     _require_right_direction(whole)
     curve, weights = whole.curve(), whole.whole("after", STEPS)
     demand(len({str(entry.get("loss")) for entry in curve}) == STEPS, "curve.json must have each step's own loss.")
-    with scripts.workspace() as folder:
-        options = task.write(folder)
-        killed = Launch.of(trial, task, folder, options, dies_after=_KILLED_AFTER)
-        if killed.error and FATAL_SIGNAL.name not in str(killed.error):
-            raise killed.error
-        resumed = Launch.of(trial, task, folder, options)
+    resumed = _kill_and_resume(trial, task)
 
     story = f"With --every {EVERY}, it was killed while saving after step {_KILLED_AFTER}, and started again."
-    if resumed.error and len(resumed.updates) < STEPS - EVERY:
-        raise Wrong(f"{story} Did it take the half-written checkpoint for a whole one?\n{resumed.error}")
+    if resumed.error and resumed.curve_text is None:
+        raise Wrong(
+            f"{story} Did it take a half-written checkpoint for a whole one, or one that only some ranks had "
+            f"finished?\n{resumed.error}"
+        )
+    done = STEPS - len(resumed.updates)
     demand(
-        len(resumed.updates) == STEPS - EVERY,
-        f"{story} It should go on after step {EVERY}, and it went on after step {STEPS - len(resumed.updates)}.",
+        done in (EVERY, _KILLED_AFTER), f"{story} It should go on after step {EVERY}, and it went on after step {done}."
     )
     for rank in range(RANKS):
         got, want = resumed.updates[-1][rank]["after"], whole.updates[-1][rank]["after"]
         way = (weights - task.start).norm().item()
         demand(
-            got.shape == want.shape and np.linalg.norm(got - want) <= 1e-3 * way,
+            got.shape == want.shape and np.linalg.norm(got - want) <= _TOLERANCE * way,
             f"{story} Rank {rank} ends with other weights than without the kill. A checkpoint needs the weights, "
             "AdamW's state and the place in the data.",
         )
@@ -243,6 +266,20 @@ def _resume(trial: Trial, run: Run) -> None:
         _require_curve(resumed.curve(), curve, "the run that was not killed has")
     except Wrong as wrong:
         raise Wrong(f"{story} {wrong}") from None
+
+
+def _kill_and_resume(trial: Trial, task: Task) -> Launch:
+    """The second node dies in its save, and the first may finish. If the second writes nothing, the first dies."""
+    for victims in (range(RANKS_IN_A_NODE, RANKS), range(RANKS_IN_A_NODE)):
+        with scripts.workspace() as folder:
+            options = task.write(folder)
+            error = Launch.of(trial, task, folder, options, dies_after=_KILLED_AFTER, victims=victims).error
+            cause = str(error).partition("\n")[0]
+            if f"status {DIED_WRITING}" in cause:
+                return Launch.of(trial, task, folder, options)
+            if error and f"status {DIED_LATER}" not in cause:
+                raise error
+    raise Wrong(f"With --every {EVERY}, it wrote no checkpoint after step {_KILLED_AFTER}.")
 
 
 def _export(trial: Trial, run: Run) -> None:

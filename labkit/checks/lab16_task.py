@@ -1,4 +1,4 @@
-"""The fine-tune that the capstone's script is given, and one process's result on it.
+"""The fine-tune that the capstone's script is given, and what one process computes on it.
 
 No two of the model's weights have the same value. So a rank's starting values tell which weights it holds, however
 the script has cut, flattened or joined them.
@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import copy
 import functools
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -26,13 +25,11 @@ UNCLIPPED_STEPS = 2  # the step after these has few tokens that carry loss, and 
 Rows = dict[str, torch.Tensor]  # input_ids and labels, each [rows, LENGTH]
 
 
-@dataclass
-class Reference:
-    """One process's run."""
+class Pass(NamedTuple):
+    """One process, on all the rows of a step."""
 
-    max_norm: float = float("inf")
-    gradients: list[torch.Tensor] = field(default_factory=list)  # each [weights], as the optimizer gets it
-    curve: list[dict[str, float]] = field(default_factory=list)
+    loss: float
+    gradient: torch.Tensor  # [weights], not clipped
 
 
 class Task:
@@ -45,10 +42,13 @@ class Task:
 
         prompts = torch.randint(1, 11, (EXAMPLES,))
         prompts[GLOBAL_BATCH + 5] = LENGTH  # a row with no loss at all
-        prompts[UNCLIPPED_STEPS * GLOBAL_BATCH :][:GLOBAL_BATCH] = LENGTH - torch.randint(1, 3, (GLOBAL_BATCH,))
+        prompts[UNCLIPPED_STEPS * GLOBAL_BATCH :][:GLOBAL_BATCH] = LENGTH - 1
         self.training = _rows(prompts)
         self.validation = _rows(torch.tensor([1, 14, 3, 15, 8, 13, 2]))
-        self.reference = self._train()
+
+        self._scratch = copy.deepcopy(self.model)
+        norms = [self.one_process(self.start, step).gradient.norm().item() for step in range(1, UNCLIPPED_STEPS + 1)]
+        self.max_norm = round(1.4 * max(norms), 3)
 
     def write(self, folder: Path) -> dict[str, Any]:
         """Returns the script's options."""
@@ -57,40 +57,36 @@ class Task:
         torch.save(self.validation, folder / "val.pt")
         paths = {"model": "model", "data": "train.pt", "val": "val.pt", "out": "out"}
         counts = {"steps": STEPS, "global_batch": GLOBAL_BATCH, "micro_batch": MICRO_BATCH, "every": EVERY}
-        rates = {"lr": self.learning_rate, "max_norm": self.reference.max_norm}
+        rates = {"lr": self.learning_rate, "max_norm": self.max_norm}
         return {name: folder / path for name, path in paths.items()} | counts | rates
 
-    def _train(self) -> Reference:
-        model, run = copy.deepcopy(self.model), Reference()
-        optimizer = torch.optim.AdamW(model.parameters(), self.learning_rate)
-        for step in range(1, STEPS + 1):
-            examples = torch.arange((step - 1) * GLOBAL_BATCH, step * GLOBAL_BATCH) % EXAMPLES
-            loss = _summed_losses(model, self.training, examples).sum() / _tokens(self.training, examples)
-            loss.backward()
-            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), run.max_norm).item()
-            run.gradients.append(parameters_to_vector(weight.grad for weight in model.parameters()))
-            optimizer.step()
-            optimizer.zero_grad()
+    def one_process(self, weights: torch.Tensor, step: int) -> Pass:
+        """Steps count from 1."""
+        examples = torch.arange((step - 1) * GLOBAL_BATCH, step * GLOBAL_BATCH) % EXAMPLES
+        loss = self._losses(weights, self.training, examples).sum()
+        return Pass(loss.item(), self._gradient(loss))
 
-            run.curve.append({"loss": loss.item(), "grad_norm": norm})
-            if step % EVERY == 0:
-                with torch.no_grad():
-                    every_row = torch.arange(VALIDATION_EXAMPLES)
-                    total = _summed_losses(model, self.validation, every_row).sum().item()
-                run.curve[-1]["val_loss"] = total / _tokens(self.validation, every_row)
-            if step == UNCLIPPED_STEPS:
-                run.max_norm = round(1.2 * max(entry["grad_norm"] for entry in run.curve), 3)
-        return run
+    @torch.no_grad()
+    def validation_loss(self, weights: torch.Tensor) -> float:
+        return self._losses(weights, self.validation, torch.arange(VALIDATION_EXAMPLES)).sum().item()
 
     @functools.cached_property
     def gradient_of_each_row(self) -> torch.Tensor:
         """[rows, weights]: the first step's gradient is their sum."""
-        examples = torch.arange(GLOBAL_BATCH)
-        gradients = []
-        for example in examples.split(1):
-            loss = _summed_losses(self.model, self.training, example).sum() / _tokens(self.training, examples)
-            gradients.append(parameters_to_vector(torch.autograd.grad(loss, list(self.model.parameters()))))
-        return torch.stack(gradients)
+        losses = self._losses(self.start, self.training, torch.arange(GLOBAL_BATCH))
+        return torch.stack([self._gradient(loss) for loss in losses])
+
+    def _losses(self, weights: torch.Tensor, rows: Rows, examples: torch.Tensor) -> torch.Tensor:
+        """[examples]: each one's part of the mean over all their tokens."""
+        vector_to_parameters(weights, self._scratch.parameters())
+        logits = self._scratch(rows["input_ids"][examples], use_cache=False).logits  # [examples, tokens, vocabulary]
+        targets = rows["labels"][examples, 1:]
+        return (
+            F.cross_entropy(logits[:, :-1].transpose(1, 2), targets, reduction="none").sum(1) / (targets != -100).sum()
+        )
+
+    def _gradient(self, loss: torch.Tensor) -> torch.Tensor:
+        return parameters_to_vector(torch.autograd.grad(loss, list(self._scratch.parameters()), retain_graph=True))
 
     @functools.cached_property
     def _sorted(self) -> Any:
@@ -124,13 +120,3 @@ def _distinct_values(values: torch.Tensor) -> torch.Tensor:
 def _rows(prompts: torch.Tensor) -> Rows:
     input_ids = torch.randint(3, 512, (len(prompts), LENGTH))
     return {"input_ids": input_ids, "labels": input_ids.masked_fill(torch.arange(LENGTH) < prompts[:, None], -100)}
-
-
-def _tokens(rows: Rows, examples: torch.Tensor) -> int:
-    return int((rows["labels"][examples, 1:] != -100).sum())
-
-
-def _summed_losses(model: Any, rows: Rows, examples: torch.Tensor) -> torch.Tensor:
-    """[examples]"""
-    logits = model(rows["input_ids"][examples], use_cache=False).logits[:, :-1]  # [examples, tokens, vocabulary]
-    return F.cross_entropy(logits.transpose(1, 2), rows["labels"][examples, 1:], reduction="none").sum(1)

@@ -11,6 +11,7 @@ import os
 import resource
 import signal
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -25,18 +26,24 @@ from labkit.checks import scripts
 from labkit.ranks import ledger
 from labkit.ranks.memory import Tracker
 
-FATAL_SIGNAL = signal.SIGXFSZ  # what a process gets when it writes past its limit on a file's size
+DIED_WRITING, DIED_LATER = 137, 138  # exit statuses
 _LARGEST_FILE = 20_000  # bytes: more than a log, and less than any part of a checkpoint
-_SECONDS_FOR_A_BACKGROUND_SAVE = 2
+_SECONDS_FOR_THE_OTHERS = 1  # to finish their own files
 Update = dict[str, Any]  # what one rank did up to one update of its optimizer, and in it
 
 
 class LayoutWitness:
-    """With `dies_after`, the rank dies in the middle of the first large file that it writes after that update."""
+    """After the update `dies_after`, each of the `victims` dies in the middle of the first large file that it writes.
 
-    def __init__(self, folder: Path, *, counts_memory: bool = False, dies_after: int | None = None) -> None:
+    If none writes any, all the ranks die at the next update.
+    """
+
+    def __init__(
+        self, folder: Path, *, counts_memory: bool = False, dies_after: int | None = None, victims: Collection[int] = ()
+    ) -> None:
         self.steps: list[scripts.Step] = []  # stays empty: `updates_in` reads the files
-        self.folder, self.dies_after = folder, dies_after
+        self.folder, self.dies_after, self.victims = folder, dies_after, victims
+        self.rank = int(os.environ["RANK"])
         self.updates = self.most_rows = 0
         self.tracker = Tracker()
         if counts_memory:
@@ -53,9 +60,9 @@ class LayoutWitness:
         scripts.keep_process_group()
         if not _is_training(optimizer):
             return
-        if self.updates == self.dies_after:  # it has written nothing, or is still writing in the background
-            time.sleep(_SECONDS_FOR_A_BACKGROUND_SAVE)
-            os.kill(os.getpid(), FATAL_SIGNAL)
+        if self.updates == self.dies_after:
+            time.sleep(2 * _SECONDS_FOR_THE_OTHERS)  # a victim may be writing in the background
+            os._exit(DIED_LATER)
         if self.updates == 0:  # transformers reads weights on other threads, where the tracker does not see them
             self.tracker.follow([thing for thing in gc.get_objects() if issubclass(type(thing), torch.Tensor)])
 
@@ -76,16 +83,25 @@ class LayoutWitness:
         self.updates += 1
         if self.updates > 1:
             del self.update["before"]
-        path = self.folder / f"{os.environ['RANK']}-{self.updates}.npz"
+        path = self.folder / f"{self.rank}-{self.updates}.npz"
         with open(path.with_suffix(".part"), "wb") as file:
             np.savez(file, after=_values(_trained(optimizer)), **self.update)
         path.with_suffix(".part").rename(path)
 
-        if self.updates == self.dies_after:
-            ledger.listeners.clear()  # the record of its collectives is a large file too
-            signal.signal(FATAL_SIGNAL, signal.SIG_DFL)  # Python ignores it, and would raise an error instead
-            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-            resource.setrlimit(resource.RLIMIT_FSIZE, (_LARGEST_FILE, _LARGEST_FILE))
+        if self.updates == self.dies_after and self.rank in self.victims:
+            _die_in_the_next_large_file()
+
+
+def _die_in_the_next_large_file() -> None:
+    """The system signals a process that writes past its limit on a file's size, whichever library is writing."""
+
+    def die(*_: Any) -> None:
+        time.sleep(_SECONDS_FOR_THE_OTHERS)
+        os._exit(DIED_WRITING)
+
+    ledger.listeners.clear()  # the record of its collectives is a large file too
+    signal.signal(signal.SIGXFSZ, die)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (_LARGEST_FILE, _LARGEST_FILE))
 
 
 def _is_training(optimizer: torch.optim.Optimizer) -> bool:

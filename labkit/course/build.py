@@ -25,7 +25,8 @@ _SOLUTION = re.compile(r"^( *)### BEGIN SOLUTION\n.*?### END SOLUTION *$", re.M 
 STUDENTS = r"\1# YOUR CODE HERE\n\1raise NotImplementedError"
 READERS = r"\1...  # the answer that ran here is left out"
 INSTALL_CELL = "labkit-is-installed"  # the id of the cell below, with which every notebook's code begins
-_INSTALL = """try:  # is labkit installed?
+_INSTALL = """# Says how to install labkit, if it is missing.
+try:
     import labkit
 except ModuleNotFoundError:
     raise ModuleNotFoundError(

@@ -29,6 +29,7 @@ CHOICES = {
 QUANT_STORAGE = ("bfloat16", "float16", "float32", "uint8")  # the types that can hold NF4's packed weights
 MOST_STAGES = 1024
 _COUNTS = ("gpus", "batch", "seq_len", "grad_accum", "lora_rank", "ep_size", "shard_size", "mean_length", *MODEL_AXES)
+_SWITCHES = ("reshard", "checkpointing", "offload", "packing", "sequence_parallel")
 _SUFFIXES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 
 
@@ -104,6 +105,9 @@ class Setup:
                 continue
             if not hasattr(value, "__index__") or not 1 <= value <= 10**8:
                 raise UserError(f"{name} must be a whole number from 1 to 100,000,000, not {value!r}.")
+        for name in _SWITCHES:
+            if isinstance(getattr(self, name), str):  # "no" would count as true
+                raise UserError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         if not 0 < self.adapter_fraction <= 1:
             raise UserError(f"adapter_fraction must be above 0 and at most 1, not {self.adapter_fraction}.")
         if self.mean_length and self.mean_length > self.seq_len:

@@ -8,6 +8,7 @@ MISTAKES = {
     ],
     "legal_model": [
         ('"checkpointing": False', '"checkpointing": True', "more than the best"),
+        ('"checkpointing": False', '"checkpointing": "no"', "True or False"),
         ('"H100"', '"A100-80GB"', "you have 12"),
         ('"gpus": 64', '"gpus": 64, "method": "lora"', "method must be full"),
     ],

@@ -21,6 +21,7 @@ lab: setup
 	$(BIN)/python -m labkit lab work $(ARGS)
 
 test: setup
+	$(BIN)/python -m compileall -q labkit
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 quick: setup

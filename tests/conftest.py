@@ -23,6 +23,11 @@ CHROMIUM_FLAGS = ["--disable-gpu", "--disable-background-networking", "--disable
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 noise.hush()
+# The tests keep many more processes busy than there are cores. A thread that spins while it waits, as OpenMP's and
+# gloo's do, then takes the time of the very thread that it waits for. All the tests' processes inherit these two.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+if sys.platform == "linux":
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # a thread that wakes does not push another aside
 _until_the_end = contextlib.ExitStack()
 
 

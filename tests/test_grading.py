@@ -26,6 +26,12 @@ FULL = {
     "token_weighted_loss": 3,
     "ddp_script": 4,
 }
+SLOW = (
+    "average_gradients",
+    "overlapped_averager",
+    "token_weighted_loss",
+    "ddp_script",
+)  # left blank where they show nothing
 BAD = {
     "raise ValueError('<script>alert(1)</script>')": "&lt;script&gt;",
     "return (": "SyntaxError",
@@ -59,8 +65,8 @@ def test_a_bad_answer_costs_only_its_exercise(tmp_path):
     for number, body in enumerate(BAD):
         function = f"def bad(*args):\n    {body}\n"
         answers = {"called": function.replace("bad", "shard_indices"), "defined": function + "shard_indices = bad()"}
-        for name, source in answers.items():  # with no script, whose launches would only take time
-            save(tmp_path / "in" / f"{name}{number}.ipynb", answering(shard_indices=source, ddp_script=""))
+        for name, source in answers.items():
+            save(tmp_path / "in" / f"{name}{number}.ipynb", answering(shard_indices=source, **dict.fromkeys(SLOW, "")))
     deadlock = (
         "def broadcast_state(model):\n    dist.recv(torch.ones(1), (dist.get_rank() + 1) % dist.get_world_size())"
     )
@@ -68,7 +74,7 @@ def test_a_bad_answer_costs_only_its_exercise(tmp_path):
     grade(tmp_path / "in", tmp_path / "out", "--timeout", 2)
     found = scores(tmp_path / "out")
     assert found.pop("deadlock") == FULL | {"broadcast_state": 0}
-    assert list(found.values()) == [FULL | {"shard_indices": 0, "ddp_script": 0}] * 2 * len(BAD)
+    assert list(found.values()) == [FULL | dict.fromkeys(["shard_indices", *SLOW], 0)] * 2 * len(BAD)
     for number, words in enumerate(BAD.values()):
         assert words in feedback(tmp_path / "out", f"called{number}")
     assert "crashed the kernel" in feedback(tmp_path / "out", "defined4")
@@ -152,7 +158,7 @@ def test_a_killed_batch_resumes_and_regrades_only_changes(tmp_path):
     for number in range(8):
         save(
             source / f"s{number}.ipynb",
-            answering(solved("00"), steps_per_epoch=f"steps_per_epoch = lambda *a: {number}"),
+            answering(untouched("00"), steps_per_epoch=f"steps_per_epoch = lambda *a: {number}"),
         )
     batch = subprocess.Popen([sys.executable, "-m", "labkit", "grade", source, "--out", out, "--jobs", "1"])
     eventually(lambda: len(list(out.glob("records/*.json"))) >= 3)
@@ -283,7 +289,7 @@ def test_gradescopes_scripts_run(tmp_path, cli):
     (tmp_path / "submission").mkdir()
     command("bash", tmp_path / "source/run_autograder", env=env)
     assert "no files" in json.loads((tmp_path / "results/results.json").read_text())["output"]
-    save(tmp_path / "submission/mine.ipynb", answering(make_buckets=""))
+    save(tmp_path / "submission/mine.ipynb", answering(**dict.fromkeys(SLOW, "")))
     command("bash", tmp_path / "source/run_autograder", env=env)
     results = json.loads((tmp_path / "results/results.json").read_text())
-    assert {test["name"]: test["score"] for test in results["tests"]} == FULL | {"make_buckets": 0}
+    assert {test["name"]: test["score"] for test in results["tests"]} == FULL | dict.fromkeys(SLOW, 0)

@@ -6,9 +6,11 @@ The ranks run the labs' own scripts and answers, or load the model as labkit.sft
 import functools
 import warnings
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
+from trl.trainer import utils
 
 import labkit
 from labkit import noise, planner, trace
@@ -55,9 +57,6 @@ def holds(plan, measured, *, traffic=True):
 
 
 def as_labkit_sft(rank, world_size, folder, plan):
-    import peft
-    from trl.trainer import utils
-
     from labkit.models.adapters import lora_config
     from labkit.parallel import tensor_parallel
 

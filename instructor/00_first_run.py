@@ -11,7 +11,7 @@ hundreds of GPUs. Today you watch it work, and imitate it in plain PyTorch. The 
 The first run downloads a model of 270 MB.
 
 Run a cell with **Shift+Enter**. The folded one below makes sure that labkit is installed, and the next sets the **tier**: `"cpu"` for a laptop, `"gpu"` for one or two
-cards of 24 GB, `"cluster"` for more. A tier changes sizes and devices, never the code. Leave it at `"cpu"` for now.
+GPUs, or *cards*, of 24 GB, `"cluster"` for more. A tier changes sizes and devices, never the code. Leave it at `"cpu"` for now.
 """
 
 # %% tags=["parameters"]
@@ -53,6 +53,10 @@ patience helps with that.
 | too large | the model's memory | 03, 04, 05 |
 | too large for the cards that you can afford | nothing: you train less of the model, in fewer bits | 06 |
 | of a model that is made of many *experts* | the experts | 07, 08, 09 |
+| too large even so, or on a slow network | each matrix, or the layers | 13, 14 |
+| on very long sequences | each sequence | 15 |
+
+Labs 10 to 12 are for every run: finding faults, preparing the data, and working out the cost. In lab 16 you choose a method, and write a whole trainer.
 """
 
 # %% [markdown]
@@ -111,7 +115,7 @@ r"""
 ## 3. A task, and a model that cannot do it
 
 **Fine-tuning** continues the training of a finished model on examples of what you want from it. Our examples
-turn a customer's request into an order slip. Each is a short conversation, and the model learns to write its
+turn a customer's request into an order slip. Each is a short conversation, and one **row** of the data. The model learns to write its
 last message. Learning from examples of the right answer is called **supervised fine-tuning**, or **SFT**.
 """
 
@@ -276,7 +280,7 @@ That habit runs through the whole course. Distributed training seldom fails loud
 r"""
 ## 7. Do it by hand
 
-Each lab ends with a **build**: you get a goal, and the design is yours.
+Each lab has a **build**: you get a goal, and the design is yours.
 """
 
 # %% [markdown]

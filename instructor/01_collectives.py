@@ -5,7 +5,7 @@ r"""
 **Ranks share no memory. How do they add up their gradients, and what does it cost?**
 
 Lab 00 averaged two gradients as if that were free. For a model of 8 billion parameters, a gradient is 16 GB or more, and every rank needs the
-average at every step. Every method in this course is made of the same five operations for moving such tensors. You will use each, build the most
+average at every step. Every method in this course is made of plain messages and the same five operations for moving such tensors. You will use each, build the most
 important one from plain messages, predict its traffic to the byte, and then design a better one for a real cluster.
 
 *You need:* lab 00's ranks and world size. *It takes:* 2 hours, under 1 minute of them computing.
@@ -537,7 +537,7 @@ On your laptop every link is the same. In a cluster they are not. GPUs come in s
 
 ![Two nodes of four GPUs each. Inside a node, thick lines join the GPUs through NVLink at 450 GB/s. Thin lines lead from each GPU to a network between the nodes, at 50 GB/s.](figures/01_nodes.png)
 
-The figures are for H100 cards, in each direction. Take Qwen3-8B's gradient, 16 GB in 16 bits. In a large ring each rank sends about 32 GB. Inside one node that
+The figures are for H100 cards, in each direction. **NVLink** joins the GPUs of one node. Cheaper cards have only the machine's own bus, **PCIe**, at about 32 GB/s. Take Qwen3-8B's gradient, 16 GB in 16 bits. In a large ring each rank sends about 32 GB. Inside one node that
 takes 32 / 450 = 0.07 s. Now let the ring run through two nodes. Only two of its links cross the network, but each of those must carry the same 32 GB, which takes
 0.64 s. **A ring runs at the pace of its slowest link.** Meanwhile the other GPUs' network links carry nothing.
 
@@ -629,7 +629,7 @@ r"""
 
 The calls are the same, and NCCL carries them. At work you write `dist.all_reduce(x)` and no more: NCCL looks at the links when it starts, and lays out
 several rings side by side so that every network card has its share. Its $2(N-1)$ steps each pay the latency, so for small tensors or very many ranks it switches to a tree.
-But the choice that you just made, of *which* ranks do the heavy talking, comes back as yours to make in labs 05 and 08.
+But the choice that you just made, of *which* ranks do the heavy talking, comes back as yours to make in labs 05, 08 and 13 to 16.
 
 One more thing changes. A call returns once the work is *queued* on the GPU, so a timer must wait for the result, as ours did.
 """

@@ -571,11 +571,11 @@ print("labels:   ", data["labels"][0, -14:].tolist())
 
 # %% [markdown]
 r"""
-The labels are the tokens themselves, with -100 for all but the answer. Three things about transformers are all that you need:
+The labels are the tokens themselves, with -100 for all but the answer. Hugging Face's library of models is called transformers. Three things about it are all that you need:
 
 - `AutoModelForCausalLM.from_pretrained(folder)` loads a model, ready for evaluation until you call `.train()`. `model.save_pretrained(folder)` saves one.
 - `model(input_ids).logits` is `[batch, tokens, vocabulary]`. The logits at place $i$ predict the token at place $i + 1$, so `logits[:, :-1]` goes with `labels[:, 1:]`.
-- A token looks only at those before it. The padding is at the end, so it needs no attention mask.
+- A token looks only at those before it, which is called **causal** attention. The padding is at the end, so it needs no attention mask.
 """
 
 # %% [markdown]

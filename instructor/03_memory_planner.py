@@ -7,7 +7,7 @@ r"""
 DDP needs the whole model on every card. An 8-billion-parameter model is a 16 GB download, and yet fully fine-tuning it overflows a card of 80 GB. You will find out
 where the memory goes, with arithmetic that you can do before you rent anything, and hold it against real GPUs. At the end you write a planner of your own.
 
-*You need:* lab 02. *It takes:* 3 hours, under 1 minute of them computing. GB always means $10^9$ bytes.
+*You need:* lab 02. *It takes:* 3 hours, under 1 minute of them computing. GB always means $10^9$ bytes. Makers count in larger units, so a card that is sold as 80 GB holds about 85, which the planner knows once you name the card.
 """
 
 # %% tags=["parameters"]
@@ -157,7 +157,7 @@ vector into a score, or **logit**, for each word of the vocabulary. Here is one 
 ![One transformer layer. Attention has a norm, three projections for queries, keys and values, the heads, and an output projection. The MLP has a norm, gate and up projections, their product, and a down projection.](figures/03_layer.png)
 
 In **attention**, tokens look at each other. It does so in several ways at once, which are confusingly called heads too: `num_attention_heads` of them, each with a query of `head_dim` values. Several heads share one key and value,
-so those two matrices are narrower. The **MLP** works on each token alone, and holds most of the parameters. Both add their result to their input.
+so those two matrices are narrower. The **MLP** works on each token alone, and holds most of the parameters. Each of these two **blocks** adds its result to its input, and that running sum is the **residual stream**.
 
 A model's `config.json` is a few hundred bytes, and it fixes every one of these shapes. Here are the tiny model's config and weights.
 """
@@ -455,7 +455,7 @@ To **reshard** is to drop a layer's gathered weights after its forward pass. Wit
 
 A unit is 2 bytes a parameter if the tensors travel in bf16. DDP's gradients are fp32, so its units are twice as large.
 
-Note the left column. Under DDP with lab 02's `no_sync`, gradient accumulation is free. Once you shard, every micro-batch pays again, so fewer and larger ones are cheaper.
+Note the left column. Under DDP with lab 02's `no_sync`, gradient accumulation is free. From stage 2 on, every micro-batch pays again, so fewer and larger ones are cheaper.
 `labkit.plan` is the planner as a function, and tells you the traffic too. `labkit plan` is the same in a terminal.
 """
 

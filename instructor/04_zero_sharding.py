@@ -414,7 +414,7 @@ table.round(1)
 # %% [markdown]
 r"""
 Stage 2 costs what DDP costs: the memory that it saves is free. Stage 3 gathers twice, so it costs 3 against 2. PyTorch's stage 1 pays extra
-as yours did, for a whole all-reduce and then the weights. HSDP moves the most, but only its small all-reduce leaves the group.
+as yours did, for a whole all-reduce and then the weights. HSDP moves the most by this count, which leaves out lab 01's $(N-1)/N$. What matters is that only its small all-reduce leaves the group.
 
 Take the times lightly. On a CPU, gloo carries out a reduce-scatter as a whole all-reduce, and four ranks may share two cores.
 """

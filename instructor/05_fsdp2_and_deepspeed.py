@@ -228,7 +228,7 @@ You now have all the parts but a few small ones.
 
 - On a fresh optimizer, `get_state_dict` takes a dummy step, to make the tensors that `dcp.load` will fill. So call it only when you are about to save or load.
 - `model.activation_checkpointing_enable()` turns on lab 03's recomputation in a transformers model. It acts only after `model.train()`.
-- A checkpoint is for resuming, and nobody else can load it. For the finished model, *every* rank calls
+- A checkpoint is for resuming, and `from_pretrained` cannot load it. For the finished model, *every* rank calls
   `get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))`, from the same module as `get_state_dict`. That leaves the whole weights on rank 0, for
   `model.save_pretrained(folder, state_dict=...)`.
 - A resumed run must find its place in the data, even on another number of ranks. The easy way is to make a step's examples depend on nothing but the step's number.
@@ -377,7 +377,7 @@ for folder, ranks in {"configs/lab05": 2, "configs/lab05/four": 4}.items():
 r"""
 `"auto"` is not DeepSpeed's own: it leaves a value for Hugging Face's trainer to fill in. In your own script, write the number or leave the key out. Of the three batch sizes, DeepSpeed works out any one from the other two.
 
-To **offload** is to keep something in the host's memory instead of the GPU's. The optimizer's state is the best candidate, since it is 12 of the 16 bytes and is touched only once in a step. The price is that the CPU then does the update.
+To **offload** is to keep something in the memory of the **host**, which is the machine's ordinary RAM, instead of the GPU's. The optimizer's state is the best candidate, since it is 12 of the 16 bytes and is touched only once in a step. The price is that the CPU then does the update.
 """
 
 # %% [markdown]
@@ -689,7 +689,9 @@ r"""
 ## On GPUs
 
 Your scripts need one more thing for a large model. Each rank loads all of it into the host's memory before sharding, and eight fp32 copies of Qwen3-8B are 262 GB. The cure is the `meta` device, on which a
-tensor has a shape and no memory. Every rank builds the model there and shards it, which costs nothing. Rank 0 alone reads the file, and the tensors are dealt out from it one at a time. On GPUs, the mesh, `to_empty` and RoPE's table go to `"cuda"`, and rank 0's copy stays on the host.
+tensor has a shape and no memory. Every rank builds the model there and shards it, which costs nothing. Rank 0 alone reads the file, and the tensors are dealt out from it one at a time.
+
+One table is in no file, and must be made again: that of the **rotary positions** (RoPE), which tell attention where each token stands, by turning its query and key through angles. On GPUs, the mesh, `to_empty` and that table go to `"cuda"`, and rank 0's copy stays on the host.
 """
 
 # %%
@@ -725,7 +727,7 @@ r"""
 In a trainer's config, `fsdp_cpu_ram_efficient_loading` asks for this, but it does only the dealing out. transformers 5.27 still reads the file on every rank, unless the script builds the others' models on `meta`,
 as `labkit.sft` does. So look at the host's memory before you believe such a setting. The planner gives that figure too.
 
-Otherwise, the command for a real model differs only in its sizes. At the cluster tier, this fully fine-tunes Qwen3-8B, on rows of full length. The order slips have 38 tokens, which would test neither the plan nor the speed.
+Otherwise, the command for a real model differs only in its sizes. At the cluster tier, this fully fine-tunes Qwen3-8B, on rows of full length. The order slips have about 40 tokens, which would test neither the plan nor the speed.
 """
 
 # %%

@@ -32,7 +32,7 @@ r"""
 
 Of a parameter's 16 bytes, 14 exist only because it trains. Yet fine-tuning teaches a model little, next to all that it knows already. Does the change really need as many numbers as the model has?
 
-Let us look at one. We teach SmolLM2 the order slips of lab 00 again, this time with every weight free to move. One process is enough, and on a CPU all of this is in fp32.
+Let us look at one. We teach SmolLM2 the order slips of lab 00 again, this time with every weight free to move. One process is enough, and on a CPU all of this is in fp32. The trainer's `--variant` is the planner's `method`.
 """
 
 # %%

@@ -90,7 +90,7 @@ Inside a group, the ranks are numbered from 0 again: `group.rank()` is your plac
 r"""
 ### Exercise: the mesh's groups
 
-Return this rank's EP group and its DP group, made with `dist.new_group`. `ep_size` divides the world size.
+A row of the mesh is an **EP group**, whose ranks swap tokens. A column is a **DP group** (data parallel), whose ranks hold the same experts. Return this rank's EP group and its DP group, made with `dist.new_group`. `ep_size` divides the world size.
 """
 
 
@@ -289,7 +289,7 @@ The expert's gradient is exactly `ep_size` times too large. To see why, let $g_r
 
 ![The losses of ranks 0 and 1 both send gradients to the copy of expert 0 on rank 0, and those of ranks 2 and 3 to its copy on rank 2. Summed over those two copies, the gradient holds four ranks' losses.](figures/08_gradients.png)
 
-The expert served tokens from its whole row, so backward has already *summed* that row's gradients into it, through the all-to-all. Averaging down the column then divides by the number of rows, though there are more losses than rows in the sum.
+The expert served tokens from its whole row, so backward has already *summed* that row's gradients into it, through the all-to-all. Averaging over the DP group then divides by its own ranks, though the sum holds the losses of all the ranks.
 
 Adam would hide this almost entirely, until clipping, which looks at all gradients together, shrinks the dense ones too.
 """
@@ -521,7 +521,7 @@ plots.bars(stuck, title="Weights that 20 steps have not moved", xlabel="%", digi
 
 # %% [markdown]
 r"""
-Only the smallest weights can still learn, and the loss falls just enough to hide it. So `--precision bf16` is for measuring speed. To train, use `--precision mixed`, which keeps fp32 master weights, and pay for the larger cards:
+Only the smallest weights can still learn, and the loss falls just enough to hide it. So `--precision bf16`, which unlike lab 05's `--bf16` keeps no master weights, is for measuring speed. To train, use `--precision mixed`, which keeps fp32 master weights, and pay for the larger cards:
 """
 
 # %%

@@ -35,7 +35,7 @@ A float has a sign, an **exponent** that picks a power of two, and a **mantissa*
 
 ![The bits of five float types. fp32 has 8 of exponent and 23 of mantissa, bf16 8 and 7, fp16 5 and 10, E5M2 5 and 2, and E4M3 4 and 3. Their largest values fall from 3e38 to 448.](figures/09_bits.png)
 
-bf16 is fp32 with the end cut off, so it has the same range and needs no care. In one byte there is no room for both. The two kinds of FP8 are named by their bits: **E4M3** leans to precision, and is used for weights and activations.
+bf16 is fp32 with the end cut off, so it has the same range and needs no scale. In one byte there is no room for both range and precision. The two kinds of FP8 are named by their bits: **E4M3** leans to precision, and is used for weights and activations.
 **E5M2** leans to range, and is sometimes used for gradients. E4M3 has so few values that we can list them:
 """
 
@@ -131,7 +131,7 @@ labkit.check("scale_per_tensor", scale_per_tensor)
 
 # %% [markdown]
 r"""
-This is the usual recipe on Ada and Hopper cards, such as the H100. TE calls it **current scaling**. Finding the maximum takes an extra pass over the tensor, so **delayed scaling** uses the maxima of the last few steps instead, and hopes that
+This is the usual recipe on NVIDIA's Ada and Hopper generations, such as the L4 and the H100. The next is Blackwell, with the B200 and B300. TE calls it **current scaling**. Finding the maximum takes an extra pass over the tensor, so **delayed scaling** uses the maxima of the last few steps instead, and hopes that
 this one is no larger.
 
 Both have a weakness. Large models develop a few activations and gradients that are far larger than the rest, and one such outlier sets the scale for everything.
@@ -388,7 +388,7 @@ r"""
 ## 6. The ladder
 
 NVIDIA's Mixtral tutorial speeds a run up in stages. Each **rung** of that ladder is a choice of `--experts` and `--precision` in
-`labkit.expert_sft`. The last is a **fused MLP**: both products and the activation between them in as few kernels as possible. Here is what this machine can run. `loop` with `mxfp8` needs no TE: torchao *emulates* it, as your layer does, by rounding
+`labkit.expert_sft`. The top rung, `te-fused`, is a **fused MLP**: both products and the `silu` between them in as few kernels as possible. Here is what this machine can run. `loop` with `mxfp8` needs no TE: torchao *emulates* it, as your layer does, by rounding
 and then multiplying as usual.
 """
 

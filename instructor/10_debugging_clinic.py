@@ -945,7 +945,7 @@ Return the first of these words that applies to **any** rank, and return the sam
 | `"wrong"` | it differs from one process's in some other way |
 | `"ok"` | none of these |
 
-All is in `float64`. Rounding stays below a relative error of $10^{-9}$, and a fault is above $10^{-4}$, but the gradients themselves may be of any size. A test of hangs must not hang itself: mind patient 3. Ours has about 35 lines.
+All is in `float64`. Rounding stays below a relative error of $10^{-9}$, and a fault is above $10^{-4}$, but the gradients themselves may be of any size. Your test must not hang when only some ranks lack a gradient, as in patient 3. Ours has about 35 lines.
 """
 
 

@@ -4,7 +4,7 @@ r"""
 
 **What exactly does a row teach the model? And how do you know that it worked?**
 
-So far the tokens have simply been there, and a falling loss has counted as success. Neither holds at work. Between your file and the loss stand a template, a mask, a length limit and some padding, and
+So far the tokens have simply been there, and a run has counted as right if it matched one process. Neither is enough at work. Between your file and the loss stand a template, a mask, a length limit and some padding, and
 each can go wrong without an error. In this lab you build them, break them on a real model, and then learn to judge a run by rows that it has never seen.
 
 *You need:* labs 02, 05 and 06. *It takes:* 4 hours, 4 minutes of them computing.
@@ -159,7 +159,7 @@ stored in `labels`: a copy of `input_ids`, with -100 wherever there is no loss.
 
 $$\text{loss} = -\frac{1}{|M|} \sum_{t \in M} \log p(x_t \mid x_1 \ldots x_{t-1}) \qquad M: \text{the tokens that carry loss}$$
 
-A label stands *under its own token*. The model moves the labels one place by itself, so you must not. And a masked token is still read: the answer attends to it, and gradients flow back through it.
+A label stands *under its own token*. If you pass `labels=` to the model, it moves them one place by itself, so you must not. If you take the loss from the logits, as in lab 02, the shift is yours to make. And a masked token is still read: the answer attends to it, and gradients flow back through it.
 
 > **Predict.** Go through `with_tool`. Does the tool call carry loss? The tool's reply? `<|im_start|>assistant`? Which of the seven `<|im_end|>` do?
 """
@@ -366,7 +366,7 @@ print(f"in batches of 8, {1 - sum(lengths) / tokens['batches of 8']:.0%} is padd
 
 # %% [markdown]
 r"""
-A batch is as long as its longest row, so the larger it is, the more it wastes. **Packing** puts several examples end to end in one row of a fixed length.
+A batch is as long as its longest row, so the larger it is, the more it wastes. **Packing** puts several examples end to end in one row of a fixed length. So far a row has been one example, and `rows` in the code still are. A *packed row* holds several.
 
 ![Six examples of different lengths, each padded to the longest, fill six rows that are half empty. Packed, the same six fill three rows. In a packed row the positions start from zero again at each example.](figures/11_packing.png)
 
@@ -421,7 +421,7 @@ plots.bars(
 
 # %% [markdown]
 r"""
-Packing also gives every rank about the same number of tokens, so that none waits long at the all-reduce. But a step now holds several times as many examples, and an epoch has that many fewer steps: set the warm-up and the batch with that in mind.
+Packing also gives every rank about the same number of tokens, so that none waits long at the all-reduce. But a step now holds several times as many examples, and an epoch has that many fewer steps: set the batch, and any schedule for the learning rate, with that in mind.
 
 And examples that share a row must not see each other. transformers learns where each begins from `position_ids`, which start at 0 again, and then keeps attention within each one. That works only if you pass **no** `attention_mask`, and `use_cache=False`.
 """
@@ -493,7 +493,7 @@ plots.bars(reported, title="One model, nine rows, two validation losses", xlabel
 # %% [markdown]
 r"""
 It takes each batch's mean, and then the mean of those. That is lab 02's mistake again: a token in a short row counts for more than one in a long row. Here it matters, because the first slip of a chat is hard to guess, and later ones can copy its format.
-Only the single batch of 9 gives the mean over tokens. So two runs' `eval_loss` cannot be compared unless their global batches are equal.
+Only the single batch of 9 gives the mean over tokens. So two runs' `eval_loss` cannot be compared unless they evaluate with the same batch size and the same number of ranks.
 
 Several ranks bring a second trap. Rows rarely divide evenly, and `DistributedSampler` evens the shares out by *repeating* some, which then count twice. Do without that, and a third one opens: a sharded model's forward pass is a collective,
 so a rank that has run out of rows leaves the others waiting for ever. It must run a **filler**: a dummy batch that counts for nothing.
@@ -719,7 +719,7 @@ r"""
 Nothing in this lab changes with the hardware, but its costs grow:
 
 - **Tokenize once.** Eight ranks that each tokenize the file need eight times the memory, while eight GPUs wait. Let one rank write the tokens to disk, and the others map that file. `datasets` does so for TRL.
-- **Pack with flash attention.** Given the borders, it skips all the work between examples. Other attention builds a mask over the whole row.
+- **Pack with `attn_implementation="flash_attention_2"`, and not with lab 03's default, SDPA.** Given the borders, it skips all the work between examples. Other attention builds a mask over the whole row.
 - **Budget the evaluation.** A forward pass costs about a third of a step. So 1,000 validation rows after every 100 steps of 64 rows add 1,000 / (3 × 6,400) = 5%.
 - **Split by source, not by row.** Two chats of one customer, or two rewordings of one question, on either side of the split are a **leak**, and make overfitting look like learning.
 

@@ -40,26 +40,26 @@ r"""
 ## 1. Count the arithmetic
 
 A **FLOP** is one floating-point operation: an addition or a multiplication. Nearly all of a transformer's FLOPs are in matrix products. Take a linear layer with a weight of shape
-`[inputs, outputs]`. For one token, each weight is multiplied by one input and added to one sum: **2 FLOPs for each weight**.
+`[outputs, inputs]`. For one token, each weight is multiplied by one input and added to one sum: **2 FLOPs for each weight**.
 
 Backward has two products of the same size. One gives the gradient of the input, to pass on to the layer before. The other gives the gradient of the weight.
 
 ![A linear layer's three matrix products. Forward multiplies the input by the weight. Backward multiplies the output's gradient by the weight to get the input's gradient, and by the input to get the weight's gradient. Each costs 2 FLOPs for each weight and token, and a frozen layer skips the last.](figures/12_three_products.png)
 
-So training $N$ weights on $T$ tokens takes about $6NT$ FLOPs. The embedding is not among those weights, because it is a look-up. The head is, even when it is the same matrix.
+So training $N$ weights on $T$ tokens takes about $6NT$ FLOPs. From here on $N$ counts weights, and the world size is $n$. The embedding is not among those weights, because it is a look-up. The head is, even when it is the same matrix.
 
 **Attention** has no weights, but two more products. Each query meets each of the $s$ keys of its sequence, and each score then weighs a value. If a token's queries are $q$ numbers wide over all heads,
 each product takes $2qs$ FLOPs for that token. Both factors of both products need gradients, so backward again costs twice the forward. With $L$ layers:
 
 $$\text{FLOPs for one token} = 6N + 12\,L\,q\,s$$
 
-Half of those scores are masked, and a good kernel skips them. By convention they are counted anyway.
+Half of those scores are for later tokens, and are *masked* out. Good code skips them. By convention they are counted anyway.
 
 For Qwen3-8B, $N$ is 7.57 billion without the embedding, $L = 36$ and $q = 4096$. At $s = 4096$ that is $45.4 + 7.2 = 52.7$ GFLOPs for each token.
 
 PyTorch can count too. On the `meta` device, tensors have shapes and no values, so a laptop can "run" the real 8B model in seconds.
 
-**Predict:** at what sequence length does attention take as many FLOPs as all the weights?
+> **Predict.** At what sequence length does attention take as many FLOPs as all the weights?
 """
 
 # %%
@@ -183,7 +183,7 @@ Which one is slower depends on the kernel's FLOPs for each byte, its **arithmeti
 ![The roofline. Speed rises with arithmetic intensity along a slope set by the memory's bandwidth, up to a ridge, and is then flat at the peak. Norms and AdamW sit low on the slope, a product on 16 tokens sits higher on it, and a product on 4,096 tokens sits under the flat part.](figures/12_roofline.png)
 
 An H100's **ridge** is at $989 \times 10^{12} / (3350 \times 10^9) = 295$ FLOPs for each byte. Kernels to its right are **compute-bound**, and those to its left **memory-bound**.
-Adding two bf16 tensors does 1 FLOP for 6 bytes, so it runs at 1/1,800 of the peak, however well it is written. Norms, activations and the optimizer are all like that: almost none of the FLOPs, and a good part of the time.
+Adding two bf16 tensors does 1 FLOP for 6 bytes, so it runs at 1/1,800 of the peak, however well it is written. Norms, `silu` and the optimizer are all like that: almost none of the FLOPs, and a good part of the time.
 
 A matrix product escapes, because it uses each weight once for every token. With few tokens, the 2-byte weights are nearly all of its bytes, and each does 2 FLOPs for each token. So its intensity is about *the number of tokens*.
 
@@ -210,7 +210,7 @@ r"""
 Now measure your own machine's roof. `seconds_of` shows the three rules of timing. Throw the first call away, because it sets things up. Take the median of several. And on a GPU, **synchronize** before you read the clock:
 Python only queues kernels, and would otherwise time the queueing.
 
-**Predict:** will a product on 64 tokens take 16 times as long as one on 4?
+> **Predict.** Will a product on 64 tokens take 16 times as long as one on 4?
 """
 
 
@@ -265,7 +265,7 @@ A CPU's ridge is at a handful of FLOPs a byte, and an H100's at 295. So a GPU ne
 Formulas say what must take time. A **profiler** says what did. `torch.profiler` records each operation with its start and its length. Here it watches one step of a small Qwen3 under FSDP2, on two CPU ranks.
 `trainer` returns a function that takes one step, and you will use it for the rest of the lab.
 
-**Predict:** matrix products are over 90% of this step's FLOPs. What share of its time are they?
+> **Predict.** Matrix products are over 90% of this step's FLOPs. What share of its time are they?
 """
 
 # %%
@@ -400,7 +400,7 @@ $$\underbrace{\frac{2NT}{C}}_{\text{computing}} \ \ge\ \underbrace{\frac{n-1}{n}
 
 $N$ has cancelled. A larger model sends more, and computes more in just the same proportion. **What decides is the tokens on each GPU**, against a number that belongs to the hardware.
 
-An H100 reaches about 500 TFLOPs a second, and its link to the cards of its own node, NVLink, carries 450 GB/s. So $C/W$ is about 1,100 tokens, and one sequence is enough. Between nodes on Ethernet of 100 giga*bits*, $W$ is 12.5 GB/s, and you need 40,000.
+In its matrix products, an H100 reaches about 500 TFLOPs a second, and its link to the cards of its own node, NVLink, carries 450 GB/s. So $C/W$ is about 1,100 tokens, and one sequence is enough. Between nodes on Ethernet of 100 giga*bits*, $W$ is 12.5 GB/s, and you need 40,000.
 
 That was the forward pass. Now derive the backward pass yourself.
 
@@ -436,9 +436,9 @@ labkit.check("fewest_tokens", fewest_tokens)
 
 # %% [markdown]
 r"""
-Here is the same story from labkit's planner, which now gives times too: Qwen3-8B under FSDP2 on two nodes of eight H100s, with three networks between them. A ring leaves each node at one place, so $W$ is the node's whole link.
+Here is the same story from labkit's planner, which now gives times too: Qwen3-8B under FSDP2 on two nodes of eight H100s, with three networks between them. NCCL runs several rings side by side, as lab 01 said, so $W$ is all of a node's network links together.
 
-**Predict:** where will the curve for 100 Gb/s catch up with the others?
+> **Predict.** Where will the curve for 100 Gb/s catch up with the others?
 """
 
 # %%
@@ -516,7 +516,7 @@ r"""
 
 The check held your code to the model. Whether the model is any good is another question, and only a clock can answer it. First measure the three speeds, with both ranks at work as they will be in training. Then time real steps.
 
-**Predict:** will your formula be too fast or too slow? Section 4's profile knows.
+> **Predict.** Will your formula be too fast or too slow? Section 4's profile knows.
 """
 
 
@@ -600,13 +600,13 @@ Twenty-five lines and one guess put most runs within a few tens of percent, whic
 grew twice as much as its memory's bandwidth did, so the work that you left out is a larger share of its step. No one guess suits both cards.
 
 Be wary of the planner's dots, too. Its seven constants were fitted to these runs and others like them. On a model that was left out of the fit, one estimate in ten is more than 12% off, and on other kinds of card nobody has checked. Its two worst dots are
-MPT-30B on eight cards at 8,192 tokens, which ran far slower than the same model at 4,096, for no reason that a formula knows. The range that it prints with each figure is meant to hold nine runs in ten, and not those.
+MPT-30B on eight cards at 8,192 tokens, which ran far slower than the same model at 4,096, for no reason that a formula knows. The range that it prints with each figure is meant to hold nine runs in ten, and those lie outside it.
 
 ## 7. What the memory savers cost
 
 Each trick of the earlier labs bought memory with time, or seemed to be free. Now you can say how much. All four set-ups below train on the same 8 sequences on each rank, under FSDP.
 
-**Predict:** from the FLOPs alone, how much slower is checkpointing, and how much faster is LoRA? And does accumulation change anything?
+> **Predict.** From the FLOPs alone, how much slower is checkpointing, and how much faster is LoRA? And does accumulation change anything?
 """
 
 # %%
@@ -649,7 +649,7 @@ $$\text{hours} = \frac{\text{tokens}}{\text{tokens a second} \times 3600} \qquad
 
 Take a real job: LoRA on Qwen3-32B, for two epochs over 50,000 chats of 2,000 tokens. That is 200 million tokens. Here are three ways to run it. **The prices are made up**: real ones change by the month, so look them up.
 
-**Predict:** which is the cheapest?
+> **Predict.** Which is the cheapest?
 """
 
 # %%
@@ -673,7 +673,7 @@ The machine with the lowest rent is not the cheapest way to do the job. You pay 
 
 Then add what no formula has: loading, validation, checkpoints, the padding of lab 11, and the two runs that you will throw away. Before a long job, run 20 steps and read the real speed.
 
-The sliders answer all three questions at once. Try these:
+The sliders show the memory, the time and the cost at once. Try these:
 
 1. Go from 8 GPUs to 16, and then set the network to 100 Gb/s. What is the bottleneck now? It takes two changes to cure it: a strategy, and one of the *More settings*.
 2. Back on 8 GPUs, keep doubling the batch. Why does each doubling save less than the last, and what stops you in the end?
@@ -692,7 +692,7 @@ Fully fine-tune Qwen3-8B on 500 million tokens, in steps of 64 sequences of 4,09
 | --- | --- | --- | --- |
 | made-up price of a GPU-hour | 1.0 | 1.3 | 3.9 |
 
-Return a dict with `gpu` and `gpus`, and any of `strategy`, `batch`, `grad_accum`, `checkpointing`, `reshard`, `shard_size` and `optimizer` (`"adamw"` or `"adamw-fused"`). The rest stays at the planner's defaults. Make it fit, then make it on time, and then bring
+Return a dict with `gpu` and `gpus`, and any of `strategy`, `batch`, `grad_accum`, `checkpointing`, `reshard`, `shard_size` and `optimizer` (`"adamw"` or `"adamw-fused"`). `shard_size` is the number of GPUs in each of HSDP's groups. The rest stays at the planner's defaults. Make it fit, then make it on time, and then bring
 its cost within 4% of the least that is possible. Use the next cell to explore: a loop is allowed, but guess first.
 """
 

@@ -141,7 +141,7 @@ x.grad
 
 # %% [markdown]
 r"""
-The ranks that split a layer are a **TP group**. It will not always be all the ranks, so everything in this lab takes a `group`. Pass it to each collective, as in `dist.all_reduce(x, group=group)`. `group.rank()` is your place in it, and `group.size()` its length.
+The ranks that split a layer are a **TP group**, and their number is the **TP size**. It will not always be all the ranks, so everything in this lab takes a `group`. Pass it to each collective, as in `dist.all_reduce(x, group=group)`. `group.rank()` is your place in it, and `group.size()` its length.
 
 ### Exercise: $f$
 
@@ -288,7 +288,7 @@ labkit.check("row_parallel_linear", RowParallelLinear)
 r"""
 ## 5. A transformer's two blocks
 
-Whatever stands between the column and the row must work on a slice alone. An activation does, since it takes one value at a time. So does the product in Llama's and Qwen's **gated MLP**:
+Whatever stands between the column and the row must work on a slice alone. An activation function such as `silu` does, since it takes one value at a time. So does the product in Llama's and Qwen's **gated MLP**:
 
 $$\text{MLP}(x) = \text{down}\big(\text{silu}(\text{gate}(x)) \cdot \text{up}(x)\big)$$
 
@@ -448,7 +448,7 @@ r"""
 
 FSDP could fetch the next layer early. An all-reduce of activations cannot start before they exist, and the next block needs its result. So all of it is exposed. Count it as in lab 12, with $n$ ranks that each reach $C$ FLOPs and send $W$ bytes a second.
 
-A layer with $P$ weights takes $6P/n$ FLOPs for one token on each rank. It makes four all-reduces, each of $h$ values in bf16, and a ring sends $2\frac{n-1}{n}$ of each:
+A layer with $P$ weights takes $6P/n$ FLOPs for one token on each rank. It makes four all-reduces, each of $h$ values in bf16, where $h$ is `hidden_size`, and a ring sends $2\frac{n-1}{n}$ of each:
 
 $$\frac{\text{time sending}}{\text{time computing}} = \frac{4 \cdot 2\frac{n-1}{n} \cdot 2h \,/\, W}{6P \,/\, (nC)} = \frac{8\,(n-1)\,h}{3P} \cdot \frac{C}{W}$$
 
@@ -480,7 +480,7 @@ labkit.check("largest_tp_size", largest_tp_size)
 
 # %%
 if labkit.passed("largest_tp_size"):
-    links = {"NVLink\n450 GB/s": 450e9, "PCIe\n64 GB/s": 64e9, "Ethernet\n12.5 GB/s": 12.5e9}
+    links = {"NVLink\n450 GB/s": 450e9, "PCIe 5\n64 GB/s": 64e9, "Ethernet\n12.5 GB/s": 12.5e9}
     models = {
         name: {"head_dim": 128} | planner.config_of(name)
         for name in ["Llama-3.2-3B", "Qwen3-8B", "Qwen3-32B", "Llama-3.1-70B", "Llama-3.1-405B"]
@@ -710,11 +710,11 @@ Your two blocks made two between them in backward. This plan puts an $f$ before 
 
 ### With FSDP2, on a 2 × 2 mesh
 
-TP takes the GPUs of a node, and FSDP shards each slice again over the nodes. Apply TP first, and then `fully_shard` on the other axis.
+TP takes the GPUs of a node, and FSDP shards each slice again over the nodes. Apply TP first, and then `fully_shard` along the mesh's other dimension, or **axis**.
 
 ![Four ranks in two rows. The ranks of a row are a TP group: they hold different slices, and share one batch. The ranks of a column hold the same slice, sharded between them by FSDP, and have different batches.](figures/13_mesh.png)
 
-This script has all of the lab in it: both blocks, sequence parallelism, and the two ends, where `loss_parallel` is your loss. Find each of your exercises in its plan.
+Here, and in the scripts of labs 14 and 15, `--batch` is the global batch. This script has all of the lab in it: both blocks, sequence parallelism, and the two ends, where `loss_parallel` is your loss. Find each of your exercises in its plan.
 """
 
 # %%

@@ -37,11 +37,11 @@ r"""
 
 Llama-3.1-70B needs 1.1 TB for its model states alone, so with room for activations, four nodes of H100s. Lab 13 kept TP inside a node. Between the nodes, FSDP gathers all the weights twice for every batch, and lab 12 found that this hides only behind $C/W$ tokens on each GPU.
 
-But cut the model between two layers, and all that crosses the cut is the residual stream: $h$ values for each token in forward, and their gradients in backward. With $p$ **stages** that share $L$ layers of $P$ weights, in bf16:
+But cut the model between two layers, and all that crosses the cut is the residual stream: $h$ values for each token in forward, and their gradients in backward. Each run of layers is a **stage**, which has nothing to do with ZeRO's stages. With $p$ stages that share $L$ layers of $P$ weights, in bf16:
 
 $$\frac{\text{time sending}}{\text{time computing}} = \frac{2 \cdot 2h \,/\, W}{6P\,(L/p) \,/\, C} = \frac{2\,p\,h}{3PL} \cdot \frac{C}{W}$$
 
-For this model in 8 stages, with 100 Gb/s for each GPU, where $C/W$ is 40,000, that is 2.6%. In the picture, eight GPUs share their node's link, and the planner adds a fixed cost for each hand-over that it takes from measured runs.
+For this model in 8 stages, with 100 Gb/s for each GPU, where $C/W$ is 40,000, that is 2.6%. The chart below is less hopeful. There, eight GPUs share one link, and each message between stages has a fixed cost, taken from measured runs.
 
 > **Predict.** Both layouts below take 128 sequences in a step, on 32 GPUs. On which networks does the pipeline win?
 """
@@ -225,7 +225,7 @@ plots.schedule(rows, title=f"One batch: the ranks idle for {idle_share(rows):.0%
 r"""
 Four GPUs have the speed of one. The white is called the **bubble**.
 
-A factory would start on the second car while the first is being painted. So cut the batch into $m$ **micro-batches**, and let their gradients add up, as in lab 02's accumulation. The simplest order is **GPipe**'s: all the forwards, and then all the backwards.
+A factory would start on the second car while the first is being painted. So cut the step's rows into $m$ **micro-batches**, each of which is lab 00's `batch`, and let their gradients add up, as in lab 02's accumulation. The simplest order is **GPipe**'s: all the forwards, and then all the backwards.
 
 ### Exercise: GPipe
 
@@ -270,7 +270,7 @@ plots.schedule(rows, title=f"GPipe with 8 micro-batches: idle for {idle_share(ro
 
 # %% [markdown]
 r"""
-Count the slots in the picture. The last stage waits for $p - 1$ forwards before it can start, and the first stage waits as long for the first backward to reach it. So a step has $m + p - 1$ slots of each kind, and a rank works in $m$ of them:
+Count the slots in the picture. The last stage waits for $p - 1$ forwards before it can start, and the first stage likewise waits for $p - 1$ backwards. So a step has $m + p - 1$ slots of each kind, and a rank works in $m$ of them:
 
 $$\text{bubble} = \frac{p - 1}{m + p - 1}$$
 
@@ -555,7 +555,7 @@ More micro-batches mean a larger batch, and there is a limit to that. At a given
 
 **Interleaving** gives each rank $v$ small stages in the place of one large one. The pipeline fills $v$ times as fast, and sends $v$ times as many messages.
 
-**Zero-bubble** schedules use lab 12's two products of backward. The stage before needs only the input's gradient, **B**. The weights' gradient, **W**, can be put off to fill a gap. But a micro-batch's activations are held until its W is done. With twice the memory the bubble can vanish, hence the name. We will stay within 1F1B's.
+**Zero-bubble** schedules use lab 12's two products of backward. The stage before needs only the input's gradient, **B**. The weights' gradient, **W**, can be put off to fill a gap. But a micro-batch's activations are held until its W is done. With twice the memory the bubble can vanish, hence the name. We will use no more memory than 1F1B does.
 
 ### Exercise: the schedule puzzle
 
@@ -720,7 +720,7 @@ r"""
 `torch.distributed.pipelining` has the same two parts as your code. A `PipelineStage` wraps a module, and owns the buffers and the messages. A schedule is an order. `step` takes the whole batch on the first rank
 and the targets on the last, and cuts both into micro-batches itself.
 
-By default it divides the gradients by their number, which is the mean of means. We turn that off, and divide by the tokens ourselves. Here are four of its schedules on the model of section 2, with the default as the control:
+By default it divides the gradients by the number of micro-batches, which is the mean of means. We turn that off, and divide by the tokens ourselves. Here are four of its schedules on the model of section 2, with the default as the control:
 """
 
 # %%

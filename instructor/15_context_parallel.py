@@ -5,7 +5,7 @@ r"""
 **One sequence is too long for one GPU. Every token must see all those before it, so how can we split it?**
 
 In **context parallelism** (CP), each rank keeps a part of every sequence, all the way through the model. Norms, MLPs and the loss take one token at a time, and never notice. Only attention does. You will first learn
-to compute attention in pieces, which is the idea inside FlashAttention, and then spread it over ranks in two quite different ways.
+to compute attention in pieces, which is the idea inside lab 03's flash attention, or FlashAttention, and then spread it over ranks in two quite different ways.
 
 *You need:* lab 01's ring and all-to-all, and labs 12 and 13. *It takes:* 5 hours, 1 minute of them computing.
 """
@@ -33,7 +33,7 @@ lab = labkit.start(TIER)
 r"""
 ## 1. Why long sequences run out of memory
 
-For each head, attention is $\text{softmax}(QK^\top / \sqrt{d})\,V$. Written so, it makes a matrix of **scores** with a row and a column for every token. At 131,072 tokens and 32 heads, that is 1.1 TB in bf16, for one layer.
+For each head, with $d$ for `head_dim`, attention is $\text{softmax}(QK^\top / \sqrt{d})\,V$. Written so, it makes a matrix of **scores** with a row and a column for every token. At 131,072 tokens and 32 heads, that is 1.1 TB in bf16, for one layer.
 
 > **Predict.** Here is a small Qwen3 with that formula, which transformers calls `eager`, and with PyTorch's fused kernel, `sdpa`. What does each curve do when the length doubles?
 """
@@ -82,7 +82,7 @@ Lab 13's TP with sequence parallelism would divide these too, but it stops at th
 
 The obstacle is the softmax. A query's weights are $e^{s_j} / \sum_j e^{s_j}$, so none of them is known until *all* its scores are.
 
-But suppose we attend to one **block** of keys, $A$, as if there were no others, and also keep the sum that we divided by. We keep its logarithm, the **log-sum-exp** or LSE, because $e^s$ overflows in fp32 at $s = 89$.
+But suppose we attend to one **block** of keys, $A$, as if there were no others, and also keep the sum that we divided by. Beside the output $O$ we keep its logarithm $\ell$, the **log-sum-exp** or LSE, because $e^s$ overflows in fp32 at $s = 89$.
 
 ![One query attends to two blocks of keys separately, and gets an output and a log-sum-exp from each. The true output is the mean of the two, weighted by each block's share of the total sum.](figures/15_merge.png)
 
@@ -354,7 +354,7 @@ labkit.check("ring_attention", RingAttention)
 r"""
 ## 6. Ulysses: trade tokens for heads
 
-Heads never look at each other, as lab 13 used. So there is a way with no online softmax at all. A rank has *some tokens of all heads*. One all-to-all gives it *all tokens of some heads*. It runs any ordinary attention kernel on those, and a second all-to-all trades back.
+Heads never look at each other, which is why lab 13 could cut between them. So there is a way with no online softmax at all. A rank has *some tokens of all heads*. One all-to-all gives it *all tokens of some heads*. It runs any ordinary attention kernel on those, and a second all-to-all trades back.
 This is DeepSpeed's **Ulysses**.
 
 ![A grid of tokens by heads. Before attention each rank holds a band of tokens across all heads. An all-to-all gives each a band of heads across all tokens, and after attention a second all-to-all restores the bands of tokens.](figures/15_ulysses.png)

@@ -116,7 +116,7 @@ For each brief, return a dict of your choices. The prices, for a GPU-hour, are m
 | the passes | `batch`, `grad_accum`, `checkpointing` |
 
 What you leave out stays at the planner's default: `"full"`, `"ddp"`, sizes of 1, no sequence parallelism, and both checkpointing and resharding on. The precision is mixed, and the optimizer AdamW.
-Each brief fixes the sequences in a step, because that changes what the model learns. They are replicas × `batch` × `grad_accum`, where the replicas are `gpus` ÷ (`tp_size` × `pp_size` × `cp_size`).
+Each brief fixes the sequences in a step, because that changes what the model learns. They are the data-parallel size × `batch` × `grad_accum`. That size counts the groups that take different sequences, sharded or not, and is `gpus` ÷ (`tp_size` × `pp_size` × `cp_size`).
 
 There are four marks, and each needs those before it: the run fits, it meets the deadline, it keeps to the budget, and it costs at most 5% more than the best that a search with the planner finds. All go by the planner's middle estimate.
 A layout for which labkit has no launch is allowed, since you can write your own. Explore as you like, but do the envelope first: the defence asks for it. The dict itself must be written out, with no call to labkit.
@@ -237,7 +237,7 @@ Use PyTorch and transformers as you like, and no labkit. Each rank steps one `to
 | resuming | After every `--every` steps, it also saves a checkpoint in `--out`, in any format. Killed at any moment and started again, it goes on from the last whole one, and ends with the weights and the whole curve of a run that never stopped |
 | the export | At the end, `--out/final` holds the trained model, for `from_pretrained` |
 
-The budgets are for the check's run. Its model has 4 layers of width 128, 4 query heads, 2 key and value heads, and a head that is not tied to the embedding. That is 919,000 parameters: 3.7 MB, or 14.7 MB with their gradients and AdamW's moments.
+The budgets are for the check's run. Its model has 4 layers of width 128, 4 query heads, 2 key and value heads, and a head that is not tied to the embedding. That is 919,000 parameters: 3.7 MB, or 14.7 MB with their gradients and AdamW's two means.
 It takes steps of 16 rows of 16 tokens, in micro-batches of 2. Only ordinary steps are measured, and not loading, validation, saving or the export.
 
 **Work out both budgets on paper before you write any code.** Several designs meet them, and the most obvious ones miss. Each part has its own mark, though a fault in one can show in another. Start with the gradients, since
@@ -450,8 +450,8 @@ Your script is most of a real trainer. Before it spends money, change these. Non
 | the device | NCCL, `torch.cuda.set_device` with `LOCAL_RANK`, and a mesh whose last axis stays inside a node | 02, 05 |
 | the precision | compute in bf16, and keep the master weights and the gradients' reduction in fp32 | 05 |
 | the loading | do not read the whole model on every rank | 05, 06 |
-| the data | a chat template, a loss mask, and a shuffle that a checkpoint can take up again | 11 |
-| the learning rate | warm it up and let it decay, and save the schedule's state too | 05 |
+| the data | a chat template, a loss mask, and a shuffle that a checkpoint can take up again | 02, 11 |
+| the learning rate | raise it from 0 over the first steps and then let it fall, and save the schedule's state too | 10 |
 
 Then go up in steps. Compare a tiny model with one process, as you just did. Run the real model for 20 steps, and hold its memory and speed against the plan. Kill it once, and resume. Only then start the job.
 

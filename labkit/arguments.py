@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import math
 import os
@@ -35,31 +36,23 @@ def integer(least: int, most: float = math.inf) -> Callable[[str], int]:
     return parse
 
 
-def positive(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
+def _number(text: str, is_allowed: Callable[[float], bool], wanted: str) -> float:
+    with contextlib.suppress(ValueError):
+        if is_allowed(float(text)):
             return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"must be a positive number, not {text!r}")
+    raise argparse.ArgumentTypeError(f"must be {wanted}, not {text!r}")
+
+
+def positive(text: str) -> float:
+    return _number(text, lambda value: 0 < value < math.inf, "a positive number")
 
 
 def fraction(text: str) -> float:
-    try:
-        if 0 < float(text) < 1:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"must be between 0 and 1, not {text!r}")
+    return _number(text, lambda value: 0 < value < 1, "between 0 and 1")
 
 
 def not_negative(text: str) -> float:
-    try:
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"must be a plain number, 0 or more, not {text!r}")
+    return _number(text, lambda value: 0 <= value < math.inf, "a plain number, 0 or more")
 
 
 def print_json(document: dict[str, Any], format_version: int = formats.COMMAND_OUTPUT) -> None:

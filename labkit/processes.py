@@ -46,6 +46,16 @@ def descendants(pid: int) -> list[psutil.Process]:
         return []
 
 
+def proportional_bytes(found: list[psutil.Process]) -> int:
+    """Their memory, with each shared page divided among the processes that share it."""
+    total = 0
+    for process in found:
+        with contextlib.suppress(psutil.Error):
+            memory = process.memory_full_info()
+            total += getattr(memory, "pss", memory.uss)
+    return total
+
+
 def kill(victims: list[psutil.Process]) -> None:
     for victim in victims:
         with contextlib.suppress(psutil.Error):

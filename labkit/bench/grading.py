@@ -48,7 +48,9 @@ def _grade(folder: Path, count: int) -> tuple[float, float]:
                 grader.wait(2)
                 break
             except subprocess.TimeoutExpired:
-                peak = max(peak, _memory([psutil.Process(grader.pid), *processes.descendants(grader.pid)]))
+                peak = max(
+                    peak, processes.proportional_bytes([psutil.Process(grader.pid), *processes.descendants(grader.pid)])
+                )
         seconds = time.perf_counter() - began
         output.seek(0)
         rows = json.load(output)["rows"]
@@ -57,17 +59,6 @@ def _grade(folder: Path, count: int) -> tuple[float, float]:
     if got_full_marks != should_have:
         raise RuntimeError("the grades are wrong, so their speed means nothing")
     return seconds, peak / 1e6
-
-
-def _memory(found: list[psutil.Process]) -> int:
-    total = 0
-    for process in found:
-        try:
-            info = process.memory_full_info()
-        except psutil.Error:
-            continue
-        total += getattr(info, "pss", info.uss)
-    return total
 
 
 def class_of_30() -> list[Comparison]:

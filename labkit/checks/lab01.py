@@ -52,10 +52,8 @@ def global_mean(trial: Trial, lengths: list[int]) -> None:
 )
 def gather_uneven(trial: Trial, lengths: list[int]) -> None:
     shards = [trial.randn(length) for length in lengths]
-    if len(lengths) == 3:
-        shards = [
-            torch.randint(-(2**40), 2**40, (length,)) for length in lengths
-        ]  # such as ids, which no float32 holds
+    if len(lengths) == 3:  # such as ids, which no float32 holds
+        shards = [torch.randint(-(2**40), 2**40, (length,)) for length in lengths]
     shards[-1][-1] = 0  # a real zero, which must not be taken for padding
     got = trial.run(lambda answer, rank: answer(shards[rank]), len(lengths))
     want = torch.cat(shards)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import math
@@ -111,11 +112,9 @@ def _judge(trial: Trial, brief: Brief, goal: str) -> None:
 
 
 def _where_the_time_goes(plan: Plan) -> str:
-    assert plan.speed
-    timing = plan.speed.timing
-    spent = timing.work | {f"waiting for {kind}": seconds for kind, seconds in timing.exposed.items()}
-    largest = sorted(spent, key=spent.__getitem__, reverse=True)[:4]
-    return f"A step goes on: {', '.join(f'{name} {spent[name] / timing.step_seconds:.0%}' for name in largest)}."
+    assert plan.time_breakdown and plan.step_seconds
+    largest = collections.Counter(plan.time_breakdown).most_common(4)
+    return f"A step goes on: {', '.join(f'{part} {seconds / plan.step_seconds:.0%}' for part, seconds in largest)}."
 
 
 def _plan_of(choice: Any, brief: Brief) -> Plan:
@@ -132,13 +131,13 @@ def _plan_of(choice: Any, brief: Brief) -> Plan:
     except UserError as error:
         raise Wrong(str(error)) from None
 
-    setup, replicas = plan.setup, plan.layout.dp_size
+    setup, dp_size = plan.setup, plan.layout.dp_size
     demand(setup.method in brief.methods, f"The method must be {' or '.join(brief.methods)}, and it is {setup.method}.")
     demand(setup.gpus in brief.sizes, f"You can rent {' or '.join(map(str, brief.sizes))} GPUs.")
-    taken = replicas * setup.batch * setup.grad_accum
+    taken = dp_size * setup.batch * setup.grad_accum
     demand(
         taken == brief.sequences,
-        f"A step must take {brief.sequences} sequences. Yours takes {taken}: {replicas} replica(s) x batch {setup.batch}"
+        f"A step must take {brief.sequences} sequences. Yours takes {taken}: a data-parallel size of {dp_size} x batch {setup.batch}"
         f" x grad_accum {setup.grad_accum}.",
     )
     return plan

@@ -184,7 +184,7 @@ def _memory(trial: Trial, run: Run) -> None:
     demand(
         peak <= MEMORY_BUDGET,
         f"Rank {rank} peaks at {peak / 1e6:.1f} MB, and the budget is {MEMORY_BUDGET / 1e6:g}. Its optimizer updates "
-        f"{share:.0%} of the weights, and those with their gradients and moments are "
+        f"{share:.0%} of the weights, and those with their gradients and AdamW's means are "
         f"{16 * len(launch.places[rank]) / 1e6:.1f} MB. Gathered weights, activations, a collective's buffers and AdamW's temporaries count too. The last two grow with the largest tensor.",
     )
 

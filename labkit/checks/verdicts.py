@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -85,3 +86,9 @@ class Verdict:
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         return {"text/plain": repr(self), "text/html": self.to_html(), MIME: asdict(self)}
+
+
+def shown_in(cells: Iterable[Any]) -> list[Verdict]:
+    """Among the outputs of a notebook's cells."""
+    bundles = [output.get("data", {}) for cell in cells for output in cell.get("outputs", ())]
+    return [Verdict.from_dict(bundle[MIME]) for bundle in bundles if MIME in bundle]

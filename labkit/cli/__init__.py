@@ -23,7 +23,7 @@ COMMANDS = {
     "run": ("course", "run notebooks without a browser"),
     "verify": ("selftests", "prove the collectives and data parallelism on this machine"),
     "grade": ("grading", "grade a notebook, a folder of them, or a Canvas or Moodle zip"),
-    "plan": ("planning", "say whether a run will fit in memory"),
+    "plan": ("planning", "say whether a run fits, how long it takes and what it costs"),
     "measure": ("selftests", "measure the memory, time and traffic of each way to shard"),
     "configs": ("planning", "write accelerate and DeepSpeed configs"),
     "data": ("training", "show what a model would learn from a data file"),

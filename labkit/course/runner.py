@@ -13,7 +13,7 @@ import nbformat
 from tqdm import tqdm
 
 from labkit import files
-from labkit.checks.verdicts import MIME, Verdict
+from labkit.checks.verdicts import shown_in
 from labkit.course import kernels, reading
 from labkit.errors import UserError
 
@@ -104,8 +104,7 @@ def _output_paths(inputs: list[Path], out: Path) -> list[Path]:
 
 
 def _tally(notebook: Any) -> tuple[int, int, int]:
-    outputs = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())]
-    verdicts = [Verdict.from_dict(data[MIME]) for data in outputs if MIME in data]
+    verdicts = shown_in(notebook.cells)
     passed = sum(v.passed for v in verdicts)
     skipped = sum(not v.attempted for v in verdicts)
     return passed, len(verdicts) - passed - skipped, skipped

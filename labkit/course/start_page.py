@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from labkit import files
-from labkit.checks.verdicts import MIME, Verdict
+from labkit.checks.verdicts import shown_in
 from labkit.course import labs, reading
 from labkit.errors import UserError
 
@@ -47,8 +47,7 @@ def progress_of(path: Path) -> Progress | None:
     try:
         cells = reading.read(path).cells
         saved = json.loads(files.read_text(path, reading.LIMIT), strict=False)["cells"]  # `read` leaves outputs out
-        bundles = [output.get("data", {}) for cell in saved for output in cell.get("outputs", ())]
-        verdicts = [Verdict.from_dict(bundle[MIME]) for bundle in bundles if MIME in bundle]
+        verdicts = shown_in(saved)
     except (UserError, OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
     has_passed = {verdict.exercise: verdict.passed for verdict in verdicts}

@@ -135,9 +135,8 @@ class Masker:
             # Rendering all that comes before each turn would take quadratic time. Mostly, the last exchange is enough.
             step = ""
             if opening:
-                step = self.template.render(chat, opening + messages[previous:turn], generation_prompt=True)[
-                    first_start:
-                ]
+                prompt = self.template.render(chat, opening + messages[previous:turn], generation_prompt=True)
+                step = prompt[first_start:]
             if step and text.startswith(step, starts[-1]):
                 starts.append(starts[-1] + len(step))
             else:
@@ -208,12 +207,10 @@ def _respelt(message: Message, content: str | None, as_json: bool) -> Message:
         if content is not None:
             message["content"] = content
     if as_json:
-        message["tool_calls"] = [
-            call
-            | {
-                "function": call["function"]
-                | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
-            }
-            for call in message["tool_calls"]
-        ]
+        message["tool_calls"] = [_with_arguments_as_json(call) for call in message["tool_calls"]]
     return message
+
+
+def _with_arguments_as_json(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}

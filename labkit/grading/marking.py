@@ -164,7 +164,8 @@ def _execute(notebook: Any, seconds: float, guard: MemoryGuard) -> dict[str, str
     for index, (cell, seen) in enumerate(zip(notebook.cells, run["cells"], strict=False)):
         if cell.cell_type != "code":
             continue
-        cell.execution_count = count = count + 1
+        count += 1
+        cell.execution_count = count
         cell.outputs = [new_output("stream", name="stdout", text=seen["text"])] if seen["text"] else []
         error = ["Stopped", stopped[index]] if index in stopped else seen["error"]
         if error:

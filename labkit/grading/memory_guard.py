@@ -51,7 +51,7 @@ class MemoryGuard:
             if resident <= LIMIT or not may_be_over:
                 continue
             libraries = sum(_resident(process) for process in tree if process.pid == server)
-            counted = sum(_proportional(process) for process in tree) - libraries
+            counted = processes.proportional_bytes(tree) - libraries
             resident_then, looked_at = resident, time.monotonic()
             if counted > LIMIT:
                 self.trips += 1
@@ -66,12 +66,4 @@ class MemoryGuard:
 def _resident(process: psutil.Process) -> int:
     with contextlib.suppress(psutil.Error):
         return process.memory_info().rss
-    return 0
-
-
-def _proportional(process: psutil.Process) -> int:
-    """With each shared page divided among those that share it."""
-    with contextlib.suppress(psutil.Error):
-        memory = process.memory_full_info()
-        return getattr(memory, "pss", memory.uss)
     return 0

@@ -112,9 +112,8 @@ def _first_few(own: list[Submission]) -> list[Submission]:
     """Of one student's files. The first of the rest stands for them all."""
     own = sorted(own, key=lambda file: (not file.named_as_notebook, len(file.path.parts), file.path))
     if rest := own[FILES_OF_A_STUDENT:]:
-        rest[
-            0
-        ].problem = f"It and {len(rest) - 1:,} more are past the limit of {FILES_OF_A_STUDENT} files for a student."
+        first, *others = rest
+        first.problem = f"It and {len(others):,} more are past the limit of {FILES_OF_A_STUDENT} files for a student."
     return own[: FILES_OF_A_STUDENT + 1]
 
 

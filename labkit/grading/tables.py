@@ -8,7 +8,7 @@ from labkit import formats
 from labkit.grading import adjustments
 from labkit.grading.csv_files import tidy, to_csv
 from labkit.grading.gradebook import Gradebook
-from labkit.grading.rows import LISTED
+from labkit.grading.rows import LISTED, Row
 
 Table = list[Sequence[object]]
 
@@ -47,10 +47,15 @@ def grades(book: Gradebook) -> str:
 def totals(book: Gradebook) -> str:
     table: Table = [["student", *(f"lab {lab}" for lab in book.labs), "score", "max_score", "percent"]]
     for student in book.students:
-        rows = [student.by_lab.get(lab) for lab in book.labs]
-        cells = ["missing" if row is None else row.score if row.has_score else row.status for row in rows]
+        cells = [_score_or_status(student.by_lab.get(lab)) for lab in book.labs]
         table.append([student.name, *cells, student.score, student.max_score, student.percent])
     return to_csv(table)
+
+
+def _score_or_status(row: Row | None) -> float | str:
+    if row is None:
+        return "missing"
+    return row.score if row.has_score else row.status
 
 
 def file_list(book: Gradebook) -> str:

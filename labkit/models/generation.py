@@ -16,12 +16,19 @@ if TYPE_CHECKING:
 
 def add_stop_tokens(model: Any, tokenizer: Any) -> None:
     """A model learns to end its turn as its template does, and `generate` stops only at the tokens that it is told of."""
-    known = model.generation_config.eos_token_id
-    stops = [] if known is None else [known] if isinstance(known, int) else list(known)
+    stops = _stop_tokens(model)
     for token in (tokenizer.eos_token_id, _end_of_turn(tokenizer)):
         if token is not None and token not in stops:
             stops.append(token)
             model.generation_config.eos_token_id = stops
+
+
+def _stop_tokens(model: Any) -> list[int]:
+    """Its generation config names none, one or several."""
+    known = model.generation_config.eos_token_id
+    if known is None:
+        return []
+    return [known] if isinstance(known, int) else list(known)
 
 
 def _end_of_turn(tokenizer: Any) -> int | None:
@@ -59,8 +66,7 @@ def reply(
         **sampling,
     )
     written = tokens[0, length:].tolist()
-    stops = model.generation_config.eos_token_id
-    has_ended = written[-1] in (stops if isinstance(stops, list) else [stops])
+    has_ended = written[-1] in _stop_tokens(model)
     return tokenizer.decode(written, skip_special_tokens=True).strip(), has_ended
 
 

@@ -104,9 +104,8 @@ class ParallelExperts(nn.Module):
         order = expert_of_pair.argsort(stable=True)
         token_of_row = order // top_k
         rows = x.index_select(0, token_of_row)  # [tokens * top_k, hidden]
-        if torch.is_autocast_enabled(
-            x.device.type
-        ):  # the experts would narrow them anyway, and this halves the traffic
+        # Under autocast, the experts would narrow them anyway, and doing it here halves the traffic.
+        if torch.is_autocast_enabled(x.device.type):
             rows = rows.to(torch.get_autocast_dtype(x.device.type))
 
         # 2. Tell each rank how many rows its experts will get. (bincount would wait for the device.)

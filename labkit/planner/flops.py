@@ -50,9 +50,8 @@ def of_pass(shape: Shape, setup: Setup) -> dict[str, Arithmetic]:
             backward.products += [base, *adapter, *adapter]  # the input's gradient, and both of an adapter's
             if has_weight_gradient:
                 backward.products.append(base)
-            if setup.checkpointing and not (
-                matrix not in ranks and _recomputation_stops_at(matrix, layer, shape, setup)
-            ):
+            is_skipped = matrix not in ranks and _recomputation_stops_at(matrix, layer, shape, setup)
+            if setup.checkpointing and not is_skipped:
                 recomputation.products += [base, *adapter]
 
         # Each query meets each key, and each score then meets a value.

@@ -81,17 +81,8 @@ def table(plans: Sequence[Estimate], labels: list[str]) -> list[str]:
     setup = plans[0].setup
     tokens = setup.total_tokens or A_BILLION
     of_job = "the job" if setup.total_tokens else "1B tokens"
-    rows = [
-        [
-            "",
-            "GPUs",
-            "tokens a second",
-            "MFU",
-            f"hours for {of_job}",
-            "" if setup.price is None else "cost",
-            "bottleneck",
-        ]
-    ]
+    cost_heading = "" if setup.price is None else "cost"
+    rows = [["", "GPUs", "tokens a second", "MFU", f"hours for {of_job}", cost_heading, "bottleneck"]]
     for plan, label in zip(plans, labels, strict=True):
         speed = plan.speed
         if speed is None:

@@ -5,6 +5,7 @@ Each part is a `Shape` of its own, so the rest of the planner treats it as a sma
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 
@@ -85,13 +86,7 @@ def _work(layer: Layer, setup: Setup) -> float:
 
 
 def _runs(layers: list[Layer]) -> tuple[tuple[Layer, int], ...]:
-    runs: list[tuple[Layer, int]] = []
-    for layer in layers:
-        if runs and runs[-1][0] is layer:
-            runs[-1] = (layer, runs[-1][1] + 1)
-        else:
-            runs.append((layer, 1))
-    return tuple(runs)
+    return tuple((layer, len(list(run))) for layer, run in itertools.groupby(layers))
 
 
 # Tensor parallelism

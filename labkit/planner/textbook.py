@@ -75,9 +75,8 @@ def model_states(shape: Shape, setup: Setup) -> tuple[dict[str, Fraction], Fract
         sharded = layout.stage >= first_stage
         size = bytes_each[state] * local_params(trained, trained_in_experts, layout, sharded=sharded)
         if state == "weights" and not setup.trains_base:
-            size += frozen_bytes(shape, setup) * local_params(
-                shape.total_params, shape.expert_params, layout, sharded=sharded
-            )
+            frozen = local_params(shape.total_params, shape.expert_params, layout, sharded=sharded)
+            size += frozen_bytes(shape, setup) * frozen
         if sharded and layout.offload:
             on_card[state] = Fraction(0)
             on_host += size

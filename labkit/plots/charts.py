@@ -60,15 +60,17 @@ def bars(
     marks: Mapping[str, float] | None = None,
     marks_label: str = "predicted",
     digits: int = 1,
+    colours: Mapping[str, str] | None = None,
 ) -> Picture:
-    """One bar for each name: a number, or a dict of parts to stack. `marks` puts a tick on some bars."""
+    """One bar for each name: a number, or a dict of parts to stack. `marks` puts a tick on some bars, and `colours` are the parts'."""
     stacks = {name: value if isinstance(value, Mapping) else {"": value} for name, value in rows.items()}
     parts = list(dict.fromkeys(part for stack in stacks.values() for part in stack))
     figure, (ax,) = style.canvas(title, 1.15 + 0.34 * max(len(rows), 0.7 * len(parts)))
     ends = np.zeros(len(stacks))
     for number, part in enumerate(parts):
         widths = np.array([float(stack.get(part, 0)) for stack in stacks.values()])
-        ax.barh(range(len(stacks)), widths, 0.66, left=ends, color=style.colour(number), label=part or None)
+        colour = (colours or {}).get(part, style.colour(number))
+        ax.barh(range(len(stacks)), widths, 0.66, left=ends, color=colour, label=part or None)
         ends = ends + widths
     ticks = [(marks or {}).get(name, np.nan) for name in stacks]
     if marks:

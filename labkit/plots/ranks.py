@@ -68,11 +68,10 @@ def ring(title: str, steps: Sequence[Sequence[Sequence[Any]]]) -> Picture:
     for number, (ax, step) in enumerate(zip(axes, steps, strict=True)):
         for rank, chunks in enumerate(step):
             for chunk, parts in enumerate(chunks):
-                face = (
-                    style.tint(palette.GREEN, 0.6)
-                    if len(parts) == ranks
-                    else style.tint(palette.BLUE, 0.5 * len(parts) / ranks)
-                )
+                if len(parts) == ranks:
+                    face = style.tint(palette.GREEN, 0.6)
+                else:
+                    face = style.tint(palette.BLUE, 0.5 * len(parts) / ranks)
                 _cell(ax, chunk, rank, "+".join(map(str, sorted(parts))), face, 8)
                 if number and parts != steps[number - 1][rank][chunk]:
                     ax.add_patch(

@@ -17,6 +17,7 @@ from labkit.errors import UserError
 
 SEAL = "labkit.json"  # written last into a checkpoint, once every rank has finished its part
 _MARK = ".labkit-run"  # in a run's folder: the checkpoints here are ours, even before one is sealed
+SHARDED_WEIGHTS = "pytorch_model_fsdp_0"  # in a checkpoint of FSDP2, or of tensor parallelism
 TOKENS = ".tokens-"  # the start of the names of the files that hold a run's tokens while it starts
 
 

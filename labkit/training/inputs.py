@@ -76,9 +76,10 @@ def _write_all(sets: Sets, config: RunConfig, tokenizer: Any, paths: dict[str, P
     encoder = encoding.Encoder(tokenizer)
     found = {}
     for name, data in sets.items():
-        examples = (
-            format_v1.encode_chats(data, tokenizer, encoder.encode) if masks == "v1" else encoder.encode_each(data)
-        )
+        if masks == "v1":
+            examples = format_v1.encode_chats(data, tokenizer, encoder.encode)
+        else:
+            examples = encoder.encode_each(data)
         counts = encoding.Counts()
         store.write(paths[name], encoding.cut(examples, config.seq_len, counts), len(tokenizer))
         facts = summary.facts(data, counts) | {"masks": masks}

@@ -18,7 +18,6 @@ from labkit.models import generation, loading, tiny
 from labkit.parallel import moe_model
 from labkit.training import folders
 
-_FSDP_SHARDS = "pytorch_model_fsdp_0"  # also under tensor parallelism
 _PROBE = "Please send three red lamps to Oslo."
 # The largest gap between the merged model's logits and the adapter's, as a share of the largest logit.
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.1}
@@ -137,7 +136,7 @@ def _load_adapter(result: Result, device: str) -> Any:
         loading.retype_packed(model, getattr(torch, result.dtype), torch.uint8)
     if loading.packed_layers(model) and device == "cpu":
         model = model.dequantize()  # the same rounded weights, as floats: merging into NF4 would round the adapter away
-    if not (result.folder / _FSDP_SHARDS).is_dir():
+    if not (result.folder / folders.SHARDED_WEIGHTS).is_dir():
         if not any(result.folder.glob("adapter_model.*")):
             raise UserError(f"{result.folder} holds no adapter_model.safetensors.")
         return peft.PeftModel.from_pretrained(model, str(result.folder), torch_device=device)
@@ -153,9 +152,9 @@ def _load_adapter(result: Result, device: str) -> Any:
 
 
 def _fill_from_fsdp(state: dict[str, torch.Tensor], folder: Path) -> None:
-    if not (folder / _FSDP_SHARDS).is_dir():
+    if not (folder / folders.SHARDED_WEIGHTS).is_dir():
         raise UserError(f"{folder} holds no weights that labkit can read.")
-    dcp.load({"model": state}, checkpoint_id=folder / _FSDP_SHARDS, no_dist=True)  # in place
+    dcp.load({"model": state}, checkpoint_id=folder / folders.SHARDED_WEIGHTS, no_dist=True)  # in place
 
 
 @torch.no_grad()

@@ -209,11 +209,9 @@ class Run:
             folders.prune(self.folder, self.config.keep_checkpoints)
 
     def _stop(self, what: str) -> NoReturn:
-        kept = (
-            f"The last good checkpoint is {self._last_good}."
-            if self._last_good
-            else "No checkpoint is known to be good."
-        )
+        kept = "No checkpoint is known to be good."
+        if self._last_good:
+            kept = f"The last good checkpoint is {self._last_good}."
         if dist.is_initialized():
             dist.barrier()  # so that the main process has finished with the checkpoints
         raise UserError(

@@ -15,12 +15,13 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 from labkit.ranks.launcher import is_main_process
+from labkit.training.folders import SHARDED_WEIGHTS
 
-WEIGHTS, MOMENTS, SCHEDULER = "pytorch_model_fsdp_0", "optimizer_0", "scheduler.pt"
+MOMENTS, SCHEDULER = "optimizer_0", "scheduler.pt"
 
 
 def save(folder: Path, model: Any, optimizer: torch.optim.Optimizer, scheduler: Any) -> None:
-    dcp.save({"model": _weights(model)}, checkpoint_id=folder / WEIGHTS)
+    dcp.save({"model": _weights(model)}, checkpoint_id=folder / SHARDED_WEIGHTS)
     dcp.save({"optimizer": _moments(model, optimizer)}, checkpoint_id=folder / MOMENTS)
     if is_main_process():
         torch.save(scheduler.state_dict(), folder / SCHEDULER)
@@ -28,7 +29,7 @@ def save(folder: Path, model: Any, optimizer: torch.optim.Optimizer, scheduler: 
 
 def load(folder: Path, model: Any, optimizer: torch.optim.Optimizer, scheduler: Any) -> None:
     dcp.load({"optimizer": _moments(model, optimizer)}, checkpoint_id=folder / MOMENTS)  # in place
-    dcp.load({"model": _weights(model)}, checkpoint_id=folder / WEIGHTS)
+    dcp.load({"model": _weights(model)}, checkpoint_id=folder / SHARDED_WEIGHTS)
 
     # The Trainer makes a group of parameters for each mesh, so their number can differ. All have the same rate.
     groups = optimizer.param_groups

@@ -12,7 +12,7 @@ from labkit.planner.speed_text import A_BILLION, rounded
 from labkit.widgets import charts, fields
 from labkit.widgets.charts import Bar
 
-_MEMORY = dict(zip(step.PARTS, palette.COLOURS, strict=True)) | {"headroom": "#cccccc"}
+MEMORY_COLOURS = dict(zip(step.PARTS, palette.COLOURS, strict=True)) | {"headroom": "#cccccc"}
 _WAITING = "exposed communication"
 _TIME = dict(
     zip(
@@ -109,9 +109,9 @@ def _memory(plan: Plan, others: list[Plan]) -> str:
 
     peaks = [bar(other.label, other, other.peak, _is_chosen(other, plan)) for other in others]
     moments = [bar(m.name.removesuffix(", reduce"), plan, m, m.total == plan.peak_bytes) for m in _key_moments(plan)]
-    body = charts.bars("What each strategy needs on one GPU", peaks, _MEMORY, plan.card_bytes)
-    body += charts.bars(f"Through one step of {plan.label}", moments, _MEMORY, plan.card_bytes)
-    body += charts.legend(peaks + moments, _MEMORY, f"the card's {(plan.card_bytes or 0) / 1e9:,.1f} GB")
+    body = charts.bars("What each strategy needs on one GPU", peaks, MEMORY_COLOURS, plan.card_bytes)
+    body += charts.bars(f"Through one step of {plan.label}", moments, MEMORY_COLOURS, plan.card_bytes)
+    body += charts.legend(peaks + moments, MEMORY_COLOURS, f"the card's {(plan.card_bytes or 0) / 1e9:,.1f} GB")
     return _section(fields.FIT, planner.verdict(plan), body)
 
 

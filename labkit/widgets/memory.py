@@ -78,7 +78,12 @@ class MemoryPlanner(w.VBox):
         limit = self.plan.card_bytes / 1e9 if self.plan.card_bytes else None
         title = f"{self.plan.shape.name} on {self.plan.layout.world_size} GPUs (in JupyterLab, this has sliders)"
         figure = plots.bars(
-            rows_in_gb, title=title, xlabel="GB needed on each GPU", limit=limit, limit_label="the card"
+            rows_in_gb,
+            title=title,
+            xlabel="GB needed on each GPU",
+            limit=limit,
+            limit_label="the card",
+            colours=answers.MEMORY_COLOURS,
         )
         return {
             **super()._repr_mimebundle_(**options),

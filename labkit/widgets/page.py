@@ -119,6 +119,6 @@ def _shape(text: str) -> Shape:
                 "This page does not ask the Hub. Open the model's config.json there, and paste it."
             ) from None
         raise UserError(
-            f"This page can count these values of model_type: {', '.join(families.FAMILIES)}. For another, "
+            f"This page needs a config with all its sizes, and one of these model types: gemma3, {', '.join(families.FAMILIES)}. For another, "
             "install labkit, whose planner asks transformers."
         ) from None

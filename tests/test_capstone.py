@@ -40,7 +40,7 @@ FAULTS = {
             ('reduction="sum") / tokens', 'reduction="sum") / (labels != -100).sum() / len(batches) / 2'),
             ("curve = []\n", "curve, spare = [], [w.clone() for w in list(model.parameters()) * 3]\n"),
         ],
-        {"gradients": "must weigh the same", "memory": "temporaries count too", "the curve,": "loss is"},
+        {"gradients": "must weigh the same", "memory": "temporaries count too", "the curve,": "In step 1"},
     ),
     "each stage clips alone, and a checkpoint is marked too early": (
         [

@@ -60,19 +60,7 @@ def against_peers() -> list[Comparison]:
     widget = MemoryPlanner("Qwen3-32B", gpu="24GB")
     turns = iter(range(1000))
     redraw = median_seconds(lambda: setattr(widget.controls["batch"], "value", 2 ** (1 + next(turns) % 5)), 25)
-    search = [
-        "plan",
-        "Llama-3.1-70B",
-        "--gpus",
-        "512",
-        "--gpu",
-        "H100",
-        "--seq-len",
-        "32768",
-        "--fit",
-        "--rank-by",
-        "time",
-    ]
+    search = "plan Llama-3.1-70B --gpus 512 --gpu H100 --seq-len 32768 --fit --rank-by time".split()  # noqa: SIM905
     found.append(
         Comparison("Search the layouts on 512 GPUs", seconds("-m", "labkit", *search), 2, "the budget", at_most=1)
     )

@@ -219,13 +219,12 @@ def clip_sharded(trial: Trial, world_size: int, share: float) -> None:
     mine = [[_in_rows(p, world_size)[rank].clone() for p in parameters] for rank in range(world_size)]
     got = trial.run(lambda answer, rank: (answer(mine[rank], limit), mine[rank]), world_size)
     norms = torch.stack([torch.cat(shards).norm() for shards in mine])
+    root_mean_square = norms.square().mean().sqrt()
     suspects = {
         "That is the norm of this rank's shards alone.": norms[0],
         "Norms do not add; their squares do.": norms.sum(),
         "That is the square of the norm.": norms.square().sum(),
-        "The squares were averaged over the ranks. They are parts of one vector, so sum them.": norms.square()
-        .mean()
-        .sqrt(),
+        "The squares were averaged over the ranks. They are parts of one vector, so sum them.": root_mean_square,
     }
     same_on_all(
         [norm for norm, _ in got],

@@ -106,23 +106,20 @@ def _judge_validation_loss(got: list[float], losses: list[torch.Tensor], rows: l
         for start in range(0, len(losses[rank::world_size]), batch_size)
     ]
     labelled = sum(label != IGNORED for row in rows for label in row["labels"])
+    all_tokens = sum(len(row["labels"]) for row in rows)
+    that_divide = torch.cat([torch.zeros(0), *losses[: len(losses) // world_size * world_size]])
+
+    def means(parts: list[torch.Tensor]) -> torch.Tensor:
+        return torch.stack([part.mean() for part in parts])
+
     suspects = {
         "Nothing predicts a row's first token, so its label does not count.": everything.sum() / labelled,
-        "That is the mean of the batches' means. Every token must count the same.": torch.stack(
-            [batch.mean() for batch in batches]
-        ).nanmean(),
-        "That is the mean of the ranks' means. Add up losses and tokens, and divide last.": torch.stack(
-            [share.mean() for share in shares]
-        ).mean(),
-        "That is the mean of the rows' means. Every token must count the same.": torch.stack(
-            [row.mean() for row in losses]
-        ).nanmean(),
+        "That is the mean of the batches' means. Every token must count the same.": means(batches).nanmean(),
+        "That is the mean of the ranks' means. Add up losses and tokens, and divide last.": means(shares).mean(),
+        "That is the mean of the rows' means. Every token must count the same.": means(losses).nanmean(),
         "Some rows count twice. A filler must add no loss and no tokens.": torch.cat(repeated).mean(),
-        "The rows that do not divide evenly were left out.": torch.cat(
-            [torch.zeros(0), *losses[: len(losses) // world_size * world_size]]
-        ).mean(),
-        "Divide by the tokens that carry loss, and not by all.": everything.sum()
-        / sum(len(row["labels"]) for row in rows),
+        "The rows that do not divide evenly were left out.": that_divide.mean(),
+        "Divide by the tokens that carry loss, and not by all.": everything.sum() / all_tokens,
     }
     if not close(got[0], everything.mean(), 2e-5):
         usual = "Do you divide only once, at the end? Does position t predict label t + 1? Does each token count exactly once?"

@@ -75,6 +75,7 @@ def pass_flops(trial: Trial, typical_length: int, trained: bool, changes: dict[s
     one_of_each_mlp = layers * hidden * config["intermediate_size"]
     by_head = attention + for_each_weight * layers * 2 * hidden * (heads + kv_heads) * config["head_dim"]
     with_derived_heads = want - by_head + by_head * (hidden // heads) / config["head_dim"]
+    with_narrow_queries = weights + attention * hidden / (heads * config["head_dim"])
     suspects = {
         "Attention's own two products are missing.": weights,
         "Count attention over all pairs of tokens, the masked ones too.": weights + attention / 2,
@@ -82,8 +83,7 @@ def pass_flops(trial: Trial, typical_length: int, trained: bool, changes: dict[s
         "The head is a matrix product, even when it is tied.": want - head,
         "k_proj and v_proj have num_key_value_heads heads.": want + for_each_weight * extra_keys,
         "Every query head meets the keys, even where heads share them.": weights + attention * kv_heads / heads,
-        "The queries are num_attention_heads * head_dim wide.": weights
-        + attention * config["hidden_size"] / (heads * config["head_dim"]),
+        "The queries are num_attention_heads * head_dim wide.": with_narrow_queries,
         "The MLP has three matrices: gate, up and down.": want - for_each_weight * one_of_each_mlp,
         "A head is head_dim wide, which need not be hidden_size / heads.": with_derived_heads,
         "That is one sequence, and there are `batch` of them.": want / batch,

@@ -119,13 +119,12 @@ def _through_linear(
         demand(isinstance(getattr(layer, "weight", None), nn.Parameter), "self.weight must be an nn.Parameter.")
         wanted = type(None) if handed.bias is None else nn.Parameter
         demand(isinstance(bias, wanted), "self.bias must be an nn.Parameter, or None if the layer has no bias.")
-        suspects = {
-            f"PyTorch's weight is [outputs, inputs], so cut dimension {dim}.": handed.weight.tensor_split(
-                len(xs), 1 - dim
-            )[rank].shape
-        }
         own = handed.weight.tensor_split(len(xs), dim)[rank]
-        suspects["Cut it as own_slice does."] = handed.weight.chunk(len(xs), dim)[rank].shape
+        cut_across = handed.weight.tensor_split(len(xs), 1 - dim)[rank]
+        suspects = {
+            f"PyTorch's weight is [outputs, inputs], so cut dimension {dim}.": cut_across.shape,
+            "Cut it as own_slice does.": handed.weight.chunk(len(xs), dim)[rank].shape,
+        }
         same(list(layer.weight.shape), list(own.shape), f"The weight's shape on rank {rank}", suspects=suspects)
         held = memory.bytes_in(layer, vars(layer))
         with span("forward"):
@@ -391,6 +390,7 @@ def vocab_parallel_loss(trial: Trial, size: int, kind: str) -> None:
     want = F.cross_entropy(logits.requires_grad_(), labels)
     want.backward()
     counted = (labels != -100).sum()
+    of_ignored = (logits.logsumexp(1) - logits.amax(1))[labels == -100].sum()
     for rank, (loss, gradient) in enumerate(got):
         demand(
             loss.isfinite().all(), "The loss is not finite. Subtract each token's own largest logit, over all ranks."
@@ -398,10 +398,7 @@ def vocab_parallel_loss(trial: Trial, size: int, kind: str) -> None:
         suspects = {
             "That is the sum over the tokens, and not their mean.": want * counted,
             "Divide by the tokens that have a label.": want * counted / tokens,
-            "Tokens with a label of -100 have no loss.": (
-                want * counted + (logits.logsumexp(1) - logits.amax(1))[labels == -100].sum()
-            )
-            / tokens,
+            "Tokens with a label of -100 have no loss.": (want * counted + of_ignored) / tokens,
         }
         same(loss, want, f"The loss on rank {rank}", suspects=suspects)
         own = _grad(logits).tensor_split(size, 1)[rank]

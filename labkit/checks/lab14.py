@@ -261,10 +261,9 @@ def _one_process(
     labelled = sum((labels != -100).sum() for _, labels in batches)
     loss = summed.sum() / counted.sum()
     loss.backward()
+    mean_of_means = (summed / counted).mean()
     suspects = {
-        "That is a mean of the micro-batches' means. Divide each sum by the whole batch's tokens.": (
-            summed / counted
-        ).mean(),
+        "That is a mean of the micro-batches' means. Divide each sum by the whole batch's tokens.": mean_of_means,
         "A row's first label is never predicted, so it does not count.": summed.sum() / labelled,
         "Shift the labels: each position predicts the next token.": sum(unshifted) / labelled,
         "Only the last stage has worked it out, and must tell the others.": 0,

@@ -72,12 +72,12 @@ def bubble_share(trial: Trial, kind: str) -> None:
     orders = [[(letter, stage, i) for letter in "FB" for i in range(micro_batches)] for stage in range(stages)]
     step, work = ticks_of(orders, [taken / 3 for taken in seconds]), micro_batches * sum(seconds)
     idle = 1 - work / (stages * step)
+    all_slow = (micro_batches + stages - 1) * max(seconds)
     suspects = {
         "That is the share that is at work.": 1 - idle,
         "That is the idle time against the working time. Divide by the whole step.": idle / (1 - idle),
         "That holds only for equal stages.": (stages - 1) / (micro_batches + stages - 1),
-        "The first micro-batch goes through each stage at that stage's own speed.": 1
-        - work / (stages * (micro_batches + stages - 1) * max(seconds)),
+        "The first micro-batch goes through each stage at that stage's own speed.": 1 - work / (stages * all_slow),
     }
     same(trial.call(seconds, micro_batches), idle, f"bubble_share({seconds}, {micro_batches})", suspects=suspects)
 
@@ -116,9 +116,8 @@ def balance_stages(trial: Trial, kind: str) -> None:
     draw = trial.random.randint
     problems: list[tuple[list[Any], int]]
     if kind == "head":  # in the last, a stage that took all it could would leave others empty
-        problems = [([0, *[10] * draw(20, 30), head], 4) for head in (draw(31, 49), draw(55, 70))] + [
-            ([0, 10, 10, 10, 90], 4)
-        ]
+        problems = [([0, *[10] * draw(20, 30), head], 4) for head in (draw(31, 49), draw(55, 70))]
+        problems.append(([0, 10, 10, 10, 90], 4))
     elif kind == "uneven":
         problems = [([draw(1, 40) for _ in range(draw(12, 20))], stages) for stages in (1, 3, 4, 5, 6, 7)]
         problems += [([1, 1, 2, 4, 1], 3), ([0, *[0.125] * 6, 0.25], 4)]  # the most even cut is not the best; fractions

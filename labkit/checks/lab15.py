@@ -109,13 +109,11 @@ def blockwise_attention(trial: Trial, tokens: int, block: int) -> None:
     demand(isinstance(out, Tensor), "Return only the output.")
     blocks = torch.arange(tokens) // block
     within = torch.arange(tokens) % block
+    only_own_block, _ = _attention(q, k, v, _causal(tokens) & (blocks == blocks[:, None]))
+    by_place_in_block, _ = _attention(q, k, v, (within <= within[:, None]) & (blocks <= blocks[:, None]))
     suspects = {
-        "Each block has attended only to itself.": _attention(q, k, v, _causal(tokens) & (blocks == blocks[:, None]))[
-            0
-        ],
-        "Positions count from the start of the sequence, and not of the block.": _attention(
-            q, k, v, (within <= within[:, None]) & (blocks <= blocks[:, None])
-        )[0],
+        "Each block has attended only to itself.": only_own_block,
+        "Positions count from the start of the sequence, and not of the block.": by_place_in_block,
     }
     same(out, _attention(q, k, v)[0], "The output", suspects=suspects)
     if tokens < 100:
@@ -210,12 +208,8 @@ def ring_forward(trial: Trial, world_size: int, kind: str) -> None:
         own = [x[:, :, positions[rank]] for x in (q, k, v)]
         with span("forward"), memory.Tracker() as tracker:
             out, lse = answer(*own, positions)
-        return (
-            out,
-            lse,
-            tracker.peak,
-            all(x.equal(whole[:, :, positions[rank]]) for x, whole in zip(own, (q, k, v), strict=True)),
-        )
+        is_unchanged = all(x.equal(whole[:, :, positions[rank]]) for x, whole in zip(own, (q, k, v), strict=True))
+        return out, lse, tracker.peak, is_unchanged
 
     got, (want_out, want_lse) = trial.run(observe, world_size), _attention(q, k, v)
     for rank, (out, lse, _, is_unchanged) in enumerate(got):
@@ -449,14 +443,12 @@ def cut_batch(trial: Trial, ranks: int, tokens: int) -> None:
         close(targets[:, tokens - 1 :], want[:, tokens - 1 :]) or close(targets, padded[:, :-1]),
         "The last token and the padding have no target.",
     )
+    shifted_after_cut = want.where(counted % share < share - 1, -100)
+    from_ids = F.pad(ids[:, 1:], (0, share * ranks + 1 - tokens), value=-100)
     suspects = {
         "Each token's target is the next token's label.": padded[:, :-1],
-        "The last token of each piece has lost its target. Shift before you cut.": want.where(
-            counted % share < share - 1, -100
-        ),
-        "Take the targets from the labels, where a prompt is -100.": F.pad(
-            ids[:, 1:], (0, share * ranks + 1 - tokens), value=-100
-        ),
+        "The last token of each piece has lost its target. Shift before you cut.": shifted_after_cut,
+        "Take the targets from the labels, where a prompt is -100.": from_ids,
     }
     same(targets, want, "The targets", suspects=suspects)
 

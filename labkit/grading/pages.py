@@ -68,10 +68,11 @@ def questions(book: Gradebook) -> dict[str, str]:
     for row in book.rows:
         for answer, part in zip(row.result.answers, row.questions, strict=True):
             answers[row.lab, answer.name].append((row, answer, part))
+    page = _templates().get_template("question.html")
     return {
-        _question_path(lab, name): _templates()
-        .get_template("question.html")
-        .render(lab=lab, name=name, answers=found, model=written.model_answers(lab).get(name))
+        _question_path(lab, name): page.render(
+            lab=lab, name=name, answers=found, model=written.model_answers(lab).get(name)
+        )
         for (lab, name), found in answers.items()
     }
 

@@ -82,6 +82,30 @@ def test_a_student_lands_on_the_start_page_and_a_restart_strands_no_work(tmp_pat
 
 @pytest.mark.slow
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
+def test_closing_a_lab_ends_its_kernel(jupyter, tmp_path):
+    """Or else the idle kernels of earlier labs would fill a laptop."""
+    from playwright.sync_api import sync_playwright
+
+    address, token = jupyter
+    nbformat.write(new_notebook(metadata={"kernelspec": reading.KERNEL}), tmp_path / "a.ipynb")
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=CHROMIUM, args=CHROMIUM_FLAGS).new_page()
+        page.set_default_timeout(180_000)
+        page.goto(f"{address}/lab/tree/a.ipynb?token={token}")
+        page.get_by_text("Python 3 (ipykernel) | Idle").wait_for()
+
+        def kernels():
+            return page.request.get(f"{address}/api/kernels?token={token}").json()
+
+        assert len(kernels()) == 1
+        page.add_locator_handler(page.get_by_role("button", name="Discard"), lambda button: button.click())
+        page.locator(".lm-DockPanel-tabBar .lm-mod-current .lm-TabBar-tabCloseIcon").click()
+        page.locator(".jp-NotebookPanel").wait_for(state="detached")
+        eventually(lambda: kernels() == [])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 def test_a_slider_redraws_the_figure(jupyter, tmp_path):
     from playwright.sync_api import expect, sync_playwright
 

@@ -17,13 +17,14 @@ from labkit.errors import UserError
 NAME = "00_START_HERE.md"
 _PAGE = """# Distributed LLM fine-tuning
 
-{next_step} Run a cell with **Shift+Enter**, and run each check below your answer.
+{next_step} Run a cell with **Shift+Enter**, and run each check below your answer. Close a lab's tab when you leave it: that ends its kernel,
+and frees its memory. Reload the browser's page to see your progress move.
 
 | lab | its question | hours | exercises passed | written answers |
 | --- | --- | --- | --- | --- |
 {rows}
 
-Your progress is read from the checks in each notebook, as you last saved it. Reload the browser's page to see it move. It is not your grade:
+Your progress is read from the checks in each notebook, as you last saved it. It is not your grade:
 the last section of each lab says how to get that, and how to hand in.
 
 Everyone starts with labs 00 to 06. After those, each lab's opening says which others it needs.

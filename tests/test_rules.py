@@ -19,7 +19,7 @@ from labkit import cli as command_line
 from labkit import planner
 from labkit.cli import run_file, training
 from labkit.configs import commands, doctor, layouts, reading
-from labkit.planner import cards, search, setups, sources
+from labkit.planner import cards, search, setups, sources, textbook
 from labkit.training import preflight
 
 MODELS = st.sampled_from(list(sources.presets()))
@@ -119,6 +119,13 @@ def test_advice_leads_to_a_plan_that_fits_and_runs(case):
         assert already.get(plan.layout.name, "?") not in words and f"use {plan.setup.gpus} GPUs" not in words
     elif "larger card" in verdict:
         assert not any(other.is_approved for other in planner.compare(plan))
+
+
+@settings(max_examples=300)
+@given(PLANS)
+def test_the_search_for_advice_skips_no_plan_that_would_fit(case):
+    plan = plan_of(*case)
+    assert textbook.least_held(plan.shape, plan.setup) <= plan.needed_bytes
 
 
 @settings(max_examples=40)

@@ -16,6 +16,7 @@ BENCHMARKS = {
     "spawn": ("ranks", "spawn"),
     "ddp": ("ranks", "ddp"),
     "planner": ("planner", "against_peers"),
+    "site": ("site", "redraw"),
     "sft": ("trainers", "against_plain_trl"),
     "startup": ("startup", "against_plain_trl"),
     "loading": ("loading", "against_plain_trl"),

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from labkit.errors import UserError
 from labkit.planner import search, textbook
 from labkit.planner.estimate import Estimate
 from labkit.planner.search import AnyPlan
@@ -94,11 +95,22 @@ def _costly_changes(plan: Estimate) -> Iterator[list[_Remedy]]:
         yield [*common, method, remedy]
 
 
+def _is_hopeless(plan: Estimate, changes: dict[str, Any]) -> bool:
+    """Whether the weights and the optimizer's state alone would overflow the card. It spares most of the full plans."""
+    try:
+        setup = plan.setup.but(**changes)
+    except UserError:
+        return True
+    return plan.card_bytes is not None and textbook.least_held(plan.shape, setup) > plan.card_bytes
+
+
 def _with(plan: AnyPlan, remedies: Iterable[_Remedy]) -> AnyPlan | None:
     """The plan with these remedies, if it then fits and can run, and has not lost its launch."""
     changes: dict[str, Any] = {}
     for remedy in remedies:
         changes.update(remedy.changes)
+    if _is_hopeless(plan, changes):
+        return None
     changed = search.changed(plan, **changes)
     if changed is None or not changed.is_approved:
         return None

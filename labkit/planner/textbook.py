@@ -83,3 +83,9 @@ def model_states(shape: Shape, setup: Setup) -> tuple[dict[str, Fraction], Fract
         else:
             on_card[state] = size
     return on_card, on_host
+
+
+def least_held(shape: Shape, setup: Setup) -> Fraction:
+    """No plan of the whole model needs less on a card. Gradients are left out, since a library may free them early."""
+    on_card, _ = model_states(shape, setup)
+    return (on_card["weights"] + on_card["optimizer"]) / (setup.tp_size * setup.pp_size)

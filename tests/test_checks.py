@@ -1,5 +1,6 @@
 """Wrong answers. The right ones are judged in test_grading.py, by way of the grader."""
 
+import contextlib
 import dataclasses
 import importlib.util
 import os
@@ -12,6 +13,8 @@ from mistakes import MISTAKES, STYLES
 import labkit
 from labkit import configs
 from labkit.checks import adapter_runs, catalogue, lab03, trial
+from labkit.checks.compare import Wrong
+from labkit.checks.fine_tunes import _ADAMW, FineTune
 from labkit.checks.verdicts import CaseResult, Verdict
 from labkit.course import build, labs
 
@@ -244,3 +247,21 @@ def test_a_library_that_is_merely_loaded_is_not_taken_for_a_shortcut():
     )  # loads transformers there
     verdict = labkit.check("run_experts", answer("run_experts"))
     assert verdict.passed, verdict
+
+
+@pytest.mark.parametrize(
+    ("in_bf16", "step", "factor", "passes"), [(True, 3, 1.08, True), (True, 0, 1.03, False), (False, 3, 1.03, False)]
+)
+def test_a_gradients_size_is_judged_only_where_rounding_cannot_explain_it(in_bf16, step, factor, passes, tmp_path):
+    task = FineTune(tmp_path, 8)
+    batches = [[[number, number + 4]] for number in range(4)]
+    weights, norms = task.replay(batches, 1000)
+    norms[step] *= factor
+    seen = {"training": True, "learning_rate": task.learning_rate, "optimizer": _ADAMW, "earlier_updates": 0}
+    seen["trained_values"] = task.model.num_parameters()
+    steps = [
+        seen | {"rows": task.input_ids[batch[0]].tolist(), "gradient_squares": norm**2}
+        for batch, norm in zip(batches, norms, strict=True)
+    ]
+    with contextlib.nullcontext() if passes else pytest.raises(Wrong, match=f"In step {step}.*1.03x"):
+        task.require_one_process([steps], weights, in_bf16=in_bf16)

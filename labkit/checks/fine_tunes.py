@@ -17,6 +17,7 @@ from labkit.checks.scripts import Step
 from labkit.models import tiny
 
 LENGTH = 12  # tokens in an example
+_NORM_TOLERANCE = 0.01
 _ADAMW = {"kind": "AdamW", "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.01}
 _MISTAKES = {
     "alone": "The saved model has learned from rank 0's examples alone: the ranks never shared their gradients.",
@@ -117,7 +118,7 @@ class FineTune:
         *,
         earlier: Batches | None = None,
         max_norm: float = math.inf,
-        tolerance: float = 0.01,
+        in_bf16: bool = False,
     ) -> None:
         """The script's gradients and its result are those of one process that takes the same examples.
 
@@ -130,12 +131,12 @@ class FineTune:
         norms = self.gradient_norms(ranks)
         demand(all(map(math.isfinite, norms)), "A gradient holds NaN or infinity.")
         demand(
-            max(norms) <= max_norm * (1 + tolerance),
+            max(norms) <= max_norm * (1 + _NORM_TOLERANCE),
             f"The optimizer got a gradient of norm {max(norms):.3g}, and --max-norm is {max_norm:g}.",
         )
 
         def is_saved(weights: Weights) -> bool:
-            return self.distance(saved, weights) < 5 * tolerance
+            return self.distance(saved, weights) < (0.25 if in_bf16 else 0.05)
 
         if not is_saved(want):
             untrained = all(saved[name].float().equal(start) for name, start in self.model.state_dict().items())
@@ -147,9 +148,12 @@ class FineTune:
                 "training has moved them."
             )
         # AdamW hides a gradient of the wrong size, so the weights alone would not do.
-        for step, (got, wanted) in enumerate(zip(norms, want_norms[done:], strict=True), done):
+        pairs = list(zip(norms, want_norms[done:], strict=True))
+        if in_bf16:
+            pairs = pairs[:1]  # AdamW magnifies bf16's rounding, so later steps start from other weights than ours
+        for step, (got, wanted) in enumerate(pairs, done):
             demand(
-                math.isclose(got, wanted, rel_tol=tolerance),
+                math.isclose(got, wanted, rel_tol=_NORM_TOLERANCE),
                 f"In step {step}, counted from 0, the gradient is {got / wanted:.3g}x as large as one process's.",
             )
 

@@ -101,9 +101,7 @@ def fsdp_script(trial: Trial, aspect: str) -> None:
     for call in trial.calls("reduce_scatter"):
         demand("bfloat16" not in call.tensors, "The gradients are averaged in bf16: set the policy's reduce_dtype.")
     earlier = [[_examples_of_step(number)] for number in range(done)]
-    task.require_one_process(
-        ranks, saved, earlier=earlier, max_norm=max_norm, tolerance=0.05 if aspect == "bf16" else 0.01
-    )
+    task.require_one_process(ranks, saved, earlier=earlier, max_norm=max_norm, in_bf16=aspect == "bf16")
     if aspect == "memory":
         model_bytes = 4 * task.model.num_parameters()
         largest = max((call.bytes for call in trial.calls("all_gather")), default=model_bytes)

@@ -401,7 +401,8 @@ unquantized = "bf16" if lab.gpus else "fp32"
 ladder = [(experts, unquantized if precision == "bf16" else precision) for experts, precision in kernel_support.LADDER] + [("loop", "mxfp8")]
 reasons = {rung: kernel_support.why_not(*rung, card, installed) for rung in ladder}
 for (experts, precision), reason in reasons.items():
-    print(f"--experts {experts:<10} --precision {precision:<5}  {'no: ' + reason.partition(': use')[0] if reason else 'yes'}")
+    print(f"--experts {experts:<10} --precision {precision:<5}  {'no' if reason else 'yes'}")
+print(next(filter(None, reasons.values()), "Every rung can run."))  # why the first of the others cannot
 
 possible = [f"{experts}:{precision}" for (experts, precision), reason in reasons.items() if not reason]
 RUNS = f"runs/lab09-{uuid.uuid4().hex[:6]}"
@@ -469,7 +470,7 @@ r"""
 ## On GPUs
 
 FP8 needs an Ada, Hopper or later card, and MXFP8 a data-centre Blackwell. Install labkit's `gpu` extra, and the table above will show more
-rungs. A tiny model cannot keep a GPU busy, so for times that mean something run `labkit bench --gpu`. Before you trust labkit's own calls to TE, run `pytest tests/test_transformer_engine.py`, which compares each kernel with plain PyTorch.
+rungs. A tiny model cannot keep a GPU busy, so for times that mean something run `labkit bench --gpu`. labkit's own calls to TE have never run on a GPU, so compare a rung's loss curve with that of `hf` before you trust its time.
 
 This launch trains Mixtral properly on the benchmark's cards. Master weights double the model states, so the experts are spread over all eight. It computes in bf16: `labkit.expert_sft` cannot yet combine master weights
 with FP8, which takes a script like section 5's.

@@ -14,7 +14,6 @@ The hints are behind folds: open them late. At the end you build the test that w
 TIER = "cpu"
 
 # %% tags=["setup"]
-
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F

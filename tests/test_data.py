@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import types
 
 import pandas as pd
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from labkit import UserError
-from labkit.data import conversations, encoding, json_rows
+from labkit.data import conversations, encoding, json_rows, progress
 from labkit.models import loading, tiny
 
 PAIRS = [("Où est le café?", 'Là, "tout" droit;\nà gauche.'), ("1, 2", "3")]
@@ -282,3 +283,13 @@ def test_a_held_out_row_is_not_trained_on(count, fraction, seed):
     held_out = data.hold_out(fraction, seed)
     assert sorted(data.records + held_out.records) == everything and data.sha256 == sha256
     assert abs(len(held_out) - fraction * count) <= 1 and len(held_out) > 0
+
+
+@pytest.mark.parametrize(("seconds", "shown"), [([], ""), ([9, 0, 0], ""), ([9, 3, 0], "2/3 [00:03<00:03")])
+def test_progress_shows_after_slow_rows_but_not_after_a_slow_start(seconds, shown, monkeypatch, capsys):
+    spent = []
+    monkeypatch.setattr(progress, "time", types.SimpleNamespace(monotonic=lambda: sum(spent)))
+    for row in progress.bar(seconds, "Tokenizing", len(seconds)):
+        spent.append(row)
+    errors = capsys.readouterr().err
+    assert spent == seconds and shown in errors and bool(errors) == bool(shown)

@@ -78,7 +78,7 @@ def test_a_student_installs_from_a_release_and_points_weigh_an_exercise(tmp_path
     monkeypatch.setattr(labs, "sources", lambda: {"00": source})
     repository, site = tmp_path / "release", tmp_path / "site"
     release.main([str(repository), "00"])
-    assert "labkit init work" in command("make", "--dry-run", "lab", cwd=repository).stdout
+    assert "labkit lab work" in command("make", "--dry-run", "lab", cwd=repository).stdout
     command("python", "-m", "pip", "install", "--no-deps", "--target", site, repository)
     shutil.rmtree(repository)
 

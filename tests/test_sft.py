@@ -122,7 +122,9 @@ def test_a_model_whose_head_is_its_embedding(method, strategy, tmp_path):
     """As SmolLM2 is, which the labs fine-tune."""
     tiny.model("tiny", tie_word_embeddings=True).save_pretrained(tmp_path / "tied")
     tiny.tokenizer().save_pretrained(tmp_path / "tied")
-    options = ("--model", tmp_path / "tied", "--learning-rate", 3e-3, *METHODS[method])
+    # Two of the adapters' first gradients are as small as Adam's default epsilon, which turns their rounding into a step.
+    # One process then strays from itself by 3e-5 when it adds up the batch in another order.
+    options = ("--model", tmp_path / "tied", "--learning-rate", 3e-3, "--adam-epsilon", 1e-6, *METHODS[method])
     report = train(tmp_path, strategy, *options)
     same_curve(report, train(tmp_path, "single", *options, out="alone"))
     assert gap(reload(tmp_path / "out", method), report) < 1e-5

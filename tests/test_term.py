@@ -318,6 +318,19 @@ def test_adjustments_survive_every_regrade(course, monkeypatch):
     )
 
 
+@pytest.mark.parametrize("called", [("101", "102", "103"), ("ao7", "jd1@x.edu", "JD2")])
+def test_an_adjustment_finds_a_student_by_the_rosters_id_or_login(called, course):
+    """One who handed in under her name, and two namesakes who handed in nothing."""
+    people = b"Name,ID,Email\nAda Obi,101,ao7@x.edu\nJo Doe,102,jd1@x.edu\nJo Doe,103,jd2@x.edu\n"
+    files = {"Ada Obi.ipynb": work(2), "Ada Obi/b.ipynb": work(5, "02")}
+    course.grade(files, "--roster", save(course.folder / "roster.csv", people))
+    ada, jo, other_jo = called
+    said = course.adjust(f"{ada},1,first,4\n{jo},1,,3\n{other_jo},1,,6\n{other_jo},2,,1")
+    assert "not applied" not in said
+    totals = [(row["student"], row["lab 01"], row["lab 02"]) for row in table(course.out / "totals.csv")]
+    assert totals == [("Ada Obi", "4", "5"), ("Jo Doe", "6", "1"), ("Jo Doe", "3", "missing")]
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [

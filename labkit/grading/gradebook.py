@@ -58,8 +58,9 @@ class Gradebook:
         self._rows_of[row.student].append(row)
         ways = {names.comparable(row.student), names.comparable(owner.name), owner.canvas_id}
         for place in self.roster.places_of(owner):
-            if not any(names.comparable(group) in ways for group in self.roster.people[place].groups):
-                ways |= names.spellings(self.roster.people[place].name)
+            person = self.roster.people[place]
+            if not any(names.comparable(group) in ways for group in person.groups):
+                ways |= person.spellings | {person.lasting_id}
         for way in ways - {""}:
             self._called[way].add(row.student)
 
@@ -96,14 +97,17 @@ class Gradebook:
             own = self._rows_of[student]
             if of_lab := [row for row in own if row.lab == adjustment.lab]:
                 return of_lab[0]  # a graded one stands first
-            known = own[0].result.submission.owner
-            owner = names.Owner(known.name, known.canvas_id, upload=known.upload)
+            owner = own[0].result.submission.owner
+            if own[0].result.status != "missing":  # lateness and Moodle's id belong to that other lab
+                owner = names.Owner(owner.name, owner.canvas_id, upload=owner.upload)
         else:
-            places = self.roster.places_of(names.Owner(adjustment.student))
+            owner = self.roster.owner_called(adjustment.student)
+            places = self.roster.places_of(owner)
             if len(places) != 1:
                 return None
             student = self.roster.people[places[0]].name
-            owner = names.Owner(student)
+            if student in self._rows_of:  # a namesake
+                student = f"{student} ({adjustment.student})"
         nothing = Submission(PurePosixPath(), 0, 0, bytes, owner=owner, student=student)
         self.rows.append(Row(Result(nothing, "missing", lab=adjustment.lab, meant_for=adjustment.lab)))
         self._index(self.rows[-1])

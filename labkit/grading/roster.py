@@ -26,6 +26,16 @@ class Person:
     groups: tuple[str, ...] = ()
     is_late: bool = False  # by a Moodle worksheet
 
+    @property
+    def lasting_id(self) -> str:
+        return "" if self.is_moodles else self.lms_id
+
+    @property
+    def spellings(self) -> set[str]:
+        """Of the name and the logins, in their comparable forms."""
+        logins = {names.comparable(form) for alias in self.aliases for form in (alias, alias.partition("@")[0])}
+        return names.spellings(self.name) | logins
+
 
 def read(path: Path) -> list[Person]:
     """A table with a column of names and perhaps of ids, logins and groups; or just a name on each line."""
@@ -74,8 +84,7 @@ class Roster:
         self._by_id, self._by_name, self._by_group = defaultdict(list), defaultdict(list), defaultdict(list)
         for place, person in enumerate(self.people):
             self._by_id[person.lms_id].append(place)
-            logins = {names.comparable(form) for alias in person.aliases for form in (alias, alias.partition("@")[0])}
-            for spelling in names.spellings(person.name) | logins:
+            for spelling in person.spellings:
                 self._by_name[spelling].append(place)
             for group in person.groups:
                 self._by_group[names.comparable(group)].append(place)
@@ -83,6 +92,11 @@ class Roster:
     def participant(self, owner: Owner) -> Person | None:
         person = self._participants.get(owner.lms_id)
         return person if person and not owner.canvas_id and is_same(owner, person) else None
+
+    def owner_called(self, text: str) -> Owner:
+        """Whom an instructor means by an id, a login or a name. A file's name is never taken for an id."""
+        with_id = [person for person in self.people if text and person.lasting_id == text]
+        return Owner(with_id[0].name, text) if len(with_id) == 1 else Owner(text)
 
     def places_of(self, owner: Owner) -> list[int]:
         """Of the one person who this is, or of a group's members. None where that is not certain."""

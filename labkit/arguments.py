@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from labkit import formats
-from labkit.errors import UserError, is_full_disk
+from labkit.errors import Preempted, UserError, is_full_disk
 
 _PEER_STOPPED = "Another rank has stopped, and its message says why."
 
@@ -55,18 +55,26 @@ def not_negative(text: str) -> float:
     return _number(text, lambda value: 0 <= value < math.inf, "a plain number, 0 or more")
 
 
+def encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(f"must be an encoding such as utf-8, cp1252 or gbk, not {name!r}") from None
+    return name
+
+
 def print_json(document: dict[str, Any], format_version: int = formats.COMMAND_OUTPUT) -> None:
     print(json.dumps({"format_version": format_version, **document}, indent=1))
 
 
-def _print(line: str, is_own: bool) -> None:
+def _print(line: str, status: int | None) -> None:
     print(line, file=sys.stderr, flush=True)
 
 
-def run_command(name: str, command: Callable[[], int], say: Callable[[str, bool], None] = _print) -> int:
+def run_command(name: str, command: Callable[[], int], say: Callable[[str, int | None], None] = _print) -> int:
     """The exit status of a command: 2, after one sentence, for a user's mistake.
 
-    `say` gets that line, and whether the mistake is this process's own, and not another rank's.
+    `say` gets that line and the status. It gets None for the status if this process has only noticed another rank's end.
     """
     speaker = f"{name} (rank {os.environ['RANK']})" if "RANK" in os.environ else name
     try:
@@ -76,11 +84,14 @@ def run_command(name: str, command: Callable[[], int], say: Callable[[str, bool]
         return 141
     except KeyboardInterrupt:
         return 130
+    except Preempted as stop:
+        say(f"{name}: {stop}", 143)
+        return 143
     except BaseException as error:  # torch.distributed.checkpoint's errors are no `Exception`
         sentence = _in_one_sentence(error)
         if sentence is None:
             raise
-    say(f"{speaker}: {sentence}", sentence != _PEER_STOPPED)
+    say(f"{speaker}: {sentence}", None if sentence == _PEER_STOPPED else 2)
     return 2
 
 

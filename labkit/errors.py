@@ -15,6 +15,10 @@ class TooLarge(UserError):
     """Input past a stated limit. No other reader should be given a try at it."""
 
 
+class Preempted(Exception):
+    """A run has stopped at SIGTERM, after saving. Commands print its sentence and exit with status 143."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A suffix for an error message that names the nearest choice, or nothing."""
     near = difflib.get_close_matches(word, list(choices), n=1)

@@ -1,41 +1,46 @@
-"""Read files as people save them, and write files without losing any."""
+"""Read text strictly, and write files without losing any."""
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import hashlib
+import io
 import itertools
 import json
 import os
+import re
 import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TextIO
+from typing import BinaryIO, TextIO
 
 from labkit import formats
 from labkit.errors import UserError
 
 RECEIPTS = ".labkit-written.json"  # the hash of each file in a folder, as we wrote it
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+SAVE_AS_UTF8 = "Save the file as UTF-8."
+NAME_THE_ENCODING = "Save the file as UTF-8, or name its encoding, as in --encoding cp1252, gbk, shift_jis or utf-16."
+_BOM = "\ufeff"  # the byte-order mark, with which some programs start a file
 
 
-def decode(data: bytes) -> str:
-    """UTF-8, or UTF-16 or UTF-32 with a byte-order mark, or else Windows-1252, which Excel writes."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding, errors="replace")
+def decode(data: bytes, name: str | Path, encoding: str = "utf-8-sig", advice: str = SAVE_AS_UTF8) -> str:
+    """The text of the file `name`. A byte that does not belong to the encoding is refused, and never guessed at."""
     try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
+        return data.decode(encoding)
+    except UnicodeError:
+        raise _wrong_encoding(name, io.BytesIO(data), encoding, advice) from None
+
+
+def _wrong_encoding(name: str | Path, file: BinaryIO, encoding: str, advice: str) -> UserError:
+    """Python's error counts bytes within one buffer, so the file is read again to count its lines."""
+    line = 1
+    # This handler turns each bad byte into a lone surrogate, which is a character that no valid text holds.
+    with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text, contextlib.suppress(UnicodeError):
+        while (piece := text.readline(2**20)) and not re.search("[\udc80-\udcff]", piece):
+            line += piece.count("\n")
+    return UserError(f"{name}, line {line}: this is not {encoding.upper().removesuffix('-SIG')} text. {advice}")
 
 
 def require(path: Path, limit: int) -> None:
@@ -48,30 +53,19 @@ def require(path: Path, limit: int) -> None:
 
 def read_text(path: Path, limit: int) -> str:
     require(path, limit)
-    return decode(path.read_bytes())
+    return decode(path.read_bytes(), path)
 
 
-def open_text(path: Path) -> TextIO:
-    """For a file too large to read whole. Its encoding is found as `decode` finds it, and every line ends in \\n."""
-    with path.open("rb") as file:
-        start = file.read(4)
-    encoding = next((name for mark, name in _MARKS if start.startswith(mark)), None)
-    if encoding is None:
-        encoding = "utf-8-sig" if _is_utf8(path) else "cp1252"
-    text = path.open(encoding=encoding, errors="replace")
-    if encoding == "cp1252" and start.startswith(codecs.BOM_UTF8):
-        text.read(len(codecs.BOM_UTF8))
-    return text
-
-
-def _is_utf8(path: Path) -> bool:
+@contextlib.contextmanager
+def open_text(path: Path, encoding: str = "utf-8") -> Iterator[TextIO]:
+    """Open a file that is too large to read whole, as strictly as `decode`. Every line ends in \\n."""
     try:
-        with path.open(encoding="utf-8") as file:
-            while file.read(2**20):
-                pass
-    except UnicodeDecodeError:
-        return False
-    return True
+        with path.open(encoding=encoding) as file:
+            if file.read(1) != _BOM:
+                file.seek(0)
+            yield file
+    except UnicodeError:
+        raise _wrong_encoding(path, path.open("rb"), encoding, NAME_THE_ENCODING) from None
 
 
 @contextlib.contextmanager

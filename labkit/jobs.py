@@ -9,6 +9,8 @@ from typing import Any
 from labkit import noise, planner
 from labkit.errors import UserError
 from labkit.planner import Plan, sources
+from labkit.planner.estimate import PricedData
+from labkit.planner.setups import as_flag
 
 
 def plan(
@@ -22,7 +24,7 @@ def plan(
     """`model` is a preset, a config.json or its dict, a folder, a Hub id or a size. `options` go to `Setup.of`.
 
     A `dataset` sets the job's tokens and the rows' mean length, over `epochs` (one by default). `reading` can
-    hold `columns`, `ignore_fields` and `skip_bad_rows`, as the trainers' flags of those names.
+    hold `columns`, `encoding`, `ignore_fields` and `skip_bad_rows`, as the trainers' flags of those names.
     """
     planned = planner.plan(model, **options)
     if dataset is None:
@@ -53,7 +55,18 @@ def _for_data(planned: Plan, dataset: str, epochs: float, reading: dict[str, Any
     if tokenizer is None:
         note += f" That is a guess, at {workload.CHARACTERS_IN_A_TOKEN} characters a token: the model's tokenizer could not be had."
     tokens = max(1, round(epochs * work.rows * work.mean_length))
-    return dataclasses.replace(planned.but(total_tokens=tokens, mean_length=work.mean_length), data_note=note)
+    priced = PricedData(_flags(dataset, epochs, reading), note)
+    return dataclasses.replace(planned.but(total_tokens=tokens, mean_length=work.mean_length), data=priced)
+
+
+def _flags(dataset: str, epochs: float, reading: dict[str, Any]) -> tuple[str, ...]:
+    words = ["--dataset", dataset, "--epochs", str(epochs).removesuffix(".0")]
+    for name, value in reading.items():
+        if name == "columns":
+            words += [word for ours, theirs in value.items() for word in (f"--{ours}-column", theirs)]
+        elif value:
+            words += as_flag(name, tuple(value) if isinstance(value, list) else value)
+    return tuple(words)
 
 
 def _tokenizer_of(planned: Plan) -> Any | None:

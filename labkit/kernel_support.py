@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from labkit.errors import UserError
 
 EXPERTS = ("hf", "loop", "grouped", "te-loop", "te-grouped", "te-fused")
-# mixed computes in bf16 from fp32 weights. With the three after it, a GPU keeps only bf16 weights, and loses small updates.
+# All but bf16 update fp32 master weights. bf16 keeps only bf16 weights, which lose small updates: it is for timing.
 PRECISIONS = ("fp32", "mixed", "bf16", "fp8", "mxfp8")
 # NVIDIA's ladder of speed-ups, and between its steps the ones that need no Transformer Engine.
 LADDER = (
@@ -43,6 +43,13 @@ class KernelChoice:
         return self.precision == "mxfp8" and not self.uses_te
 
     @property
+    def planned_as(self) -> str:
+        """The planner's precision for it, which says what the weights and the activations are kept in."""
+        if self.emulated:
+            return "fp32"
+        return "mixed" if self.precision in ("fp8", "mxfp8") else self.precision
+
+    @property
     def alignment(self) -> int:
         """In this precision, the rows of any matrix product must be a multiple of this."""
         return {"fp8": 16, "mxfp8": 32}.get(self.precision, 1)
@@ -53,6 +60,12 @@ def this_machine() -> tuple[Capability, bool]:
     from labkit import machine  # slow to import, and a plan does not need it
 
     return machine.capability(), machine.is_installed("transformer_engine")
+
+
+def ladder_for(card: Capability) -> list[tuple[str, str]]:
+    """The ladder's rungs, with fp32 in the place of bf16 on a CPU and on a card that has no bf16."""
+    unquantized = "bf16" if card and has_bf16(card) else "fp32"
+    return [(experts, unquantized if precision == "bf16" else precision) for experts, precision in LADDER]
 
 
 def has_bf16(card: tuple[int, int]) -> bool:
@@ -76,10 +89,12 @@ def choose(experts: str, precision: str | None, card: Capability, installed: boo
 
 def why_not(experts: str, precision: str, card: Capability, installed: bool) -> str | None:
     """Why this choice cannot run, and the nearest one that can. None if it can run."""
+    if precision in ("mixed", "bf16") and card and not has_bf16(card):
+        return f"{precision} needs SM 8.0 or later, and {_describe(card)}: use --precision fp32"
     if KernelChoice(experts, precision).uses_te:
         return _why_not_with_te(experts, precision, card, installed)
     if precision == "fp8":
-        te_would_run = installed and _narrowest_precision(card) != "bf16"
+        te_would_run = installed and _narrowest_precision(card) in ("fp8", "mxfp8")
         instead = "--experts te-grouped" if te_would_run else _USE_EMULATION
         return f"FP8 runs only through Transformer Engine: use {instead}"
     if precision == "mxfp8" and experts == "hf":
@@ -98,12 +113,12 @@ def _why_not_with_te(experts: str, precision: str, card: Capability, installed: 
         else:
             instead = "--experts grouped"
         lack = "that is not installed" if card else _describe(card)
-        return f"{experts} needs a GPU and Transformer Engine (labkit's gpu extra), and {lack}: use {instead}"
+        return f"{experts} needs a GPU and Transformer Engine (see labkit's GPU guide), and {lack}: use {instead}"
 
     narrowest = _narrowest_precision(card)
     best_grouped = f"--experts te-grouped --precision {narrowest}"
-    if precision == "fp8" and narrowest == "bf16":
-        return f"FP8 needs SM 8.9 or later, and {_describe(card)}: use --precision bf16"
+    if precision == "fp8" and narrowest not in ("fp8", "mxfp8"):
+        return f"FP8 needs SM 8.9 or later, and {_describe(card)}: use --precision {narrowest}"
     if precision == "mxfp8" and narrowest != "mxfp8":
         return f"MXFP8 needs SM 10 or 11, and {_describe(card)}: use {best_grouped}"
     if experts == "te-fused" and (precision != "mxfp8" or card[0] != 10):
@@ -120,17 +135,17 @@ def _default_precision(experts: str, card: Capability) -> str:
     if experts == "te-fused":
         return "mxfp8"
     if card and has_bf16(card):
-        return "bf16"
+        return "mixed"
     return "fp32"
 
 
 def _narrowest_precision(card: Capability) -> str:
-    """That Transformer Engine offers on this card."""
+    """Return the narrowest precision that Transformer Engine supports on this card, of those with master weights."""
     if card and card[0] in (10, 11):
         return "mxfp8"
     if card and card >= (8, 9):
         return "fp8"
-    return "bf16"
+    return "mixed" if card and has_bf16(card) else "fp32"
 
 
 def _describe(card: Capability) -> str:

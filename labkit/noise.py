@@ -1,4 +1,4 @@
-"""Keep what the libraries print, where it says nothing about the user's run, out of the user's way."""
+"""Hide the libraries' messages that say nothing about the user's run. A message that can mean a wrong result is shown."""
 
 from __future__ import annotations
 
@@ -10,13 +10,16 @@ import sys
 import warnings
 from collections.abc import Iterator
 
+from labkit.errors import UserError
+
 _KNOWN = {
     "torchao": r"Failed to load .*\.so|Skipping import of cpp extensions",  # CUDA kernels, on a CPU
     "torch.utils._pytree": r"is an Enum subclass",
     "torch.distributed.tensor._redistribute": r"sequential all_(gather|reduce) operations",  # on a mesh of two axes
     "torch.distributed.run": r"master_addr is only used for static",
     "DeepSpeed": r"Setting (ds_)?accelerator to",
-    "accelerate.accelerator": r"Gradient accumulation steps mismatch",  # the Trainer accumulates by itself
+    "huggingface_hub.utils._http": r"You are sending unauthenticated requests",
+    "transformers.trainer_utils": r"The tokenizer has new PAD/BOS/EOS tokens",  # it copies them into the config
     "bitsandbytes.backends.cpu.ops": r"Failed to load CPU gemm_4bit_forward",
     "kernels._internals.hf_hub": r"Skipping publisher trust check for 'kernels-community/quantization-bitsandbytes'",  # the same
 }
@@ -24,9 +27,10 @@ _WARNINGS = (
     "IProgress not found",
     r"`torch.distributed.\w+` is deprecated",  # about DeepSpeed's calls
     "Slicing a flattened dim from root mesh",  # about accelerate's
-    "Found .* non-floating frozen Params4bit",  # labkit.sft says this itself, with the counts
-    "torch.distributed is disabled, unavailable or uninitialized",  # a checkpoint of one process
 )
+# In a student's script, each of these two can mean a wrong result. Our trainers have ruled that out before they start.
+_OTHER_ACCUMULATION = "Gradient accumulation steps mismatch"
+_LONE_CHECKPOINT = "torch.distributed is disabled, unavailable or uninitialized"
 
 
 def _keep(record: logging.LogRecord) -> bool:
@@ -52,23 +56,49 @@ def without_known_lines(text: str) -> str:
     return "".join(kept)
 
 
-def hush() -> None:
+def _is_about_the_run(record: logging.LogRecord) -> bool:
+    return _OTHER_ACCUMULATION not in record.getMessage()
+
+
+def hush(*, in_our_trainer: bool = False) -> None:
     """Drop the warnings that are listed above."""
     for name in _KNOWN:
         logging.getLogger(name).addFilter(_keep)
     for message in _WARNINGS:
         warnings.filterwarnings("ignore", message=message)
+    if in_our_trainer:
+        logging.getLogger("accelerate.accelerator").addFilter(_is_about_the_run)
+        warnings.filterwarnings("ignore", message=_LONE_CHECKPOINT)
 
 
 def quieten_hugging_face() -> None:
-    """No progress bars or advice from transformers and the Hub, unless the user asked for them."""
-    import huggingface_hub
+    """No progress bars from transformers, unless the user has asked for its messages. Its warnings stay."""
     import transformers
 
     if "TRANSFORMERS_VERBOSITY" not in os.environ:
-        transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        huggingface_hub.logging.set_verbosity_error()
+
+
+@contextlib.contextmanager
+def reports_after_success() -> Iterator[None]:
+    """Hold transformers' report on a load back until the block has ended. A refusal in it says the same in a sentence."""
+    logger = logging.getLogger("transformers.modeling_utils")
+    held: list[logging.LogRecord] = []
+
+    def hold(record: logging.LogRecord) -> bool:
+        held.append(record)
+        return False
+
+    logger.addFilter(hold)
+    try:
+        yield
+    except UserError:
+        held.clear()
+        raise
+    finally:
+        logger.removeFilter(hold)
+        for record in held:
+            logger.handle(record)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from labkit.errors import UserError
 from labkit.kernel_support import Capability, has_bf16
 from labkit.layout import Layout
 
+MOST_STEPS = 10**7  # in one run
 EXPERT_FAMILIES = ("mixtral", "qwen3_moe")  # those that labkit.expert_sft can take apart
 # Those that labkit.sft trains under transformers' tensor parallelism. Tests hold each against one process.
 TENSOR_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -65,7 +66,7 @@ class ModelTraits:
             stored_as=_quantization_of(config),
             sliding_window=window if uses_window else None,
             activation=str(config.get("hidden_act", "silu")),
-            context=_count(config, "max_position_embeddings", "n_positions"),
+            context=_context_of(config),
             heads=heads,
             kv_heads=_count(config, "num_key_value_heads") or heads,
             layers=_count(config, "num_hidden_layers", "n_layer", "n_layers"),
@@ -83,6 +84,24 @@ class ModelTraits:
 def _count(config: dict[str, Any], *keys: str) -> int | None:
     """Under the first of the names that families give it."""
     return next((config[key] for key in keys if isinstance(config.get(key), int)), None)
+
+
+def _context_of(config: dict[str, Any]) -> int | None:
+    """YaRN and dynamic scaling stretch RoPE by a factor, and a config often still names the length before that."""
+    if isinstance(config.get("text_config"), dict):
+        config = config["text_config"]
+    positions = _count(config, "max_position_embeddings", "n_positions", "max_seq_len")
+    rope = config.get("rope_scaling") or config.get("rope_parameters")
+    if (
+        not positions
+        or not isinstance(rope, dict)
+        or rope.get("rope_type", rope.get("type")) not in ("yarn", "dynamic")
+    ):
+        return positions
+    factor = rope.get("factor")
+    if not isinstance(factor, int | float) or not 1 <= factor <= 10**6:
+        return positions
+    return max(positions, int(factor * (_count(rope, "original_max_position_embeddings") or positions)))
 
 
 def _quantization_of(config: dict[str, Any]) -> Quantization | None:

@@ -16,7 +16,7 @@ import labkit
 from labkit import processes, sft
 from labkit.data import encoding
 from labkit.models import tiny
-from labkit.training import folders
+from labkit.training import checkpoints
 
 pytestmark = pytest.mark.slow
 EXPERTS = {"module": "labkit.expert_sft"}
@@ -80,7 +80,8 @@ def test_a_run_says_what_it_goes_without(finished):
         "line 5",
         "Not used: source in 4 rows",
         "built-in chat template",
-        "also trained on",
+        "also in the training set",
+        "Training data: 4 rows of a.jsonl",
     ):
         assert phrase in printed
     report = labkit.read_report(folder / "out")
@@ -154,7 +155,7 @@ def test_a_disk_that_fills_is_one_sentence_and_the_run_resumes(strategy, setting
     env = {"PYTHONPATH": os.path.dirname(__file__), "TRAINER": settings.get("module", "labkit.sft")}
     done = command(*argv, cwd=tmp_path, ok=False, env=env)
     assert done.returncode != 0 and "disk is full" in done.stderr and "Traceback" not in done.stderr
-    assert folders.sealed_checkpoints(tmp_path / "out") == [tmp_path / "out/checkpoint-2"]
+    assert checkpoints.sealed(tmp_path / "out") == [tmp_path / "out/checkpoint-2"]
     if strategy == "single":
         assert train(tmp_path, strategy, "--resume")["resumed_from"].endswith("checkpoint-2")
         assert not (tmp_path / "out/checkpoint-4").exists()

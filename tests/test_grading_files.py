@@ -111,7 +111,7 @@ CELLS = st.text(st.sampled_from('a1 ,;\t"\r\n=é'), max_size=6)
 )
 def test_any_csv_comes_back_byte_for_byte(tmp_path_factory, text, encoding):
     path = save(tmp_path_factory.mktemp("csv") / "a.csv", text.encode(encoding))
-    assert csv_files.Table(path).to_bytes() == path.read_bytes()
+    assert csv_files.Table(path, encoding.removesuffix("-sig")).to_bytes() == path.read_bytes()
 
 
 @given(st.lists(st.lists(CELLS, min_size=3, max_size=3), max_size=4), st.sampled_from(",;\t"))

@@ -206,7 +206,7 @@ def test_what_is_no_language_model_is_refused(config):
 
 def test_a_config_saved_on_windows_needs_no_torch(tmp_path):
     (tmp_path / "CONFIG.JSON").write_text(
-        json.dumps(planner.config_of("Qwen3-8B"), indent=1), encoding="utf-16", newline="\r\n"
+        json.dumps(planner.config_of("Qwen3-8B"), indent=1), encoding="utf-8-sig", newline="\r\n"
     )
     code = f"import sys, labkit.cli; labkit.cli.main(['plan', {str(tmp_path)!r}]); assert not {{'torch', 'numpy'}} & set(sys.modules)"
     assert "8,190,735,360" in command(sys.executable, "-c", code).stdout

@@ -64,7 +64,7 @@ def plan_of(model, options):
 
 def as_the_trainer_sees(plan, folder):
     """Follow the two printed commands, as far as the trainer's config."""
-    write, launch = map(shlex.split, commands.for_shell(plan).splitlines())
+    write, launch = map(shlex.split, commands.for_shell(plan).splitlines()[:2])
     assert command_line.main([write[1], str(folder), *write[3:]]) == 0
     path = folder / Path(next(word for word in launch if word.endswith(".yaml"))).name
     in_file = yaml.safe_load(path.read_text())
@@ -168,7 +168,7 @@ def test_what_cannot_run_is_said_beside_the_figures(model, options, words):
 
 def test_expert_parallelism_on_two_nodes_goes_through_slurm():
     launch = commands.for_shell(labkit.plan("Mixtral-8x7B", gpus=16, ep_size=8)).splitlines()[1]
-    assert launch.startswith("sbatch configs/train.sbatch configs/ddp.yaml -m labkit.expert_sft")
+    assert launch.startswith("sbatch --time=YOUR_TIME configs/train.sbatch configs/ddp.yaml -m labkit.expert_sft")
 
 
 def test_a_config_is_launched_only_from_a_folder_with_weights(tmp_path):

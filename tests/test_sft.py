@@ -79,7 +79,7 @@ def holds_and_saves_what_it_should(report, method, out):
         assert gap(model.merge_and_unload(), report) < (untrained if method == "qlora" else 1e-5)
     if method == "qlora":
         assert report["quantization"] == {
-            "storage": "float32",
+            "storage": "uint8" if report["strategy"] == "fsdp2" else "float32",
             "quantized_params": 98_304,
             "sharded": shards > 1,
         }
@@ -141,16 +141,11 @@ def test_packed_examples_do_not_see_each_other(tmp_path):
 def test_mixed_precision_qlora_shards_and_stays_near_fp32(alone, tmp_path):
     report = train(tmp_path, "fsdp2", "--variant", "qlora", "--precision", "mixed", *VALIDATED)
     same_curve(report, alone(*METHODS["qlora"]), 0.1)
-    assert report["quantization"]["storage"] == "bfloat16" and report["quantization"]["sharded"]
+    assert report["quantization"]["storage"] == "uint8" and report["quantization"]["sharded"]
     assert (
         merged_gap(tmp_path / "out", report) < 0.03
         and merged_gap(tmp_path / "out", report, "--dtype", "float32") < 0.02
     )
-
-
-def test_uint8_storage_is_reported_as_unsharded(tmp_path):
-    report = train(tmp_path, "fsdp2", "--variant", "qlora", "--quant-storage", "uint8")
-    assert not report["quantization"]["sharded"] and report["ranks"][0]["local_params"] > 0.7 * report["total_params"]
 
 
 @pytest.mark.parametrize(
@@ -198,7 +193,7 @@ def test_a_different_run_is_not_resumed(tmp_path):
         ("ddp", ("MULTI_GPU", "MULTI_CPU"), (), "silently has one rank"),
         ("zero3", ("", ""), ("--variant", "qlora", "--quant-storage", "uint8"), "only as float32"),
         ("fsdp2", ("", ""), ("--optimizer", "adamw-8bit"), "cannot update sharded weights"),
-        ("fsdp2", ("", ""), ("--variant", "lora", "--modules-to-save", "lm_head"), "gets wrong gradients"),
+        ("zero2", ("", ""), ("--variant", "qlora", "--quant-storage", "float16"), "only as float32"),
         ("zero3", ("", ""), ("--variant", "lora", "--trainable-token-indices", "1,2"), "not supported under ZeRO-3"),
     ],
 )

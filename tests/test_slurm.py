@@ -18,7 +18,8 @@ PATH = f"{BIN}:{os.environ['PATH']}:/usr/sbin"
 OPTIONS = ["--max-steps", "6", "--save-steps", "2", "--max-examples", "68", "--eval-fraction", "0.25"]
 
 
-def test_a_job_is_cancelled_and_resumes_on_its_curve(tmp_path):
+@pytest.mark.parametrize("stop", ["scancel", "scancel --signal=TERM"])  # the second is what precedes the time limit
+def test_a_job_is_cancelled_saves_and_resumes_on_its_curve(stop, tmp_path):
     if missing := [
         name for name in ("slurmctld", "slurmd", "sbatch", "munged", "ip") if not shutil.which(name, path=PATH)
     ]:
@@ -32,26 +33,32 @@ def test_a_job_is_cancelled_and_resumes_on_its_curve(tmp_path):
     options = shlex.join([*OPTIONS, "--batch", "4", "--output-dir", "my run", "--resume"])
     script = f"""
         set -e
-        JOB=$(sbatch --parsable configs/train.sbatch configs/fsdp2.yaml -m stalling_sft {options})
-        until [ "$(ls | grep -c ^stalled-)" = 2 ]; do [ -n "$(squeue --noheader)" ]; sleep 0.2; done
+        JOB=$(sbatch --parsable configs/train.sbatch configs/fsdp2.yaml -m terminated_sft {options})
+        until [ "$(ls | grep -c ^in-step-3-)" = 2 ]; do [ -n "$(squeue --noheader)" ]; sleep 0.2; done
         scontrol show job $JOB > job.txt
-        scancel $JOB
+        {stop} $JOB
         while [ -n "$(squeue --noheader)" ]; do sleep 0.2; done
-        for RANK in stalled-*; do grep -s "^State:.[^Z]" /proc/${{RANK#stalled-}}/status >> survivors.txt || true; done
+        for RANK in in-step-3-*; do grep -s "^State:.[^Z]" /proc/${{RANK#in-step-3-}}/status >> survivors.txt || true; done
         sbatch configs/train.sbatch configs/fsdp2.yaml {options}
         while [ -n "$(squeue --noheader)" ]; do sleep 0.2; done
     """
     cluster = [*NAMESPACES, "bash", ROOT / "tests/slurm_cluster.sh", tmp_path / "cluster"]
-    env = {"PATH": PATH, "PYTHONPATH": str(ROOT / "tests"), "GLOO_SOCKET_IFNAME": "lo"}
+    env = {
+        "PATH": PATH,
+        "PYTHONPATH": str(ROOT / "tests"),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "SIGNAL_TO": "nobody",
+        "DAWDLE": "3",
+    }
     done = command(*cluster, "timeout", 300, "bash", "-c", script, cwd=tmp_path, env=env, ok=False)
     logs = done.stderr + "".join(path.read_text()[-3000:] for path in sorted(tmp_path.glob("slurm-*.out")))
     assert done.returncode == 0 and (tmp_path / "my run/report.json").is_file(), logs
 
     job = (tmp_path / "job.txt").read_text()
     assert "NodeList=node[1-2]" in job and "mem=8000M" in job  # all of it, where the cluster's default is 100M a node
-    assert "CANCELLED" in logs and (tmp_path / "survivors.txt").read_text() == ""
+    assert "after step 3 of 6" in logs and (tmp_path / "survivors.txt").read_text() == ""
     report = read_report(tmp_path / "my run")
-    assert report["resumed_from"].endswith("checkpoint-2") and report["strategy"] == "fsdp2"
+    assert report["resumed_from"].endswith("checkpoint-3") and report["strategy"] == "fsdp2"
     same_curve(report, train(tmp_path, "single", *OPTIONS))
 
 

@@ -211,7 +211,9 @@ def test_a_report_puts_the_measured_speed_beside_the_estimate(monkeypatch):
     config = SimpleNamespace(
         layout=labkit.Layout(), batch=2, grad_accum=1, checkpointing=True, seq_len=512, settings={}
     )
-    outcome = SimpleNamespace(model_config=planner.config_of("SmolLM2-135M"), plan_options={}, tokens_per_second=900)
+    outcome = SimpleNamespace(
+        model_config=planner.config_of("SmolLM2-135M"), plan_options={}, details={}, tokens_per_second=900
+    )
     found = report._speed(config, [64] * 10, outcome)
     padded = labkit.plan("SmolLM2-135M", gpu="L4", batch=2, seq_len=128).tokens_per_second
     assert found["measured_tokens_per_second"] == 900

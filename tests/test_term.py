@@ -78,7 +78,7 @@ class Course:
         return self.grade(**options)
 
     def sheet(self, text, encoding="utf-8"):
-        return "--sheet", save(self.folder / "export.csv", text.encode(encoding))
+        return "--sheet", save(self.folder / "export.csv", text.encode(encoding)), "--encoding", encoding
 
     def read(self, name):
         (path,) = self.out.glob(name)

@@ -22,7 +22,7 @@ from labkit.data.encoding import Tokens
 from labkit.models import adapters
 from labkit.planner import meta
 from labkit.ranks import launcher
-from labkit.training import folders, format_v1, identity, settings
+from labkit.training import checkpoints, folders, format_v1, identity, settings
 
 
 @pytest.mark.parametrize("pack", [batches.pack, format_v1.pack])
@@ -120,10 +120,10 @@ def test_no_run_is_overwritten(tmp_path, capsys):
 
 def test_only_sealed_checkpoints_count_and_old_ones_go_on_request(tmp_path):
     for step in (2, 10, 12, 14):
-        (tmp_path / f"checkpoint-{step}").mkdir()
+        checkpoints.begin(tmp_path / f"checkpoint-{step}")
         if step < 14:
-            folders.seal(tmp_path / f"checkpoint-{step}", {})
-    folders.prune(tmp_path, 2)
+            checkpoints.seal(tmp_path / f"checkpoint-{step}", {})
+    checkpoints.prune(tmp_path, 2, best=None)
     assert folders.claim(str(tmp_path), "")[1].name == "checkpoint-12"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-10", "checkpoint-12"]
 
@@ -138,7 +138,9 @@ def test_a_report_is_valid_json(tmp_path):
     assert folders.read_report(tmp_path)["losses"] == [None, None, 1.5]
 
 
-@pytest.mark.parametrize(("name", "read"), [("report.json", folders.read_report), (folders.SEAL, folders.read_seal)])
+@pytest.mark.parametrize(
+    ("name", "read"), [("report.json", folders.read_report), (checkpoints.SEAL, checkpoints.read_seal)]
+)
 def test_a_newer_report_or_checkpoint_is_not_misread(name, read, tmp_path):
     (tmp_path / name).write_text(json.dumps({"format_version": 99}))
     with pytest.raises(UserError, match="newer labkit"):

@@ -65,7 +65,7 @@ def test_a_large_launch_parses_passes_the_doctor_and_fits(call, tmp_path, monkey
 def test_a_plans_commands_work(changes, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write, launch = map(
-        shlex.split, commands.for_shell(labkit.plan("Qwen3-8B", gpus=4, batch=2, **changes)).splitlines()
+        shlex.split, commands.for_shell(labkit.plan("Qwen3-8B", gpus=4, batch=2, **changes)).splitlines()[:2]
     )
     assert cli(*write[1:])[0] == 0 and cli("doctor", launch[3])[0] == 0
     assert (parse(launch).model, parse(launch).batch, parse(launch).method) == (

@@ -180,7 +180,7 @@ def run(out: Path) -> dict[str, Any]:
         attempt("measure", _measure, folder, world_size)
         if cards:
             save_mixtral(folder, report["mixtral"], LADDER_SEQ_LEN)
-        for experts, precision in kernel_support.LADDER:
+        for experts, precision in kernel_support.ladder_for(machine.capability()):
             attempt(
                 f"ladder {experts} {precision}", time_kernel, folder, experts, precision, world_size, LADDER_SEQ_LEN
             )

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from labkit import files, machine
-from labkit.arguments import integer, positive, print_json
+from labkit.arguments import encoding, integer, positive, print_json
 from labkit.course import labs
 from labkit.errors import UserError
 
@@ -54,6 +54,7 @@ def grade_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--late-penalty", metavar="PERCENT", type=_percent, help="of a late notebook's score (default: 0; kept in DIR)")
     add("--sheet", metavar="CSV", type=Path, help="your Canvas or Moodle export; DIR/upload.csv is its filled-in copy")
+    add("--encoding", type=encoding, default="utf-8", help="of --sheet and --roster (default: utf-8)")
     add("--column", help="the sheet's assignment to fill in, where that is not certain")
     add("--overwrite", action="store_true", help="also replace grades that were typed into the sheet, except EX")
     add("--gradescope-zip", metavar="FILE", type=Path, help="build the autograder for --lab")
@@ -80,7 +81,7 @@ def grade(args: argparse.Namespace) -> int:
             print(f"Upload {args.gradescope_zip} to Gradescope.")
         return 0
 
-    names = ("jobs", "seed", "regrade", "undo", "sheet", "column", "overwrite", "roster", "late_penalty")
+    names = ("jobs", "seed", "regrade", "undo", "sheet", "column", "overwrite", "roster", "encoding", "late_penalty")
     options = api.Options(lab=lab, seconds=args.timeout, **{name: getattr(args, name) for name in names})
     try:
         grades = api.grade(args.submissions, args.out, options)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from labkit import formats, jobs, noise, planner
-from labkit.arguments import integer, not_negative, positive, print_json
+from labkit.arguments import encoding, integer, not_negative, positive, print_json
 from labkit.errors import UserError
 from labkit.planner import Plan, Setup, cards, plans, search
 from labkit.planner.setups import CHOICES, QUANT_STORAGE, split_targets
@@ -72,6 +72,7 @@ def plan_arguments(parser: argparse.ArgumentParser) -> None:
     reading = parser.add_argument_group("how --dataset is read", "As the trainers read it.").add_argument
     for column in _COLUMNS:
         reading(f"--{column}-column", metavar="NAME")
+    reading("--encoding", type=encoding)
     reading("--ignore-fields", metavar="A,B", type=split_targets)
     reading("--skip-bad-rows", action="store_true", default=None)
     parser.add_argument(
@@ -95,7 +96,7 @@ def plan(args: argparse.Namespace) -> int:
         raise UserError(f"{'--all' if args.all else '--rank-by'} belongs to --fit.")
     if args.ep_size and args.ep_size > 1 and not args.strategy and not args.offload:
         options["strategy"] = "ddp"  # what the expert loop runs, and so the card's precision is chosen for it
-    reading = _given(args, ["ignore_fields", "skip_bad_rows"])
+    reading = _given(args, ["encoding", "ignore_fields", "skip_bad_rows"])
     if columns := {name: theirs for name in _COLUMNS if (theirs := getattr(args, f"{name}_column"))}:
         reading["columns"] = columns
     with noise.output_to_stderr():
@@ -124,7 +125,9 @@ def _given(args: argparse.Namespace, names: list[str]) -> dict[str, Any]:
 
 def _one_plan(asked: Plan, model: str, *, trace: bool) -> tuple[dict[str, Any], str]:
     """As JSON and as text."""
-    data = {**asked.to_dict(), "verdict": planner.verdict(asked)}
+    from labkit.configs import commands
+
+    data = {**asked.to_dict(), "verdict": planner.verdict(asked), "launch": commands.for_shell(asked)}
     page = repr(asked)
     if trace:
         from labkit.trace import peak_bytes
@@ -133,7 +136,7 @@ def _one_plan(asked: Plan, model: str, *, trace: bool) -> tuple[dict[str, Any], 
         difference = asked.peak_bytes / traced - 1
         data["traced_peak_bytes"] = traced
         page += f"\n\nTraced on fake tensors: {traced / 1e9:,.2f} GB. The plan differs by {difference:+.1%}."
-    return data, page
+    return data, f"{page}\n\n{data['launch']}"
 
 
 def _several_plans(found: list[Plan], best: Plan) -> tuple[dict[str, Any], str]:
@@ -174,13 +177,17 @@ def _fitting_plans(asked: Plan, args: argparse.Namespace) -> tuple[dict[str, Any
         which = f"{launched.label} on {launched.layout.world_size} GPU(s)"
         data["launch"] = f"# The first that labkit can launch is {which}.\n{data['launch']}"
     page += f"\n\n{data['launch']}"
-    if any(plan.setup.grad_accum != asked.setup.grad_accum for plan in shown):
-        page += (
-            "\n\nA layout with TP, PP or CP has fewer replicas, and takes more passes to make the same global batch."
+    if len({plan.setup.tokens_per_step for plan in shown}) > 1:
+        page += "\n\n" + textwrap.fill(
+            "Every row keeps your --batch on each GPU, so a row with more GPUs has more tokens in a step and fewer "
+            "steps. That changes what the model learns. To keep the tokens of a step, change --grad-accum.",
+            100,
         )
-    if rank_by != "gpus":
-        page += (
-            "\n\nAll keep your --batch and the tokens of a step, which change what it learns. More are often faster."
+    if any(plan.setup.grad_accum != asked.setup.grad_accum for plan in shown):
+        page += "\n\n" + textwrap.fill(
+            "A layout with TP, PP or CP has fewer replicas. It takes more passes, and so has the same tokens in a step "
+            "as data parallelism on the same number of GPUs.",
+            100,
         )
     if len(shown) < len(everything):
         page += f"\n\n--all lists {len(everything) - len(shown)} more."

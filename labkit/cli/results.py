@@ -25,7 +25,7 @@ def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
 def _find(args: argparse.Namespace) -> Any:
     if not args.run.expanduser().is_dir():  # before the slow imports
         raise UserError(f"{args.run} is not a folder.")
-    noise.hush()
+    noise.hush(in_our_trainer=True)
     noise.quieten_hugging_face()
     from labkit.training import results
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from labkit import kernel_support, noise
-from labkit.arguments import Parser, fraction, integer, not_negative, positive, print_json, run_command
+from labkit.arguments import Parser, encoding, fraction, integer, not_negative, positive, print_json, run_command
 from labkit.cli import run_file
 from labkit.configs import layouts
 from labkit.data import conversations, formats
@@ -26,6 +26,7 @@ def _add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", default="tiny", help="tiny, tiny-moe, tiny-mixtral, a Hub id or a folder (default: %(default)s)")
     add("--trust-remote-code", action="store_true", help="let the model's repository run its own code")
     add("--split", default="train", help="of a Hub data set (default: train)")
+    add("--encoding", type=encoding, default="utf-8", help="of the data files, such as cp1252 or gbk (default: utf-8)")
     add("--max-examples", type=integer(1), help="use only the first N rows")
     add(
         "--max-length",
@@ -84,7 +85,12 @@ def _trainer_parser(prog: str, description: str, other_settings: str) -> argpars
     add("--seed", type=integer(0, 2**32 - 1), default=0, help="default: 0")
     add("--output-dir", help="a folder with no run in it (default: the next free runs/sft-N)")
     add("--save-steps", type=integer(1), default=250, help="save a checkpoint every N steps (default: 250)")
-    add("--keep-checkpoints", metavar="N", type=integer(1), help="delete all but the newest N (default: keep all)")
+    add(
+        "--keep-checkpoints",
+        metavar="N",
+        type=integer(1),
+        help="delete all but the newest N and the best (default: keep all)",
+    )
     add(
         "--resume",
         nargs="?",
@@ -122,7 +128,7 @@ def sft_parser() -> argparse.ArgumentParser:
     add(
         "--quant-storage",
         choices=QUANT_STORAGE,
-        help="qlora: the type that holds the packed weights (default: the one that shards)",
+        help="qlora under DDP: the type that holds the packed weights. Other strategies choose the one that they can shard",
     )
     add(
         "--precision",
@@ -153,7 +159,7 @@ def expert_parser() -> argparse.ArgumentParser:
     add(
         "--precision",
         choices=kernel_support.PRECISIONS,
-        help="mixed keeps fp32 master weights, and bf16 does not (default: bf16 on a GPU, and fp32 on a CPU)",
+        help="all but bf16 keep fp32 master weights (default: mixed on a GPU that has bf16, and fp32 elsewhere)",
     )
     return parser
 
@@ -215,6 +221,7 @@ def data(args: argparse.Namespace) -> int:
         columns=_pop_columns(dict(vars(args))),
         ignore_fields=args.ignore_fields,
         skip_bad_rows=args.skip_bad_rows,
+        encoding=args.encoding,
         seq_len=args.seq_len,
     )
     noise.hush()
@@ -224,7 +231,13 @@ def data(args: argparse.Namespace) -> int:
     )
     global_batch = args.batch * args.grad_accum * args.world_size
     found = summary.summarise(
-        loaded, tokenizer, seq_len=args.seq_len, global_batch=global_batch, packing=args.packing, example=args.example
+        loaded,
+        tokenizer,
+        seq_len=args.seq_len,
+        global_batch=global_batch,
+        packing=args.packing,
+        example=args.example,
+        context=loading.context_of(args.model),
     )
     if args.json:
         print_json({"model": args.model, **found})
@@ -240,6 +253,7 @@ def data(args: argparse.Namespace) -> int:
         f"and {found['nothing_to_learn']} keep nothing to learn.",
         f"An epoch has {found['tokens']:,} tokens, of which {found['loss_tokens']:,} carry loss.",
         f"{packed}At a global batch of {global_batch}, an epoch is {found['steps_per_epoch']:,} steps.",
+        f"{found['duplicates']:,} rows are duplicates of an earlier row.",
         *summary.losses_in_words(found),
         *(f"Also skipped: {row}" for row in found["bad_rows"][1:]),
         *found["notes"],

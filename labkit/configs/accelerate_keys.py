@@ -131,6 +131,8 @@ def _check_section(config: dict[str, Any], name: str, report: Report) -> None:
     options = _launcher_options()
     for key, value in section(config, name).items():
         path = f"{name}.{key}"
+        if key == "shutdown_timeout" and _is_number(value):
+            continue  # an option of torchrun, which accelerate passes on
         if key not in options:
             lacks_prefix = name == "parallelism_config" and not key.startswith(name)
             suggestion = did_you_mean(f"{name}_{key}" if lacks_prefix else key, options)

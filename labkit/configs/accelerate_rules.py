@@ -168,7 +168,15 @@ def _check_fsdp(fsdp: dict[str, Any], report: Report) -> None:
             RAISES,
             "set it to true.",
         )
-    if str(fsdp.get("fsdp_auto_wrap_policy", "NO_WRAP")).upper() == "NO_WRAP":
+    wraps_nothing = str(fsdp.get("fsdp_auto_wrap_policy", "NO_WRAP")).upper() == "NO_WRAP"
+    if wraps_nothing and _is_fsdp2(fsdp) and is_on(fsdp.get("fsdp_activation_checkpointing")):
+        report.error(
+            "fsdp_config.fsdp_activation_checkpointing",
+            "It checkpoints the layers that fsdp_auto_wrap_policy picks, and that policy picks none.",
+            "The run fails once the model has loaded.",
+            "set fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP.",
+        )
+    elif wraps_nothing:
         report.warning(
             "fsdp_config.fsdp_auto_wrap_policy",
             "No layer is wrapped on its own.",

@@ -2,19 +2,64 @@
 
 from __future__ import annotations
 
+import hashlib
+import math
 import shlex
 from pathlib import Path
 from typing import Any
 
 from labkit.planner import Plan, Setup, adapters, sources
 from labkit.planner.setups import as_flag
+from labkit.rules import MOST_STEPS
+
+PLACEHOLDER = "YOUR_DATA"  # it is no file and no Hub id, so a launch that still has it is refused
+SPARE_HOURS = 1  # in a Slurm job: for loading, checkpoints and validation, which the estimate leaves out
 
 
 def for_shell(plan: Plan) -> str:
-    """Two lines: one writes the configs, and one launches."""
+    """Two lines: one writes the configs, and one launches the job that was priced. Comments may follow them."""
     if reason := obstacle(plan):
         return f"# No launch command: {reason}."
-    return f"{shlex.join(_configs_words(plan))}\n{shlex.join(launch_words(plan))}"
+    job = _job_flags(plan)
+    launch = [*launch_words(plan), *job, "--output-dir", _output_folder(plan, job), "--resume"]
+    lines = [shlex.join(_configs_words(plan)), shlex.join(launch)]
+    if plan.data is None:
+        length = "" if plan.setup.total_tokens else " The run takes one epoch of it."
+        lines.append(f"# Put your data file in the place of {PLACEHOLDER}.{length}")
+    if plan.layout.nodes > 1 and plan.hours is None:
+        lines.append(
+            "# Put your time limit in the place of YOUR_TIME. To have it filled in, name a card and the job's size."
+        )
+    return "\n".join(lines)
+
+
+def _job_flags(plan: Plan) -> list[str]:
+    """What the run trains on, and for how long."""
+    if plan.data:
+        return list(plan.data.flags)
+    if plan.setup.total_tokens:
+        return ["--dataset", PLACEHOLDER, "--max-steps", str(_steps(plan.setup))]
+    return ["--dataset", PLACEHOLDER, "--epochs", "1"]
+
+
+def _steps(setup: Setup) -> int:
+    return math.ceil((setup.total_tokens or 0) / setup.tokens_per_step)
+
+
+def _output_folder(plan: Plan, job: list[str]) -> str:
+    """The same job gets the same folder, so that --resume finds its checkpoints, and another job gets another."""
+    model = str(_model_to_load(plan.shape.name))
+    words = [model, *_configs_words(plan), plan.layout.config_name, *_trainer_flags(plan.setup), *job]
+    digest = hashlib.sha256(ascii(words).encode()).hexdigest()[:6]
+    return f"runs/{Path(model).name}-{plan.setup.method}-{digest}"
+
+
+def _time_limit(plan: Plan) -> str:
+    """As `sbatch --time` takes it. It lies above the slow end of the estimate's range."""
+    if plan.speed is None or plan.hours is None:
+        return "YOUR_TIME"
+    _, slowest = plan.speed.range_of(plan.hours)
+    return f"{math.ceil(1.1 * slowest) + SPARE_HOURS}:00:00"
 
 
 def obstacle(plan: Plan) -> str | None:
@@ -31,7 +76,7 @@ def obstacle(plan: Plan) -> str | None:
     if layout.engine == "fsdp1":
         return "labkit writes configs for FSDP2, which replaces FSDP1"
     if layout.is_hybrid and layout.shards == 1:
-        return "groups of one shard nothing: use ddp"
+        return "an HSDP group of one GPU shards nothing: use ddp"
     separate_experts = plan.shape.experts and setup.expert_layout == "separate"
     if setup.loss == "full" or setup.ends_in_root or separate_experts:
         return "labkit.sft always fuses the loss and the experts, and wraps as accelerate does"
@@ -41,6 +86,10 @@ def obstacle(plan: Plan) -> str | None:
         return f"the model was made for up to {plan.shape.traits.context:,} tokens: lower --seq-len"
     if setup.seq_len < 2:
         return "one token has nothing to predict"
+    if plan.fits is False:
+        return "this plan does not fit in memory"
+    if _steps(setup) > MOST_STEPS:
+        return f"the job has {_steps(setup):,} steps, and the trainers take at most {MOST_STEPS:,}: raise --grad-accum"
     return None
 
 
@@ -74,7 +123,7 @@ def launch_words(plan: Plan, folder: str = "configs") -> list[str]:
     layout = plan.layout
     config = f"{folder}/{layout.config_name}.yaml"
     if layout.nodes > 1:
-        launcher = ["sbatch", f"{folder}/train.sbatch", config]
+        launcher = ["sbatch", f"--time={_time_limit(plan)}", f"{folder}/train.sbatch", config]
     else:
         launcher = ["accelerate", "launch", "--config_file", config]
     trainer = "labkit.expert_sft" if layout.ep_size > 1 else "labkit.sft"

@@ -98,6 +98,7 @@ def _check_zero(config: dict[str, Any], report: Report) -> None:
             )
         elif lookup(zero, key, "device") == "nvme" and not lookup(zero, key, "nvme_path"):
             report.error(f"zero_optimization.{key}.nvme_path", "It is missing.", _RAISES, "name a folder on the drive.")
+    _check_partial_offload(config, report)
     if stage == 3 and not any(value for key, value in zero.items() if key.endswith("weights_on_model_save")):
         key = "zero_optimization.stage3_gather_16bit_weights_on_model_save"
         report.error(
@@ -106,6 +107,24 @@ def _check_zero(config: dict[str, Any], report: Report) -> None:
             "Trainer.save_model writes no weights that from_pretrained can load.",
             "set it to true.",
             stops_labkit=False,
+        )
+
+
+def _check_partial_offload(config: dict[str, Any], report: Report) -> None:
+    """With a ratio below 1, DeepSpeed steps part of the optimizer on the card, beside its own Adam for CPUs."""
+    offload = lookup(config, "zero_optimization", "offload_optimizer")
+    ratio, device = lookup(offload, "ratio"), lookup(offload, "device")
+    if not isinstance(ratio, int | float) or ratio >= 1:
+        return
+    key = "zero_optimization.offload_optimizer.ratio"
+    if device == "nvme":
+        report.error(key, "A ratio below 1 needs device: cpu, and not nvme.", _RAISES, "use device: cpu, or delete it.")
+    elif device == "cpu" and config.get("zero_force_ds_cpu_optimizer") is False and "optimizer" not in config:
+        report.error(
+            key,
+            "A ratio below 1 needs DeepSpeed's own Adam, and zero_force_ds_cpu_optimizer keeps the trainer's.",
+            _RAISES,
+            "delete one of the two.",
         )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -76,8 +77,7 @@ def read(path: Path) -> tuple[dict[str, Any], Report]:
         ) from None
     if not isinstance(config, dict) or not config:
         raise UserError(f"{path} holds no settings.")
-    raw = path.read_bytes()
-    if raw.startswith((b"\xff\xfe", b"\xfe\xff")) or (is_json and raw.startswith(b"\xef\xbb\xbf")):
+    if is_json and path.read_bytes().startswith(codecs.BOM_UTF8):
         report.warning(
             "(encoding)",
             "The file starts with a byte-order mark.",

@@ -19,6 +19,10 @@ _SHARDED_AT_STAGE = {
     2: "optimizer state and gradients are",
     3: "optimizer state, gradients and weights are",
 }
+_TORCHRUN_LINES = (
+    "mpirun_config:  # no MPI is used: accelerate passes these on only from a section",
+    "  shutdown_timeout: 900  # the seconds that the ranks have to save after SIGTERM, before torchrun kills them",
+)
 
 
 @dataclass(frozen=True)
@@ -155,11 +159,11 @@ def _launcher_lines(layout: Layout, cluster: Cluster, title: str, distributed_ty
             "machine_rank: 0  # --machine_rank: this node's number",
             "main_process_ip: 127.0.0.1  # --main_process_ip: node 0's address",
             "main_process_port: null  # --main_process_port: a free port on node 0, the same for all",
+            *_TORCHRUN_LINES,
         ]
-    lines.append("main_process_port: 0  # any free port, so that two runs do not collide")
+    lines += ["main_process_port: 0  # any free port, so that two runs do not collide", *_TORCHRUN_LINES]
     if metadata.entry_points(group="torchrun.handlers", name="loopback"):
         lines += [
-            "mpirun_config:  # no MPI is used: accelerate passes these on only from a section",
             "  rdzv_backend: loopback  # where the ranks meet: closed to other machines",
             "  rdzv_endpoint: 127.0.0.1:0",
             "  quiet: true  # when a rank fails, show its message and not the launcher's traceback",
@@ -177,7 +181,7 @@ def _precision_line(cluster: Cluster) -> str:
 
 def _ddp_lines(layout: Layout, cluster: Cluster) -> list[str]:
     if layout.world_size == 1:
-        distributed_type = "'NO'  # one process has nobody to average with"
+        distributed_type = "MULTI_GPU  # for one process too: under 'NO', it has only 5 seconds to save after SIGTERM"
     elif cluster.device == "cpu":
         distributed_type = "MULTI_GPU  # on CPUs too: MULTI_CPU needs MPI, and without it runs one process"
     else:
@@ -286,9 +290,10 @@ def sbatch(world_size: int, cluster: Cluster) -> str:
 #SBATCH --ntasks-per-node=1
 {gpus}#SBATCH --exclusive
 #SBATCH --mem=0  # all of each node's memory, which --exclusive alone does not give
-#SBATCH --time=04:00:00
+#SBATCH --time=04:00:00  # `sbatch --time` outranks this
+#SBATCH --signal=TERM@600  # ten minutes before that limit, the run saves and stops; the same command resumes it
 
-# sbatch train.sbatch CONFIG.yaml [-m labkit.expert_sft] --model M --output-dir DIR --resume
+# sbatch train.sbatch CONFIG.yaml [-m labkit.expert_sft] --model M --dataset FILE --output-dir DIR --resume
 # One launcher runs on each node and starts that node's ranks. Every node must see DIR.
 set -euo pipefail
 export CONFIG="$1"
@@ -297,7 +302,9 @@ shift
 MAIN_NODE=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 export MAIN_NODE MAIN_PORT=$((20000 + SLURM_JOB_ID % 10000))
 
+# When Slurm sends SIGTERM, this script must stay until the ranks have saved.
+trap : TERM
 # The single quotes leave SLURM_NODEID to be read on each node.
-srun --kill-on-bad-exit=1 bash -c 'accelerate launch --config_file "$CONFIG" --machine_rank "$SLURM_NODEID" \\
+srun --kill-on-bad-exit=1 bash -c 'exec accelerate launch --config_file "$CONFIG" --machine_rank "$SLURM_NODEID" \\
     --main_process_ip "$MAIN_NODE" --main_process_port "$MAIN_PORT" "$@"' launcher "$@"
 """

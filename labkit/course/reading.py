@@ -26,13 +26,13 @@ def read(path: Path) -> Any:
 
 def parse(data: bytes, name: str) -> Any:
     """A valid notebook without outputs, whose cells have distinct ids."""
-    text = files.decode(data).strip()
+    if data.startswith(b"%PDF"):
+        raise UserError(f"{name} is a PDF, not a notebook: save it as .ipynb.")
+    text = files.decode(data, name).strip()
     if not text:
         raise UserError(f"{name} is empty.")
-    if text.startswith(("<", "%PDF")):
-        raise UserError(
-            f"{name} is {'an HTML page' if text[0] == '<' else 'a PDF'}, not a notebook: save it as .ipynb."
-        )
+    if text.startswith("<"):
+        raise UserError(f"{name} is an HTML page, not a notebook: save it as .ipynb.")
     try:
         raw = json.loads(text, strict=False)
     except (ValueError, RecursionError) as error:

@@ -9,7 +9,7 @@ import json
 import random
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -42,7 +42,13 @@ class Data:
         return json.loads(self.records[index])
 
     def add(self, place: str, example: Example) -> None:
-        record = json.dumps(example, ensure_ascii=False, default=str).encode(errors="replace")
+        try:
+            record = json.dumps(example, ensure_ascii=False, default=str).encode()
+        except UnicodeEncodeError as error:
+            half = ascii(error.object[error.start])
+            raise UserError(
+                f"it holds {half}, which is one half of a character, such as an emoji that was cut."
+            ) from None
         if len(record) > json_rows.ROW_LIMIT:
             raise UserError(json_rows.TOO_LONG)
         self.records.append(record)
@@ -50,6 +56,8 @@ class Data:
 
     def reject(self, place: str, error: UserError) -> None:
         """Count a bad row, or refuse the data for it."""
+        if isinstance(error, formats.OtherKindOfData) and not self.records and not self.skip_bad_rows:
+            raise UserError(f"{self.source}, {place}: {error}") from None  # skipping would leave out every row
         if not self.skip_bad_rows:
             raise UserError(f"{self.source}, {place}: {error} (--skip-bad-rows leaves such rows out.)") from None
         self.skipped += 1
@@ -65,24 +73,40 @@ class Data:
     def sha256(self) -> str:
         """Equal for the same content, in any format or kind of file."""
         digest = hashlib.sha256()
-        for index in range(len(self)):
-            digest.update(json.dumps(_content(self[index]), sort_keys=True).encode() + b"\n")
+        for content in self._contents():
+            digest.update(content + b"\n")
         return digest.hexdigest()
 
-    def hold_out(self, fraction: float, seed: int) -> Data:
-        """Move this share of the examples, and at least one, into a set of their own."""
-        count = max(1, round(fraction * len(self)))
-        if count >= len(self):
-            raise UserError(f"--eval-fraction {fraction:g} of {len(self)} rows leaves none to train on.")
+    def _contents(self) -> Iterator[bytes]:
+        return (json.dumps(_content(self[index]), sort_keys=True).encode() for index in range(len(self)))
+
+    @functools.cached_property
+    def keys(self) -> list[bytes]:
+        """A short hash of each example's content. Two examples are duplicates if their keys are equal."""
+        return [hashlib.blake2b(content, digest_size=16).digest() for content in self._contents()]
+
+    def hold_out(self, fraction: float, seed: int, *, splits_duplicates: bool = False) -> Data:
+        """Move this share of the different examples, and at least one, into a set of their own with all their copies.
+
+        `splits_duplicates` is only for resuming a run that began by treating each copy as an example of its own.
+        """
+        keys = self.keys
+        groups: Sequence[Any] = range(len(self)) if splits_duplicates else keys
+        different = list(dict.fromkeys(groups))
+        count = max(1, round(fraction * len(different)))
+        if count >= len(different):
+            raise UserError(f"--eval-fraction {fraction:g} of {len(different)} different rows leaves none to train on.")
         _ = self.sha256  # which is cached, and so remains that of the whole file
-        chosen = set(random.Random(seed).sample(range(len(self)), count))
+        chosen = set(random.Random(seed).sample(different, count))
+
         held_out = Data(self.source, self.skip_bad_rows, self.format)
-        rows = list(zip(self.records, self.places, strict=True))
-        self.records, self.places = [], []
-        for index, (record, place) in enumerate(rows):
-            target = held_out if index in chosen else self
+        rows = list(zip(groups, self.records, self.places, keys, strict=True))
+        self.records, self.places, self.keys, held_out.keys = [], [], [], []
+        for group, record, place, key in rows:
+            target = held_out if group in chosen else self
             target.records.append(record)
             target.places.append(place)
+            target.keys.append(key)
         return held_out
 
 
@@ -124,6 +148,7 @@ def load(
     columns: dict[str, str] | None = None,
     ignore_fields: Sequence[str] = (),
     skip_bad_rows: bool = False,
+    encoding: str = "utf-8",
     as_in_format_1: bool = False,
     seq_len: int = 512,
 ) -> Data:
@@ -141,12 +166,21 @@ def load(
     if _is_hub_id(source):
         records = tables.from_hub(source, split)
     else:
-        records = tables.read(Path(source).expanduser(), set(columns.values()) or formats.KNOWN_COLUMNS)
+        records = tables.read(Path(source).expanduser(), set(columns.values()) or formats.KNOWN_COLUMNS, encoding)
     ignored = frozenset(map(tables.column_name, ignore_fields))
     if ignored.intersection(messages.REASONING_FIELDS):  # three names for one thing
         ignored = ignored.union(messages.REASONING_FIELDS)
     reader = Reader(columns, ignored, as_in_format_1)
     return _read_all(itertools.islice(records, max_examples), reader, Data(source, skip_bad_rows))
+
+
+def describe(source: str) -> str:
+    """The data's name, for the start of a run."""
+    if source == builtin.LONG and not Path(source).exists():
+        return f"{source}, labkit's made-up text for timing a step"
+    if is_builtin(source):
+        return "labkit's built-in order slips, a toy task (--dataset names your own data)"
+    return source
 
 
 def _is_hub_id(source: str) -> bool:

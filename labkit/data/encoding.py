@@ -46,8 +46,9 @@ class Counts:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, closing_token: int | None = None) -> None:
+        """A `closing_token` is learned after the last answer of each conversation."""
+        self.tokenizer, self.closing_token = tokenizer, closing_token
         self.maskers: dict[str, Masker] = {}  # a tokenizer may have a second template, for chats with tools
         self.unmet_prompts: Counter[str] = Counter()
         self.prompts_checked = 0
@@ -113,7 +114,7 @@ class Encoder:
         of_texts = iter(self._encodings(texts, add_special_tokens=True))
         for masked in batch:
             if masked.spans:
-                yield _chat_tokens(next(of_chats), masked.spans)
+                yield _closed(_chat_tokens(next(of_chats), masked.spans), self.closing_token)
             else:
                 yield _text_tokens(next(of_texts).ids, self.tokenizer)
 
@@ -135,6 +136,15 @@ def _chat_tokens(encoding: Any, spans: list[Span]) -> Tokens:
         past_last = bisect.bisect_left(positions, end, key=lambda token: encoding.token_to_chars(token)[0])
         loss[first:past_last] = True
     return Tokens(np.array(encoding.ids, np.int32), loss)
+
+
+def _closed(tokens: Tokens, closing_token: int | None) -> Tokens:
+    if closing_token is None or not tokens.loss.any():
+        return tokens
+    end = np.flatnonzero(tokens.loss)[-1] + 1
+    if tokens.ids[end - 1] == closing_token:
+        return tokens
+    return Tokens(np.append(tokens.ids[:end], np.int32(closing_token)), np.append(tokens.loss[:end], True))
 
 
 def _text_tokens(ids: list[int], tokenizer: Any) -> Tokens:

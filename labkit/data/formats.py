@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
+import re
 import unicodedata
 from dataclasses import dataclass, field
 from typing import Any
 
 from labkit.data import messages
 from labkit.data.messages import Message, is_empty
-from labkit.data.tables import column_name
+from labkit.data.tables import column_name, without_nulls
 from labkit.errors import UserError
 
 Chat = dict[str, Any]  # messages; and tools and chat_template_kwargs, where it has them
@@ -51,6 +52,13 @@ _NOT_FOR_THE_TEMPLATE = frozenset(
 )
 
 
+_VERDICT_COLUMNS = ("label", "kto_tag", "is_desirable", "desirable")  # in KTO's data, they say if an answer is good
+
+
+class OtherKindOfData(UserError):
+    """A row that is whole, but is no example for supervised fine-tuning. The rows after it are likely the same."""
+
+
 def tidy(text: str) -> str:
     """Without what editors and operating systems change: white space at the ends, line endings, and Unicode's form."""
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").strip().encode(errors="replace").decode())
@@ -67,19 +75,26 @@ class Reader:
         row = {name: item for name, item in _as_row(value).items() if name not in self.ignored}
         if self.as_in_format_1:
             row = {name: item for name, item in row.items() if name != "history"}
+        if _was_padded_by_arrow(row):
+            row = {name: without_nulls(item) for name, item in row.items()}
+        if not self.columns:
+            _require_no_preference_pair(row)
         format, names = self._named_columns(row) if self.columns else _recognise(row)
         values = {name: row.pop(name) for name in set(names)}  # whatever is read is taken out of `row`
         example: Example
         if format == "text":
+            if messages.in_text(values[names[0]], names[0]):
+                raise OtherKindOfData(f"{names[0]} holds a list of messages: pass --messages-column {names[0]}.")
             example = self._text(values[names[0]], names[0])
         else:
+            _require_no_bad_verdict(row)
             example = self._chat(format, [(name, values[name]) for name in names], row)
         return format, example, [name for name, item in row.items() if not is_empty(item)]
 
     def _named_columns(self, row: dict[str, Any]) -> tuple[str, tuple[str, ...]]:
         for theirs in self.columns.values():
             if theirs not in row:
-                raise UserError(f"there is no column {theirs}; there are {', '.join(row)[:200]}.")
+                raise OtherKindOfData(f"there is no column {theirs}; there are {', '.join(row)[:200]}.")
         ours = [name for name in NAMEABLE_COLUMNS if name in self.columns]
         return "_".join(ours), tuple(self.columns[name] for name in ours)
 
@@ -113,6 +128,11 @@ class Reader:
         """A prompt or a completion is either a list of messages, or the text of one."""
         if isinstance(value, list):
             return messages.read_all(value, column, self.ignored)
+        if written_out := messages.in_text(value, column):
+            turns = messages.read_all(written_out, column, self.ignored)
+            # An answer that is a whole dialogue in JSON is a text like any other: the model is to write that JSON.
+            if role == "user" or turns[0]["role"] == "assistant":
+                return turns
         return [{"role": role, "content": self._text(value, column)}]
 
     def _text(self, value: Any, what: str) -> str:
@@ -134,6 +154,74 @@ def _as_row(value: Any) -> dict[str, Any]:
     return row
 
 
+def _was_padded_by_arrow(row: dict[str, Any]) -> bool:
+    """Whether this row was exported from an Arrow table, as `Dataset.to_json` does, with a null for each absent key.
+
+    Elsewhere a null is kept, because a tool may really be called with one.
+    """
+    turns = [turn for column in row.values() if isinstance(column, list) for turn in column if isinstance(turn, dict)]
+    if any(turn.get("role") == "user" and turn.get("tool_calls", "") is None for turn in turns):
+        return True
+    tools = messages.parsed(row.get("tools") or row.get("functions"))
+    parameters_of = {
+        str(function.get("name")): _inner(_inner(function, "parameters"), "properties")
+        for function in _functions(tools)
+    }
+    if any(None in parameters.values() for parameters in parameters_of.values()):
+        return True
+    for call in (call for turn in turns for call in _functions(turn.get("tool_calls"))):
+        nulls = {name for name, argument in _inner(call, "arguments").items() if argument is None}
+        parameters = parameters_of.get(str(call.get("name")))
+        if parameters is not None and nulls - parameters.keys():
+            return True
+    return False
+
+
+def _functions(items: Any) -> list[dict[str, Any]]:
+    """Of a list of schemas or of calls, which may each be wrapped as {"function": ...}."""
+    if not isinstance(items, list):
+        return []
+    return [_inner(item, "function") or item for item in items if isinstance(item, dict)]
+
+
+def _inner(outer: dict[str, Any], key: str) -> dict[str, Any]:
+    return outer[key] if isinstance(outer.get(key), dict) else {}
+
+
+def _require_no_preference_pair(row: dict[str, Any]) -> None:
+    """Some sets also hold the chosen conversation under `messages`, for fine-tuning. Those rows are read."""
+    rejected = [name for name in row if re.fullmatch(r"rejected(_response|_messages)?", name) and _has_value(row, name)]
+    chosen = [name for name in row if re.fullmatch(r"chosen(_response|_messages)?", name) and _has_value(row, name)]
+    if not (rejected and chosen) or _ends_with_an_answer(row.get("messages")):
+        return
+    whole = messages.parsed(row[chosen[0]])
+    if isinstance(whole, list) and len(whole) > 1:
+        flags = f"--messages-column {chosen[0]}"
+    else:
+        prompts = [name for name in row if name in KNOWN_COLUMNS]
+        flags = f"--prompt-column {prompts[0] if prompts else 'NAME'} --completion-column {chosen[0]}"
+    raise OtherKindOfData(
+        "this is preference data, with a chosen and a rejected answer. It is meant for preference tuning, as with TRL's "
+        f"DPOTrainer, and not for supervised fine-tuning. To train on the chosen answers alone, pass {flags}."
+    )
+
+
+def _ends_with_an_answer(turns: Any) -> bool:
+    turns = messages.parsed(turns)
+    if not turns or not isinstance(turns, list) or not isinstance(turns[-1], dict):
+        return False
+    return turns[-1].get("role") == "assistant"
+
+
+def _require_no_bad_verdict(row: dict[str, Any]) -> None:
+    for name in _VERDICT_COLUMNS:
+        if name in row and str(row[name]).strip().lower() in ("false", "0", "0.0", "-1", "no", "bad", "undesirable"):
+            raise UserError(
+                f"its {name} is {str(row[name]).strip().lower()}, which marks a bad answer in KTO data, and fine-tuning "
+                f"would teach the model that answer. If {name} means something else, pass --ignore-fields {name}."
+            )
+
+
 def _has_value(row: dict[str, Any], name: str) -> bool:
     """In a column of text, `[]` is an answer like any other."""
     value = row.get(name)
@@ -145,7 +233,7 @@ def _recognise(row: dict[str, Any]) -> tuple[str, tuple[str, ...]]:
     present = [(format, columns) for format, columns in _CHOICES if all(name in row for name in columns)]
     if not present:
         known = "; ".join(" + ".join(choices[0]) for choices in _FORMATS.values())
-        raise UserError(
+        raise OtherKindOfData(
             f"its columns ({', '.join(row)[:200]}) fit no known layout ({known}): name them with --prompt-column and --completion-column."
         )
     for format, columns in present:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from labkit.errors import UserError
+from labkit.errors import TooLarge, UserError
 
 ROW_LIMIT = 2_000_000  # characters. A tokenizer takes over 100 bytes of memory for each
 TOO_LONG = f"this row is longer than the limit of {ROW_LIMIT / 1e6:g} MB: split it."
@@ -18,6 +18,7 @@ _WRAPPERS = ("data", "rows", "train", "examples")
 _OPENS_WRAPPED_ROWS = re.compile(rf'"({"|".join(_WRAPPERS)})"\s*:\s*\[\s*\{{')
 _OPENS_CONVERSATION = re.compile(r'\[\s*\{\s*"(role|from|content)"')
 _NOT_SPACE = re.compile(r"[^\s,]")
+_AFTER_KEY = re.compile(r"[^\s:]")
 _NEXT_ROW = re.compile(r"\n(?=[^\s\]}])")  # the lines of a row that is spread over several are indented, or close it
 _DECODER = json.JSONDecoder(strict=False)
 
@@ -34,13 +35,9 @@ class _Window:
         self.line += self.text.count("\n", self.position, position)
         self.position = position
         if len(self.text) - position <= ROW_LIMIT and not self.reaches_the_end:
-            self.read(2 * ROW_LIMIT)
-
-    def read(self, characters: int) -> None:
-        """-1 reads all that is left."""
-        more = self.file.read(characters)
-        self.reaches_the_end = characters < 0 or len(more) < characters
-        self.text, self.position = self.text[self.position :] + more, 0
+            more = self.file.read(2 * ROW_LIMIT)
+            self.reaches_the_end = len(more) < 2 * ROW_LIMIT
+            self.text, self.position = self.text[position:] + more, 0
 
     def move_to_next(self, pattern: re.Pattern[str]) -> bool:
         """False if the file ends first."""
@@ -59,10 +56,7 @@ class _Window:
             runs_past_the_window = error.pos - self.position > ROW_LIMIT or error.msg.startswith("Unterminated")
             if self.reaches_the_end or not runs_past_the_window:
                 raise UserError(f"the row that starts here is not valid JSON ({error.msg}).") from None
-            if not _OPENS_WRAPPED_ROWS.search(self.text, self.position, self.position + 10_000):
-                raise UserError(TOO_LONG) from None
-            self.read(-1)  # it is no row, but one object around all the rows
-            return self.take_value()
+            raise TooLarge(TOO_LONG) from None
         except RecursionError:
             raise UserError("this row is nested too deeply.") from None
         except ValueError:
@@ -84,9 +78,13 @@ def read(name: str, file: TextIO, known_columns: set[str]) -> Iterator[Record]:
         try:
             value = window.take_value()
         except UserError as error:
-            yield place, error
-            window.move_to_next(_NEXT_ROW)
-            continue
+            is_wrapper = text[position] == "{" and _OPENS_WRAPPED_ROWS.search(text, position, position + 10_000)
+            if isinstance(error, TooLarge) and is_wrapper:  # it is no row, but one object around all the rows
+                value = _large_object(name, window)
+            else:
+                yield place, error
+                window.move_to_next(_NEXT_ROW)
+                continue
         if rows := _wrapped_rows(value, known_columns):
             yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
         else:
@@ -108,6 +106,29 @@ def _array(name: str, window: _Window) -> Iterator[Record]:
         except UserError as error:
             raise UserError(f"{name}, {place}: {error}") from None
     raise UserError(f"{name} ends before its closing ]: it was cut short.")
+
+
+def _large_object(name: str, window: _Window) -> dict[str, Any]:
+    """Read an object such as {"data": [...]} a row at a time, so that the limit holds for each of its rows."""
+    members: dict[str, Any] = {}
+    window.move_to(window.position + 1)
+    while window.move_to_next(_NOT_SPACE):
+        if window.text[window.position] == "}":
+            window.move_to(window.position + 1)
+            return members
+        key = _take_member(name, window)
+        if window.move_to_next(_AFTER_KEY) and window.text[window.position] == "[":
+            members[str(key)] = [row for _, row in _array(name, window)]
+        else:
+            members[str(key)] = _take_member(name, window)
+    raise UserError(f"{name} ends before its closing }}: it was cut short.")
+
+
+def _take_member(name: str, window: _Window) -> Any:
+    try:
+        return window.take_value()
+    except UserError as error:
+        raise UserError(f"{name}, line {window.line}: {error}") from None
 
 
 def _wrapped_rows(value: Any, known_columns: set[str]) -> list[Any]:

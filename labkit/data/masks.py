@@ -89,14 +89,14 @@ class Masker:
         return prompt.removeprefix(without)[-60:]
 
     def mask(self, chat: Chat) -> Masked:
-        first_error = None
+        errors = []
         for spelling in _spellings_of_calls(chat):
             try:
                 return self._mask(spelling)
             except UserError as error:
-                first_error = first_error or error
-        assert first_error is not None
-        raise first_error
+                errors.append(error)
+        # A template that has failed on one spelling says little. What went wrong after it had printed one says more.
+        raise next((error for error in errors if not isinstance(error, templates.Refusal)), errors[0])
 
     def _mask(self, chat: Chat) -> Masked:
         if self.by_blocks:

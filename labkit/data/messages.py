@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from typing import Any
 
 from labkit.data.tables import column_name
@@ -24,6 +25,14 @@ _ROLES = {
 }
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 WEIGHT_FIELDS = ("weight", "train", "training")  # OpenAI's name, and Axolotl's
+_MESSAGE_KEYS = "role|from|content|value|tool_calls"
+_OPENS_MESSAGES = re.compile(rf'\s*\[?\s*\{{\s*"({_MESSAGE_KEYS})"\s*:')
+_OPENS_IN_PYTHON = re.compile(rf"\s*\[\s*\{{\s*'({_MESSAGE_KEYS}|type|function|name)'\s*:")
+_NAMES_A_ROLE = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|assistant|human|gpt)["']""")
+_IN_PYTHON = (
+    "is in Python's notation, with single quotes, and not in JSON. pandas writes a list so into a CSV file: "
+    'save the table with `to_json(orient="records", lines=True)` instead.'
+)
 
 
 def is_empty(value: Any) -> bool:
@@ -57,8 +66,29 @@ def text(value: Any, what: str) -> str:
     return value
 
 
+def in_text(value: Any, what: str) -> list[dict[str, Any]] | None:
+    """The messages that a text spells out in JSON, as a CSV cell must. None for any other text."""
+    if not isinstance(value, str) or not (_OPENS_MESSAGES.match(value) or _OPENS_IN_PYTHON.match(value)):
+        return None
+    if not _NAMES_A_ROLE.search(value):
+        return None
+    found = parsed(value)
+    if _OPENS_IN_PYTHON.match(value):
+        raise UserError(f"{what} {_IN_PYTHON}")
+    if isinstance(found, str):
+        raise UserError(f"{what} starts as a list of messages, but is not valid JSON: it may have been cut short.")
+    items = found if isinstance(found, list) else [found]
+    for item in items:
+        has_role = isinstance(item, dict) and item.keys() & {"role", "from"}
+        if not (has_role and item.keys() & {"content", "value", "tool_calls"}):
+            return None
+    return items
+
+
 def objects(value: Any, what: str, wanted: str) -> list[dict[str, Any]]:
     value = parsed(value)
+    if isinstance(value, str) and _OPENS_IN_PYTHON.match(value):
+        raise UserError(f"{what} {_IN_PYTHON}")
     if isinstance(value, list):
         items = [parsed(item) for item in value]
         if items and all(isinstance(item, dict) for item in items):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -57,6 +58,10 @@ class Rows:
         if self.packs is None:
             return self.lengths
         return [sum(self.lengths[member] for member in members) for members in self.packs]
+
+    @functools.cached_property
+    def tokens_used(self) -> set[int]:
+        return set(pc.unique(pc.list_flatten(self.table["ids"])).to_pylist())
 
     @property
     def longest(self) -> int:

@@ -20,6 +20,7 @@ def facts(data: Data, counts: Counts) -> dict[str, Any]:
         raise data.refuse_as_empty()
     lengths = counts.lengths
     return {
+        "source": data.source,
         "format": data.format,
         "rows": len(lengths),
         "sha256": data.sha256,
@@ -28,10 +29,21 @@ def facts(data: Data, counts: Counts) -> dict[str, Any]:
         "nothing_to_learn": counts.dropped,
         "tokens": counts.tokens,
         "loss_tokens": counts.loss_tokens,
+        "duplicates": len(data.keys) - len(set(data.keys)),
         "skipped": data.skipped,
         "bad_rows": data.bad_rows,
         "unused": dict(data.unused.most_common()),
     }
+
+
+def require_within_context(data: Data, counts: Counts, seq_len: int, context: int | None) -> None:
+    """Past its last position, a model either fails or computes with positions that it has never been trained on."""
+    longest = min(seq_len, max(counts.lengths, default=0))
+    if context and longest > context:
+        raise UserError(
+            f"The longest row of {data.source} has {longest:,} tokens, and the model has only {context:,} positions: "
+            f"pass --max-length {context} or less."
+        )
 
 
 def losses_in_words(found: dict[str, Any]) -> list[str]:
@@ -56,7 +68,7 @@ def printable(text: str) -> str:
 
 
 def summarise(
-    data: Data, tokenizer: Any, *, seq_len: int, global_batch: int, packing: bool, example: int
+    data: Data, tokenizer: Any, *, seq_len: int, global_batch: int, packing: bool, example: int, context: int | None
 ) -> dict[str, Any]:
     """The facts, the steps in an epoch, and token by token the good row with the number `example`, counted from 1."""
     encoder = Encoder(tokenizer)
@@ -68,6 +80,7 @@ def summarise(
             shown = tokens
         kept_lengths += [len(kept.ids) for kept in encoding.cut(iter([tokens]), seq_len, counts)]
     found = facts(data, counts)
+    require_within_context(data, counts, seq_len, context)
     if shown is None:
         raise UserError(f"--example is {example}, and there are {found['rows']} rows.")
 

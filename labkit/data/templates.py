@@ -42,6 +42,10 @@ _BLOCK_START = re.compile(r"\{%(-?)\s*generation\s*(-?)%\}")
 _BLOCK_END = re.compile(r"\{%(-?)\s*endgeneration\s*(-?)%\}")
 
 
+class Refusal(UserError):
+    """The template itself has raised an error."""
+
+
 def replace(tokenizer: Any, choice: str) -> None:
     """Give the tokenizer the template that `--chat-template` names: a file, a model's folder, plain or none."""
     path = Path(choice).expanduser()
@@ -145,4 +149,4 @@ class Template:
                 **chat.get("chat_template_kwargs", {}),
             )
         except Exception as error:  # a template is a program, and may raise anything
-            raise UserError(f"the chat template refuses it ({str(error)[:200]}).") from None
+            raise Refusal(f"the chat template refuses it ({str(error)[:200]}).") from None

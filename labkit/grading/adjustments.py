@@ -42,7 +42,7 @@ def read(out: Path) -> list[Adjustment]:
     path = out / NAME
     if not path.exists():
         files.write_atomic(path, csv_files.to_csv([COLUMNS]))
-    lines = csv_files.Table(path).lines
+    lines = csv_files.Table(path, advice="Save the file as CSV UTF-8.").lines
     if not lines:
         return []
     header = [_OTHER_HEADERS.get(name.lower(), name.lower()) for name in lines[0].cells]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from labkit import files
 from labkit.errors import UserError
-from labkit.grading import adjustments, batch, marks, publishing, records, submissions, upload
+from labkit.grading import adjustments, batch, before_encodings, marks, publishing, records, submissions, upload
 from labkit.grading import roster as rosters
 from labkit.grading.gradebook import Gradebook
 from labkit.grading.records import Records
@@ -34,6 +34,7 @@ class Options:
     column: str | None = None
     overwrite: bool = False
     roster: Path | None = None
+    encoding: str = "utf-8"  # of the sheet and the roster
     late_penalty: float | None = None
 
 
@@ -53,17 +54,18 @@ def grade(source: Path | None, out: Path | None, options: Options) -> Grades:
     _require_sense(source, out, options)
     # Bad input should waste no time, and leave nothing behind.
     if options.sheet:
-        sheet = Sheet(options.sheet)
+        sheet = Sheet(options.sheet, options.encoding)
         if options.column:
             sheet.column_named(options.column)
     if options.roster:
-        rosters.read(options.roster)
+        rosters.read(options.roster, options.encoding)
 
     with contextlib.ExitStack() as stack:
         found = stack.enter_context(submissions.collect(source, leave_out=out)) if source else []
         folder = out or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="labkit-")))
         stack.enter_context(records.locked(folder))
         kept = Records(folder, options.seed)
+        before_encodings.upgrade(folder, kept)
         term = Term(folder, kept)
         adjustments.read(folder)
 
@@ -137,11 +139,12 @@ def _grade_copies(term: Term, options: Options, apart_from: list[Result]) -> lis
 def _gradebook(folder: Path, term: Term, options: Options, kept: Records) -> Gradebook:
     if options.late_penalty is not None:
         kept.remember(late_penalty=options.late_penalty)
-    roster_copy, sheet_copy = kept.folder / "roster.csv", kept.folder / "sheet.csv"
+    roster_copy = kept.folder / "roster.csv"
     if options.roster:
         files.write_atomic(roster_copy, options.roster.read_bytes())
+        kept.remember(roster_encoding=options.encoding)
 
-    sheet = Sheet(options.sheet or sheet_copy) if options.sheet or sheet_copy.exists() else None
+    sheet = _current_sheet(options, kept)
     participants = kept.settings.get("participants", {})
     if sheet and sheet.is_moodles:
         participants |= {person.lms_id: asdict(person) for person in sheet.roster.people}
@@ -149,9 +152,17 @@ def _gradebook(folder: Path, term: Term, options: Options, kept: Records) -> Gra
 
     people = sheet.roster.people if sheet else []
     if roster_copy.exists():
-        people = rosters.read(roster_copy)
+        people = rosters.read(roster_copy, kept.settings["roster_encoding"])
     roster = Roster(people, [Person(**fields) for fields in participants.values()])
     return Gradebook(term.results, adjustments.read(folder), roster, kept.settings.get("late_penalty", 0))
+
+
+def _current_sheet(options: Options, kept: Records) -> Sheet | None:
+    """The one that --sheet names, or else the folder's copy of the last one."""
+    if options.sheet:
+        return Sheet(options.sheet, options.encoding)
+    copy = kept.folder / "sheet.csv"
+    return Sheet(copy, kept.settings["sheet_encoding"]) if copy.exists() else None
 
 
 def _changes(book: Gradebook, own: list[Row], kept: Records) -> dict[str, str]:
@@ -187,11 +198,10 @@ def _upload(
     out: Path, book: Gradebook, own: list[Row], options: Options, kept: Records, *, changed_labs: set[str]
 ) -> list[str]:
     """Without --sheet, the last one is filled in again, so that upload.csv is never behind the gradebook."""
-    copy = kept.folder / "sheet.csv"
-    if not options.sheet and not copy.exists():
+    sheet = _current_sheet(options, kept)
+    if sheet is None:
         publishing.withdraw(out / "upload.csv")
         return []
-    sheet = Sheet(options.sheet or copy)
     exported = sheet.table.to_bytes()
     memory = upload.Memory(**kept.settings.get("sheets", {}))
     if options.sheet:
@@ -212,8 +222,8 @@ def _upload(
     else:
         memory.columns = {lab: title for lab, title in memory.columns.items() if title not in chosen.values()} | chosen
         notes += [f"No column of the sheet is certain for lab {lab}." for lab in book.labs if lab not in chosen]
-    kept.remember(sheets=asdict(memory), labs_of_sheet=now, overwrite=overwrite)
-    files.write_atomic(copy, exported)
+    kept.remember(sheets=asdict(memory), labs_of_sheet=now, overwrite=overwrite, sheet_encoding=sheet.table.encoding)
+    files.write_atomic(kept.folder / "sheet.csv", exported)
 
     path, filled = out / "upload.csv", sheet.table.to_bytes()
     if not options.sheet:

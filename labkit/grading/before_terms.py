@@ -6,7 +6,7 @@ import contextlib
 from pathlib import Path, PurePosixPath
 
 from labkit.errors import UserError
-from labkit.grading import csv_files, names
+from labkit.grading import before_encodings, csv_files, names
 from labkit.grading.records import Records
 from labkit.grading.results import Result
 from labkit.grading.submissions import Submission
@@ -37,7 +37,7 @@ def results_in(out: Path, records: Records) -> list[Result]:
 
 def _lines(path: Path) -> list[dict[str, str]]:
     with contextlib.suppress(UserError, ValueError):
-        header, *lines = csv_files.Table(path).lines
+        header, *lines = csv_files.Table(path, before_encodings.encoding_of(path)).lines
         if {"file", "student", "lab", "status"} <= set(header.cells):
             found = [{name: csv_files.from_text(line[i]) for i, name in enumerate(header.cells)} for line in lines]
             return [line | {"lab": line["lab"] and line["lab"].zfill(2)} for line in found if line["file"]]

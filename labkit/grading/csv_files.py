@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import re
@@ -14,12 +13,6 @@ from labkit import files
 from labkit.errors import UserError
 
 LIMIT = 20_000_000  # bytes
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 
 
 def number(text: str) -> float | None:
@@ -71,12 +64,13 @@ class Line:
 class Table:
     """`to_bytes` gives the file back as it was, but for the cells that have been `put`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, encoding: str = "utf-8", advice: str = files.NAME_THE_ENCODING) -> None:
         files.require(path, LIMIT)
         data = path.read_bytes()
         if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             raise UserError(f"{path} is a spreadsheet's own file: save it as CSV.")
-        self.encoding, text = _decode(data)
+        self.encoding = encoding
+        text = files.decode(data, path, encoding, advice)
         self.preamble = re.match("\ufeff?(sep=.\r?\n)?", text)[0]  # type: ignore[index]
         text = text.removeprefix(self.preamble)
         self.separator = max(",;\t", key=lambda separator: _width(_split(text[:20_000], separator)))
@@ -90,17 +84,7 @@ class Table:
 
     def to_bytes(self) -> bytes:
         text = self.preamble + "".join(self.separator.join(line.raw) + line.end for line in self.all_lines)
-        return text.encode(self.encoding, errors="surrogateescape")
-
-
-def _decode(data: bytes) -> tuple[str, str]:
-    marked = [encoding for mark, encoding in _MARKS.items() if data.startswith(mark)]
-    for encoding in [*marked[:1], "utf-8"]:
-        try:
-            return encoding, data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    return "cp1252", data.decode("cp1252", errors="surrogateescape")  # as Excel writes it; any byte comes back
+        return text.encode(self.encoding)
 
 
 def _split(text: str, separator: str) -> list[Line]:

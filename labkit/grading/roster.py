@@ -37,9 +37,9 @@ class Person:
         return names.spellings(self.name) | logins
 
 
-def read(path: Path) -> list[Person]:
+def read(path: Path, encoding: str = "utf-8") -> list[Person]:
     """A table with a column of names and perhaps of ids, logins and groups; or just a name on each line."""
-    lines = csv_files.Table(path).lines
+    lines = csv_files.Table(path, encoding).lines
     for top, line in enumerate(lines[:20]):  # a title may stand above the header
         if {cell.casefold() for cell in line.cells} & {*_NAME_HEADERS, "first name"}:
             lines = lines[top:]

@@ -16,8 +16,8 @@ _PARTICIPANT = re.compile(r"([^\d,;]+?)\s?(\d+)")  # "Participant 123", in any l
 
 
 class Sheet:
-    def __init__(self, path: Path) -> None:
-        self.path, self.table = path, Table(path)
+    def __init__(self, path: Path, encoding: str = "utf-8") -> None:
+        self.path, self.table = path, Table(path, encoding)
         top = next((i for i, line in enumerate(self.table.lines) if sum(map(bool, line.cells)) >= 3), None)
         if top is None:
             raise UserError(f"{path} has no header row: export it from Canvas's gradebook or as Moodle's worksheet.")

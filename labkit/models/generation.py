@@ -8,38 +8,10 @@ from typing import TYPE_CHECKING, Any
 from labkit import noise
 from labkit.data.builtin import Conversation
 from labkit.errors import UserError
-from labkit.models import loading
+from labkit.models import loading, stopping
 
 if TYPE_CHECKING:
     import pandas as pd
-
-
-def add_stop_tokens(model: Any, tokenizer: Any) -> None:
-    """A model learns to end its turn as its template does, and `generate` stops only at the tokens that it is told of."""
-    stops = _stop_tokens(model)
-    for token in (tokenizer.eos_token_id, _end_of_turn(tokenizer)):
-        if token is not None and token not in stops:
-            stops.append(token)
-            model.generation_config.eos_token_id = stops
-
-
-def _stop_tokens(model: Any) -> list[int]:
-    """Its generation config names none, one or several."""
-    known = model.generation_config.eos_token_id
-    if known is None:
-        return []
-    return [known] if isinstance(known, int) else list(known)
-
-
-def _end_of_turn(tokenizer: Any) -> int | None:
-    chat = [{"role": "user", "content": "A question"}, {"role": "assistant", "content": "An answer"}]
-    try:
-        text = tokenizer.apply_chat_template(chat, tokenize=False)
-    except Exception:  # a template is a program, and may raise anything
-        return None
-    ending = tokenizer(text.rpartition("An answer")[2].strip(), add_special_tokens=False)["input_ids"]
-    first = tokenizer.added_tokens_decoder.get(ending[0]) if ending else None
-    return ending[0] if first is not None and first.special else None
 
 
 def reply(
@@ -66,7 +38,7 @@ def reply(
         **sampling,
     )
     written = tokens[0, length:].tolist()
-    has_ended = written[-1] in _stop_tokens(model)
+    has_ended = written[-1] in stopping.stop_tokens(model.generation_config)
     return tokenizer.decode(written, skip_special_tokens=True).strip(), has_ended
 
 
@@ -79,6 +51,7 @@ def ask(
     noise.quieten_hugging_face()
     tokenizer = loading.load_tokenizer(str(model))
     network = loading.load_model(str(model), dtype="float32" if device == "cpu" else "auto").to(device).eval()
+    stopping.add_stop_tokens(network, tokenizer)
     prompts = tokenizer.apply_chat_template(
         [chat[:-1] for chat in conversations],
         add_generation_prompt=True,

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-from collections.abc import Iterator
+import warnings
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -54,17 +55,45 @@ def is_cached(name: str) -> bool:
 @contextlib.contextmanager
 def explaining_errors(name: str) -> Iterator[None]:
     """Turn the libraries' errors about this model into one sentence."""
+    from safetensors import SafetensorError
+
     if not Path(name).is_dir() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise UserError(f"The model {name!r} is not a folder, a Hub id, or one of {', '.join(tiny.NAMES)}.")
     try:
         yield
+    except UserError:
+        raise
+    except SafetensorError as error:
+        raise UserError(f"The model {name!r} has a damaged file of weights: {str(error)[:300]}") from error
     except (OSError, ValueError) as error:
         text = " ".join(str(error).split())
-        if "gated" in text:
+        if _is_unreachable(name, error):
+            text = "the Hub could not be reached, and the cache lacks a file of it. Check the network, and try again."
+        elif "gated" in text:
             text = "it is gated, so accept its terms on its Hub page and run `hf auth login`."
         elif "trust_remote_code" in text:
             text = "it runs code of its own, so pass --trust-remote-code if you trust its authors."
         raise UserError(f"The model {name!r} could not be loaded: {text[:300]}") from error
+
+
+def _is_unreachable(name: str, error: Exception) -> bool:
+    """The libraries report a file that they could not fetch as one that the model lacks, so we ask the Hub again."""
+    import huggingface_hub
+
+    if Path(name).is_dir() or is_cached(name) or not isinstance(error, OSError):
+        return False
+    try:
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, "config.json"))
+    except huggingface_hub.errors.HfHubHTTPError as answer:
+        return answer.response.status_code >= 500
+    except Exception:  # each layer of the network has errors of its own
+        return True
+    return False
+
+
+def lasting_name(name: str) -> str:
+    """A Hub id as it is, and a folder by its whole path, so that it is found from anywhere."""
+    return str(Path(name).resolve()) if name not in tiny.NAMES and Path(name).is_dir() else name
 
 
 def find_file(name: str, file: str) -> Path | None:
@@ -77,8 +106,12 @@ def find_file(name: str, file: str) -> Path | None:
     with explaining_errors(name):
         try:
             return Path(huggingface_hub.hf_hub_download(name, file, local_files_only=is_cached(name)))
-        except huggingface_hub.errors.EntryNotFoundError:
+        except huggingface_hub.errors.RemoteEntryNotFoundError:
             return None
+        except huggingface_hub.errors.LocalEntryNotFoundError:
+            if is_cached(name):  # the cache holds the whole model, and the Hub was not asked
+                return None
+            raise
 
 
 def traits_of(name: str) -> ModelTraits | None:
@@ -89,6 +122,12 @@ def traits_of(name: str) -> ModelTraits | None:
         raise
     except UserError:
         return None
+
+
+def context_of(name: str) -> int | None:
+    """The most tokens that the model reads at once, if its config says."""
+    traits = traits_of(name)
+    return traits.context if traits else None
 
 
 def load_tokenizer(name: str, *, trust_remote_code: bool = False, chat_template: str | None = None) -> Any:
@@ -102,6 +141,10 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False, chat_template:
             tokenizer = AutoTokenizer.from_pretrained(
                 name, trust_remote_code=trust_remote_code, local_files_only=is_cached(name)
             )
+    if (
+        len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1
+    ):  # transformers makes an empty one where it finds no file
+        raise UserError(f"{name} lacks its tokenizer's files, such as tokenizer.json.")
     if tokenizer.eos_token is None:
         raise UserError(f"The tokenizer of {name} has no end-of-text token, so it is not that of a model which writes.")
     if chat_template:
@@ -116,13 +159,65 @@ def load_model(name: str, *, dtype: Any = "float32", trust_remote_code: bool = F
     if name in tiny.NAMES:
         return tiny.model(name)
     if (adapter := Path(name) / "adapter_config.json").is_file():
-        from peft import PeftModel
-
         beside = Path(name).parent / "base"  # where a run keeps a base model that exists nowhere else
         base = str(beside) if beside.is_dir() else json.loads(adapter.read_text())["base_model_name_or_path"]
         model = load_model(base, dtype=dtype, trust_remote_code=trust_remote_code, **options)
-        return PeftModel.from_pretrained(model, name, torch_device="cpu")
+        return put_on_adapter(model, Path(name), "cpu")
     return load_base(name, dtype=dtype, trust_remote_code=trust_remote_code, **options)
+
+
+def put_on_adapter(model: Any, folder: Path, device: str) -> Any:
+    """The model under the adapter in this folder, which must have every weight of that adapter and no other."""
+    from peft import PeftModel
+
+    if not any(folder.glob("adapter_model.*")):
+        raise UserError(f"{folder} holds no adapter_model.safetensors.")
+    _resize_for_adapter(model, folder, device)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Found missing adapter keys")  # which is refused below
+            adapted = PeftModel.from_pretrained(model, str(folder), torch_device=device)
+        loaded = adapted.load_adapter(str(folder), "default", torch_device=device)  # only this call returns a report
+    except (RuntimeError, ValueError, KeyError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise UserError(f"The adapter in {folder} does not fit its base model: {cause}") from None
+    if loaded.missing_keys:
+        raise UserError(f"The adapter in {folder} lacks {_some_weights(loaded.missing_keys)}.")
+    if loaded.unexpected_keys:
+        raise UserError(f"Its base model has no place for {_some_weights(loaded.unexpected_keys)}, in {folder}.")
+    return adapted
+
+
+def _resize_for_adapter(model: Any, folder: Path, device: str) -> None:
+    """Where the vocabulary was resized before training, PEFT has saved the whole new embedding with the adapter."""
+    from peft import load_peft_weights
+
+    embedding = model.get_input_embeddings()
+    name = next(name for name, module in model.named_modules() if module is embedding)
+    is_embedding = re.compile(rf"base_model\.model\.{re.escape(name)}\.(token_adapter\.)?(base_layer\.)?weight")
+    for key, weight in load_peft_weights(str(folder), device=device).items():
+        if is_embedding.fullmatch(key) and len(weight) != len(embedding.weight):
+            model.resize_token_embeddings(len(weight), mean_resizing=False)
+
+
+def _some_weights(names: Collection[str]) -> str:
+    shown = ", ".join(sorted(names)[:3])
+    others = f", and {len(names) - 3} more" if len(names) > 3 else ""
+    return f"{len(names)} weight(s): {shown}{others}"
+
+
+def load_generation_config(name: str, *, trust_remote_code: bool = False) -> Any:
+    """As `from_pretrained` gives it to the model: from its own file, or else from the model's config."""
+    from transformers import AutoConfig, GenerationConfig
+
+    with explaining_errors(name):
+        try:
+            return GenerationConfig.from_pretrained(name, local_files_only=is_cached(name))
+        except OSError:
+            config = AutoConfig.from_pretrained(
+                name, trust_remote_code=trust_remote_code, local_files_only=is_cached(name)
+            )
+            return GenerationConfig.from_model_config(config)
 
 
 def nf4(compute_dtype: str, storage: str | None = None) -> Any:
@@ -145,17 +240,35 @@ def load_base(name: str, *, dtype: Any = "float32", trust_remote_code: bool = Fa
         raise UserError(f"{name} holds an adapter, not a model: merge it first, with `labkit merge`.")
     if unpacking := _unpacking(traits_of(name)):
         options["quantization_config"] = unpacking
-    with explaining_errors(name):
-        model = AutoModelForCausalLM.from_pretrained(
+    with explaining_errors(name), noise.reports_after_success():
+        model, report = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=dtype,
             trust_remote_code=trust_remote_code,
             local_files_only=is_cached(name),
             use_kernels=machine.choose_hub_kernels(),
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that they are in the report, and are refused with the rest
             **options,
         )
+        _require_every_weight(name, model, report)
     keep_packing(model)
     return model
+
+
+def _require_every_weight(name: str, model: Any, report: dict[str, Any]) -> None:
+    """transformers fills a weight that it does not find with random numbers, and drops one that it has no place for."""
+    if report["missing_keys"]:
+        raise UserError(f"The files of {name} lack {_some_weights(report['missing_keys'])}.")
+    for key, stored, wanted in sorted(report["mismatched_keys"]):
+        raise UserError(f"In {name}, {key} is {list(stored)}, and its config.json implies {list(wanted)}.")
+    # A file may also hold a part that writing text does not use, such as a vision tower. A layer's weight is not one.
+    stacks = tuple(f"{path}." for path, module in model.named_modules() if type(module).__name__ == "ModuleList")
+    dropped = [
+        key for key in report["unexpected_keys"] if key.startswith(stacks) and key.endswith((".weight", ".bias"))
+    ]
+    if dropped:
+        raise UserError(f"The config.json of {name} has no place for {_some_weights(dropped)}, which its files hold.")
 
 
 def keep_packing(model: Any) -> None:

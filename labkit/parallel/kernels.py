@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable
 
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 LinearMaker = Callable[[int, int], nn.Module]  # (inputs, outputs) -> a layer with a `weight` and no bias
+FUSED_INTERLEAVING = 32  # Transformer Engine's fused MLP keeps this many rows of gate and of up in turn
 
 
 def swiglu(joined: torch.Tensor) -> torch.Tensor:
@@ -99,5 +101,27 @@ class GroupedKernel(Kernel):
     def forward(self, rows: torch.Tensor, sizes: list[int]) -> torch.Tensor:
         ends = torch.tensor(list(itertools.accumulate(sizes)), dtype=torch.int32).to(rows.device, non_blocking=True)
         gate_up, down = self.gate_up.to(rows.dtype), self.down.to(rows.dtype)  # autocast does not know grouped_mm
-        gate_and_up = F.grouped_mm(rows, gate_up, offs=ends)  # [rows, 2 * inner]
-        return F.grouped_mm(swiglu(gate_and_up), down, offs=ends)
+        gate_and_up = F.grouped_mm(rows, guard_empty_groups(gate_up, ends), offs=ends)  # [rows, 2 * inner]
+        return F.grouped_mm(swiglu(gate_and_up), guard_empty_groups(down, ends), offs=ends)
+
+
+def guard_empty_groups(weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """The same weights, [experts, inputs, outputs], with a gradient of zero for each expert that gets no rows.
+
+    On Blackwell cards, `grouped_mm` leaves that part of the gradient as it found the memory (pytorch#172439).
+    """
+    if not (weights.requires_grad and torch.is_grad_enabled()):
+        return weights
+    is_empty = ends.diff(prepend=ends.new_zeros(1)) == 0  # [experts]
+    guarded = weights.view_as(weights)  # a hook on this view lasts for one pass
+    guarded.register_hook(lambda gradient: gradient.masked_fill_(is_empty[:, None, None], 0))
+    return guarded
+
+
+@functools.cache
+def guard_transformers_experts() -> None:
+    """Private API: transformers' own experts call `grouped_mm` through one function, and need the same guard."""
+    from transformers.integrations import moe
+
+    multiply = moe._grouped_mm
+    moe._grouped_mm = lambda rows, weights, offs: multiply(rows, guard_empty_groups(weights, offs), offs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,9 +45,9 @@ def spans_cards(choice: KernelChoice, mesh: ExpertMesh) -> bool:
 
 def load(source: str, choice: KernelChoice, mesh: ExpertMesh, device: torch.device) -> tuple[Any, int | None]:
     """The model, ready to train; and the bytes that this rank read, unless transformers did the reading."""
-    in_fp32 = choice.precision in ("fp32", "mixed") or (choice.emulated and device.type == "cpu")
-    dtype = torch.float32 if in_fp32 else torch.bfloat16
+    dtype = torch.bfloat16 if choice.precision == "bf16" else torch.float32  # the others keep master weights
     if choice.experts == "hf":
+        kernels.guard_transformers_experts()
         device_map = "balanced" if spans_cards(choice, mesh) else {"": device}
         model = loading.load_base(source, dtype=dtype, attn_implementation=ATTENTION, device_map=device_map)
         return model.train(), None
@@ -143,15 +143,17 @@ def enable_checkpointing(model: Any, choice: KernelChoice) -> None:
         layer.forward = functools.partial(checkpointed, layer.forward)
 
 
-def autocast(choice: KernelChoice) -> contextlib.AbstractContextManager[Any]:
-    """Around each forward pass."""
-    if choice.precision == "mixed":
-        return torch.autocast("cuda" if torch.cuda.is_available() else "cpu", torch.bfloat16)
-    if not choice.uses_te:
-        return contextlib.nullcontext()
-    from labkit.parallel import te_kernels
+@contextlib.contextmanager
+def autocast(choice: KernelChoice) -> Iterator[None]:
+    """Around each forward pass. Under FP8, all that is not one of Transformer Engine's products runs in bf16."""
+    with contextlib.ExitStack() as contexts:
+        if choice.planned_as == "mixed":
+            contexts.enter_context(torch.autocast("cuda" if torch.cuda.is_available() else "cpu", torch.bfloat16))
+        if choice.uses_te:
+            from labkit.parallel import te_kernels
 
-    return te_kernels.autocast(choice.precision)
+            contexts.enter_context(te_kernels.autocast(choice.precision))
+        yield
 
 
 # Running it on packed rows, so that no padding is sent to the experts

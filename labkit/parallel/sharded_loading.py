@@ -2,7 +2,7 @@
 
 Rank 0 reads the weights. The others build the same model on the meta device, which has shapes and no memory.
 accelerate then shards every copy, and broadcasts rank 0's tensors one at a time. It does so only for plain
-parameters, and leaves a quantized model whole on every card, so the packed weights are first disguised as plain ones.
+parameters, and leaves a quantized model whole on every card, so the packed weights are first made plain parameters.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from accelerate import init_empty_weights
 from torch import nn
 
 from labkit.models import loading
+from labkit.parallel import packed_codes
 from labkit.ranks.launcher import is_main_process
 
 
@@ -88,6 +89,8 @@ def match_main(model: Any, card: torch.device) -> None:
     scales = {name: layer.weight.quant_state for name, layer in layers.items()}
     for layer in layers.values():
         layer.weight = nn.Parameter(layer.weight.data, requires_grad=False)
+    if layers and not packed_codes.FSDP2_SHARDS_INTEGERS:
+        packed_codes.copy_floats_as_bytes()
     tensors = model.state_dict(keep_vars=True)
 
     from_main: list[Any] = [None, None]

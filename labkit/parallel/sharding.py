@@ -6,8 +6,10 @@ import contextlib
 import hashlib
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, cast
+from unittest import mock
 
 import torch
 from torch.distributed.fsdp import FSDPModule
@@ -69,6 +71,25 @@ def reshard(model: torch.nn.Module) -> None:
             module.reshard()
 
 
+def gather_head_for_fused_loss(model: Any) -> None:
+    """Have FSDP2 gather the output head, and reduce its gradient, although TRL's fused loss never calls the head.
+
+    FSDP2 does both in hooks around a module's forward pass. accelerate usually puts the head in one unit with the final
+    norm, whose pass runs those hooks. But it finds no such norm in a model under an adapter, nor in OPT or Gemma 3,
+    and then the head is a unit of its own. TRL gathers that head itself, with `full_tensor`, whose backward pass takes
+    every rank to have the same gradient. Each rank would keep the gradient of its own batch, and nothing would fail.
+    So the hidden states go through the head's hooks, with a forward pass that returns them as they are.
+    """
+
+    def through_the_hooks(_: Any, __: Any, output: Any) -> None:
+        head = model.get_output_embeddings()
+        if isinstance(head, FSDPModule) and any(isinstance(p, DTensor) for p in cast(Any, head).parameters()):
+            with mock.patch.object(head, "forward", lambda hidden: hidden):
+                output.last_hidden_state = cast(Any, head)(output.last_hidden_state)
+
+    model.base_model.register_forward_hook(through_the_hooks)
+
+
 def _local_shard(parameter: torch.Tensor) -> torch.Tensor:
     """Private API: ZeRO-3 keeps a parameter's shard in its attribute `ds_tensor`."""
     if isinstance(parameter, DTensor):
@@ -100,12 +121,19 @@ def gather_state_dict(model: torch.nn.Module, *, trainable_only: bool) -> tuple[
 
 
 def _gather_to_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    with gathered(tensor) as whole:
+        return whole.to("cpu", copy=True)
+
+
+@contextlib.contextmanager
+def gathered(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The whole of a tensor that may be sharded, until the block ends. Every rank must call this."""
     with _gathered_by_zero3(tensor):
         tensor = tensor.detach()
         if isinstance(tensor, DTensor):
             on_device = cast(DTensor, tensor.to(tensor.device_mesh.device_type))  # it may have been offloaded
             tensor = on_device.full_tensor()
-        return tensor.to("cpu", copy=True)
+        yield tensor
 
 
 def _gathered_by_zero3(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:

@@ -10,7 +10,7 @@ import transformer_engine.pytorch as te
 from torch import nn
 from transformer_engine.common import recipe
 
-from labkit.parallel.kernels import Kernel, LinearMaker, swiglu, weight_or_grad
+from labkit.parallel.kernels import FUSED_INTERLEAVING, Kernel, LinearMaker, swiglu, weight_or_grad
 
 
 def linear_maker(dtype: torch.dtype, device: torch.device) -> LinearMaker:
@@ -57,7 +57,7 @@ class GroupedKernel(_Stacked):
 class FusedKernel(_Stacked):
     """Transformer Engine fuses these three into one kernel by itself, given this alignment and interleaving."""
 
-    alignment, interleaving = 256, 32
+    alignment, interleaving = 256, FUSED_INTERLEAVING
 
     def __init__(self, experts: int, hidden: int, inner: int, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()

@@ -22,6 +22,14 @@ FRAGMENTATION = 0.05  # of the peak: memory that PyTorch's allocator holds in pi
 MUCH_HOST_MEMORY = 100 * 10**9  # more than a user would have without asking for it
 
 
+@dataclass(frozen=True)
+class PricedData:
+    """The data file from which a job's tokens were counted."""
+
+    flags: tuple[str, ...]  # --dataset, --epochs and how the file is read, for `labkit plan` and the trainers alike
+    note: str
+
+
 @dataclass(frozen=True, repr=False)
 class Estimate:
     """Every size is in bytes, for one rank. In a pipeline, that is a rank of the stage that needs the most."""
@@ -34,7 +42,7 @@ class Estimate:
     host_bytes: float
     moments: list[step.Moment]
     traffic_bytes: int
-    data_note: str = ""  # where the job's tokens come from, if from a data file
+    data: PricedData | None = None
     fullest_stage: int = 0
 
     @classmethod
@@ -65,7 +73,7 @@ class Estimate:
         changed = self.of(self.shape, self.setup.but(**changes))
         if {"batch", "seq_len", "packing", "mean_length", "total_tokens"} & changes.keys():
             return changed
-        return dataclasses.replace(changed, data_note=self.data_note)
+        return dataclasses.replace(changed, data=self.data)
 
     @property
     def layout(self) -> Layout:
@@ -264,7 +272,7 @@ class Estimate:
     @property
     def speed_notes(self) -> list[str]:
         notes = self.speed.notes if self.speed else [why_none(self.setup)]
-        return [*notes, self.data_note] if self.data_note else notes
+        return [*notes, self.data.note] if self.data else notes
 
 
 def _notes_on_axes(plan: Estimate) -> list[str]:

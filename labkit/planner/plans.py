@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import textwrap
 from dataclasses import asdict
 from typing import Any
@@ -21,7 +22,10 @@ def plan(model: Any, **options: Any) -> Plan:
 class Plan(Estimate):
     @property
     def command(self) -> str:
-        return self.setup.command(self.shape.name)
+        if self.data is None:
+            return self.setup.command(self.shape.name)
+        without_data = self.setup.but(total_tokens=None, mean_length=None)
+        return f"{without_data.command(self.shape.name)} {shlex.join(self.data.flags)}"
 
     @property
     def label(self) -> str:

@@ -21,10 +21,22 @@ LIMIT = 5_000_000  # bytes of a config.json
 MAX_LAYERS = 10_000  # and as many heads or other parts
 MAX_EXPERTS = 100_000
 MAX_WIDTH = 10**8
+LARGEST_INTEGER = 2**64  # under any key
 UNNAMED = "the config"  # what a model that was given as a dict is called
 _SIZE = re.compile(r"([-+]?[\d_]*\.?\d+(?:e[-+]?\d+)?)\s*([kmbt]?)", re.I)
-_POSITIVE = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
-_INTEGER = re.compile(r"(intermediate|hidden|vocab)_size$|^(num|n)_.*(heads|layers|experts|tok)$|_dim$|_lora_rank$")
+_POSITIVE = (
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "vocab_size",
+    "decoder_sparse_step",
+    "patch_size",
+    "image_size",
+    "num_channels",
+)
+_INTEGER = re.compile(
+    r"(intermediate|hidden|vocab)_size$|^(num|n)_.*(heads|layers|experts|tok)$|_dim$|_lora_rank$|^first_k_dense_replace$"
+)
 # Each family has its own words: n_layer, decoder_layers, num_blocks, depth, moe_num_experts, n_embd, d_model.
 _COUNTS_PARTS = re.compile(
     r"(layers|blocks|depths?|experts|heads|codebooks|stages)$|^(n|num)_(\w+_)?(layer|block|expert|head|label)s?(_|$)"
@@ -88,10 +100,17 @@ def config_of(model: Any) -> dict[str, Any]:
         path = _download(text)
     if path.is_dir():
         path = next((p for p in path.iterdir() if p.name.lower() == "config.json"), path / "config.json")
+    return _checked(parse(files.read_text(path, LIMIT), str(path)), text)
+
+
+def parse(text: str, name: str) -> Any:
+    """The JSON of a config."""
     try:
-        return _checked(json.loads(files.read_text(path, LIMIT)), text)
+        return json.loads(text)
     except (json.JSONDecodeError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON ({error}).") from None
+        raise UserError(f"{name} is not valid JSON ({error}).") from None
+    except ValueError:  # Python refuses to read an integer of thousands of digits
+        raise TooLarge(f"{name} holds a number with thousands of digits.") from None
 
 
 def _download(name: str) -> Path:
@@ -120,6 +139,8 @@ def _checked(config: Any, name: str) -> dict[str, Any]:
     _require_sane_sizes(config, name)
     if isinstance(config.get("text_config"), dict):
         config["text_config"] = _numbers(config["text_config"], name, config["model_type"] == "gemma3")
+    if config["model_type"] == "gemma3" and isinstance(config.get("vision_config"), dict):
+        config["vision_config"] = _numbers(config["vision_config"], name, strict=True)
     return _numbers(config, name, config["model_type"] in families.FAMILIES)
 
 
@@ -127,12 +148,12 @@ def _numbers(config: dict[str, Any], name: str, strict: bool) -> dict[str, Any]:
     """With "4096" and 4096.0 as integers. `strict` is for the families that we count ourselves, and so must check."""
     config = dict(config)
     for key, value in config.items():
-        if not _INTEGER.search(key):
+        if key not in _POSITIVE and not _INTEGER.search(key):
             continue
-        if re.fullmatch(r"\d+(\.0)?", str(value)):
+        if re.fullmatch(r"\d{1,20}(\.0)?", str(value)):
             config[key] = value = int(float(value))
         if strict and not _is_valid_size(key, value):
-            raise UserError(f"In {name}, {key} must be a positive whole number, not {value!r}.")
+            raise UserError(f"In {name}, {key} must be a positive whole number, not {repr(value)[:20]}.")
     heads, kv_heads = config.get("num_attention_heads"), config.get("num_key_value_heads")
     if strict and heads and kv_heads and heads % kv_heads:
         raise UserError(f"In {name}, {kv_heads} key-value heads cannot be shared among {heads} heads.")
@@ -148,8 +169,10 @@ def _require_sane_sizes(config: dict[str, Any], name: str) -> None:
             waiting += value.items()
         elif isinstance(value, list):
             waiting += [(key, item) for item in value]
+        elif isinstance(value, int) and abs(value) > LARGEST_INTEGER:
+            raise TooLarge(f"In {name}, {key} is far too large a number: the limit is {LARGEST_INTEGER:,}.")
         elif re.fullmatch(r"\d+(\.\d+)?(e\+?\d+)?|inf", str(value)) and float(value) > _limit_of(str(key)):
-            raise TooLarge(f"In {name}, {key} is {str(value)[:20]}, and the limit is {_limit_of(key):,}.")
+            raise TooLarge(f"In {name}, {key} is {str(value)[:20]}, and the limit is {_limit_of(str(key)):,}.")
 
 
 def _limit_of(key: str) -> float:

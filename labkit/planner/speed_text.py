@@ -82,7 +82,7 @@ def table(plans: Sequence[Estimate], labels: list[str]) -> list[str]:
     tokens = setup.total_tokens or A_BILLION
     of_job = "the job" if setup.total_tokens else "1B tokens"
     cost_heading = "" if setup.price is None else "cost"
-    rows = [["", "GPUs", "tokens a second", "MFU", f"hours for {of_job}", cost_heading, "bottleneck"]]
+    rows = [["", "GPUs", "tokens a step", "tokens a second", "MFU", f"hours for {of_job}", cost_heading, "bottleneck"]]
     for plan, label in zip(plans, labels, strict=True):
         speed = plan.speed
         if speed is None:
@@ -94,7 +94,7 @@ def table(plans: Sequence[Estimate], labels: list[str]) -> list[str]:
             with_range(speed.hours_for(tokens), speed),
         ]
         remark = speed.timing.bottleneck if plan.is_approved else "(it does not run)"
-        rows.append([label, str(plan.layout.world_size), *figures, cost, remark])
+        rows.append([label, str(plan.layout.world_size), f"{plan.setup.tokens_per_step:,}", *figures, cost, remark])
     columns = [column for column in zip(*rows, strict=True) if any(column)]
     padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
     return ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]

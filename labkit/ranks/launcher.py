@@ -78,8 +78,14 @@ def stay_on_this_machine() -> None:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", LOOPBACK)
 
 
+def run_as_plain_process() -> None:
+    """For the only rank of a DDP launch. It has nobody to average with, and DDP's buckets would only cost it memory."""
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        os.environ.pop(name, None)
+
+
 def keep_to_one_card() -> None:
-    """For a process that no launcher started. With several cards in sight, the Trainer would try DataParallel."""
+    """For a process that is no rank of a group. With several cards in sight, the Trainer would try DataParallel."""
     if not is_launched():
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
 

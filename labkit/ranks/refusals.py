@@ -1,11 +1,12 @@
 """When ranks refuse a run, their user should read one sentence: not one from each, and not the launcher's traceback.
 
-The first rank to refuse speaks, and leaves a mark in a file. labkit's own rendezvous, which lives in the launcher's
-process, looks for that mark. Imports no torch.
+The first rank to refuse speaks, and leaves a mark: a file whose size is the exit status. labkit's own rendezvous, which
+lives in the launcher's process, looks for that mark. A run that has stopped at SIGTERM ends in the same way. Imports no torch.
 """
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import fcntl
 import logging
@@ -31,6 +32,7 @@ def expect() -> None:
     """Before the ranks start, which inherit the variable."""
     os.environ[_MARK] = str(Path(tempfile.gettempdir()) / f"labkit-refusal-{uuid.uuid4().hex}")
     mark = Path(os.environ[_MARK])
+    atexit.register(mark.unlink, missing_ok=True)  # a launcher that gets a signal does not ask its rendezvous
     for name in _LAUNCHER_LOGS:
         logging.getLogger(name).addFilter(lambda _: not mark.exists())
 
@@ -38,25 +40,24 @@ def expect() -> None:
 def exit_if_refused() -> None:
     """Once the ranks have ended. The exit takes the place of the launcher's own error."""
     with contextlib.suppress(FileNotFoundError):
-        os.remove(os.environ[_MARK])
-        sys.exit(2)
+        sys.exit(os.path.getsize(os.environ[_MARK]) or 2)
 
 
 # In a rank
 
 
-def say(line: str, is_own: bool) -> None:
-    """`is_own` is false for a rank that has only noticed another's end, which may have been a crash."""
+def say(line: str, status: int | None) -> None:
+    """`status` is None for a rank that has only noticed another's end, which may have been a crash."""
     mark = _mark()
-    if mark and is_own:
-        _say_unless_marked(line, mark)
+    if mark and status:
+        _say_unless_marked(line, mark, status)
     elif not (mark and mark.exists()):
         print(line, file=sys.stderr, flush=True)
-    if is_own and _MARK not in os.environ and launcher.accelerate_options():
+    if status and _MARK not in os.environ and launcher.accelerate_options():
         _stop_accelerate()
 
 
-def _say_unless_marked(line: str, mark: Path) -> None:
+def _say_unless_marked(line: str, mark: Path, status: int) -> None:
     try:
         file = mark.open("a")
     except OSError:  # the refusal may be about a full disk
@@ -66,7 +67,7 @@ def _say_unless_marked(line: str, mark: Path) -> None:
         fcntl.flock(file, fcntl.LOCK_EX)  # so no other rank exits, and has this one ended, before it has spoken
         if os.fstat(file.fileno()).st_size == 0:
             print(line, file=sys.stderr, flush=True)
-            file.truncate(1)  # a size needs no room on the disk
+            file.truncate(status)  # a size needs no room on the disk
 
 
 def _mark() -> Path | None:

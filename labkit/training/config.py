@@ -37,6 +37,7 @@ class RunConfig:
     # The data
     dataset: str | None = None
     split: str = "train"
+    encoding: str = "utf-8"
     max_examples: int | None = None
     columns: dict[str, str] = field(default_factory=dict)  # our name for a column: the user's
     ignore_fields: tuple[str, ...] = ()

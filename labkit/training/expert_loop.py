@@ -20,6 +20,7 @@ from labkit import kernel_support
 from labkit.data.encoding import Row
 from labkit.errors import UserError
 from labkit.kernel_support import KernelChoice
+from labkit.models import stopping
 from labkit.parallel import expert_parallel, moe_model, moe_weights
 from labkit.parallel.expert_parallel import ExpertMesh
 from labkit.ranks import launcher
@@ -29,7 +30,6 @@ from labkit.training import folders, format_v1, report, settings
 from labkit.training.config import RunConfig
 from labkit.training.run import Loop, Run
 
-_PLANNED_AS = {torch.float32: "fp32", torch.bfloat16: "bf16"}
 History = list[dict[str, float]]  # for each step, its entry in the report's step_ms, losses, grad_norms, learning_rates
 
 
@@ -81,10 +81,6 @@ class ExpertLoop(Loop):
             )
         card, has_te = kernel_support.this_machine()
         choice = kernel_support.choose(config.experts, config.precision, card, has_te)
-        if config.precision is None and choice.precision == "bf16":
-            launcher.print_on_main(
-                "bf16 keeps no fp32 weights, so small updates vanish: to train, add --precision mixed."
-            )
         return config.but(
             experts=kernel_support.default_experts(card) if config.experts == "auto" else config.experts,
             precision=choice.precision,
@@ -107,6 +103,9 @@ class ExpertLoop(Loop):
     def load_model(self, run: Run, source: str) -> None:
         config, mesh, choice = self.config, self.mesh, self.choice
         self.model, self.bytes_read = moe_model.load(source, choice, mesh, self.device)
+        run.require_known_tokens(self.model.config.vocab_size)
+        self.model.generation_config = run.generation_config
+        stopping.add_stop_tokens(self.model, run.tokenizer)
         if config.checkpointing:
             moe_model.enable_checkpointing(self.model, choice)
 
@@ -124,7 +123,8 @@ class ExpertLoop(Loop):
         )
         history = self._load_checkpoint(run)
         first_step = len(history)
-        run.progress.begin()
+        self._evaluate_if_due(run, first_step)  # if it was pre-empted before it could
+        run.begin_steps()
         tokens = 0
         for step in range(first_step, run.steps):
             rows = run.rows_of_step(step)
@@ -134,7 +134,6 @@ class ExpertLoop(Loop):
             self._evaluate_if_due(run, step + 1)
             if run.saves_after(step + 1):
                 self._save_checkpoint(run, history)
-        self._evaluate_if_due(run, run.steps)  # if it was resumed at its last step
 
         ranks = report.describe_ranks(local_params=_count(self.model.parameters()), bytes_read=self.bytes_read)
         sample = self._sample(run.sample_ids)
@@ -162,7 +161,7 @@ class ExpertLoop(Loop):
             model_config=self.model.config.to_dict(),
             plan_options={
                 "optimizer": "adamw-fused",
-                "precision": "mixed" if choice.precision == "mixed" else _PLANNED_AS[self.model.dtype],
+                "precision": choice.planned_as,
             },
         )
 
@@ -260,7 +259,7 @@ class ExpertLoop(Loop):
             draft = all_gather_object(draft)[0]
             moe_weights.save_pretrained(self.model, draft, self.mesh)
             if launcher.is_main_process():
-                run.tokenizer.save_pretrained(draft)
+                run.describe_final(draft, self.model)
 
 
 @contextlib.contextmanager

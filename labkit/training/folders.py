@@ -14,10 +14,8 @@ from typing import Any
 
 from labkit import files, formats
 from labkit.errors import UserError
+from labkit.training import checkpoints
 
-SEAL = "labkit.json"  # written last into a checkpoint, once every rank has finished its part
-_MARK = ".labkit-run"  # in a run's folder: the checkpoints here are ours, even before one is sealed
-SHARDED_WEIGHTS = "pytorch_model_fsdp_0"  # in a checkpoint of FSDP2, or of tensor parallelism
 TOKENS = ".tokens-"  # the start of the names of the files that hold a run's tokens while it starts
 
 
@@ -27,7 +25,7 @@ TOKENS = ".tokens-"  # the start of the names of the files that hold a run's tok
 def _named_folder(output_dir: str | None, resume: str | None) -> Path | None:
     if output_dir is not None:
         return Path(output_dir).expanduser()
-    if resume and not (Path(resume).expanduser() / SEAL).exists():
+    if resume and not (Path(resume).expanduser() / checkpoints.SEAL).exists():
         return Path(resume).expanduser()  # it names a run and not a checkpoint, so the run goes on where it is
     return None
 
@@ -45,35 +43,37 @@ def claim(output_dir: str | None, resume: str | None = None) -> tuple[Path, Path
     folder = _named_folder(output_dir, resume)
     if resume == "" and folder is None:
         raise UserError("--resume needs to know the run: pass --output-dir, or --resume FOLDER.")
-    start = None
-    if resume:
-        start = _newest_checkpoint(Path(resume).expanduser())
-        if start is None:
-            raise UserError(f"{resume} holds no whole checkpoint.")
+    source = Path(resume).expanduser() if resume else None
+    if source and not checkpoints.sealed(source):
+        raise UserError(f"{resume} holds no whole checkpoint.")
+    is_in_place = folder is not None and (resume == "" or (source and source.resolve() == folder.resolve()))
+    start = checkpoints.newest_whole(source) if source and not is_in_place else None
 
     folder = folder or _new_folder()
     folder.mkdir(parents=True, exist_ok=True)
     _lock(folder)
 
-    own = _newest_checkpoint(folder)
-    goes_on_in_place = resume == "" or (start and own and start.resolve() == own.resolve())
-    if goes_on_in_place:
-        _clear_unfinished(folder)
-        return folder, own
+    if is_in_place or (start and start.resolve().parent == folder.resolve()):
+        own = checkpoints.newest_whole(folder)
+        if start is None or (own and own.resolve() == start.resolve()):
+            _clear_unfinished(folder, own)
+            return folder, own
     for pattern in ("final", "report.json", "checkpoint-*", "config.json"):
         if found := next(folder.glob(pattern), None):
             raise UserError(
                 f"{folder} already holds a run ({found.name}): choose another --output-dir, or go on with --resume."
             )
-    _clear_unfinished(folder)
+    _clear_unfinished(folder, None)
     return folder, start
 
 
 def seal_to_resume(output_dir: str | None, resume: str | None) -> dict[str, Any] | None:
-    """That of the checkpoint which `claim` will start from."""
+    """Return a seal of the run that is to be resumed. All the seals of one run say the same of its settings."""
     source = resume or (output_dir if resume == "" else None)
-    checkpoint = _newest_checkpoint(Path(source).expanduser()) if source else None
-    return read_seal(checkpoint) if checkpoint else None
+    for checkpoint in reversed(checkpoints.sealed(Path(source).expanduser())) if source else []:
+        with contextlib.suppress(checkpoints.Damaged):
+            return checkpoints.read_seal(checkpoint)
+    return None
 
 
 def _new_folder() -> Path:
@@ -97,64 +97,12 @@ def _lock(folder: Path) -> None:
         pass  # some network file systems have no locks
 
 
-# Checkpoints
-
-
-def _checkpoints_by_step(folder: Path) -> list[Path]:
-    steps = {path: path.name.removeprefix("checkpoint-") for path in folder.glob("checkpoint-*")}
-    return sorted((path for path, step in steps.items() if step.isdigit()), key=lambda path: int(steps[path]))
-
-
-def sealed_checkpoints(folder: Path) -> list[Path]:
-    """Those that no kill cut short, oldest first. `folder` is a run, or one checkpoint."""
-    return [path for path in [folder, *_checkpoints_by_step(folder)] if (path / SEAL).is_file()]
-
-
-def _newest_checkpoint(folder: Path) -> Path | None:
-    sealed = sealed_checkpoints(folder)
-    return sealed[-1] if sealed else None
-
-
-def _clear_unfinished(folder: Path) -> None:
+def _clear_unfinished(folder: Path, start: Path | None) -> None:
     """Remove what a kill or a full disk left half written."""
-    is_ours = (folder / _MARK).exists() or bool(sealed_checkpoints(folder))
-    for path in _checkpoints_by_step(folder):
-        if (path / SEAL).is_file():
-            continue
-        if is_ours:
-            shutil.rmtree(path)
-        else:  # it may be another trainer's, and whole
-            path.rename(files.free_name(path.with_name(f"earlier-{path.name}")))
+    checkpoints.make_way(folder, start)
     shutil.rmtree(folder / ".final.part", ignore_errors=True)
     for path in folder.glob(f"{TOKENS}*"):
         path.unlink(missing_ok=True)
-
-
-def mark_as_ours(folder: Path) -> None:
-    (folder / _MARK).touch()
-
-
-def seal(checkpoint: Path, contents: dict[str, Any]) -> None:
-    """Mark the checkpoint as complete."""
-    files.write_atomic(checkpoint / SEAL, json.dumps({"format_version": formats.CHECKPOINT, **contents}, indent=1))
-
-
-def prune(folder: Path, keep: int) -> None:
-    """Delete all but the newest checkpoints."""
-    for old in sealed_checkpoints(folder)[:-keep]:
-        (old / SEAL).unlink()  # first, so that a kill cannot leave half a checkpoint that looks complete
-        shutil.rmtree(old)
-
-
-def read_seal(checkpoint: Path) -> dict[str, Any]:
-    try:
-        found = dict(json.loads((checkpoint / SEAL).read_bytes()))
-        version = int(found["format_version"])
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{checkpoint / SEAL} is damaged: resume from an earlier checkpoint.") from None
-    if version > formats.CHECKPOINT:
-        raise UserError(f"{checkpoint} was written by a newer labkit: upgrade to resume it.")
-    return found
 
 
 # The results
@@ -170,10 +118,6 @@ def final_folder(folder: Path) -> Iterator[Path]:
     if (folder / "final").exists():  # a run was killed between this and its report
         (folder / "final").rename(files.free_name(folder / "earlier-final"))
     draft.rename(folder / "final")
-
-
-def file_sizes(folder: Path) -> dict[str, int]:
-    return {str(path.relative_to(folder)): path.stat().st_size for path in sorted(folder.rglob("*")) if path.is_file()}
 
 
 def write_report(folder: Path, report: dict[str, Any]) -> None:

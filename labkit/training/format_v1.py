@@ -22,15 +22,6 @@ if TYPE_CHECKING:
 _MARK = "\ue000" * 3  # private-use characters, to find where a template puts a message
 
 
-def packer_of(seal: dict[str, Any] | None) -> str:
-    return seal.get("packer", "v1") if seal else "trl"
-
-
-def masks_of(seal: dict[str, Any] | None) -> str:
-    """Also of a report's `data`."""
-    return seal.get("masks", "v1") if seal else "trl"
-
-
 def encode_chats(data: Data, tokenizer: Any, encode_text: Any) -> Iterator[Tokens]:
     """Under the model's own template, each answer and its stop token carried loss. Plain text was as it is today."""
     stops = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special} | {tokenizer.eos_token_id}
@@ -95,3 +86,15 @@ def load_expert_checkpoint(
     model.load_state_dict(saved["model"])
     optimizer.load_state_dict(saved["optimizer"])
     return saved["history"]
+
+
+def expert_weights(path: Path, ep_size: int) -> dict[str, torch.Tensor]:
+    """Every weight of an expert run's checkpoint, under the key that format 2 gives it."""
+    import torch
+
+    weights = {}
+    for ep_rank in range(ep_size):
+        saved = torch.load(path / f"ep-rank-{ep_rank}.pt", map_location="cpu", weights_only=True, mmap=True)
+        for name, tensor in saved["model"].items():
+            weights[f"ep_rank_{ep_rank}.{name}" if ".experts.kernel." in name else name] = tensor
+    return weights

@@ -54,6 +54,8 @@ def require_same_run(checkpoint: Path, saved: dict[str, Any], identity: dict[str
     for name, now in identity.items():
         if name == "world_size" and not identity["strategy"].startswith("zero"):
             continue  # only DeepSpeed's files are tied to the number of ranks
+        if name == "quant_storage" and _comparable("strategy", identity["strategy"]) in ("ddp", "fsdp2"):
+            continue  # it only labels the same bytes, and these checkpoints hold none of them
         then = (_IN_FORMAT_1 | saved).get(name, now)
         if _comparable(name, then) != _comparable(name, now):
             raise UserError(

@@ -12,25 +12,29 @@ from typing import Any
 from labkit.data import builtin, conversations, encoding, store, summary
 from labkit.data.conversations import Data
 from labkit.errors import UserError
+from labkit.models import loading
 from labkit.ranks import launcher
 from labkit.ranks.api import all_gather_object
 from labkit.training import folders, format_v1
 from labkit.training.config import RunConfig
+from labkit.training.conventions import Conventions
 
 Sets = dict[str, Data]  # train; and eval, if the run is validated
 
 
-def read(config: RunConfig, masks: str) -> Sets:
+def read(config: RunConfig, conventions: Conventions) -> Sets:
     options: dict[str, Any] = {
         "columns": config.columns,
         "ignore_fields": config.ignore_fields,
         "skip_bad_rows": config.skip_bad_rows,
-        "as_in_format_1": masks == "v1",
+        "encoding": config.encoding,
+        "as_in_format_1": conventions.masks == "v1",
         "seq_len": config.seq_len,
     }
     train = conversations.load(config.dataset, max_examples=config.max_examples, split=config.split, **options)
     if config.eval_fraction:
-        return {"train": train, "eval": train.hold_out(config.eval_fraction, config.seed)}
+        held_out = train.hold_out(config.eval_fraction, config.seed, splits_duplicates=conventions.splits_duplicates)
+        return {"train": train, "eval": held_out}
     if config.eval_dataset is None:
         return {"train": train}
     if conversations.is_builtin(config.eval_dataset):
@@ -45,7 +49,9 @@ class Tokenized:
     exact_sha256: str  # of the examples, to the last space
 
 
-def tokenize(sets: Sets, config: RunConfig, tokenizer: Any, folder: Path, masks: str) -> dict[str, Tokenized]:
+def tokenize(
+    sets: Sets, config: RunConfig, encoder: encoding.Encoder, folder: Path, masks: str
+) -> dict[str, Tokenized]:
     """Every rank must call this. `sets` is empty on all but the first of each node, and is emptied there."""
     rank = launcher.rank()
     first_of_node = rank - launcher.local_rank()
@@ -56,7 +62,7 @@ def tokenize(sets: Sets, config: RunConfig, tokenizer: Any, folder: Path, masks:
         found = {}
         if sets:
             folder.mkdir(parents=True, exist_ok=True)  # another node may not share the first one's disk
-            found = _write_all(sets, config, tokenizer, paths, masks)
+            found = _write_all(sets, config, encoder, paths, masks)
             sets.clear()
             ready.touch()
         while not ready.exists():  # a collective would time out on a large file
@@ -72,8 +78,10 @@ def tokenize(sets: Sets, config: RunConfig, tokenizer: Any, folder: Path, masks:
     return {name: Tokenized(rows[name], *by_node[0][name]) for name in names}
 
 
-def _write_all(sets: Sets, config: RunConfig, tokenizer: Any, paths: dict[str, Path], masks: str) -> dict[str, Any]:
-    encoder = encoding.Encoder(tokenizer)
+def _write_all(
+    sets: Sets, config: RunConfig, encoder: encoding.Encoder, paths: dict[str, Path], masks: str
+) -> dict[str, Any]:
+    tokenizer = encoder.tokenizer
     found = {}
     for name, data in sets.items():
         if masks == "v1":
@@ -83,19 +91,24 @@ def _write_all(sets: Sets, config: RunConfig, tokenizer: Any, paths: dict[str, P
         counts = encoding.Counts()
         store.write(paths[name], encoding.cut(examples, config.seq_len, counts), len(tokenizer))
         facts = summary.facts(data, counts) | {"masks": masks}
+        summary.require_within_context(data, counts, config.seq_len, loading.context_of(config.model))
         if counts.tokens == 0:
             which = "example" if name == "train" else "validation example"
             raise UserError(f"At --max-length {config.seq_len} every {which} is cut off before its answer.")
 
-        lines = summary.losses_in_words(facts)
+        role = "Training" if name == "train" else "Validation"
+        lines = [f"{role} data: {facts['rows']:,} rows of {conversations.describe(data.source)}."]
+        lines += summary.losses_in_words(facts)
         if counts.truncated and data.source != builtin.LONG:  # which is made to be cut
             lines.append(
                 f"{counts.truncated} examples were cut short; {counts.dropped} of them had nothing left to learn."
             )
         if name == "eval" and (leaked := _also_in(sets["train"], data)):
-            lines.append(f"{leaked} of its {len(data)} rows are also trained on, so its loss will flatter the model.")
-        for line in lines:
-            launcher.print_on_main(line if name == "train" else f"{line} (That is in the validation set.)")
+            lines.append(
+                f"{leaked} of the {len(data)} validation rows are also in the training set, "
+                "so the validation loss will be too low."
+            )
+        launcher.print_on_main(summary.printable("\n  ".join(lines)))
 
         exact = hashlib.sha256()
         for record in data.records:
@@ -107,5 +120,5 @@ def _write_all(sets: Sets, config: RunConfig, tokenizer: Any, paths: dict[str, P
 
 
 def _also_in(train: Data, held_out: Data) -> int:
-    trained_on = set(train.records)
-    return sum(record in trained_on for record in held_out.records)
+    trained_on = set(train.keys)
+    return sum(key in trained_on for key in held_out.keys)

@@ -11,7 +11,7 @@ import psutil
 from labkit import machine, planner, rules
 from labkit.configs import deepspeed_trainer, doctor, layouts, reading
 from labkit.errors import UserError
-from labkit.kernel_support import Capability
+from labkit.kernel_support import Capability, KernelChoice
 from labkit.models import loading
 from labkit.ranks import launcher
 from labkit.training import settings
@@ -106,7 +106,9 @@ def warn_if_too_large(config: RunConfig) -> None:
     for name in ("method", "lora_rank", "lora_targets", "batch", "seq_len", "grad_accum", "checkpointing", "packing"):
         options[name] = getattr(config, name)
     options["optimizer"] = "adamw-fused" if config.experts else config.optimizer
-    options["precision"] = "bf16" if config.precision in ("fp8", "mxfp8") else config.precision
+    options["precision"] = config.precision
+    if config.experts:
+        options["precision"] = KernelChoice(config.experts, str(config.precision)).planned_as
     try:
         plan = planner.plan(config.model, layout=config.layout, **options)
     except UserError:

@@ -20,7 +20,7 @@ from labkit.errors import UserError
 from labkit.planner import Plan, cards
 from labkit.ranks.api import all_gather_object
 from labkit.ranks.launcher import print_on_main
-from labkit.training import folders
+from labkit.training import checkpoints, folders
 from labkit.training.config import RunConfig
 from labkit.training.inputs import Tokenized
 
@@ -123,7 +123,7 @@ def write(
     resumed_from: Path | None,
 ) -> None:
     speed = _speed(config, data["train"].rows.row_lengths, outcome)
-    saved = [*folders.sealed_checkpoints(folder)[-1:], folder / "final"]
+    saved = [*checkpoints.sealed(folder)[-1:], folder / "final"]
     report = {
         "strategy": config.strategy,
         "world_size": config.layout.world_size,
@@ -141,7 +141,7 @@ def write(
         "speed": speed,
         "data": data["train"].facts,
         "eval_data": data["eval"].facts if "eval" in data else None,
-        "checkpoints": {path.name: folders.file_sizes(path) for path in saved},
+        "checkpoints": {path.name: checkpoints.file_sizes(path) for path in saved},
         "options": config.as_flags(),
         "versions": machine.versions(),
         "hardware": machine.hardware(),
@@ -160,7 +160,7 @@ def _best_in_words(folder: Path, eval_losses: list[dict[str, Any]]) -> str:
     checkpoint = folder / f"checkpoint-{best['step']}"
     if best is eval_losses[-1]:
         where = "the last"
-    elif checkpoint in folders.sealed_checkpoints(folder):
+    elif checkpoint in checkpoints.sealed(folder):
         where = f"which is in {checkpoint}"
     else:
         where = "which has no checkpoint"
@@ -177,7 +177,8 @@ def _planned(config: RunConfig, outcome: Outcome, **options: Any) -> Plan:
         **outcome.plan_options,
         **options,
     )
-    if config.settings and plan.trainable_params != outcome.trainable_params:
+    has_other_settings = config.settings or outcome.details.get("trained_tokens")
+    if has_other_settings and plan.trainable_params != outcome.trainable_params:
         raise UserError("The adapter's settings change what trains, and the planner does not know them.")
     return plan
 

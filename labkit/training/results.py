@@ -12,11 +12,11 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 
-from labkit import files, kernel_support
+from labkit import files
 from labkit.errors import UserError
-from labkit.models import generation, loading, tiny
-from labkit.parallel import moe_model
-from labkit.training import folders
+from labkit.models import adapters, loading, stopping, tiny
+from labkit.planner.setups import split_targets
+from labkit.training import checkpoints, expert_checkpoints, folders, model_card
 
 _PROBE = "Please send three red lamps to Oslo."
 # The largest gap between the merged model's logits and the adapter's, as a share of the largest logit.
@@ -40,7 +40,7 @@ class Result:
         precision = self.flags.get("precision")
         if precision is None:
             return "auto"
-        has_fp32_weights = precision == "fp32" or (precision in ("mixed", "fp16") and not self.is_adapter)
+        has_fp32_weights = precision == "fp32" or (precision != "bf16" and not self.is_adapter)
         if has_fp32_weights:
             return "float32"
         return "float16" if precision == "fp16" else "bfloat16"
@@ -53,15 +53,17 @@ def find(path: Path, *, base: str | None = None, trust_remote_code: bool = False
     flags: dict[str, Any] = {}
     if (path / "final").is_dir():
         path = path / "final"
-    if (path / folders.SEAL).is_file():
-        flags = folders.read_seal(path)
+    if (path / checkpoints.SEAL).is_file():
+        flags = checkpoints.read_seal(path)
+        if problem := checkpoints.damage(path, only_the_model=True):
+            raise UserError(f"{path} is damaged: {problem}. Name another checkpoint.")
     elif path.resolve().name == "final" and (path / ".." / "report.json").is_file():
         flags = folders.read_report(path / "..")["options"]
-    elif sealed := folders.sealed_checkpoints(path):
+    elif sealed := checkpoints.sealed(path):
         raise UserError(f"{path} has not finished: resume it, or name one of its checkpoints, such as {sealed[-1]}.")
     elif not (path / "config.json").is_file() and not (path / "adapter_config.json").is_file():
         raise UserError(f"{path} holds no run, model or adapter.")
-    elif path.name.startswith("checkpoint-") and folders.sealed_checkpoints(path.parent):
+    elif path.name.startswith("checkpoint-") and checkpoints.sealed(path.parent):
         raise UserError(f"{path} was cut short while it was saved: name another checkpoint.")
     return Result(path, flags, base, trust_remote_code)
 
@@ -75,9 +77,12 @@ def _base_of(result: Result) -> str:
     beside = result.folder / ".." / "base"  # where a run keeps a base model that exists nowhere else
     if result.base or beside.is_dir():
         return result.base or str(beside.resolve())
-    if "model" in result.flags:
-        return result.flags["model"]
-    return json.loads((result.folder / "adapter_config.json").read_text())["base_model_name_or_path"]
+    named = result.flags.get("model")  # as it was typed, and so perhaps relative to another folder
+    if described_in := _own_or_final(result, "adapter_config.json"):
+        recorded = json.loads((described_in / "adapter_config.json").read_bytes())["base_model_name_or_path"]
+        if named is None or (Path(recorded).is_absolute() and Path(recorded).is_dir()):
+            return recorded
+    return str(named)
 
 
 def load(result: Result, device: str = "cpu") -> tuple[Any, Any]:
@@ -87,7 +92,7 @@ def load(result: Result, device: str = "cpu") -> tuple[Any, Any]:
         model = _load_adapter(result, device) if result.is_adapter else _load_full(result).to(device)
     tokenizer_source = _own_or_final(result, "tokenizer_config.json") or _base_of(result)
     tokenizer = loading.load_tokenizer(str(tokenizer_source), trust_remote_code=trusted)
-    generation.add_stop_tokens(model, tokenizer)
+    stopping.add_stop_tokens(model, tokenizer)
     return model.eval(), tokenizer
 
 
@@ -97,7 +102,7 @@ def _explaining_damage(folder: Path) -> Iterator[None]:
 
     try:
         yield
-    except (dcp.CheckpointException, SafetensorError, json.JSONDecodeError) as error:
+    except (dcp.CheckpointException, SafetensorError, json.JSONDecodeError, FileNotFoundError) as error:
         cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
         raise UserError(f"{folder} is damaged, or belongs to another model: {str(cause)[:200]}") from None
 
@@ -114,11 +119,13 @@ def _load_base(result: Result, **options: Any) -> Any:
 
 def _load_full(result: Result) -> Any:
     folder = result.folder
-    if (folder / "config.json").is_file():
+    if any(folder.glob("model*.safetensors")) or not result.flags.get("strategy"):
         return loading.load_base(str(folder), dtype="auto", trust_remote_code=result.trust_remote_code)
     model = _load_base(result)
-    if result.flags.get("strategy") == "ep":
-        _fill_from_expert_loop(model, result)
+    if result.flags["strategy"] == "ep":
+        expert_checkpoints.fill(model, folder, result.flags)
+    elif (folder / "latest").is_file():
+        _fill_from_zero3(model, folder)
     else:
         _fill_from_fsdp(model.state_dict(), folder)
     return model
@@ -136,55 +143,48 @@ def _load_adapter(result: Result, device: str) -> Any:
         loading.retype_packed(model, getattr(torch, result.dtype), torch.uint8)
     if loading.packed_layers(model) and device == "cpu":
         model = model.dequantize()  # the same rounded weights, as floats: merging into NF4 would round the adapter away
-    if not (result.folder / folders.SHARDED_WEIGHTS).is_dir():
-        if not any(result.folder.glob("adapter_model.*")):
-            raise UserError(f"{result.folder} holds no adapter_model.safetensors.")
-        return peft.PeftModel.from_pretrained(model, str(result.folder), torch_device=device)
+    if any(result.folder.glob("adapter_model.*")) or not result.flags.get("strategy"):
+        return loading.put_on_adapter(model, result.folder, device)
 
-    described_in = _own_or_final(result, "adapter_config.json")
-    if described_in is None:
-        raise UserError(f"{result.folder} does not describe its adapter: resume the run, and use a later checkpoint.")
-    model = peft.get_peft_model(model, peft.LoraConfig.from_pretrained(described_in))
+    model = peft.get_peft_model(model, _adapter_config(result, model))
+    if (result.folder / "latest").is_file():
+        _fill_from_zero3(model, result.folder)
+        return model
     state = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
     _fill_from_fsdp(state, result.folder)
     peft.set_peft_model_state_dict(model, state)
     return model
 
 
-def _fill_from_fsdp(state: dict[str, torch.Tensor], folder: Path) -> None:
-    if not (folder / folders.SHARDED_WEIGHTS).is_dir():
-        raise UserError(f"{folder} holds no weights that labkit can read.")
-    dcp.load({"model": state}, checkpoint_id=folder / folders.SHARDED_WEIGHTS, no_dist=True)  # in place
+def _adapter_config(result: Result, model: Any) -> Any:
+    """A sharded checkpoint of format 1 does not hold it. Such a run had no settings but these flags."""
+    import peft
+
+    if described_in := _own_or_final(result, "adapter_config.json"):
+        config = peft.LoraConfig.from_pretrained(described_in)
+        config.inference_mode = False  # so that `requires_grad` shows which weights the run has trained
+        return config
+    flags = result.flags
+    targets = split_targets(flags["lora_targets"])
+    return adapters.lora_config(model, flags["variant"], flags["lora_rank"], flags["lora_alpha"], targets)
 
 
 @torch.no_grad()
-def _fill_from_expert_loop(model: Any, result: Result) -> None:
-    """Each EP rank stored its experts as its kernel lays them out, so the same kernel reads them back."""
-    flags = result.flags
-    if flags["format_version"] == 1:
-        raise UserError(f"{result.folder} has an earlier format: resume from it, and use a later checkpoint.")
+def _fill_from_zero3(model: Any, folder: Path) -> None:
+    """Where the config did not gather the weights for saving, they lie only among the optimizer's shards."""
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
-    def read(parameters: dict[str, torch.Tensor]) -> None:
-        state = {name: {"weight": parameter.detach()} for name, parameter in parameters.items()}
-        dcp.load(state, checkpoint_id=result.folder, no_dist=True)
+    with contextlib.redirect_stdout(None):
+        stored = get_fp32_state_dict_from_zero_checkpoint(str(folder), exclude_frozen_parameters=True)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            parameter.copy_(stored[name])
 
-    parameters = dict(model.named_parameters())
-    if flags["experts"] == "hf":
-        return read(parameters)
-    read({name: parameter for name, parameter in parameters.items() if ".experts." not in name})
-    choice = kernel_support.choose(flags["experts"], flags["precision"], *kernel_support.this_machine())
-    device = torch.device("cuda" if choice.uses_te else "cpu")
-    for name, block in model.named_modules():
-        if not name.endswith(".experts"):
-            continue
-        experts, hidden, inner = block.down_proj.shape
-        per_rank = experts // flags["ep_size"]
-        kernel = moe_model.make_kernel(choice, per_rank, hidden, inner, model.dtype, device)
-        for ep_rank in range(flags["ep_size"]):
-            read(dict(kernel.named_parameters(prefix=f"ep_rank_{ep_rank}.{name}.kernel")))
-            for local in range(per_rank):
-                expert = ep_rank * per_rank + local
-                block.gate_up_proj[expert], block.down_proj[expert] = kernel.get(local)
+
+def _fill_from_fsdp(state: dict[str, torch.Tensor], folder: Path) -> None:
+    if not (folder / checkpoints.SHARDED_WEIGHTS).is_dir():
+        raise UserError(f"{folder} holds no weights that labkit can read.")
+    dcp.load({"model": state}, checkpoint_id=folder / checkpoints.SHARDED_WEIGHTS, no_dist=True)  # in place
 
 
 @torch.no_grad()
@@ -208,7 +208,11 @@ def merge(result: Result, out: Path, dtype: str | None = None) -> float | None:
                 raise UserError(
                     f"Merging moves the logits by {gap:.3g}, which is more than rounding: nothing was written."
                 )
+        if model.get_input_embeddings().weight.data_ptr() != model.get_output_embeddings().weight.data_ptr():
+            model.config.tie_word_embeddings = False  # an adapter may have trained one of the two alone
         model.config.use_cache = model.generation_config.use_cache = True  # training turns it off
         model.save_pretrained(draft)
         tokenizer.save_pretrained(draft)
+        if result.is_adapter or "model" in result.flags:
+            model_card.write(draft, loading.lasting_name(_base_of(result)), is_adapter=False)
     return gap

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import hashlib
 import math
+import shlex
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -15,16 +17,18 @@ import torch
 import torch.distributed as dist
 
 from labkit.data import batches
-from labkit.data.encoding import Row
-from labkit.errors import UserError
-from labkit.models import loading, tiny
+from labkit.data.encoding import Encoder, Row
+from labkit.errors import Preempted, UserError
+from labkit.models import loading, stopping, tiny
 from labkit.parallel import sharding
 from labkit.ranks.api import all_gather_object
 from labkit.ranks.launcher import is_main_process, print_on_main
-from labkit.training import folders, format_v1, identity, inputs, report, validation
+from labkit.rules import MOST_STEPS
+from labkit.training import checkpoints, format_v1, identity, inputs, model_card, report, validation
 from labkit.training.config import RunConfig
+from labkit.training.conventions import Conventions
+from labkit.training.preemption import Preemption
 
-MOST_STEPS = 10**7
 MOST_OVERFLOWS = 20  # in a row. fp16's loss scale starts at 2**16 and halves with each, so by then it is below 1
 
 
@@ -58,11 +62,19 @@ def execute(
         from_main = all_gather_object(claimed)[0]
         assert from_main is not None
         folder, checkpoint = from_main
-        run = Run(config, sets, folder, checkpoint)
+        run = Run(config, sets, folder, checkpoint, source)
         loop.load_model(run, source)
-    outcome = loop.train(run)
-    if is_main_process():
-        report.write(folder, run.config, run.data, outcome, eval_losses=run.eval_losses, resumed_from=checkpoint)
+    try:
+        outcome = loop.train(run)
+        if is_main_process():
+            report.write(folder, run.config, run.data, outcome, eval_losses=run.eval_losses, resumed_from=checkpoint)
+        _leave_the_group()
+    finally:
+        run.preemption.stop_listening()
+
+
+def _leave_the_group() -> None:
+    """No rank exits before the main process has finished writing, because the launcher would then end them all."""
     if dist.is_initialized():
         dist.barrier()
         dist.destroy_process_group()
@@ -83,17 +95,21 @@ def _model_source(model: str) -> Iterator[str]:
 class Run:
     """The rows that each step takes, and what happens between steps: the checks, the validation and the checkpoints."""
 
-    def __init__(self, config: RunConfig, sets: inputs.Sets, folder: Path, checkpoint: Path | None) -> None:
+    def __init__(
+        self, config: RunConfig, sets: inputs.Sets, folder: Path, checkpoint: Path | None, source: str
+    ) -> None:
         self.config, self.folder, self.checkpoint = config, folder, checkpoint
-        self.resumed_seal = seal = folders.read_seal(checkpoint) if checkpoint else None
+        self.resumed_seal = seal = checkpoints.read_seal(checkpoint) if checkpoint else None
         self.tokenizer = loading.load_tokenizer(
             config.model, trust_remote_code=config.trust_remote_code, chat_template=config.chat_template
         )
-        masks, packer = format_v1.masks_of(seal), format_v1.packer_of(seal)
-        self.data = inputs.tokenize(sets, config, self.tokenizer, folder, masks)
+        self.conventions = conventions = Conventions.of(seal)
+        self.generation_config = loading.load_generation_config(source, trust_remote_code=config.trust_remote_code)
+        self.own_stops = stopping.stop_tokens(self.generation_config)  # before the template's are added
+        self.data = inputs.tokenize(sets, config, self._encoder(), folder, conventions.masks)
         self.rows = self.data["train"].rows
         if config.packing:
-            pack = batches.pack if packer == "trl" else format_v1.pack
+            pack = batches.pack if conventions.packer == "trl" else format_v1.pack
             self.rows.packs = pack(self.rows.lengths, config.seq_len)
 
         self.steps = config.max_steps or batches.steps_in(config.epochs or 1, len(self.rows), config.global_batch)
@@ -106,8 +122,7 @@ class Run:
             data_sha256=self.data["train"].facts["sha256"],
             exact_data_sha256=self.data["train"].exact_sha256,
             chat_template_sha256=hashlib.sha256(str(self.tokenizer.chat_template).encode()).hexdigest(),
-            masks=masks,
-            packer=packer,
+            **dataclasses.asdict(conventions),
         )
         if checkpoint and seal:
             identity.require_same_run(checkpoint, seal, self.identity)
@@ -116,10 +131,29 @@ class Run:
         if self.eval_losses and seal and seal["eval_sha256"] != self._eval_sha256:
             raise UserError(f"{checkpoint} was saved with another validation set: resume with the same.")
         self.progress = report.Progress(self.steps)
+        self.preemption = Preemption()
         self._overflows = 0
         # A checkpoint is known to be good once a step has been taken from its weights.
         self._unproven = checkpoint
         self._last_good: Path | None = None
+
+    def _encoder(self) -> Encoder:
+        closing = None
+        if self.conventions.teaches_stopping:
+            closing = stopping.closing_token(self.own_stops, self.tokenizer, is_adapter=self.config.method != "full")
+        if closing is not None:
+            name = self.tokenizer.convert_ids_to_tokens(closing)
+            print_on_main(f"The model does not stop where this chat template ends an answer, so it also learns {name}.")
+        return Encoder(self.tokenizer, closing)
+
+    def require_known_tokens(self, vocabulary: int) -> None:
+        """`vocabulary` is the number of rows in the model's embedding."""
+        highest = max(max(tokenized.rows.tokens_used) for tokenized in self.data.values())
+        if highest >= vocabulary:
+            raise UserError(
+                f"The data holds the token {self.tokenizer.convert_ids_to_tokens(highest)!r}, number {highest:,}, and "
+                f"{self.config.model} has only {vocabulary:,} embeddings: its tokenizer does not belong to its weights."
+            )
 
     @property
     def _eval_sha256(self) -> str | None:
@@ -141,6 +175,10 @@ class Run:
         if self.checkpoint:
             print_on_main(f"Resuming from {self.checkpoint}")
 
+    def begin_steps(self) -> None:
+        self.progress.begin()
+        self.preemption.listen()
+
     # After each step. Every rank calls each of these, with the same numbers, and so all stop together.
 
     def end_step(self, steps_done: int, loss: float, grad_norm: float, tokens_so_far: float) -> None:
@@ -154,8 +192,12 @@ class Run:
         if is_finite:
             self._accept_checkpoint()
         self.progress.step(steps_done, loss, tokens_so_far)
+        self.preemption.agree()
 
     def evaluates_after(self, steps_done: int) -> bool:
+        """A pre-empted run has no time for it, and evaluates when it is resumed."""
+        if steps_done == 0 or self.preemption.is_agreed:
+            return False
         is_due = steps_done % (self.config.eval_steps or self.config.save_steps) == 0 or steps_done == self.steps
         is_done = any(entry["step"] == steps_done for entry in self.eval_losses[-1:])
         return "eval" in self.data and is_due and not is_done
@@ -167,38 +209,57 @@ class Run:
             self._stop(f"The validation loss is {loss} after step {steps_done}")
         self.eval_losses.append({"step": steps_done, "loss": loss})
         self.progress.evaluated(steps_done, loss)
+        self.preemption.agree()
         return loss
 
     def saves_after(self, steps_done: int) -> bool:
-        return steps_done % self.config.save_steps == 0
+        return steps_done % self.config.save_steps == 0 or self.preemption.is_agreed
 
     def before_saving(self, steps_done: int, model: torch.nn.Module) -> None:
-        if not all(all_gather_object(sharding.trained_weights_are_finite(model))):
-            self._stop(f"Some weights are not finite after step {steps_done}")
+        self._require_finite_weights(steps_done, model)
         if is_main_process():
-            folders.mark_as_ours(self.folder)
+            checkpoints.begin(self.checkpoint_path(steps_done))
         if dist.is_initialized():
             dist.barrier()
+
+    def _require_finite_weights(self, steps_done: int, model: torch.nn.Module) -> None:
+        if not all(all_gather_object(sharding.trained_weights_are_finite(model))):
+            self._stop(f"Some weights are not finite after step {steps_done}")
 
     def checkpoint_path(self, steps_done: int) -> Path:
         return self.folder / f"checkpoint-{steps_done}"
 
     def seal_checkpoint(self, steps_done: int) -> None:
-        """Once this rank has written its part."""
+        """Call this once this rank has written its part. If the run is pre-empted, it ends here."""
         if dist.is_initialized():
             dist.barrier()
         self._unproven = path = self.checkpoint_path(steps_done)
         if is_main_process():
             if not (path / "tokenizer_config.json").exists():
                 self.tokenizer.save_pretrained(path)
-            folders.seal(path, self.identity | {"eval_losses": self.eval_losses, "eval_sha256": self._eval_sha256})
+            checkpoints.seal(path, self.identity | {"eval_losses": self.eval_losses, "eval_sha256": self._eval_sha256})
+        if self.preemption.is_agreed:
+            _leave_the_group()
+            raise Preempted(
+                f"SIGTERM has stopped the run after step {steps_done} of {self.steps}, which is saved in {path}. "
+                f"To go on, launch it again with --resume {shlex.quote(str(self.folder))}."
+            )
 
     def before_final(self, model: torch.nn.Module, sample: dict[str, Any]) -> None:
         """No step follows the last one, so the sample's logits must show that the weights still work."""
         if not all(all_gather_object(all(map(math.isfinite, sample["last_logits"])))):
             self._stop(f"The model's logits are not finite after step {self.steps}")
-        self.before_saving(self.steps, model)
+        self._require_finite_weights(self.steps, model)
         self._accept_checkpoint()
+
+    def describe_final(self, draft: Path, model: Any) -> None:
+        """On the main process: write all that `final/` needs beside its weights."""
+        self.tokenizer.save_pretrained(draft)
+        model.generation_config.save_pretrained(draft)
+        base = loading.lasting_name(self.config.model)
+        if self.config.model in tiny.NAMES and self.config.method != "full":
+            base = loading.lasting_name(str(self.folder / "base"))
+        model_card.write(draft, base, is_adapter=self.config.method != "full")
 
     def _accept_checkpoint(self) -> None:
         """Only now may it replace older ones: weights can be finite, and yet so large that they give NaN."""
@@ -206,7 +267,13 @@ class Run:
             return
         self._last_good, self._unproven = self._unproven, None
         if self.config.keep_checkpoints and is_main_process():
-            folders.prune(self.folder, self.config.keep_checkpoints)
+            checkpoints.prune(self.folder, self.config.keep_checkpoints, self._best_checkpoint())
+
+    def _best_checkpoint(self) -> Path | None:
+        """Of the checkpoints that have a validation loss, the one with the lowest."""
+        saved = checkpoints.sealed(self.folder)
+        by_loss = [self.checkpoint_path(entry["step"]) for entry in sorted(self.eval_losses, key=lambda e: e["loss"])]
+        return next((path for path in by_loss if path in saved), None)
 
     def _stop(self, what: str) -> NoReturn:
         kept = "No checkpoint is known to be good."

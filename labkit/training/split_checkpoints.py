@@ -15,7 +15,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 from labkit.ranks.launcher import is_main_process
-from labkit.training.folders import SHARDED_WEIGHTS
+from labkit.training.checkpoints import SHARDED_WEIGHTS
 
 MOMENTS, SCHEDULER = "optimizer_0", "scheduler.pt"
 

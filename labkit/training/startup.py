@@ -9,12 +9,16 @@ from pathlib import Path
 
 from labkit import machine, noise
 from labkit.errors import UserError, did_you_mean
+from labkit.layout import Layout
 from labkit.ranks import launcher
-from labkit.training import folders, format_v1, identity, inputs, preflight, settings
+from labkit.training import folders, identity, inputs, preflight, settings
 from labkit.training.config import RunConfig
+from labkit.training.conventions import Conventions
 
 
 def train(config: RunConfig) -> None:
+    if config.layout == Layout() and not launcher.flag("ACCELERATE_USE_FSDP"):
+        launcher.run_as_plain_process()
     if config.experts is None:
         launcher.keep_to_one_card()
     config = config.but(hub_kernels=machine.choose_hub_kernels(wanted=config.hub_kernels))
@@ -28,8 +32,8 @@ def train(config: RunConfig) -> None:
         return
     preflight.require_possible(config)
     preflight.require_deepspeed_agrees(config, config.max_steps)
-    masks = format_v1.masks_of(folders.seal_to_resume(config.output_dir, config.resume))
-    sets = inputs.read(config, masks) if launcher.local_rank() == 0 else {}
+    conventions = Conventions.of(folders.seal_to_resume(config.output_dir, config.resume))
+    sets = inputs.read(config, conventions) if launcher.local_rank() == 0 else {}
     claimed = folders.claim(config.output_dir, config.resume) if launcher.is_main_process() else None
 
     launcher.print_on_main("Loading the libraries and the model ...")
@@ -75,7 +79,7 @@ def _require_same_as_finished(folder: Path, config: RunConfig) -> None:
     report = folders.read_report(folder)
     identity.require_nothing_new(folder, report, config)
     if config.dataset and launcher.is_main_process():
-        data = inputs.read(config.but(eval_dataset=None), format_v1.masks_of(report["data"]))["train"]
+        data = inputs.read(config.but(eval_dataset=None), Conventions.of(report["data"]))["train"]
         if data.sha256 != report["data"]["sha256"]:
             raise UserError(
                 f"{folder} holds a finished run on other data than {config.dataset}: choose another --output-dir."
@@ -85,7 +89,7 @@ def _require_same_as_finished(folder: Path, config: RunConfig) -> None:
 @contextlib.contextmanager
 def heavy_imports() -> Iterator[None]:
     launcher.stay_on_this_machine()
-    noise.hush()
+    noise.hush(in_our_trainer=True)
     gc.disable()  # collecting during these imports costs over a second and frees nothing
     try:
         yield

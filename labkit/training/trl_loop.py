@@ -18,12 +18,21 @@ from trl import SFTTrainer
 
 from labkit.data.encoding import Row
 from labkit.errors import UserError
-from labkit.models import adapters, generation, tiny
-from labkit.parallel import sharded_loading, sharding, tensor_parallel
+from labkit.models import adapters, loading, stopping, tiny
+from labkit.parallel import kernels, packed_codes, sharded_loading, sharding, tensor_parallel
 from labkit.ranks.api import all_gather_object
 from labkit.ranks.launcher import is_main_process, print_on_main
 from labkit.ranks.recording import Recording, record
-from labkit.training import folders, preflight, report, settings, split_checkpoints, trl_model, trl_settings
+from labkit.training import (
+    folders,
+    preflight,
+    report,
+    settings,
+    split_checkpoints,
+    trl_model,
+    trl_settings,
+    untrained_tokens,
+)
 from labkit.training.config import RunConfig
 from labkit.training.run import Loop, Run
 
@@ -47,9 +56,16 @@ class TrlLoop(Loop):
         self.model = trl_model.load(source, config, self.settings.device)
         self.loaded_bytes = sharding.bytes_of_real_weights(self.model)
         trl_model.keep_attention_lean(self.model, config)
-        generation.add_stop_tokens(self.model, run.tokenizer)
-        if is_tiny:
-            self.model.name_or_path = str(base.resolve())  # which PEFT writes into the adapter's config
+        kernels.guard_transformers_experts()
+        run.require_known_tokens(adapters.full_shape(self.model.get_input_embeddings().weight)[0])
+        self.checksums = packed_codes.Checksums(self.model)
+        self.untrained_tokens = untrained_tokens.find(run, self.model)
+        self.trained_tokens: list[int] = []
+        stopping.add_stop_tokens(self.model, run.tokenizer)
+        # PEFT writes this name into the adapter's config.
+        self.model.name_or_path = self.model.config.name_or_path = loading.lasting_name(
+            str(base) if is_tiny else config.model
+        )
 
     def train(self, run: Run) -> report.Outcome:
         config, model = self.config, self.model
@@ -60,19 +76,19 @@ class TrlLoop(Loop):
                 raise
             raise UserError(f"The trainer refuses the settings {config.settings}: {error}") from None
         unsharded = sharding.count_params(trainer.model)  # the engine wraps the model only once training begins
-        steps = _StepCallback(run, trainer.model)
-        inspection = _InspectionCallback(trainer.model, config, unsharded)
+        inspection = _InspectionCallback(trainer.model, config, unsharded, self.checksums)
+        trainer.add_callback(_StepCallback(run, trainer))
         trainer.add_callback(inspection)
-        trainer.add_callback(steps)
 
         run.announce(
             f"{config.model}: training {unsharded.trainable:,} of {unsharded.total:,} parameters on {len(run.rows):,} rows",
             f"{config.strategy}: {config.layout.world_size} rank(s) on {self.settings.device.type}, "
             f"{config.precision} precision, global batch {config.global_batch}",
         )
+        if self.trained_tokens:
+            names = ", ".join(run.tokenizer.convert_ids_to_tokens(self.trained_tokens))
+            print_on_main(f"The model has not learned the tokens {names}, so their rows train beside the adapter.")
         trainer.train(resume_from_checkpoint=str(run.checkpoint) if run.checkpoint else None)
-        if run.evaluates_after(run.steps):  # it was resumed at its last step
-            trainer.evaluate()
 
         held = inspection.sharded
         ranks = report.describe_ranks(
@@ -104,6 +120,7 @@ class TrlLoop(Loop):
                 "quantization": self._describe_quantization(unsharded.quantized, ranks),
                 "attention": trl_model.attention_in_use(model),
                 "skipped_steps": skipped,
+                "trained_tokens": self.trained_tokens,
             },
             model_config=model.config.to_dict(),
             plan_options={
@@ -128,6 +145,7 @@ class TrlLoop(Loop):
                 config.lora_targets,
                 **settings.of_lora(config),
             )
+            self.trained_tokens = untrained_tokens.add_to(adapter, self.untrained_tokens, run, model)
         if config.router_aux_loss and not adapters.fused_experts(model):
             raise UserError(f"--router-aux-loss needs a mixture of experts, and {config.model} is dense.")
 
@@ -147,11 +165,13 @@ class TrlLoop(Loop):
         if layout.uses_fsdp and not trainer.is_fsdp_enabled:
             in_effect = trainer.accelerator.distributed_type.value
             raise UserError(f"The config asks for {layout.name}, but accelerate has set up {in_effect}.")
-        if layout.uses_fsdp and adapter and _trains_its_head(model):
+        if layout.engine == "fsdp1" and adapter and _trains_its_head(model):
             raise UserError(
-                "Under FSDP, an output head that trains beside an adapter gets wrong gradients: "
-                "leave it out of the adapter's settings, or use DDP or ZeRO."
+                "Beside an adapter, FSDP1 makes the output head a unit of its own, which TRL's loss never gathers: "
+                "set fsdp_version to 2, or leave the head out of the adapter's settings."
             )
+        if layout.engine == "fsdp2":
+            sharding.gather_head_for_fused_loss(model)
         if trainer.is_fsdp_enabled and self.settings.device.type == "cpu":
             sharding.unpin_offload(trainer.accelerator)
         if config.precision == "fp16" and self.settings.device.type == "cpu" and not layout.uses_deepspeed:
@@ -180,7 +200,7 @@ class TrlLoop(Loop):
                     tensor_parallel.save_gathered(model, draft, state)
                 else:
                     model.save_pretrained(draft, state_dict=state)
-                run.tokenizer.save_pretrained(draft)
+                run.describe_final(draft, self.model)
         return fingerprint
 
     def _describe_quantization(self, quantized_params: int, ranks: list[dict[str, Any]]) -> dict[str, Any] | None:
@@ -213,6 +233,9 @@ class _Trainer(SFTTrainer):
         self.run = run
         self.collate = self.data_collator
         self.data_collator = self._look_up
+
+    def create_model_card(self, *_: Any, **__: Any) -> None:
+        """At each checkpoint, TRL would write over any README.md in the run's folder. `final/` has the model's card."""
 
     def _look_up(self, numbers: list[dict[str, int]]) -> dict[str, Any]:
         rows = [self.run.rows[entry["row"]] for entry in numbers]
@@ -283,22 +306,31 @@ def _sample(trainer: Any, input_ids: list[int]) -> dict[str, Any]:
 class _StepCallback(TrainerCallback):
     """Tells the run of each step, and asks for the evaluations and checkpoints that the run wants."""
 
-    def __init__(self, run: Run, model: Any) -> None:
-        self.run, self.model = run, model
+    def __init__(self, run: Run, trainer: Any) -> None:
+        self.run, self.trainer, self.model = run, trainer, trainer.model
+        self.has_stepped = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.run.progress.begin()
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        control.should_evaluate = self.run.evaluates_after(state.global_step)
-        control.should_save = self.run.saves_after(state.global_step)
+        if self.run.evaluates_after(state.global_step):  # it was pre-empted before it could
+            self.trainer.evaluate()
+        self.run.begin_steps()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         """The Trainer logs a step first, then evaluates, and then saves."""
         if "loss" in logs:
             self.run.end_step(state.global_step, logs["loss"], logs["grad_norm"], logs["num_tokens"])
-            if control.should_save:
-                self.run.before_saving(state.global_step, self.model)
+            self.has_stepped = True
+            self._ask_for_what_is_due(state.global_step, control)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self.has_stepped:
+            self._ask_for_what_is_due(state.global_step, control)
+
+    def _ask_for_what_is_due(self, steps_done: int, control: Any) -> None:
+        control.should_evaluate = self.run.evaluates_after(steps_done)
+        control.should_save = not control.should_evaluate and self.run.saves_after(steps_done)
+        if control.should_save:
+            self.run.before_saving(steps_done, self.model)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if is_main_process() and hasattr(self.model, "peft_config"):  # a sharded checkpoint has only the weights
@@ -309,14 +341,17 @@ class _StepCallback(TrainerCallback):
 class _InspectionCallback(TrainerCallback):
     """Counts what this rank holds once the model is wrapped, and on gloo records the first step's collectives."""
 
-    def __init__(self, model: Any, config: RunConfig, unsharded: sharding.ParamCounts) -> None:
-        self.model, self.config = model, config
+    def __init__(
+        self, model: Any, config: RunConfig, unsharded: sharding.ParamCounts, checksums: packed_codes.Checksums
+    ) -> None:
+        self.model, self.config, self.checksums = model, config, checksums
         self.unsharded = self.sharded = unsharded
         self.first_step: Recording | None = None
         self.until_first_step_ends = contextlib.ExitStack()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.sharded = sharding.count_params(self.model)
+        self.checksums.compare_at_first_use()
         layout = self.config.layout
         if (layout.shards_weights and layout.shards > 1) or layout.tp_size > 1:
             self._require_sharding()
@@ -327,12 +362,7 @@ class _InspectionCallback(TrainerCallback):
         self.until_first_step_ends.close()
 
     def _require_sharding(self) -> None:
-        if self.config.quant_storage == "uint8":
-            print_on_main(
-                f"With uint8 storage, each rank holds {self.sharded.local_quantized:,} "
-                f"of {self.unsharded.quantized:,} quantized weights."
-            )
-        elif self.sharded.local >= self.unsharded.total:
+        if self.sharded.local >= self.unsharded.total:
             raise UserError(
                 f"The config asks for {self.config.strategy}, but this rank holds all "
                 f"{self.unsharded.total:,} parameters: nothing is sharded."

@@ -25,9 +25,7 @@ def weight_dtype(config: RunConfig) -> str:
 
 
 def is_sharded_from_host(config: RunConfig) -> bool:
-    if config.layout.tp_size > 1:
-        return False
-    return config.layout.engine == "fsdp2" and config.quant_storage != "uint8"  # which FSDP2 leaves whole
+    return config.layout.engine == "fsdp2" and config.layout.tp_size == 1
 
 
 def load(source: str, config: RunConfig, device: torch.device) -> Any:

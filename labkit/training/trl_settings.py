@@ -12,7 +12,7 @@ from labkit.configs import layouts
 from labkit.errors import UserError
 from labkit.kernel_support import has_bf16
 from labkit.models import loading
-from labkit.parallel import sharding, tensor_parallel
+from labkit.parallel import packed_codes, sharding, tensor_parallel
 from labkit.planner.setups import CHOICES
 from labkit.ranks import launcher
 from labkit.training.config import RunConfig
@@ -65,23 +65,23 @@ def _checkpointing(config: RunConfig) -> bool:
 
 
 def _quant_storage(config: RunConfig) -> str | None:
-    """The type of the tensors that hold NF4's packed weights. To be sharded, they must look like the other weights."""
+    """The type of the tensors that hold NF4's packed weights. `parallel/packed_codes.py` says why it matters."""
     asked, layout = config.quant_storage, config.layout
     traits = loading.traits_of(config.model)
     if config.method != "qlora" and not (traits and traits.packed_as):
         if asked:
             raise UserError("--quant-storage applies only to --variant qlora.")
         return None
-    shardable = weight_dtype(config)
-    if asked is None or asked == shardable:
-        return shardable
-    if not layout.shards_weights or layout.shards == 1:
+    like_the_others = weight_dtype(config)
+    if layout.engine == "fsdp2":
+        return "uint8" if packed_codes.FSDP2_SHARDS_INTEGERS else like_the_others
+    if asked in (None, like_the_others) or layout.engine == "ddp":
+        return asked or like_the_others
+    if asked == "uint8" and not layout.shards_weights:
         return asked
-    if asked == "uint8" and layout.engine == "fsdp2":
-        return asked  # it runs with the base left unsharded, and the report shows that
     raise UserError(
-        f"{layout.name} shards packed weights only as {shardable}, the type of the other weights, not as {asked}: "
-        "leave --quant-storage out."
+        f"{layout.name} keeps packed weights whole only as {like_the_others}, the type of the other weights, "
+        f"and not as {asked}: leave --quant-storage out."
     )
 
 

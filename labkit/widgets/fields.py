@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
@@ -150,10 +149,7 @@ def own_shape(text: str) -> Shape:
         return planner.load_shape(text.strip().strip("\"'"))
     if len(text) > sources.LIMIT:
         raise UserError(f"A config may hold {sources.LIMIT / 1e6:g} MB.")
-    try:
-        return planner.load_shape(json.loads(text))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise UserError(f"The pasted config is not valid JSON ({error}).") from None
+    return planner.load_shape(sources.parse(text, "The pasted config"))
 
 
 def plan_of(values: Values, shape: Shape, **others: Any) -> Plan:

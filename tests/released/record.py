@@ -1,4 +1,4 @@
-"""Freeze what a release stores and prints: `python tests/released/record.py`, with that release's own Python.
+"""Freeze what a release stores and prints: `python tests/released/record.py [PART ...]`, with that release's own Python.
 
 It uses only the public commands, and writes a folder of archives that is named after the version.
 """
@@ -28,6 +28,7 @@ RUNS = {
     "lora-packed": ("ddp", 2, "labkit.sft", "--model dense --variant lora --lora-targets q_proj,v_proj --packing"),
     "ep": ("ddp", 4, "labkit.expert_sft", "--model moe --ep-size 2 --warmup-steps 3"),
     "ep-packed": ("ddp", 2, "labkit.expert_sft", "--model moe --ep-size 2 --experts loop --packing"),
+    "qlora": ("fsdp2", 2, "labkit.sft", "--model dense --variant qlora --eval-fraction 0.1 --eval-steps 3"),
 }
 MODELS = ["Qwen3-8B", "Llama-3.2-3B", "Gemma-2-9B", "Gemma-3-4B", "Phi-4", "7.5B"]
 MIXTURES = ["Qwen3-30B-A3B", "Mixtral-8x7B", "Qwen1.5-MoE-A2.7B", "gpt-oss-20b", "DeepSeek-V2-Lite"]
@@ -89,7 +90,7 @@ def plans():
 
 
 def runs():
-    from labkit.training import tiny
+    from labkit.models import tiny
 
     small = {"hidden_size": 8, "intermediate_size": 16, "head_dim": 4, "num_attention_heads": 2}
     for folder, name in (("dense", "tiny"), ("moe", "tiny-mixtral")):
@@ -97,6 +98,7 @@ def runs():
         tiny.tokenizer().save_pretrained(folder)
     rng = random.Random(0)
     rows = [{"prompt": "x" * rng.randint(1, 30), "completion": str(rng.getrandbits(40))} for _ in range(200)]
+    rows += rows[:50]  # duplicates, which decide how --eval-fraction splits
     Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     launches = {}
     for name, (config, ranks, trainer, options) in RUNS.items():
@@ -129,7 +131,7 @@ if __name__ == "__main__":
     import labkit.configs
 
     for part in (notebooks, plans, runs, grades):
-        if (OUT / f"{part.__name__}.zip").exists():
+        if (OUT / f"{part.__name__}.zip").exists() or part.__name__ not in (sys.argv[1:] or [part.__name__]):
             continue
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
             part()

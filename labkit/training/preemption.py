@@ -1,0 +1,38 @@
+"""Stop a run in good order when its machine is taken away.
+
+Slurm and spot machines send SIGTERM a short time before they kill a job. The signal reaches the ranks at different
+moments, and perhaps only some of them. So a rank only notes it, and after each step the ranks ask one another.
+"""
+
+from __future__ import annotations
+
+import signal
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+class Preemption:
+    def __init__(self) -> None:
+        self.is_agreed = False  # by all ranks
+        self._has_signal = False
+        self._earlier_handler = signal.getsignal(signal.SIGTERM)
+
+    def listen(self) -> None:
+        """Call this as the steps begin. Until then there is nothing to save, and SIGTERM ends the process at once."""
+        signal.signal(signal.SIGTERM, self._note)
+
+    def stop_listening(self) -> None:
+        signal.signal(signal.SIGTERM, self._earlier_handler)
+
+    def _note(self, *_: Any) -> None:
+        self._has_signal = True
+
+    def agree(self) -> None:
+        """Every rank must call this. All then have the same `is_agreed`, and so stop after the same step."""
+        votes = torch.tensor(int(self._has_signal))
+        if dist.is_initialized():
+            votes = votes.to("cuda" if "nccl" in dist.get_backend() else "cpu")
+            dist.all_reduce(votes)
+        self.is_agreed = votes.item() > 0

@@ -37,7 +37,9 @@ def copy_floats_as_bytes() -> None:
 
 
 def _checksum(layer: Any) -> int:
-    return zlib.crc32(layer.weight.data.flatten().view(torch.uint8).cpu().numpy().data)
+    # NumPy must get a copy: torch cannot free memory that NumPy has seen, and FSDP frees what it has gathered.
+    codes = layer.weight.data.flatten().view(torch.uint8).to("cpu", copy=True)
+    return zlib.crc32(codes.numpy().data)
 
 
 class Checksums:

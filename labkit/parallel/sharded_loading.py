@@ -20,6 +20,7 @@ from torch import nn
 
 from labkit.models import loading
 from labkit.parallel import packed_codes
+from labkit.ranks.api import all_gather_object
 from labkit.ranks.launcher import is_main_process
 
 
@@ -107,3 +108,15 @@ def match_main(model: Any, card: torch.device) -> None:
         layer.quant_state = scales[name]  # where bitsandbytes looks, when FSDP has handed it a plain tensor
         layer.quant_state.to(card)
         layer.quant_storage, layer.compute_dtype = layer.weight.dtype, layer.quant_state.dtype
+    _fill_empty_buffers(model)
+
+
+def _fill_empty_buffers(model: Any) -> None:
+    """PEFT copies rows of the embedding into a buffer, which is empty in a skeleton. accelerate sends only the state dict."""
+    empty_here = [name for name, buffer in model.named_buffers() if buffer.is_meta]
+    empty_anywhere = set().union(*all_gather_object(empty_here))
+    from_main = [{name: model.get_buffer(name) for name in empty_anywhere}] if is_main_process() else [{}]
+    dist.broadcast_object_list(from_main, src=0)
+    for name in empty_here:
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, from_main[0][name])

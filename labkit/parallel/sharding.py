@@ -9,7 +9,6 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, cast
-from unittest import mock
 
 import torch
 from torch.distributed.fsdp import FSDPModule
@@ -69,25 +68,6 @@ def reshard(model: torch.nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
-
-
-def gather_head_for_fused_loss(model: Any) -> None:
-    """Have FSDP2 gather the output head, and reduce its gradient, although TRL's fused loss never calls the head.
-
-    FSDP2 does both in hooks around a module's forward pass. accelerate usually puts the head in one unit with the final
-    norm, whose pass runs those hooks. But it finds no such norm in a model under an adapter, nor in OPT or Gemma 3,
-    and then the head is a unit of its own. TRL gathers that head itself, with `full_tensor`, whose backward pass takes
-    every rank to have the same gradient. Each rank would keep the gradient of its own batch, and nothing would fail.
-    So the hidden states go through the head's hooks, with a forward pass that returns them as they are.
-    """
-
-    def through_the_hooks(_: Any, __: Any, output: Any) -> None:
-        head = model.get_output_embeddings()
-        if isinstance(head, FSDPModule) and any(isinstance(p, DTensor) for p in cast(Any, head).parameters()):
-            with mock.patch.object(head, "forward", lambda hidden: hidden):
-                output.last_hidden_state = cast(Any, head)(output.last_hidden_state)
-
-    model.base_model.register_forward_hook(through_the_hooks)
 
 
 def _local_shard(parameter: torch.Tensor) -> torch.Tensor:

@@ -19,7 +19,7 @@ from trl import SFTTrainer
 from labkit.data.encoding import Row
 from labkit.errors import UserError
 from labkit.models import adapters, loading, stopping, tiny
-from labkit.parallel import kernels, packed_codes, sharded_loading, sharding, tensor_parallel
+from labkit.parallel import kernels, output_head, packed_codes, sharded_loading, sharding, tensor_parallel
 from labkit.ranks.api import all_gather_object
 from labkit.ranks.launcher import is_main_process, print_on_main
 from labkit.ranks.recording import Recording, record
@@ -146,6 +146,7 @@ class TrlLoop(Loop):
                 **settings.of_lora(config),
             )
             self.trained_tokens = untrained_tokens.add_to(adapter, self.untrained_tokens, run, model)
+            output_head.show_bias_of_wrapped_head()
         if config.router_aux_loss and not adapters.fused_experts(model):
             raise UserError(f"--router-aux-loss needs a mixture of experts, and {config.model} is dense.")
 
@@ -171,7 +172,8 @@ class TrlLoop(Loop):
                 "set fsdp_version to 2, or leave the head out of the adapter's settings."
             )
         if layout.engine == "fsdp2":
-            sharding.gather_head_for_fused_loss(model)
+            output_head.gather_for_fused_loss(model)
+            output_head.keep_ties(trainer.accelerator, trainer.model)
         if trainer.is_fsdp_enabled and self.settings.device.type == "cpu":
             sharding.unpin_offload(trainer.accelerator)
         if config.precision == "fp16" and self.settings.device.type == "cpu" and not layout.uses_deepspeed:

@@ -573,7 +573,7 @@ print("labels:   ", data["labels"][0, -14:].tolist())
 r"""
 The labels are the tokens themselves, with -100 for all but the answer. Hugging Face's library of models is called transformers. Three things about it are all that you need:
 
-- `AutoModelForCausalLM.from_pretrained(folder)` loads a model, ready for evaluation until you call `.train()`. `model.save_pretrained(folder)` saves one.
+- `AutoModelForCausalLM.from_pretrained(folder, use_kernels=False)` loads a model, ready for evaluation until you call `.train()`. `model.save_pretrained(folder)` saves one. Without `use_kernels=False`, transformers downloads GPU kernels from the Hugging Face Hub, which fails on a cluster with no internet.
 - `model(input_ids).logits` is `[batch, tokens, vocabulary]`. The logits at place $i$ predict the token at place $i + 1$, so `logits[:, :-1]` goes with `labels[:, 1:]`.
 - A token looks only at those before it, which is called **causal** attention. The padding is at the end, so it needs no attention mask.
 """
@@ -622,7 +622,7 @@ if torch.cuda.is_available():
 dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 is_main = dist.get_rank() == 0
 
-model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device).train()
+model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_kernels=False).to(device).train()
 wrapped = DistributedDataParallel(model)
 optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
 

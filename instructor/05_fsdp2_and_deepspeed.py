@@ -288,7 +288,7 @@ if torch.cuda.is_available():
 dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 rank, world_size = dist.get_rank(), dist.get_world_size()
 
-model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
+model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_kernels=False).train()
 model.activation_checkpointing_enable()
 mesh = dist.init_device_mesh(device.type, (world_size,))
 policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16 if args.bf16 else None, reduce_dtype=torch.float32)
@@ -448,7 +448,7 @@ args = parser.parse_args()
 deepspeed.init_distributed()
 rank, world_size = dist.get_rank(), dist.get_world_size()
 
-model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
+model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_kernels=False).train()
 config = {
     "train_batch_size": args.global_batch,
     "gradient_accumulation_steps": 1,

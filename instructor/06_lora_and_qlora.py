@@ -14,6 +14,7 @@ about half a byte. You will build both, match the real libraries, and then write
 TIER = "cpu"
 
 # %% tags=["setup"]
+import functools
 import os
 import uuid
 
@@ -382,7 +383,7 @@ So if the base fits on one card, use DDP. Shard an adapter's base only when you 
 
 # %% [markdown]
 r"""
-## 5. The storage trap
+## 5. Two traps in sharding a quantized model
 
 Sometimes you must: even in NF4, a model of 70 billion parameters takes 40 GB. In transformers you ask for NF4 as you load a model, and each linear layer is quantized as it arrives.
 """
@@ -411,40 +412,86 @@ if HAS_NF4:
 
 # %% [markdown]
 r"""
-The same bytes, under two labels. Two codes fill a byte, so `uint8` is the natural one, and the default.
+These are the same bytes, under two types. Two codes fill a byte, so `uint8` is the natural type, and the default. bitsandbytes keeps the codes in its own class of parameter, `Params4bit`, which also carries their scales in the attribute `quant_state`.
 
-> **Predict.** FSDP was built for floating-point weights. We hand each version to accelerate's FSDP2, on two ranks. What happens to the first?
+> **Predict.** We hand each version to accelerate's FSDP2, on two ranks. What share of a quantized weight does rank 0 hold?
 """
 
 
 # %%
-def shares_held(rank, world_size):
+def share_held(rank, world_size, storage, change=None):
     from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
 
     PartialState(cpu=True).distributed_type = DistributedType.MULTI_GPU  # accelerate offers FSDP only to GPUs
     transformers.logging.disable_progress_bar()
-    shares = {}
-    for storage in [torch.uint8, torch.float32]:
-        model = load_in_nf4(storage)
-        whole = model.model.layers[0].mlp.up_proj.weight.nbytes
-        plugin = FullyShardedDataParallelPlugin(fsdp_version=2, auto_wrap_policy="transformer_based_wrap")
-        model, _ = Accelerator(cpu=True, fsdp_plugin=plugin).prepare(model, torch.optim.AdamW(model.parameters()))
-        shares[f"stored as {storage}"] = 100 * labkit.bytes_in(model.model.layers[0].mlp.up_proj.weight.data) / whole
-    return shares
+    model = load_in_nf4(storage)
+    whole = model.model.layers[0].mlp.up_proj.weight.nbytes
+    if change:
+        change(model)
+    plugin = FullyShardedDataParallelPlugin(fsdp_version=2, auto_wrap_policy="transformer_based_wrap")
+    model, _ = Accelerator(cpu=True, fsdp_plugin=plugin).prepare(model, torch.optim.AdamW(model.parameters()))
+    return labkit.bytes_in(model.model.layers[0].mlp.up_proj.weight.data) / whole
 
 
 if HAS_NF4:
-    shares = labkit.spawn(shares_held, timeout=300)[0]
-    display(plots.bars(shares, title="The share of a quantized weight that rank 0 holds", xlabel="%", digits=0))
+    for storage in [torch.uint8, torch.float32]:
+        share = labkit.spawn(functools.partial(share_held, storage=storage), timeout=300)[0]
+        print(f"stored as {storage!s:<13}: rank 0 holds {share:.0%}")
 
 # %% [markdown]
 r"""
-No error. accelerate leaves the base out of the sharding, with one warning among many, and the run trains as usual. You would learn of it when a model that should fit runs out of memory.
+That is **the first trap**. accelerate leaves a `Params4bit` of `uint8` out of the sharding, so every rank holds the whole base. There is one warning among many, and the run trains as usual. You would find out when a model that should fit runs out of memory.
 
-![Eight 4-bit codes are the same four bytes whether they are labelled as four uint8 values or as two bfloat16 values. Only the second is sharded.](figures/06_storage.png)
+The usual advice, which that warning gives too, is to store the codes in a floating-point type. As you saw, they are then sharded. But that is **the second trap**, and it is worse, because it changes the model.
 
-The cure is a disguise: set `bnb_4bit_quant_storage` to **the type that the other weights are loaded in**. FSDP only moves the bytes, so it never finds out that they are not numbers. Another floating-point type may seem to work, but
-as soon as mixed precision casts it, the codes are "rounded" and ruined.
+A float whose exponent bits are all ones, and whose mantissa is not zero, is a **NaN** ("not a number"). Thousands of different bit patterns are NaNs. Codes are arbitrary bits, so some groups of codes read as a NaN. Before each all-gather, FSDP2 copies its shards into a buffer.
+On a CPU that copy keeps every bit. On a GPU, the copy writes every NaN as the same pattern, which is `0x7FFF` for a 16-bit float ([seen on a card](https://github.com/bitsandbytes-foundation/bitsandbytes/issues/1945)). That float then holds the codes 15, 15, 7 and 15, whichever four it held before.
+
+![Four 4-bit codes fill two bytes. Stored as two uint8 values, they come through the copy unchanged. Stored as one bfloat16 value, they read as a NaN, and the GPU's copy replaces them with other codes.](figures/06_storage.png)
+
+We can imitate that copy here, on the matrix that you quantized in section 3.
+
+> **Predict.** bf16 has 8 exponent bits, and fp16 has 5. In which type do more of the codes read as a NaN?
+"""
+
+# %%
+if HAS_NF4:
+    exact = bnb.functional.dequantize_4bit(packed, state)
+    for storage in [torch.bfloat16, torch.float16]:
+        copied = packed.flatten().clone()  # [bytes]
+        is_nan = copied.view(storage).isnan()  # [bytes / 2]
+        copied.view(torch.int16)[is_nan] = 0x7FFF  # as the GPU's copy does
+        damaged = bnb.functional.dequantize_4bit(copied.view_as(packed), state)
+        change = (damaged - exact).norm() / exact.norm()
+        print(f"stored as {storage!s:<14}: {is_nan.float().mean():.2%} of the floats are NaNs, and the matrix changes by {change:.0%}")
+
+# %% [markdown]
+r"""
+fp16 suffers more, because five bits are all ones far more often than eight are. The damage is large for so few NaNs, because three of the four new codes are 15, the largest level. fp16 is the type that older cards such as the T4 train in. Nothing fails: the run
+trains an adapter for a damaged base, and you later load that adapter on the undamaged one. No test on a CPU shows the fault, unless it imitates the GPU as we did.
+
+**The way past both traps is to keep the codes as `uint8`, in a plain `nn.Parameter`.** Integers have no NaN, so the copy is exact. accelerate leaves only a `Params4bit` out of the sharding, and FSDP2 can shard frozen integers in PyTorch 2.13. A plain parameter cannot carry
+the scales, so we keep them on the layer. bitsandbytes looks for them there when its weight has none.
+"""
+
+
+# %%
+def make_codes_plain(model):
+    for layer in model.modules():
+        if isinstance(layer, bnb.nn.Linear4bit):
+            layer.quant_state = layer.weight.quant_state  # the scales are small, and every rank keeps them all
+            layer.weight = nn.Parameter(layer.weight.data, requires_grad=False)
+
+
+if HAS_NF4 and torch.__version__ >= "2.13":
+    share = labkit.spawn(functools.partial(share_held, storage=torch.uint8, change=make_codes_plain), timeout=300)[0]
+    print(f"stored as torch.uint8, in a plain parameter: rank 0 holds {share:.0%}")
+
+# %% [markdown]
+r"""
+In a script, make the codes plain *after* the adapters are on the model, because PEFT reads attributes of the `Params4bit`. Do it *before* FSDP2 shards the model.
+
+DeepSpeed's ZeRO-3 and the older FSDP1 are different. They need the codes stored in the type of the other weights, and they move them with copies that keep every bit.
 """
 
 # %% [markdown]
@@ -467,13 +514,13 @@ config = trl.SFTConfig(output_dir=..., max_steps=..., per_device_train_batch_siz
 adapter = peft.LoraConfig(r=..., lora_alpha=..., target_modules="all-linear", task_type="CAUSAL_LM")
 data = datasets.load_dataset("json", data_files=..., split="train")
 
-trainer = trl.SFTTrainer(model, config, train_dataset=data, peft_config=adapter)
-trainer.train()
+trainer = trl.SFTTrainer(model, config, train_dataset=data, peft_config=adapter)  # puts the adapters on the model
+trainer.train()  # shards the model, and then trains it
 trainer.save_model(...)  # on every rank: it gathers the shards, and then rank 0 writes
 trainer.accelerator.end_training()  # the barrier, and the end of the process group
 ```
 
-Make the `SFTConfig` first, because that starts the process group. The trainer sets the seed before it makes the adapter, so every rank starts from the same random values. Leave `device_map` out of `from_pretrained`: a quantized model then goes to each rank's own GPU, if there is one. Under `accelerate launch`, the config file chooses DDP or FSDP2.
+Make the `SFTConfig` first, because that starts the process group. The trainer sets the seed before it makes the adapter, so every rank starts from the same random values. Leave `device_map` out of `from_pretrained`: a quantized model then goes to each rank's own GPU, if there is one. Pass `use_kernels=False`, as in lab 02, so that no kernels are downloaded. Under `accelerate launch`, the config file chooses DDP or FSDP2.
 
 These libraries expect GPUs, and on CPU ranks they go wrong *silently*. Without `use_cpu=True`, each rank trains a model of its own. And accelerate runs DDP where the file says FSDP, unless you tell it a white lie. (The last line is for a Mac, where PyTorch would believe it too, and reach for the Mac's own GPU.)
 
@@ -495,10 +542,11 @@ accelerate launch --config_file FILE train_qlora.py --model FOLDER --data chats.
 
 - The base is in NF4 with double quantization. It is loaded and computes in bf16 on GPUs, and in fp32 on CPUs. Mind `SFTConfig`'s own `bf16`, which is on by default.
 - Every linear layer but the head has an adapter of rank `--rank`, with $\alpha$ twice that and no dropout. Only completions carry loss.
-- One process, DDP and FSDP2 all train the same adapter, if their global batch is the same. Under FSDP2 the quantized weights really are sharded.
+- One process, DDP and FSDP2 all train the same adapter, if their global batch is the same.
+- Under FSDP2 the quantized weights are sharded, and every code is unchanged after the all-gather. The check rewrites NaNs as a GPU does.
 - At the end, `--out` holds the adapter, for PEFT to load.
 
-`--batch` is one rank's. `--lr` is the rate of the first step. The model on disk may be in any type. Ours has about 45 lines.
+`--batch` is one rank's. `--lr` is the rate of the first step. The model on disk may be in any type. Ours has about 50 lines.
 """
 
 # %% nbgrader={"solution": true, "grade_id": "qlora_script"}
@@ -509,6 +557,7 @@ import os
 
 import torch
 from accelerate import DistributedType, PartialState
+from bitsandbytes.nn import Linear4bit
 from datasets import load_dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
@@ -542,13 +591,17 @@ quantization = BitsAndBytesConfig(
     bnb_4bit_quant_type="nf4",
     bnb_4bit_use_double_quant=True,
     bnb_4bit_compute_dtype=dtype,
-    bnb_4bit_quant_storage=dtype,  # as the other weights, or FSDP2 leaves the base whole
+    bnb_4bit_quant_storage=torch.uint8,  # on a GPU, FSDP2 would rewrite floats that read as NaN
 )
-model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype, quantization_config=quantization)
+model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype, quantization_config=quantization, use_kernels=False)
 adapter = LoraConfig(r=args.rank, lora_alpha=2 * args.rank, target_modules="all-linear", task_type="CAUSAL_LM")
 data = load_dataset("json", data_files=args.data, split="train")
 
 trainer = SFTTrainer(model, config, train_dataset=data, peft_config=adapter)
+for layer in trainer.model.modules():
+    if trainer.is_fsdp_enabled and isinstance(layer, Linear4bit):  # accelerate shards uint8 only in a plain parameter
+        layer.quant_state = layer.weight.quant_state
+        layer.weight = torch.nn.Parameter(layer.weight.data, requires_grad=False)
 trainer.train()
 trainer.save_model(args.out)
 trainer.accelerator.end_training()
@@ -577,9 +630,9 @@ os.environ.update(lab.variables_for(2))
 r"""
 ## On GPUs
 
-Give your script a Hub id for `--model`, and it trains a real one. One thing to watch: on a GPU, TRL casts QLoRA's adapters to bf16. At LoRA's high learning rates most updates survive that, but at a low one lab 03's rounding is back. Once the trainer is made, you can cast them back with `p.data = p.data.float()`, as `labkit.sft` does.
+Give your script a Hub id for `--model`, and it trains a real one. One thing to watch: on a GPU, TRL casts QLoRA's adapters to bf16, and they stay so under DDP. At LoRA's high learning rates most updates survive that, but at a low one lab 03's rounding is back. Once the trainer is made, you can cast them back with `p.data = p.data.float()`, as `labkit.sft` does.
 
-The other thing is **loading**, which can need more than any step does. Your script puts the *whole* quantized model on each card, and accelerate keeps all of it alive until it has cut the last shard out, where it could have freed each layer in turn. For Qwen3-32B on two cards
+The other thing is **loading**, which can need more than any step does. Your script puts the *whole* quantized model on each card, and on rank 0 accelerate keeps all of it until the last shard has been sent. For Qwen3-32B on two cards
 that is 19 GB, and 10 more for the shards: too much for 24 GB, although training would fit with room to spare. `labkit.sft` quantizes on rank 0, a matrix at a time, keeps the codes in the host's memory, and deals them out as
 in lab 05. Its `parallel/sharded_loading.py` shows how.
 
@@ -651,7 +704,7 @@ r"""
 - LoRA removes the gradients and optimizer state of the frozen weights. It does not remove activations, or most of the compute.
 - Adapt every linear layer, start at rank 16, and raise the rank only if that helps.
 - NF4 is 16 levels, a scale for each 64 weights, and quantized scales: 4.127 bits.
-- Quantized weights shard only when they are stored in the other weights' type. Count, and be sure.
+- Under FSDP2, keep 4-bit codes as `uint8` in plain parameters. As bitsandbytes' own `uint8` parameters they stay whole on every rank, and as floats a GPU rewrites some of them.
 
 ## Read more
 

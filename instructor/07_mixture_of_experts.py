@@ -471,7 +471,7 @@ if not on_gpu and os.environ.get("ACCELERATE_USE_FSDP") == "true":
     PartialState().distributed_type = DistributedType.MULTI_GPU
     torch._C._get_accelerator = lambda: torch.device("cpu")
 
-model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16 if on_gpu else torch.float32)
+model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16 if on_gpu else torch.float32, use_kernels=False)
 fused = ["experts.gate_up_proj", "experts.down_proj"]
 experts = next(len(p) for name, p in model.named_parameters() if name.endswith(fused[0]))
 expert_rank = max(1, args.rank // experts)

@@ -521,7 +521,7 @@ plots.bars(stuck, title="Weights that 20 steps have not moved", xlabel="%", digi
 
 # %% [markdown]
 r"""
-Only the smallest weights can still learn, and the loss falls just enough to hide it. So `--precision bf16`, which unlike lab 05's `--bf16` keeps no master weights, is for measuring speed. To train, use `--precision mixed`, which keeps fp32 master weights, and pay for the larger cards:
+Only the smallest weights can still learn, and the loss falls just enough to hide it. So `--precision bf16`, which unlike lab 05's `--bf16` keeps no master weights, is for measuring speed. To train, keep the default, `--precision mixed`, which has fp32 master weights, and pay for the larger cards:
 """
 
 # %%

@@ -5,7 +5,7 @@ r"""
 **Can a model learn when its matrices are multiplied in 8 bits? And where does a "4.6 times faster" come from?**
 
 Once the ranks are all busy, nearly all the time that is left goes into matrix products. Recent GPUs multiply 8-bit floats (**FP8**) twice as fast as bf16, and NVIDIA's **Transformer Engine** (TE) is the library that
-drives them. A laptop cannot have the speed, but it can do exactly the same rounding. You will build that, train with it, and then
+drives them. A laptop cannot have the speed, but it can round to the same formats. You will build that, train with it, and then
 take a published benchmark apart.
 
 *You need:* lab 06's quantization, and lab 08. *It takes:* 3 hours, 2 minutes of them computing.
@@ -138,7 +138,9 @@ Both have a weakness. Large models develop a few activations and gradients that 
 
 ![On the left one scale covers a whole tensor with an outlier in it. On the right the tensor is cut into blocks of 32 values, each with a power of two as its scale, and the outlier affects one block.](figures/09_blocks.png)
 
-**MXFP8**, which Blackwell cards compute directly, gives every 32 neighbouring values a scale of their own. To keep those small, each is a power of two stored in one byte, a format called **E8M0**. That makes 8.25 bits a value. For each block,
+**MXFP8**, which Blackwell cards compute directly, gives every 32 neighbouring values a scale of their own. To keep those small, each is a power of two stored in one byte, a format called **E8M0**. That makes 8.25 bits a value.
+
+There are two rules for choosing a block's exponent $e$. The first is in the format's standard, from the Open Compute Project (OCP). It **rounds the scale down**:
 
 $$e = \lfloor \log_2 (\text{largest absolute value}) \rfloor - 8, \qquad \text{values} = \text{round}_\text{E4M3}(x / 2^e).$$
 
@@ -149,8 +151,8 @@ The 8 is there because E4M3's top power of two is $2^8$. If the largest value is
 r"""
 ### Exercise: MXFP8
 
-Return the values, `[blocks, 32]`, and the exponents, `[blocks]`. Keep $e$ at -127 or above, so a block of zeros gets -127. Take the logarithm in
-`double`: in fp32, that of a value just under a power of two rounds up. The check demands every bit that the torchao library gives.
+Follow the standard's rule. Return the values, `[blocks, 32]`, and the exponents, `[blocks]`. Keep $e$ at -127 or above, so a block of zeros gets -127. Take the logarithm in
+`double`: in fp32, that of a value just under a power of two rounds up. The check demands every bit that the torchao library gives under that rule.
 """
 
 
@@ -168,28 +170,52 @@ labkit.check("mx_quantize", mx_quantize)
 
 # %% [markdown]
 r"""
-> **Predict.** One value in 32,768 grows and grows. When does each method start to damage the others?
+The standard's rule has a weakness. It puts a block's largest value anywhere from 256 to 512, and E4M3 ends at 448. A largest value of 0.0038 gets $e = -17$ and becomes 498, which is clamped to 448. So it comes back 10% too small. Clamping always makes a value smaller, so
+these errors do not cancel each other, as rounding errors do.
+
+NVIDIA therefore uses a second rule, in Transformer Engine. It takes the scale that would put the largest value at exactly 448, and **rounds that scale up** to a power of two:
+
+$$e = \left\lceil \log_2 \frac{\text{largest absolute value}}{448} \right\rceil.$$
+
+Now the largest value lands between 224 and 448, and nothing is clamped. For 0.0038, $e = -16$, and the value becomes 249, rounded to 256. For 0.003, both rules give $e = -17$. They differ only in the blocks that the first rule would clamp. torchao has both rules, and calls them
+`FLOOR` and `RCEIL`.
+
+> **Predict.** One value in 32,768 grows and grows. When does each method start to damage the others? And while that value is still small, which method is the least exact?
 """
 
 # %%
+from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.prototype.mx_formats.mx_tensor import MXTensor
 
+
+def with_one_scale(x):
+    scale = x.abs().max() / 448
+    return (x / scale).to(torch.float8_e4m3fn).float() * scale
+
+
+methods = {
+    "one scale for the tensor": with_one_scale,
+    "MXFP8, scale down (OCP)": lambda x: MXTensor.to_mx(x, torch.float8_e4m3fn, 32, ScaleCalculationMode.FLOOR).dequantize(),
+    "MXFP8, scale up (NVIDIA)": lambda x: MXTensor.to_mx(x, torch.float8_e4m3fn, 32, ScaleCalculationMode.RCEIL).dequantize(),
+}
 ordinary = torch.randn(1024, 32, generator=torch.Generator().manual_seed(0))
-outliers, errors = [10.0**k for k in range(1, 8)], {"one scale for the tensor": [], "MXFP8": []}
+outliers, errors = [10.0**k for k in range(1, 8)], {name: [] for name in methods}
 for outlier in outliers:
     x = ordinary.clone()
     x[0, 0] = outlier
-    scale = x.abs().max() / 448
-    restored = [(x / scale).to(torch.float8_e4m3fn).float() * scale, MXTensor.to_mx(x, torch.float8_e4m3fn, 32).dequantize()]
-    for curve, values in zip(errors.values(), restored, strict=True):
-        curve.append(100 * ((values - x).flatten()[1:].norm() / x.flatten()[1:].norm()).item())
+    for name, rounded in methods.items():
+        others = (rounded(x) - x).flatten()[1:]
+        errors[name].append(100 * (others.norm() / x.flatten()[1:].norm()).item())
 
+for name, curve in errors.items():
+    print(f"{name}: an error of {curve[0]:.2f}% with no large outlier")
 plots.lines(errors, x=outliers, log="xy", title="What one outlier does to all the other values", xlabel="the outlier", ylabel="error, %")
 
 # %% [markdown]
 r"""
-FP8 has an exponent of its own, so unlike NF4 it shrugs off an outlier of ten thousand times the rest. Beyond that, one scale flushes
-more and more of the others to zero, while MXFP8 loses just one block. Without such an outlier, MXFP8 is slightly *worse*. A power of two cannot fit a block exactly: its largest value lands anywhere from 256 to 512, and past 448 it is clamped.
+FP8 has an exponent of its own, so an outlier of ten thousand times the rest does no harm, even with one scale. Beyond that, one scale turns more and more of the other values into zero, while MXFP8 loses just one block.
+
+With no large outlier, the standard's rule is the least exact, because it clamps. With NVIDIA's rule, MXFP8 is as exact as one scale for the tensor. So on NVIDIA's cards, MXFP8's protection from outliers costs no precision.
 """
 
 # %% [markdown]
@@ -211,6 +237,7 @@ r"""
 Write a `torch.autograd.Function`, like lab 04's. `Mxfp8Linear.apply(x, weight)` stands for `x @ weight.T`, with `x` of `[tokens, inputs]` and `weight` of `[outputs, inputs]`, both in fp32.
 
 - In all three products, both factors are rounded to MXFP8 as in the picture, each from its fp32 original. Then multiply them as ordinary floats.
+- Choose the scales by either rule, and use that rule throughout. Your `mx_quantize` has the standard's.
 - 32 divides the inputs and the outputs, but not always the tokens. Fill the last block up with zeros.
 - Between forward and backward, keep `x` only in 8 bits, with its scales. That is what halves the activations. `tensor.to(torch.float8_e4m3fn)` stores values that you have already rounded. You may keep `weight` as it is.
 
@@ -311,6 +338,8 @@ torch.allclose(grouped, torch.cat([part @ weight for part, weight in zip(rows.sp
 
 # %% [markdown]
 r"""
+The second expert here has no rows, so its weights should get a gradient of zero. On a B200, `grouped_mm` has [left other values there](https://github.com/pytorch/pytorch/issues/172439). In your own code, set the gradient of an expert with no rows to zero, as labkit's trainers do.
+
 Now put the two ideas together. For the weight's gradient, MXFP8's blocks run along the tokens, and a block must not straddle two
 experts. Each expert's rows are therefore padded with zeros to a multiple of 32, and to 256 for TE's fastest kernel. Here the multiple, or **alignment**, is 4:
 
@@ -388,17 +417,17 @@ r"""
 ## 6. The ladder
 
 NVIDIA's Mixtral tutorial speeds a run up in stages. Each **rung** of that ladder is a choice of `--experts` and `--precision` in
-`labkit.expert_sft`. The top rung, `te-fused`, is a **fused MLP**: both products and the `silu` between them in as few kernels as possible. Here is what this machine can run. `loop` with `mxfp8` needs no TE: torchao *emulates* it, as your layer does, by rounding
-and then multiplying as usual.
+`labkit.expert_sft`. The top rung, `te-fused`, is a **fused MLP**: both products and the `silu` between them in as few kernels as possible. Here is what this machine can run. `loop` with `mxfp8` needs no TE: torchao *emulates* it. Like your layer, it rounds
+and then multiplies as usual, and it rounds the scales up, as TE does.
 """
 
 # %%
 RANKS = 1 if lab.gpus == 1 else 2
 configs.write("configs/lab09", processes=RANKS, device=lab.device)
 card, installed = kernel_support.this_machine() if lab.gpus else (None, False)
-unquantized = "bf16" if lab.gpus else "fp32"
 
-ladder = [(experts, unquantized if precision == "bf16" else precision) for experts, precision in kernel_support.LADDER] + [("loop", "mxfp8")]
+ladder = [*kernel_support.ladder_for(card), ("loop", "mxfp8")]
+unquantized = ladder[0][1]  # bf16, or fp32 on a CPU and on a card that has no bf16
 reasons = {rung: kernel_support.why_not(*rung, card, installed) for rung in ladder}
 for (experts, precision), reason in reasons.items():
     print(f"--experts {experts:<10} --precision {precision:<5}  {'no' if reason else 'yes'}")
@@ -430,8 +459,8 @@ plots.bars(times, title="Measured here, on a tiny Mixtral", xlabel="median milli
 r"""
 The curves differ, so the rounding is real, and they stay together, so it is tolerable. Do not read much into the times. Emulation is extra work, and a model this small pays for expert parallelism's messages and gains nothing by them.
 
-Only the *products* are in 8 bits, so FP8 saves time and no model states. What the weights themselves are kept in is a separate choice. On a CPU these runs keep them in fp32. **On a GPU, the ladder's rungs keep them in bf16, with no master weights.** That
-is fine for timing, but lab 08 showed what it costs: at a fine-tuning rate, most weights never move. To train, keep fp32 weights, as the script above does and as `--precision mixed` does.
+Only the *products* are in 8 bits, so FP8 saves time and no model states. What the weights themselves are kept in is a separate choice. The rungs in FP8 and MXFP8 keep fp32 master weights, as the script above does. **The `bf16` rungs, which only a GPU runs, keep no master weights.** That
+is fine for timing, but lab 08 showed what it costs: at a fine-tuning rate, most weights never move. To train in bf16, use `--precision mixed`, which is the default on a GPU.
 """
 
 # %% [markdown]
@@ -469,11 +498,10 @@ That is still good, on a large bill. But ask these of any speed-up:
 r"""
 ## On GPUs
 
-FP8 needs an Ada, Hopper or later card, and MXFP8 a data-centre Blackwell. Install labkit's `gpu` extra, and the table above will show more
+FP8 needs an Ada, Hopper or later card, and MXFP8 a data-centre Blackwell. Transformer Engine must be compiled for your PyTorch: the course's GPU guide has the commands. With it, the table above will show more
 rungs. A tiny model cannot keep a GPU busy, so for times that mean something run `labkit bench --gpu`. labkit's own calls to TE have never run on a GPU, so compare a rung's loss curve with that of `hf` before you trust its time.
 
-This launch trains Mixtral properly on the benchmark's cards. Master weights double the model states, so the experts are spread over all eight. It computes in bf16: `labkit.expert_sft` cannot yet combine master weights
-with FP8, which takes a script like section 5's.
+This launch trains Mixtral properly on the benchmark's cards. Master weights double the model states, so the experts are spread over all eight. It computes in bf16. With Transformer Engine, `--experts te-grouped --precision mxfp8` does the experts' products in MXFP8, and keeps the same master weights.
 """
 
 # %%
@@ -528,7 +556,7 @@ r"""
 ## Remember
 
 - E4M3 has 8 steps for each power of two, and little range, so it always needs a scale.
-- MXFP8 gives each 32 values a power-of-two scale, along the dimension that is summed, and so confines an outlier.
+- MXFP8 gives each 32 values a power-of-two scale, along the dimension that is summed, and so confines an outlier. The standard rounds that scale down, which can clamp a value. NVIDIA rounds it up.
 - FP8 speeds up the products, and shrinks what they keep for backward. The model states stay: keep master weights.
 - Grouped GEMM wants rows sorted by expert and padded to the block.
 - A speed-up is a ratio. Look at what is underneath it.
@@ -537,6 +565,7 @@ r"""
 
 - Micikevicius et al., [FP8 Formats for Deep Learning](https://arxiv.org/abs/2209.05433), 2022.
 - Rouhani et al., [Microscaling Data Formats for Deep Learning](https://arxiv.org/abs/2310.10537), 2023.
+- Mishra et al., [Recipes for Pre-training LLMs with MXFP8](https://arxiv.org/abs/2506.08027), 2025: why NVIDIA rounds the scale up.
 """
 
 # %% [markdown]

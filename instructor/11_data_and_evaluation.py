@@ -470,14 +470,13 @@ That sounds too simple to get wrong. Here is TRL's trainer, with its settings fo
 # %%
 import transformers
 
-transformers.logging.set_verbosity_error()
 nine = datasets.Dataset.from_list([{"messages": chat} for chat in chats[:9]])
 config = trl.SFTConfig(
     output_dir="runs/lab11-evaluate",
     assistant_only_loss=True,  # without it, a `messages` row has loss on every token, the user's too
     max_length=512,  # these nine fit; longer rows would be cut short, with no warning
     bf16=False,
-    use_cpu=lab.device == "cpu",
+    use_cpu=True,  # nine rows need no GPU, and TRL refuses a single process that sees several
     pad_to_multiple_of=None,  # round lengths help only a GPU
     disable_tqdm=True,
 )

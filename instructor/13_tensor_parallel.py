@@ -810,7 +810,7 @@ def main():
         device.type, (dist.get_world_size() // args.tp_size, args.tp_size), mesh_dim_names=("dp", "tp")
     )
 
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_kernels=False).train()
     assert model.config.num_key_value_heads % args.tp_size == 0, "--tp-size must divide the key and value heads"
     split(model, mesh, policy)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)

@@ -833,7 +833,7 @@ def main():
     rank, last = dist.get_rank(), dist.get_world_size() - 1
     ends = dist.new_group([0, last])
 
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_kernels=False).train()
     assert len(args.depths) == last + 1 and sum(args.depths) == len(model.model.layers), (
         "--depths must deal out all the layers, to all the ranks"
     )

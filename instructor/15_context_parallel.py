@@ -664,7 +664,7 @@ def main():
     mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
 
     AttentionInterface.register("split", attention)
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, attn_implementation="split").train()
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, attn_implementation="split", use_kernels=False).train()
     model.activation_checkpointing_enable()
     for module in [*model.model.layers, model]:
         fully_shard(module, mesh=mesh, mp_policy=policy)

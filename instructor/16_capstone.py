@@ -341,7 +341,7 @@ def main():
 
     dist.init_process_group("gloo")
     mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_kernels=False).train()
     for unit in [*model.model.layers, model]:
         fully_shard(unit, mesh=mesh)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)

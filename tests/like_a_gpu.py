@@ -6,15 +6,9 @@ import runpy
 import torch
 import torch.nn.functional as F
 
-copy, multiply = torch._foreach_copy_, F.grouped_mm
+from labkit.checks.adapter_runs import rewrite_nans_as_cuda_does
 
-
-def copy_rewriting_nans(targets, sources, *others):
-    """Every NaN becomes the same one (pytorch#159333)."""
-    copy(targets, sources, *others)
-    for target in targets:
-        if target.is_floating_point():
-            target.masked_fill_(target.isnan(), torch.nan)
+multiply = F.grouped_mm
 
 
 def multiply_leaving_garbage(rows, weights, *, offs):
@@ -28,7 +22,8 @@ def multiply_leaving_garbage(rows, weights, *, offs):
     return multiply(rows, weights, offs=offs)
 
 
-torch._foreach_copy_, F.grouped_mm = copy_rewriting_nans, multiply_leaving_garbage
+rewrite_nans_as_cuda_does()
+F.grouped_mm = multiply_leaving_garbage
 if os.environ.get("AS_TORCH_2_11"):
     from labkit.parallel import packed_codes
 

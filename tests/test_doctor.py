@@ -319,7 +319,7 @@ def test_findings_that_need_the_model_or_the_run(tmp_path):
         plugin.set_auto_wrap_policy(tiny.model("tiny"))
     path = write(tmp_path, fsdp(activation_checkpointing=True))
     assert "on twice" in str(errors(path, checkpointing=True)[0]) and not errors(path)
-    assert "stay whole" in str(errors(path, quant_storage="uint8")[0])  # test_sft.py measures that they do
+    assert "stay whole" in str(errors(path, quant_storage="uint8")[0])  # lab 06 measures that they do
     assert "out of memory" in str(errors(path, model="Qwen3-32B", gpu="24GB")[0]) and not errors(
         path, model="Qwen3-8B", gpu="H100"
     )
@@ -391,3 +391,22 @@ def test_the_environment(cli):
     status, out, _ = cli("doctor", "--json")
     report = json.loads(out)
     assert status == 0 and report["two_ranks"]["ok"] and report["tiers"]["cpu"]["runs"]
+
+
+def test_checkpointing_needs_a_policy_that_picks_layers(tmp_path):
+    settings = V2 | {"fsdp_auto_wrap_policy": "NO_WRAP", "fsdp_activation_checkpointing": True}
+    assert "picks none" in str(errors(write(tmp_path, FSDP | {"fsdp_config": settings}))[0])
+
+
+@pytest.mark.parametrize(("device", "count"), [("nvme", 1), ("cpu", 0)])
+def test_a_partial_offload_needs_the_cpu(device, count, tmp_path):
+    zero = {"stage": 3, "offload_optimizer": {"device": device, "nvme_path": "swap", "ratio": 0.5}}
+    found = errors(write(tmp_path, JSON | {"zero_optimization": zero}))
+    assert sum("A ratio below 1 needs device: cpu" in str(finding) for finding in found) == count
+
+
+def test_codes_in_floats_are_an_error_only_under_fsdp2(tmp_path):
+    path = write(tmp_path, FSDP | {"fsdp_config": V2})
+    assert "read as NaN" in str(errors(path, quant_storage="bfloat16")[0])
+    path = write(tmp_path, JSON | {"zero_optimization": {"stage": 3}})
+    assert errors(path, quant_storage="bfloat16") == errors(path) != errors(path, quant_storage="uint8")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 
 import pytest
@@ -9,6 +10,7 @@ from conftest import BIN, ROOT, command
 from launching import same_curve, train, words
 
 from labkit import read_report
+from labkit.course import build, labs
 from labkit.models import tiny
 from labkit.verify import gpu_stack
 
@@ -136,6 +138,13 @@ result.append("mixed_precision: fp16" in configs.write("c", processes=1)["ddp"].
 def test_one_process_takes_one_of_two_cards_and_kernels_only_if_asked(tmp_path):
     code = 'result = [attempt(), attempt("--hub-kernels")[-1]]'
     assert result_on("two-cards", UP_TO_THE_CARD + code, tmp_path) == [[1, "bf16", "bfloat16", "cuda:0", False], True]
+
+
+def test_lab_11_makes_its_trainer_in_a_kernel_that_sees_two_cards(tmp_path):
+    cells = [cell.source for cell in build.solved(labs.sources()["11"]).cells]
+    (settings,) = re.findall(r"^config = trl.SFTConfig\(.*?^\)", "\n".join(cells), re.M | re.S)
+    code = f"import labkit, trl\nlab = labkit.start('gpu')\n{settings}\nresult = [lab.gpus, config.n_gpu > 1]"
+    assert result_on("two-cards", code, tmp_path) == [2, False]  # TRL refuses more than one
 
 
 def test_no_kernel_is_fetched_unless_asked(tmp_path, monkeypatch):

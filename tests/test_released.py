@@ -1,8 +1,9 @@
-"""What 0.1.0 gave its users still works: their notebooks, checkpoints, reports, grading folders and programs."""
+"""What each release gave its users still works: their notebooks, checkpoints, reports, grading folders and programs."""
 
 import ast
 import importlib
 import json
+import os
 import re
 
 import nbformat
@@ -15,9 +16,11 @@ from launching import same_curve
 import labkit
 from labkit import compat, formats
 from labkit.course import reading
+from labkit.training import checkpoints
 
 NOTEBOOKS = released.read("0.1.0/notebooks")
-LAUNCHES = json.loads(released.read("0.1.0/runs")["launches.json"])
+LAUNCHES = {version: json.loads(released.read(f"{version}/runs")["launches.json"]) for version in ("0.1.0", "0.2.0")}
+RUNS = [(version, name) for version, launches in LAUNCHES.items() for name in launches]
 
 
 def differences(then, now, path=""):
@@ -123,16 +126,16 @@ def test_the_solved_notebooks_get_full_marks(tmp_path):
 
 
 def resume(folder, name, checkpoint, out):
-    launch = LAUNCHES[name]
+    launch = json.loads((folder / "launches.json").read_text())[name]
     launcher = [warm_server()[0] / "accelerate", "launch", "--config_file", launch["config"], "-m", launch["trainer"]]
     command(*launcher, *launch["options"], "--resume", checkpoint, "--output-dir", out, cwd=folder)
     return labkit.read_report(folder / out)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", LAUNCHES)
-def test_a_checkpoint_resumes_on_its_curve_and_so_does_the_next(name, tmp_path):
-    released.unpack("0.1.0/runs", tmp_path)
+@pytest.mark.parametrize(("version", "name"), RUNS)
+def test_a_checkpoint_resumes_on_its_curve_and_so_does_the_next(version, name, tmp_path):
+    released.unpack(f"{version}/runs", tmp_path)
     then = labkit.read_report(tmp_path / name)
     now = resume(tmp_path, name, f"{name}/checkpoint-2", "resumed")
     same_curve(now, then)
@@ -153,21 +156,42 @@ def test_a_checkpoint_resumes_on_its_curve_and_so_does_the_next(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", LAUNCHES)
-def test_a_finished_run_is_still_finished_and_can_be_merged(name, tmp_path, monkeypatch, cli):
-    released.unpack("0.1.0/runs", tmp_path)
+@pytest.mark.parametrize(("version", "name"), RUNS)
+def test_a_finished_run_is_still_finished_and_can_be_merged(version, name, tmp_path, monkeypatch, cli):
+    released.unpack(f"{version}/runs", tmp_path)
     monkeypatch.chdir(tmp_path)
     (tmp_path / name / "final").mkdir(exist_ok=True)  # the archive leaves it out
-    launch = LAUNCHES[name]
+    launch = LAUNCHES[version][name]
     words = [warm_server()[0] / "accelerate", "launch", "--config_file", launch["config"], "-m", launch["trainer"]]
     assert "finished already" in command(*words, *launch["options"], "--resume", "--output-dir", name).stdout
-    status, _, err = cli("merge", f"{name}/checkpoint-2", "--out", "merged")
-    assert status == 0 or (launch["trainer"] == "labkit.expert_sft" and "resume from it" in err)
+    assert cli("merge", f"{name}/checkpoint-2", "--out", "merged")[0] == 0
 
 
-def test_reports_open_whole(tmp_path):
-    released.unpack("0.1.0/runs", tmp_path)
-    for name in LAUNCHES:
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("version", "name", "pattern"),
+    [
+        ("0.1.0", "lora-packed", "optimizer.pt"),
+        ("0.1.0", "ep", "ep-rank-1.pt"),
+        ("0.2.0", "fsdp2", "optimizer_0/__1_0.distcp"),
+        ("0.2.0", "zero3", "global_step*/*rank_1_mp*optim_states.pt"),
+        ("0.2.0", "ep", "__0_0.distcp"),
+    ],
+)
+def test_a_seal_that_lists_no_files_still_shows_damage(version, name, pattern, tmp_path):
+    checkpoint = released.unpack(f"{version}/runs", tmp_path) / name / "checkpoint-2"
+    assert checkpoints.damage(checkpoint) is None
+    (file,) = checkpoint.glob(pattern)
+    os.truncate(file, file.stat().st_size // 2)
+    assert "cut short" in checkpoints.damage(checkpoint)
+    file.unlink()
+    assert "is missing" in checkpoints.damage(checkpoint)
+
+
+@pytest.mark.parametrize("version", LAUNCHES)
+def test_reports_open_whole(version, tmp_path):
+    released.unpack(f"{version}/runs", tmp_path)
+    for name in LAUNCHES[version]:
         assert labkit.read_report(tmp_path / name) == json.loads((tmp_path / name / "report.json").read_text())
 
 

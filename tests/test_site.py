@@ -205,6 +205,8 @@ def test_the_pages_planner_equals_the_command(site, cli):
             shown = tab.locator(".answers").inner_text()
             assert f"{printed['needed_bytes'] / 1e9:,.1f} GB" in shown
             assert shlex.split(tab.locator(".command code").first.inner_text()) == shlex.split(printed["command"])
+            launch = [shlex.split(line) for line in printed["launch"].splitlines() if not line.startswith("#")]
+            assert [shlex.split(line) for line in tab.locator(".command code").all_inner_texts()[1:]] == launch
 
 
 def flat(value, path=""):

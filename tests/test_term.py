@@ -505,3 +505,20 @@ def test_a_batch_that_was_stopped_is_remembered(course, monkeypatch):
 def test_a_roster_with_commas_in_its_names_or_a_title(text, tmp_path):
     people = roster.read(save(tmp_path / "class.csv", text.encode()))
     assert [(person.name, person.lms_id) for person in people] == [("Obi, Ada", "1"), ("Roy, Ben", "2")]
+
+
+def test_a_folder_from_before_encodings_reads_its_tables_as_it_did(course):
+    course.grade({"nunezana_1_10_a.ipynb": work(5)}, *course.sheet(CANVAS, "cp1252"))
+    course.adjust("nunezana,01,,9,,,,très bien")
+    book, upload = course.book, (course.out / "upload.csv").read_bytes()
+
+    settings = course.out / "records/settings.json"
+    then = {key: value for key, value in json.loads(settings.read_text()).items() if "encoding" not in key}
+    settings.write_text(json.dumps(then))
+    adjustments = (course.out / "adjustments.csv").read_text().encode("cp1252")
+    (course.out / "adjustments.csv").write_bytes(adjustments)
+
+    course.grade()
+    assert (course.book, (course.out / "upload.csv").read_bytes()) == (book, upload) and "9/10" in book[0]
+    assert (course.out / "adjustments.original.csv").read_bytes() == adjustments
+    assert "très bien" in course.read("adjustments.csv")

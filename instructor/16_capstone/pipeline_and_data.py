@@ -25,7 +25,7 @@ rank = dist.get_rank()
 is_last, replica, neighbour = rank >= 2, rank % 2, (rank + 2) % 4
 replicas = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))["dp"].get_group()
 
-model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
+model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_kernels=False).train()
 decoder, half = model.model, len(model.model.layers) // 2
 for number in range(len(decoder.layers)):  # the other stage's parts go, and this one's keep their names
     if (number >= half) != is_last:

@@ -32,7 +32,7 @@ dist.init_process_group("gloo")
 mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
 replica, replicas, tp_group = mesh["dp"].get_local_rank(), mesh["dp"].get_group(), mesh["tp"].get_group()
 
-model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
+model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_kernels=False).train()
 columns = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj"]
 plan = {name: ColwiseParallel() for name in columns} | {
     "self_attn.o_proj": RowwiseParallel(),

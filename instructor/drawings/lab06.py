@@ -66,14 +66,21 @@ def double(s: Sheet) -> None:
     s.box(40, 21, 32, 4, "one scale for these 256 scales", GREEN)
 
 
-@drawing(25)
+@drawing(27)
 def storage(s: Sheet) -> None:
-    s.heading(2, 3, "The same four bytes")
-    s.text(20, 9, "eight NF4 codes", align="right")
-    s.cells(22, 7, 5, 4, [7, 12, 3, 8, 0, 9, 6, 14], BLUE)
-    s.text(20, 15, "stored as uint8", align="right")
-    s.cells(22, 13, 10, 4, ["a byte"] * 4, RED)
-    s.text(64, 15, "not a float: left whole on every rank", align="left")
-    s.text(20, 21, "stored as bfloat16", align="right")
-    s.cells(22, 19, 20, 4, ['a "float"'] * 2, GREEN)
-    s.text(64, 21, "sharded like any other weight", align="left")
+    codes = [9, 3, 7, 15]  # the bytes 0x93 and 0x7F, which are the bfloat16 0x7F93
+    s.heading(22, 3, "In a rank's shard")
+    s.heading(70, 3, "After a GPU's copy")
+    rows = [
+        (7, "stored as uint8", ["a byte"] * 2, codes, [BLUE] * 4, GREEN),
+        (18, "stored as bfloat16", ["a NaN: 0x7F93"], [15, 15, 7, 15], [RED, RED, BLUE, BLUE], RED),
+    ]
+    for y, label, before, copied, colours, verdict in rows:
+        after = before if copied == codes else ["the GPU's NaN: 0x7FFF"]
+        s.text(20, y + 3.6, label, align="right")
+        s.cells(22, y, 6.5, 3.6, codes, BLUE)
+        s.cells(22, y + 3.6, 26 / len(before), 3.6, before, GREY)
+        s.arrow((49, y + 3.6), (69, y + 3.6))
+        s.note(59, y + 1.6, "the same codes" if copied == codes else "other codes")
+        s.cells(70, y, 6.5, 3.6, copied, colours)
+        s.cells(70, y + 3.6, 26 / len(after), 3.6, after, verdict)

@@ -75,7 +75,7 @@ class AdapterTask:
             options,
             world_size=world_size,
             variables=FSDP2 if strategy == "fsdp2" else {},
-            prepare=lambda _: _stay_in(folder),
+            prepare=lambda _: _prepare_rank(folder),
             preload=_TRL,
         )
         counts = [len(steps) for steps in ranks]
@@ -129,6 +129,24 @@ class AdapterTask:
             return found
 
         return self.trial.run(load, preload=_TRL)[0]
+
+
+def _prepare_rank(folder: Path) -> None:
+    _stay_in(folder)
+    rewrite_nans_as_cuda_does()
+
+
+def rewrite_nans_as_cuda_does() -> None:
+    """Private API: FSDP2 copies its shards with `torch._foreach_copy_`, whose CUDA kernel writes every NaN alike."""
+    copy = torch._foreach_copy_
+
+    def copy_rewriting_nans(targets: Any, sources: Any, *others: Any, **options: Any) -> None:
+        copy(targets, sources, *others, **options)
+        for target in targets:
+            if target.is_floating_point():
+                target.masked_fill_(target.isnan(), torch.nan)
+
+    torch._foreach_copy_ = copy_rewriting_nans  # type: ignore[assignment]
 
 
 def _stay_in(folder: Path) -> None:

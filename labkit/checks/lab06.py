@@ -237,5 +237,14 @@ def qlora_script(trial: Trial, strategy: str) -> None:
         adapter_runs.require_sharded(run, alone)
         share = run.first_step["quantized_share"]
         demand(share > 0, "No layer is quantized.")
-        demand(share < 0.75, f"Each rank holds {share:.0%} of the quantized weights. In which type are they stored?")
+        demand(
+            share < 0.75,
+            f"Each rank holds {share:.0%} of the quantized weights. accelerate shards uint8 codes only in a plain "
+            "nn.Parameter: see section 5.",
+        )
+        demand(
+            run.first_step["code_checksums"] == alone.first_step["code_checksums"],
+            "The gathered 4-bit codes differ from those of one process. On a GPU, FSDP2's copy rewrites every float "
+            "that reads as NaN, and this check does the same. Store the codes as uint8: see section 5.",
+        )
     adapter_runs.require_same_adapter(run, alone)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from labkit.checks.catalogue import exercise
-from labkit.checks.compare import demand, same
+from labkit.checks.compare import close, demand, same
 from labkit.checks.trial import Trial
 from labkit.ranks import memory
 
@@ -118,6 +119,9 @@ def mx_quantize(trial: Trial, kind: str) -> None:
     )
     suspects = {
         "Subtract 8, so that the block's largest value lands near the top of E4M3.": want_exponents + 8,
+        "That is NVIDIA's rule. This exercise asks for the standard's, which rounds the scale down.": theirs(
+            ScaleCalculationMode.RCEIL
+        )[1],
         "Round the logarithm down, not up.": theirs(ScaleCalculationMode.CEIL)[1],
     }
     if kind == "edge":
@@ -166,13 +170,15 @@ def aligned_layout(trial: Trial, alignment: int, edges: bool) -> None:
         )
 
 
-def _in_mxfp8(matrix: torch.Tensor, dim: int) -> torch.Tensor:
-    """As torchao rounds it, with the blocks along this dimension."""
+def _in_mxfp8(matrix: torch.Tensor, dim: int, rule: str) -> torch.Tensor:
+    """As torchao rounds it, with the blocks along this dimension. `rule` is FLOOR or RCEIL."""
+    from torchao.prototype.mx_formats.config import ScaleCalculationMode
     from torchao.prototype.mx_formats.mx_tensor import MXTensor
 
     along_rows = matrix.detach().movedim(dim, 1)
     filled = F.pad(along_rows, (0, -along_rows.shape[1] % 32)).contiguous()
-    return MXTensor.to_mx(filled, E4M3, 32).dequantize()[:, : along_rows.shape[1]].movedim(1, dim)
+    rounded = MXTensor.to_mx(filled, E4M3, 32, ScaleCalculationMode[rule]).dequantize()
+    return rounded[:, : along_rows.shape[1]].movedim(1, dim)
 
 
 @exercise(
@@ -212,17 +218,25 @@ def mxfp8_linear(trial: Trial, tokens: int, aspect: str) -> None:
     }
     name = "weight" if aspect == "held" else aspect
     what, left, right, summed = products[name]
+
+    # The layer may follow either rule for its scales. Its output shows which.
+    terms = x.detach().abs() @ weight.detach().abs().T
+    by_nvidias_rule = _in_mxfp8(x, 1, "RCEIL") @ _in_mxfp8(weight.T, 0, "RCEIL")
+    demand(isinstance(got["output"], torch.Tensor), "The output should be a tensor.")
+    demand(got["output"].shape == terms.shape, f"The output should be {list(terms.shape)}.")
+    rule = "RCEIL" if close(got["output"] / terms, by_nvidias_rule / terms, 1e-5) else "FLOOR"
+    rounded = functools.partial(_in_mxfp8, rule=rule)
     suspects = {
         "Neither factor was rounded.": left @ right,
-        "The right factor was not rounded.": _in_mxfp8(left, 1) @ right,
-        "The left factor was not rounded.": left @ _in_mxfp8(right, 0),
-        f"The left factor's blocks must run along the {summed}.": _in_mxfp8(left, 0) @ _in_mxfp8(right, 0),
-        f"The right factor's blocks must run along the {summed}.": _in_mxfp8(left, 1) @ _in_mxfp8(right, 1),
-        f"Both factors' blocks must run along the {summed}.": _in_mxfp8(left, 0) @ _in_mxfp8(right, 1),
+        "The right factor was not rounded.": rounded(left, 1) @ right,
+        "The left factor was not rounded.": left @ rounded(right, 0),
+        f"The left factor's blocks must run along the {summed}.": rounded(left, 0) @ rounded(right, 0),
+        f"The right factor's blocks must run along the {summed}.": rounded(left, 1) @ rounded(right, 1),
+        f"Both factors' blocks must run along the {summed}.": rounded(left, 0) @ rounded(right, 1),
     }
-    rounded_twice = _in_mxfp8(left, 1) @ _in_mxfp8(_in_mxfp8(right, 1), 0)
+    rounded_twice = rounded(left, 1) @ rounded(rounded(right, 1), 0)
     suspects["The right factor was rounded twice. Round it from its fp32 original."] = rounded_twice
-    want = _in_mxfp8(left, 1) @ _in_mxfp8(right, 0)
+    want = rounded(left, 1) @ rounded(right, 0)
     size = left.detach().abs() @ right.detach().abs()  # so that small values count as much as large ones
     demand(
         isinstance(got[name], torch.Tensor) and got[name].shape == want.shape, f"{what} should be {list(want.shape)}."

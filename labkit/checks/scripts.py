@@ -25,6 +25,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from labkit import noise
 from labkit.checks.answers import Script
 from labkit.checks.trial import Trial
+from labkit.parallel import packed_codes
 from labkit.ranks import rendezvous
 from labkit.ranks.faults import RankError
 
@@ -146,6 +147,7 @@ class Witness:
             "compute_types": [],  # of the linear layers' outputs
             "loss_tokens": 0,  # the labels that count, where the model is given its labels
             "four_bit": [],  # for each kind of quantized layer: its levels, and whether its scales are quantized too
+            "code_checksums": [],  # of each quantized layer's codes, as it computed with them
         }
 
     def _after_forward(self, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
@@ -167,6 +169,7 @@ class Witness:
             self._note("compute_types", str(output.dtype))
             if state := getattr(module, "quant_state", None):
                 self._note("four_bit", [state.quant_type, bool(state.nested)])
+                self._note("code_checksums", packed_codes.checksum(module))
                 self.quantized.add(module)
 
     def _note(self, key: str, value: Any) -> None:

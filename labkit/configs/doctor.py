@@ -66,8 +66,8 @@ def examine(
     if layout is None:
         return report.findings
 
-    if quant_storage == "uint8":
-        _check_uint8_storage(layout, report)
+    if quant_storage:
+        _check_quant_storage(quant_storage, layout, report)
     card = cards.capability_of(run.get("gpu")) or card
     run.setdefault("precision", _precision(config, deepspeed, card))
     _check_rules(layout, model, card, run, report)
@@ -148,15 +148,21 @@ def _accelerate_layout(
         return None
 
 
-def _check_uint8_storage(layout: Layout, report: Report) -> None:
-    if not layout.shards_weights:
-        return
-    if layout.engine == "fsdp2":
-        consequence = "The quantized weights silently stay whole on every rank."
+def _check_quant_storage(storage: str, layout: Layout, report: Report) -> None:
+    """For a script of the user's own. labkit.sft chooses a storage that is safe."""
+    plain_bytes = "store the codes as uint8, each in a plain nn.Parameter, as lab 06 does. labkit.sft does so itself."
+    if layout.engine == "fsdp2" and storage == "uint8":
+        problem = "accelerate does not shard bitsandbytes' own uint8 parameters."
+        consequence, fix = "The quantized weights silently stay whole on every rank.", plain_bytes
+    elif layout.engine == "fsdp2":
+        problem = f"Some 4-bit codes read as NaN in {storage}, and on a GPU FSDP2 rewrites them."
+        consequence, fix = "The run silently trains on a damaged base model.", plain_bytes
+    elif layout.shards_weights and storage == "uint8":
+        problem = f"{layout.name} shards only floating-point tensors."
+        consequence, fix = "The run fails.", "store the codes in the type of the other weights, such as bfloat16."
     else:
-        consequence = "The run fails."
-    problem = f"{layout.name} shards only floating-point tensors."
-    report.error("--quant-storage", problem, consequence, "store them as bfloat16.", stops_labkit=False)
+        return
+    report.error("--quant-storage", problem, consequence, fix, stops_labkit=False)
 
 
 def _check_memory(plan: planner.Plan, report: Report) -> None:

@@ -36,7 +36,7 @@ def copy_floats_as_bytes() -> None:
     torch._foreach_copy_ = copy_exactly  # type: ignore[assignment]
 
 
-def _checksum(layer: Any) -> int:
+def checksum(layer: Any) -> int:
     # NumPy must get a copy: torch cannot free memory that NumPy has seen, and FSDP frees what it has gathered.
     codes = layer.weight.data.flatten().view(torch.uint8).to("cpu", copy=True)
     return zlib.crc32(codes.numpy().data)
@@ -47,7 +47,7 @@ class Checksums:
 
     def __init__(self, model: Any) -> None:
         self.layers = loading.packed_layers(model)
-        own = {name: _checksum(layer) for name, layer in self.layers.items()} if is_main_process() else {}
+        own = {name: checksum(layer) for name, layer in self.layers.items()} if is_main_process() else {}
         self.wanted = all_gather_object(own)[0]
         self.hooks: dict[str, Any] = {}
 
@@ -58,7 +58,7 @@ class Checksums:
 
     def _compare(self, name: str, layer: Any, _: Any) -> None:
         self.hooks.pop(name).remove()
-        if _checksum(layer) != self.wanted[name]:
+        if checksum(layer) != self.wanted[name]:
             raise UserError(
                 f"Sharding has changed the 4-bit weights of {name}, so the run would train on another model: "
                 "launch it with a config that `labkit configs` writes, or with DDP."

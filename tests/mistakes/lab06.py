@@ -30,7 +30,8 @@ MISTAKES = {
         ("levels, block=256)", "levels)", "groups of 256"),
     ],
     "qlora_script": [
-        ("bnb_4bit_quant_storage=dtype", "bnb_4bit_quant_storage=torch.uint8", "100% of the quantized"),
+        ("trainer.is_fsdp_enabled and", "False and", "100% of the quantized"),
+        ("bnb_4bit_quant_storage=torch.uint8", "bnb_4bit_quant_storage=dtype", "reads as NaN"),
         ('bnb_4bit_quant_type="nf4",', "", "fp4"),
         ('"all-linear"', '["q_proj", "v_proj"]', "has no adapter"),
         ("args.model, dtype=dtype", "args.model", "in fp32"),

@@ -12,6 +12,7 @@ MISTAKES = {
         (".log2().floor() - 8", ".log2().floor()", "Subtract 8"),
         (".double().log2()", ".log2()", "use double"),
         (".log2().floor() - 8", ".log2().ceil() - 8", "down, not up"),
+        (".log2().floor() - 8", ".div(448).log2().ceil()", "NVIDIA's rule"),
     ],
     "aligned_layout": [
         ("(counts + alignment - 1) //", "(counts + alignment) //", "needs no padding"),
@@ -27,4 +28,15 @@ MISTAKES = {
             "bytes for each value",
         ),
     ],
+}
+
+STYLES = {
+    "mxfp8_linear": [
+        (
+            "        values, exponents = mx_quantize(filled)\n",
+            "        blocks = filled.reshape(-1, 32)\n"
+            "        exponents = (blocks.abs().amax(dim=1) / 448).double().log2().ceil().clamp(min=-127)\n"
+            "        values = round_e4m3((blocks / 2 ** exponents[:, None]).float())\n",
+        )
+    ]
 }

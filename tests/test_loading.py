@@ -10,7 +10,7 @@ from launching import merged_gap, same_curve, train, words
 from safetensors.torch import load_file, save_file
 
 from labkit import read_report
-from labkit.models import loading, tiny
+from labkit.models import loading, quantized, tiny
 
 pytestmark = pytest.mark.slow
 
@@ -22,7 +22,7 @@ def edit_config(folder, **changes):
 
 def test_a_checkpoint_that_came_quantized_is_sharded_and_merged(tmp_path):
     tiny.save("tiny", tmp_path / "plain")
-    packed = loading.load_base(str(tmp_path / "plain"), dtype="bfloat16", quantization_config=loading.nf4("bfloat16"))
+    packed = loading.load_base(str(tmp_path / "plain"), dtype="bfloat16", quantization_config=quantized.nf4("bfloat16"))
     packed.save_pretrained(tmp_path / "nf4")
     tiny.tokenizer().save_pretrained(tmp_path / "nf4")
     options = ("--model", "nf4", "--variant", "lora", "--learning-rate", 3e-3)
@@ -114,8 +114,10 @@ def test_evaluating_leaves_packed_weights_as_they_are_on_any_cpu(tmp_path, monke
 
     monkeypatch.setattr(bitsandbytes.nn.modules, "has_avx512bf16", lambda: True)
     tiny.save("tiny", tmp_path)
-    model = loading.load_base(str(tmp_path), quantization_config=loading.nf4("float32"), device_map={"": "cpu"})
-    before = {name: layer.weight.data.clone() for name, layer in loading.packed_layers(model).items()}
+    model = loading.load_base(str(tmp_path), quantization_config=quantized.nf4("float32"), device_map={"": "cpu"})
+    before = {name: layer.weight.data.clone() for name, layer in quantized.packed_layers(model).items()}
     with torch.no_grad():
         model.eval()(torch.tensor([[5, 6, 7]]))
-    assert before and all(layer.weight.data.equal(before[name]) for name, layer in loading.packed_layers(model).items())
+    assert before and all(
+        layer.weight.data.equal(before[name]) for name, layer in quantized.packed_layers(model).items()
+    )

@@ -10,7 +10,7 @@ from torch import nn
 
 import labkit
 from labkit import planner
-from labkit.models import tiny
+from labkit.models import quantized, tiny
 from labkit.ranks import memory
 
 pytestmark = pytest.mark.slow
@@ -45,7 +45,7 @@ def load_and_shard(rank, world_size, folder, method, ours):
             folder, RunConfig(layout=layout, method=method, precision="fp32", quant_storage=storage), cpu
         )
     else:
-        model = loading.load_base(folder, quantization_config=loading.nf4("float32", storage))
+        model = loading.load_base(folder, quantization_config=quantized.nf4("float32", storage))
     if method != "full":
         model = get_peft_model(model, adapters.lora_config(model, method, 16, 32))
     with memory.Tracker([p for p in model.parameters() if not p.is_meta]) as tracker:

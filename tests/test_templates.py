@@ -10,7 +10,7 @@ import trl
 from trl.chat_template_utils import get_training_chat_template
 
 from labkit import UserError
-from labkit.data import encoding, formats, templates
+from labkit.data import conversations, encoding, formats, templates
 from labkit.models import tiny
 
 FOLDER = Path(trl.__file__).parent / "chat_templates"
@@ -230,5 +230,15 @@ def test_the_command_says_which_template_is_used_and_what_it_leaves_out(tmp_path
     assert "built-in chat template" in cli(*words, "--ignore-fields", "thinking")[1]
     assert "removes it from earlier turns" in cli(*words, "--chat-template", tmp_path / "t.jinja")[1]
     r1 = ["--chat-template", FOLDER / "deepseek_r1_distill.jinja", "--ignore-fields", "reasoning"]
-    assert "does not go on from there" in cli(*words, *r1)[1]
+    assert "does not go on from there" in cli(*words, *r1)[2]
+    glm = ["--chat-template", FOLDER / "glm5.jinja", "--ignore-fields", "reasoning"]
+    assert "ask the model with enable_thinking changed" in cli(*words, *glm)[1]
     assert "holds no chat template" in cli(*words, "--chat-template", tmp_path / "base")[2]
+
+
+@pytest.mark.parametrize("name", ["deepseek_r1_distill", "olmo3_think"])
+def test_an_answer_that_a_thinking_model_is_never_asked_for_is_a_bad_row(name):
+    thought = [user("Odd?"), assistant("<think>\nEnds in 3\n</think>\n\nYes")]
+    data = conversations.of_conversations([thought] * 250 + [[user("Odd?"), assistant("Yes")]])
+    with pytest.raises(UserError, match=r"row 251: the chat template always asks .*<think>"):
+        list(encoding.Encoder(tokenizer_with(name)).encode_each(data))

@@ -46,9 +46,10 @@ class Counts:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, closing_token: int | None = None) -> None:
+    def __init__(self, tokenizer: Any, closing_token: int | None = None, *, requires_prompts: bool = True) -> None:
         """A `closing_token` is learned after the last answer of each conversation."""
         self.tokenizer, self.closing_token = tokenizer, closing_token
+        self.requires_prompts = requires_prompts
         self.maskers: dict[str, Masker] = {}  # a tokenizer may have a second template, for chats with tools
         self.unmet_prompts: Counter[str] = Counter()
         self.prompts_checked = 0
@@ -62,7 +63,7 @@ class Encoder:
         for prompt, rows in self.unmet_prompts.most_common(1):
             notes.append(
                 f"The generation prompt ends in {prompt!r}, and in {rows} of the {self.prompts_checked} rows checked the answer "
-                "does not go on from there: the model will be asked in a way that those rows did not train."
+                "does not go on from there. They train the template's other mode: ask the model with enable_thinking changed."
             )
         return notes
 
@@ -73,14 +74,17 @@ class Encoder:
         for index in progress.bar(range(len(data)), "Tokenizing", len(data)):
             example = data[index]
             try:
-                batch.append(self._mask(example))
+                masked = self._mask(example)
+                if self.requires_prompts and isinstance(example, dict):
+                    self._masker_of(example).require_a_prompt(example, masked.text)
             except UserError as error:
                 data.reject(data.places[index], error)
                 continue
-            data.unused.update(batch[-1].unused)
+            batch.append(masked)
+            data.unused.update(masked.unused)
             if index < PROMPTS_CHECKED:
                 self._check_prompt(example)
-            characters += len(batch[-1].text)
+            characters += len(masked.text)
             if characters >= BATCH_CHARACTERS:
                 yield from self._tokenize(batch)
                 batch, characters = [], 0

@@ -8,9 +8,9 @@ import unicodedata
 from dataclasses import dataclass, field
 from typing import Any
 
-from labkit.data import messages
+from labkit.data import arrow_nulls, messages
 from labkit.data.messages import Message, is_empty
-from labkit.data.tables import column_name, without_nulls
+from labkit.data.tables import column_name
 from labkit.errors import UserError
 
 Chat = dict[str, Any]  # messages; and tools and chat_template_kwargs, where it has them
@@ -75,8 +75,8 @@ class Reader:
         row = {name: item for name, item in _as_row(value).items() if name not in self.ignored}
         if self.as_in_format_1:
             row = {name: item for name, item in row.items() if name != "history"}
-        if _was_padded_by_arrow(row):
-            row = {name: without_nulls(item) for name, item in row.items()}
+        if arrow_nulls.was_padded(row):
+            row = {name: arrow_nulls.without_nulls(item) for name, item in row.items()}
         if not self.columns:
             _require_no_preference_pair(row)
         format, names = self._named_columns(row) if self.columns else _recognise(row)
@@ -152,40 +152,6 @@ def _as_row(value: Any) -> dict[str, Any]:
             name = f"{key} (a second column of that name)"  # which nothing reads, so it is named as unused
         row[name] = item
     return row
-
-
-def _was_padded_by_arrow(row: dict[str, Any]) -> bool:
-    """Whether this row was exported from an Arrow table, as `Dataset.to_json` does, with a null for each absent key.
-
-    Elsewhere a null is kept, because a tool may really be called with one.
-    """
-    turns = [turn for column in row.values() if isinstance(column, list) for turn in column if isinstance(turn, dict)]
-    if any(turn.get("role") == "user" and turn.get("tool_calls", "") is None for turn in turns):
-        return True
-    tools = messages.parsed(row.get("tools") or row.get("functions"))
-    parameters_of = {
-        str(function.get("name")): _inner(_inner(function, "parameters"), "properties")
-        for function in _functions(tools)
-    }
-    if any(None in parameters.values() for parameters in parameters_of.values()):
-        return True
-    for call in (call for turn in turns for call in _functions(turn.get("tool_calls"))):
-        nulls = {name for name, argument in _inner(call, "arguments").items() if argument is None}
-        parameters = parameters_of.get(str(call.get("name")))
-        if parameters is not None and nulls - parameters.keys():
-            return True
-    return False
-
-
-def _functions(items: Any) -> list[dict[str, Any]]:
-    """Of a list of schemas or of calls, which may each be wrapped as {"function": ...}."""
-    if not isinstance(items, list):
-        return []
-    return [_inner(item, "function") or item for item in items if isinstance(item, dict)]
-
-
-def _inner(outer: dict[str, Any], key: str) -> dict[str, Any]:
-    return outer[key] if isinstance(outer.get(key), dict) else {}
 
 
 def _require_no_preference_pair(row: dict[str, Any]) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 import json
 import os
@@ -87,6 +89,29 @@ class Masker:
         if turn == 0 or text.startswith(prompt.rstrip()):
             return ""
         return prompt.removeprefix(without)[-60:]
+
+    def require_a_prompt(self, chat: Chat, text: str) -> None:
+        """Refuse a chat that goes on from no prompt of the template, with or without thinking. `text` is the chat's."""
+        if not self.by_blocks or any(ending in text for ending in self._prompt_endings):
+            return
+        if prompt := self.unmet_prompt(chat):
+            raise UserError(
+                f"the chat template always asks for an answer with {prompt!r}, and this answer does not go on from "
+                "there, so the model would be asked in a way that it has not learned. Begin the answer with its "
+                "reasoning in <think> tags, or use another --chat-template."
+            )
+
+    @functools.cached_property
+    def _prompt_endings(self) -> set[str]:
+        """What the template adds to ask for an answer: by default, with thinking, and without it."""
+        endings = set()
+        question = _PROBE["messages"][:1]
+        for options in ({}, {"enable_thinking": True}, {"enable_thinking": False}):
+            chat = {"messages": question, "chat_template_kwargs": options}
+            with contextlib.suppress(UserError):
+                without, prompt = self.template.render(chat), self.template.render(chat, generation_prompt=True)
+                endings.add(prompt[len(os.path.commonprefix([without, prompt])) :].strip())
+        return endings
 
     def mask(self, chat: Chat) -> Masked:
         errors = []

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from labkit import files
-from labkit.data import json_rows
+from labkit.data import arrow_nulls, json_rows
 from labkit.data.json_rows import Record
 from labkit.errors import UserError
 
@@ -122,16 +122,7 @@ def _rows_of_batch(batch: Any) -> Iterator[Any]:
 
 
 def _without_padding(row: dict[str, Any]) -> dict[str, Any]:
-    return {column: without_nulls(value) for column, value in row.items()}
-
-
-def without_nulls(value: Any) -> Any:
-    """Arrow gives every object in a column the same keys, so each tool call would hold all the others' arguments."""
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [without_nulls(item) for item in value]
-    return value
+    return {column: arrow_nulls.without_nulls(value) for column, value in row.items()}
 
 
 def _header(text: str, known: set[str], at_least: int = 1) -> tuple[int, str] | None:

@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from labkit import machine, noise, planner
 from labkit.data import templates
 from labkit.errors import TooLarge, UserError
-from labkit.models import tiny
+from labkit.models import quantized, tiny, weights
 from labkit.rules import ModelTraits
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -48,8 +47,8 @@ def is_cached(name: str) -> bool:
         return None
 
     index = find("model.safetensors.index.json")
-    weights = set(json.loads(Path(index).read_text())["weight_map"].values()) if index else {"model.safetensors"}
-    return all(find(file) for file in ("config.json", "tokenizer.json", "tokenizer_config.json", *weights))
+    shards = set(json.loads(Path(index).read_text())["weight_map"].values()) if index else {"model.safetensors"}
+    return all(find(file) for file in ("config.json", "tokenizer.json", "tokenizer_config.json", *shards))
 
 
 @contextlib.contextmanager
@@ -141,9 +140,8 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False, chat_template:
             tokenizer = AutoTokenizer.from_pretrained(
                 name, trust_remote_code=trust_remote_code, local_files_only=is_cached(name)
             )
-    if (
-        len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1
-    ):  # transformers makes an empty one where it finds no file
+    # Where transformers finds no file, it makes a tokenizer that has only special tokens.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise UserError(f"{name} lacks its tokenizer's files, such as tokenizer.json.")
     if tokenizer.eos_token is None:
         raise UserError(f"The tokenizer of {name} has no end-of-text token, so it is not that of a model which writes.")
@@ -162,48 +160,8 @@ def load_model(name: str, *, dtype: Any = "float32", trust_remote_code: bool = F
         beside = Path(name).parent / "base"  # where a run keeps a base model that exists nowhere else
         base = str(beside) if beside.is_dir() else json.loads(adapter.read_text())["base_model_name_or_path"]
         model = load_model(base, dtype=dtype, trust_remote_code=trust_remote_code, **options)
-        return put_on_adapter(model, Path(name), "cpu")
+        return weights.put_on_adapter(model, Path(name), "cpu")
     return load_base(name, dtype=dtype, trust_remote_code=trust_remote_code, **options)
-
-
-def put_on_adapter(model: Any, folder: Path, device: str) -> Any:
-    """The model under the adapter in this folder, which must have every weight of that adapter and no other."""
-    from peft import PeftModel
-
-    if not any(folder.glob("adapter_model.*")):
-        raise UserError(f"{folder} holds no adapter_model.safetensors.")
-    _resize_for_adapter(model, folder, device)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Found missing adapter keys")  # which is refused below
-            adapted = PeftModel.from_pretrained(model, str(folder), torch_device=device)
-        loaded = adapted.load_adapter(str(folder), "default", torch_device=device)  # only this call returns a report
-    except (RuntimeError, ValueError, KeyError) as error:
-        cause = " ".join(str(error).split())[:300]
-        raise UserError(f"The adapter in {folder} does not fit its base model: {cause}") from None
-    if loaded.missing_keys:
-        raise UserError(f"The adapter in {folder} lacks {_some_weights(loaded.missing_keys)}.")
-    if loaded.unexpected_keys:
-        raise UserError(f"Its base model has no place for {_some_weights(loaded.unexpected_keys)}, in {folder}.")
-    return adapted
-
-
-def _resize_for_adapter(model: Any, folder: Path, device: str) -> None:
-    """Where the vocabulary was resized before training, PEFT has saved the whole new embedding with the adapter."""
-    from peft import load_peft_weights
-
-    embedding = model.get_input_embeddings()
-    name = next(name for name, module in model.named_modules() if module is embedding)
-    is_embedding = re.compile(rf"base_model\.model\.{re.escape(name)}\.(token_adapter\.)?(base_layer\.)?weight")
-    for key, weight in load_peft_weights(str(folder), device=device).items():
-        if is_embedding.fullmatch(key) and len(weight) != len(embedding.weight):
-            model.resize_token_embeddings(len(weight), mean_resizing=False)
-
-
-def _some_weights(names: Collection[str]) -> str:
-    shown = ", ".join(sorted(names)[:3])
-    others = f", and {len(names) - 3} more" if len(names) > 3 else ""
-    return f"{len(names)} weight(s): {shown}{others}"
 
 
 def load_generation_config(name: str, *, trust_remote_code: bool = False) -> Any:
@@ -220,25 +178,12 @@ def load_generation_config(name: str, *, trust_remote_code: bool = False) -> Any
             return GenerationConfig.from_model_config(config)
 
 
-def nf4(compute_dtype: str, storage: str | None = None) -> Any:
-    """QLoRA's quantization. A result must be opened with the same rounding that it was trained on."""
-    from transformers import BitsAndBytesConfig
-
-    return BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=compute_dtype,
-        bnb_4bit_quant_storage=storage,
-    )
-
-
 def load_base(name: str, *, dtype: Any = "float32", trust_remote_code: bool = False, **options: Any) -> Any:
     from transformers import AutoModelForCausalLM
 
     if (Path(name) / "adapter_config.json").is_file():
         raise UserError(f"{name} holds an adapter, not a model: merge it first, with `labkit merge`.")
-    if unpacking := _unpacking(traits_of(name)):
+    if unpacking := quantized.unpacking(traits_of(name)):
         options["quantization_config"] = unpacking
     with explaining_errors(name), noise.reports_after_success():
         model, report = AutoModelForCausalLM.from_pretrained(
@@ -251,64 +196,6 @@ def load_base(name: str, *, dtype: Any = "float32", trust_remote_code: bool = Fa
             ignore_mismatched_sizes=True,  # so that they are in the report, and are refused with the rest
             **options,
         )
-        _require_every_weight(name, model, report)
-    keep_packing(model)
+        weights.require_every_weight(name, model, report)
+    quantized.keep_packing(model)
     return model
-
-
-def _require_every_weight(name: str, model: Any, report: dict[str, Any]) -> None:
-    """transformers fills a weight that it does not find with random numbers, and drops one that it has no place for."""
-    if report["missing_keys"]:
-        raise UserError(f"The files of {name} lack {_some_weights(report['missing_keys'])}.")
-    for key, stored, wanted in sorted(report["mismatched_keys"]):
-        raise UserError(f"In {name}, {key} is {list(stored)}, and its config.json implies {list(wanted)}.")
-    # A file may also hold a part that writing text does not use, such as a vision tower. A layer's weight is not one.
-    stacks = tuple(f"{path}." for path, module in model.named_modules() if type(module).__name__ == "ModuleList")
-    dropped = [
-        key for key in report["unexpected_keys"] if key.startswith(stacks) and key.endswith((".weight", ".bias"))
-    ]
-    if dropped:
-        raise UserError(f"The config.json of {name} has no place for {_some_weights(dropped)}, which its files hold.")
-
-
-def keep_packing(model: Any) -> None:
-    """Private API: on a CPU with AVX512-BF16, bitsandbytes repacks a 4-bit layer in place the first time that it evaluates.
-
-    The layer then computes in bf16 and gives wrong gradients, so one validation would spoil the rest of the run.
-    """
-    for layer in packed_layers(model).values():
-        layer.support_avx512bf16_for_cpu = False
-
-
-def _unpacking(traits: ModelTraits | None) -> Any:
-    """On a card that has kernels for them, transformers would keep these formats, and they cannot be trained."""
-    from transformers import FineGrainedFP8Config, Mxfp4Config
-
-    method = traits.stored_as.method if traits and traits.stored_as else None
-    if method == "fp8":
-        return FineGrainedFP8Config(dequantize=True)
-    if method == "mxfp4":
-        return Mxfp4Config(dequantize=True)
-    return None
-
-
-def packed_layers(model: Any) -> dict[str, Any]:
-    """bitsandbytes' 4-bit linear layers, by name. PEFT's wrapper of one has the same class name."""
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if type(module).__name__ == "Linear4bit" and not hasattr(module, "base_layer")
-    }
-
-
-def retype_packed(model: Any, compute_dtype: Any, storage: Any) -> None:
-    """Make a checkpoint that came quantized look like one that this run has quantized. Its codes stay as they are."""
-    layers = packed_layers(model).values()
-    packed = {id(layer.weight) for layer in layers}
-    for parameter in model.parameters():
-        if id(parameter) not in packed:  # transformers leaves these as they were stored, whatever it is asked for
-            parameter.data = parameter.data.to(compute_dtype)
-    for layer in layers:
-        layer.weight.data = layer.weight.data.flatten().view(storage)[:, None]  # the same bytes: [n, 1]
-        layer.weight.quant_storage = layer.quant_storage = storage
-        layer.weight.quant_state.dtype = layer.compute_dtype = compute_dtype

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from labkit.errors import UserError
-from labkit.models import loading
+from labkit.models import quantized
 from labkit.ranks.api import all_gather_object
 from labkit.ranks.launcher import is_main_process
 
@@ -46,7 +46,7 @@ class Checksums:
     """Of each quantized layer's codes, as rank 0 has loaded them. Every rank must make one, before any sharding."""
 
     def __init__(self, model: Any) -> None:
-        self.layers = loading.packed_layers(model)
+        self.layers = quantized.packed_layers(model)
         own = {name: checksum(layer) for name, layer in self.layers.items()} if is_main_process() else {}
         self.wanted = all_gather_object(own)[0]
         self.hooks: dict[str, Any] = {}

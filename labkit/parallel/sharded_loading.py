@@ -18,7 +18,7 @@ import transformers
 from accelerate import init_empty_weights
 from torch import nn
 
-from labkit.models import loading
+from labkit.models import loading, quantized
 from labkit.parallel import packed_codes
 from labkit.ranks.api import all_gather_object
 from labkit.ranks.launcher import is_main_process
@@ -68,7 +68,7 @@ def skeleton(source: str, options: dict[str, Any]) -> Any:
     model.tie_weights()
     if quantization:
         _put_in_packed_layers(model, quantization)
-        loading.keep_packing(model)
+        quantized.keep_packing(model)
     return model
 
 
@@ -86,7 +86,7 @@ def match_main(model: Any, card: torch.device) -> None:
 
     Every rank must call this, once the adapters are on: PEFT needs to see bitsandbytes' own parameters.
     """
-    layers = loading.packed_layers(model)
+    layers = quantized.packed_layers(model)
     scales = {name: layer.weight.quant_state for name, layer in layers.items()}
     for layer in layers.values():
         layer.weight = nn.Parameter(layer.weight.data, requires_grad=False)

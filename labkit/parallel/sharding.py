@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from labkit.models.adapters import full_shape
-from labkit.models.loading import packed_layers
+from labkit.models.quantized import packed_layers
 from labkit.ranks.devices import keep_fsdp_off_other_devices
 from labkit.ranks.launcher import is_main_process
 

@@ -14,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 
 from labkit import files
 from labkit.errors import UserError
-from labkit.models import adapters, loading, stopping, tiny
+from labkit.models import adapters, loading, quantized, stopping, tiny, weights
 from labkit.planner.setups import split_targets
 from labkit.training import checkpoints, expert_checkpoints, folders, model_card
 
@@ -136,15 +136,15 @@ def _load_adapter(result: Result, device: str) -> Any:
 
     options: dict[str, Any] = {"device_map": {"": device}}
     if result.flags.get("variant") == "qlora":  # the adapter has learned to correct the rounded weights
-        options["quantization_config"] = loading.nf4(result.dtype)
+        options["quantization_config"] = quantized.nf4(result.dtype)
     model = _load_base(result, **options)
     traits = loading.traits_of(_base_of(result))
     if traits and traits.packed_as and result.dtype != "auto":
-        loading.retype_packed(model, getattr(torch, result.dtype), torch.uint8)
-    if loading.packed_layers(model) and device == "cpu":
+        quantized.retype_packed(model, getattr(torch, result.dtype), torch.uint8)
+    if quantized.packed_layers(model) and device == "cpu":
         model = model.dequantize()  # the same rounded weights, as floats: merging into NF4 would round the adapter away
     if any(result.folder.glob("adapter_model.*")) or not result.flags.get("strategy"):
-        return loading.put_on_adapter(model, result.folder, device)
+        return weights.put_on_adapter(model, result.folder, device)
 
     model = peft.get_peft_model(model, _adapter_config(result, model))
     if (result.folder / "latest").is_file():

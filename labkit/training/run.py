@@ -144,7 +144,7 @@ class Run:
         if closing is not None:
             name = self.tokenizer.convert_ids_to_tokens(closing)
             print_on_main(f"The model does not stop where this chat template ends an answer, so it also learns {name}.")
-        return Encoder(self.tokenizer, closing)
+        return Encoder(self.tokenizer, closing, requires_prompts=self.conventions.requires_prompts)
 
     def require_known_tokens(self, vocabulary: int) -> None:
         """`vocabulary` is the number of rows in the model's embedding."""

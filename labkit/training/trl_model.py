@@ -9,7 +9,7 @@ import transformers
 
 from labkit import machine, processes
 from labkit.kernel_support import has_bf16
-from labkit.models import loading
+from labkit.models import loading, quantized
 from labkit.parallel import sharded_loading, tensor_parallel
 from labkit.ranks import launcher
 from labkit.training.config import RunConfig
@@ -37,7 +37,7 @@ def load(source: str, config: RunConfig, device: torch.device) -> Any:
     if _has_flash_kernels(config) and transformers.utils.is_flash_attn_2_available():
         options["attn_implementation"] = "flash_attention_2"  # else transformers picks SDPA where the model allows it
     if config.method == "qlora" and not came_packed:
-        options["quantization_config"] = loading.nf4(weight_dtype(config), config.quant_storage)
+        options["quantization_config"] = quantized.nf4(weight_dtype(config), config.quant_storage)
 
     if config.layout.tp_size > 1:
         return tensor_parallel.load(source, config.layout, options, is_mixed=config.precision == "mixed")
@@ -48,7 +48,7 @@ def load(source: str, config: RunConfig, device: torch.device) -> Any:
     else:
         return sharded_loading.skeleton(source, options)
     if came_packed:
-        loading.retype_packed(model, getattr(torch, weight_dtype(config)), getattr(torch, str(config.quant_storage)))
+        quantized.retype_packed(model, getattr(torch, weight_dtype(config)), getattr(torch, str(config.quant_storage)))
     return model
 
 

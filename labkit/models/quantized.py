@@ -1,0 +1,63 @@
+"""Models whose weights are quantized: QLoRA's 4-bit layers, and checkpoints that come in fp8 or mxfp4."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from labkit.rules import ModelTraits
+
+
+def nf4(compute_dtype: str, storage: str | None = None) -> Any:
+    """QLoRA's quantization. A result must be opened with the same rounding that it was trained on."""
+    from transformers import BitsAndBytesConfig
+
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=compute_dtype,
+        bnb_4bit_quant_storage=storage,
+    )
+
+
+def packed_layers(model: Any) -> dict[str, Any]:
+    """bitsandbytes' 4-bit linear layers, by name. PEFT's wrapper of one has the same class name."""
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if type(module).__name__ == "Linear4bit" and not hasattr(module, "base_layer")
+    }
+
+
+def keep_packing(model: Any) -> None:
+    """Private API: on a CPU with AVX512-BF16, bitsandbytes repacks a 4-bit layer in place the first time that it evaluates.
+
+    The layer then computes in bf16 and gives wrong gradients, so one validation would spoil the rest of the run.
+    """
+    for layer in packed_layers(model).values():
+        layer.support_avx512bf16_for_cpu = False
+
+
+def retype_packed(model: Any, compute_dtype: Any, storage: Any) -> None:
+    """Make a checkpoint that came quantized look like one that this run has quantized. Its codes stay as they are."""
+    layers = packed_layers(model).values()
+    packed = {id(layer.weight) for layer in layers}
+    for parameter in model.parameters():
+        if id(parameter) not in packed:  # transformers leaves these as they were stored, whatever it is asked for
+            parameter.data = parameter.data.to(compute_dtype)
+    for layer in layers:
+        layer.weight.data = layer.weight.data.flatten().view(storage)[:, None]  # the same bytes: [n, 1]
+        layer.weight.quant_storage = layer.quant_storage = storage
+        layer.weight.quant_state.dtype = layer.compute_dtype = compute_dtype
+
+
+def unpacking(traits: ModelTraits | None) -> Any:
+    """Return the config that unpacks a checkpoint in fp8 or mxfp4. On a GPU, transformers would keep those formats, which cannot train."""
+    from transformers import FineGrainedFP8Config, Mxfp4Config
+
+    method = traits.stored_as.method if traits and traits.stored_as else None
+    if method == "fp8":
+        return FineGrainedFP8Config(dequantize=True)
+    if method == "mxfp4":
+        return Mxfp4Config(dequantize=True)
+    return None

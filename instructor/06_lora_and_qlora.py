@@ -17,6 +17,7 @@ TIER = "cpu"
 import functools
 import os
 import uuid
+import warnings
 
 import pandas as pd
 import torch
@@ -429,7 +430,10 @@ def share_held(rank, world_size, storage, change=None):
     if change:
         change(model)
     plugin = FullyShardedDataParallelPlugin(fsdp_version=2, auto_wrap_policy="transformer_based_wrap")
-    model, _ = Accelerator(cpu=True, fsdp_plugin=plugin).prepare(model, torch.optim.AdamW(model.parameters()))
+    with warnings.catch_warnings(record=True) as caught:
+        model, _ = Accelerator(cpu=True, fsdp_plugin=plugin).prepare(model, torch.optim.AdamW(model.parameters()))
+    for warning in caught:
+        print("accelerate says:", warning.message)
     return labkit.bytes_in(model.model.layers[0].mlp.up_proj.weight.data) / whole
 
 
@@ -440,16 +444,19 @@ if HAS_NF4:
 
 # %% [markdown]
 r"""
-That is **the first trap**. accelerate leaves a `Params4bit` of `uint8` out of the sharding, so every rank holds the whole base. There is one warning among many, and the run trains as usual. You would find out when a model that should fit runs out of memory.
+That is **the first trap**. accelerate leaves a `Params4bit` of `uint8` out of the sharding, so every rank holds the whole base. It prints the warning above, which is easy to miss in a long log, and the run trains as usual. You would find out when a model that should fit runs out of memory.
 
 The usual advice, which that warning gives too, is to store the codes in a floating-point type. As you saw, they are then sharded. But that is **the second trap**, and it is worse, because it changes the model.
 
-A float whose exponent bits are all ones, and whose mantissa is not zero, is a **NaN** ("not a number"). Thousands of different bit patterns are NaNs. Codes are arbitrary bits, so some groups of codes read as a NaN. Before each all-gather, FSDP2 copies its shards into a buffer.
-On a CPU that copy keeps every bit. On a GPU, the copy writes every NaN as the same pattern, which is `0x7FFF` for a 16-bit float ([seen on a card](https://github.com/bitsandbytes-foundation/bitsandbytes/issues/1945)). That float then holds the codes 15, 15, 7 and 15, whichever four it held before.
+A float's bits are a sign, an **exponent** that picks a power of two, and a **mantissa** that holds the digits. If the exponent's bits are all ones and the mantissa is not zero, the float is a **NaN** ("not a number"). So many bit patterns are NaNs: 254 in bf16, 2,046 in fp16,
+and millions in fp32. Codes are arbitrary bits, so some groups of codes read as a NaN.
+
+Before each all-gather, FSDP2 copies its shards into a buffer. On a CPU that copy keeps every bit. On a GPU, the copy writes every NaN as the same pattern, which is `0x7FFF` for a 16-bit float ([seen on a card](https://github.com/bitsandbytes-foundation/bitsandbytes/issues/1945)).
+Each hexadecimal digit is one code, and the low byte is stored first: `FF`, then `7F`. So that float now holds the codes 15, 15, 7 and 15, whichever four it held before. One process and DDP are safe, because they make no such copy.
 
 ![Four 4-bit codes fill two bytes. Stored as two uint8 values, they come through the copy unchanged. Stored as one bfloat16 value, they read as a NaN, and the GPU's copy replaces them with other codes.](figures/06_storage.png)
 
-We can imitate that copy here, on the matrix that you quantized in section 3.
+We can imitate that copy here, on the codes of `weights`, which bitsandbytes quantized at the end of section 3.
 
 > **Predict.** bf16 has 8 exponent bits, and fp16 has 5. In which type do more of the codes read as a NaN?
 """
@@ -463,14 +470,14 @@ if HAS_NF4:
         copied.view(torch.int16)[is_nan] = 0x7FFF  # as the GPU's copy does
         damaged = bnb.functional.dequantize_4bit(copied.view_as(packed), state)
         change = (damaged - exact).norm() / exact.norm()
-        print(f"stored as {storage!s:<14}: {is_nan.float().mean():.2%} of the floats are NaNs, and the matrix changes by {change:.0%}")
+        print(f"stored as {storage!s:<14}: {is_nan.float().mean():.2%} of the floats are NaNs, and the weights change by {change:.0%}")
 
 # %% [markdown]
 r"""
 fp16 suffers more, because five bits are all ones far more often than eight are. The damage is large for so few NaNs, because three of the four new codes are 15, the largest level. fp16 is the type that older cards such as the T4 train in. Nothing fails: the run
 trains an adapter for a damaged base, and you later load that adapter on the undamaged one. No test on a CPU shows the fault, unless it imitates the GPU as we did.
 
-**The way past both traps is to keep the codes as `uint8`, in a plain `nn.Parameter`.** Integers have no NaN, so the copy is exact. accelerate leaves only a `Params4bit` out of the sharding, and FSDP2 can shard frozen integers in PyTorch 2.13. A plain parameter cannot carry
+**The way past both traps is to keep the codes as `uint8`, in a plain `nn.Parameter`.** Integers have no NaN, so the copy is exact. accelerate leaves only a `Params4bit` out of the sharding, and FSDP2 can shard frozen integers from PyTorch 2.13 on. (With an older PyTorch, the next cell does nothing, and the script below needs an upgrade.) A plain parameter cannot carry
 the scales, so we keep them on the layer. bitsandbytes looks for them there when its weight has none.
 """
 
@@ -491,14 +498,14 @@ if HAS_NF4 and torch.__version__ >= "2.13":
 r"""
 In a script, make the codes plain *after* the adapters are on the model, because PEFT reads attributes of the `Params4bit`. Do it *before* FSDP2 shards the model.
 
-DeepSpeed's ZeRO-3 and the older FSDP1 are different. They need the codes stored in the type of the other weights, and they move them with copies that keep every bit.
+DeepSpeed's ZeRO-3 and the older FSDP1 are different. They shard only floats, and their copies keep every bit. With those two, set `bnb_4bit_quant_storage` to the type of the other weights, and do not call `make_codes_plain`.
 """
 
 # %% [markdown]
 r"""
 ## 6. The script that most people run
 
-You have written training loops by hand. For supervised fine-tuning, TRL's `SFTTrainer` has one ready, with all that you had to think of: the sampler, the weighing of tokens, clipping and checkpoints. It also tokenizes
+You have written training loops by hand. For supervised fine-tuning, TRL's `SFTTrainer` has one ready, with all that you had to think of: the sampler, averaging the loss over the tokens of all ranks, clipping and checkpoints. It also tokenizes
 the data. Here is one row of `task/chats.jsonl`. Given a `prompt` and a `completion`, it puts the loss on the completion alone.
 """
 
@@ -522,9 +529,10 @@ trainer.accelerator.end_training()  # the barrier, and the end of the process gr
 
 Make the `SFTConfig` first, because that starts the process group. The trainer sets the seed before it makes the adapter, so every rank starts from the same random values. Leave `device_map` out of `from_pretrained`: a quantized model then goes to each rank's own GPU, if there is one. Pass `use_kernels=False`, as in lab 02, so that no kernels are downloaded. Under `accelerate launch`, the config file chooses DDP or FSDP2.
 
-These libraries expect GPUs, and on CPU ranks they go wrong *silently*. Without `use_cpu=True`, each rank trains a model of its own. And accelerate runs DDP where the file says FSDP, unless you tell it a white lie. (The last line is for a Mac, where PyTorch would believe it too, and reach for the Mac's own GPU.)
+These libraries expect GPUs, and on CPU ranks they go wrong *silently*. Without `use_cpu=True`, each rank trains a model of its own. And accelerate runs DDP where the file says FSDP, because it offers FSDP only to GPUs. The lines below tell accelerate that the CPU ranks are GPUs. The last line stops PyTorch from choosing a Mac's GPU. Put them right after the `SFTConfig`.
 
 ```python
+on_gpu = torch.cuda.is_available()
 if not on_gpu and os.environ.get("ACCELERATE_USE_FSDP") == "true":
     config.distributed_state.distributed_type = accelerate.DistributedType.MULTI_GPU
     accelerate.PartialState().distributed_type = accelerate.DistributedType.MULTI_GPU
@@ -540,13 +548,13 @@ r"""
 accelerate launch --config_file FILE train_qlora.py --model FOLDER --data chats.jsonl --out FOLDER --steps 30 --batch 4 --lr 2e-3 --rank 8
 ```
 
-- The base is in NF4 with double quantization. It is loaded and computes in bf16 on GPUs, and in fp32 on CPUs. Mind `SFTConfig`'s own `bf16`, which is on by default.
+- The base is in NF4 with double quantization. It is loaded and computes in bf16 on GPUs, and in fp32 on CPUs. `SFTConfig` sets `bf16=True` by default, so turn that off on a CPU.
 - Every linear layer but the head has an adapter of rank `--rank`, with $\alpha$ twice that and no dropout. Only completions carry loss.
 - One process, DDP and FSDP2 all train the same adapter, if their global batch is the same.
 - Under FSDP2 the quantized weights are sharded, and every code is unchanged after the all-gather. The check rewrites NaNs as a GPU does.
 - At the end, `--out` holds the adapter, for PEFT to load.
 
-`--batch` is one rank's. `--lr` is the rate of the first step. The model on disk may be in any type. Ours has about 50 lines.
+`--batch` is the batch size on each rank. `--lr` is the learning rate of the first step, and the trainer's default schedule then lowers it. The model on disk may be in any type. Ours has about 50 lines.
 """
 
 # %% nbgrader={"solution": true, "grade_id": "qlora_script"}
@@ -612,7 +620,7 @@ labkit.check("qlora_script", "train_qlora.py")
 
 # %% [markdown]
 r"""
-One last trap waits in the config. With `SHARDED_STATE_DICT`, which suits checkpoints, `save_model` writes no weights, and does not say so. An adapter is small, so we ask for the whole of it on the command line, which outranks the file.
+One last trap waits in the config. With `SHARDED_STATE_DICT`, which suits checkpoints, `save_model` writes no weights, and does not say so. An adapter is small, so we pass `--fsdp_state_dict_type FULL_STATE_DICT`, which overrides the config file.
 """
 
 # %%
@@ -630,10 +638,10 @@ os.environ.update(lab.variables_for(2))
 r"""
 ## On GPUs
 
-Give your script a Hub id for `--model`, and it trains a real one. One thing to watch: on a GPU, TRL casts QLoRA's adapters to bf16, and they stay so under DDP. At LoRA's high learning rates most updates survive that, but at a low one lab 03's rounding is back. Once the trainer is made, you can cast them back with `p.data = p.data.float()`, as `labkit.sft` does.
+Give your script a Hub id for `--model`, and it trains a real one. One thing to watch: on a GPU, TRL casts QLoRA's adapters to bf16, and they stay so under DDP. At LoRA's high learning rates most updates survive that, but at a low one, small updates are rounded away, as in lab 03. Once the trainer is made, you can cast them back with `p.data = p.data.float()`, as `labkit.sft` does.
 
 The other thing is **loading**, which can need more than any step does. Your script puts the *whole* quantized model on each card, and on rank 0 accelerate keeps all of it until the last shard has been sent. For Qwen3-32B on two cards
-that is 19 GB, and 10 more for the shards: too much for 24 GB, although training would fit with room to spare. `labkit.sft` quantizes on rank 0, a matrix at a time, keeps the codes in the host's memory, and deals them out as
+that is 19 GB, and 10 more for the shards: too much for 24 GB, although training would fit with room to spare. `labkit.sft` quantizes on rank 0, a matrix at a time, keeps the codes in the host's memory, and sends each rank its shard, as
 in lab 05. Its `parallel/sharded_loading.py` shows how.
 
 Loaded that way, two gaming cards can train a model of 32 billion parameters.
@@ -704,7 +712,7 @@ r"""
 - LoRA removes the gradients and optimizer state of the frozen weights. It does not remove activations, or most of the compute.
 - Adapt every linear layer, start at rank 16, and raise the rank only if that helps.
 - NF4 is 16 levels, a scale for each 64 weights, and quantized scales: 4.127 bits.
-- Under FSDP2, keep 4-bit codes as `uint8` in plain parameters. As bitsandbytes' own `uint8` parameters they stay whole on every rank, and as floats a GPU rewrites some of them.
+- Under FSDP2, keep 4-bit codes as `uint8` in plain parameters. In bitsandbytes' own `uint8` parameters, they stay whole on every rank. If they are stored as floats, FSDP2's copy on a GPU changes some codes.
 
 ## Read more
 

@@ -106,7 +106,7 @@ print(f"{(gradient.to(torch.float8_e4m3fn).float() == 0).sum()} of 1000 became z
 
 # %% [markdown]
 r"""
-That error is no noise: it is all in one direction. So, as in lab 06, we divide by a scale first. It costs almost nothing, because the product of two scaled matrices is simply multiplied by both scales afterwards.
+All of them became zero, because they are below $2^{-10}$. These errors all go in one direction, so they do not cancel. So, as in lab 06, we divide by a scale first. It costs almost nothing, because the product of two scaled matrices is simply multiplied by both scales afterwards.
 """
 
 # %% [markdown]
@@ -131,20 +131,20 @@ labkit.check("scale_per_tensor", scale_per_tensor)
 
 # %% [markdown]
 r"""
-This is the usual recipe on NVIDIA's Ada and Hopper generations, such as the L4 and the H100. The next is Blackwell, with the B200 and B300. TE calls it **current scaling**. Finding the maximum takes an extra pass over the tensor, so **delayed scaling** uses the maxima of the last few steps instead, and hopes that
+This is the usual recipe on NVIDIA's Ada and Hopper generations, such as the L4 and the H100. TE calls it **current scaling**. Finding the maximum takes an extra pass over the tensor, so **delayed scaling** uses the maxima of the last few steps instead, and hopes that
 this one is no larger.
 
 Both have a weakness. Large models develop a few activations and gradients that are far larger than the rest, and one such outlier sets the scale for everything.
 
 ![On the left one scale covers a whole tensor with an outlier in it. On the right the tensor is cut into blocks of 32 values, each with a power of two as its scale, and the outlier affects one block.](figures/09_blocks.png)
 
-**MXFP8**, which Blackwell cards compute directly, gives every 32 neighbouring values a scale of their own. To keep those small, each is a power of two stored in one byte, a format called **E8M0**. That makes 8.25 bits a value.
+NVIDIA's next generation is Blackwell, with the B200 and B300. Those cards compute directly in **MXFP8**, which gives every 32 neighbouring values a scale of their own. So that the scales take little memory, each is a power of two stored in one byte, a format called **E8M0**. That makes 8.25 bits a value.
 
 There are two rules for choosing a block's exponent $e$. The first is in the format's standard, from the Open Compute Project (OCP). It **rounds the scale down**:
 
 $$e = \lfloor \log_2 (\text{largest absolute value}) \rfloor - 8, \qquad \text{values} = \text{round}_\text{E4M3}(x / 2^e).$$
 
-The 8 is there because E4M3's top power of two is $2^8$. If the largest value is 0.003, then $e = -9 - 8 = -17$, and it is stored as $0.003 \times 2^{17} = 393$, rounded to 384.
+The 8 is there because E4M3's top power of two is $2^8$. If the largest value is 0.003, then $e = -9 - 8 = -17$, and that value is stored as $0.003 \times 2^{17} = 393$, rounded to 384.
 """
 
 # %% [markdown]
@@ -215,7 +215,7 @@ plots.lines(errors, x=outliers, log="xy", title="What one outlier does to all th
 r"""
 FP8 has an exponent of its own, so an outlier of ten thousand times the rest does no harm, even with one scale. Beyond that, one scale turns more and more of the other values into zero, while MXFP8 loses just one block.
 
-With no large outlier, the standard's rule is the least exact, because it clamps. With NVIDIA's rule, MXFP8 is as exact as one scale for the tensor. So on NVIDIA's cards, MXFP8's protection from outliers costs no precision.
+With no large outlier, the standard's rule has the largest of the three errors printed above, because it clamps. With NVIDIA's rule, MXFP8 is as exact as one scale for the tensor. So on NVIDIA's cards, MXFP8's protection from outliers costs no precision.
 """
 
 # %% [markdown]
@@ -226,8 +226,8 @@ In lab 06, the 4-bit weights were only for storage. Here the *arithmetic* is in 
 
 ![Three matrix products. The output is x times W transposed, summed over the inputs. The gradient of x is dy times W, summed over the outputs. The gradient of W is dy transposed times x, summed over the tokens. In each, the blocks run along the dimension that is summed.](figures/09_products.png)
 
-The hardware multiplies 32 values by 32 values, adds the products up, and only then applies the two blocks' scales. So **a block must run along the dimension that is summed**. Each of the three tensors appears in two products, once each way, and
-a tensor that is quantized one way cannot be transposed into the other. It has to be quantized twice, from the original.
+The hardware multiplies 32 values by 32 values, adds the products up, and only then applies the two blocks' scales. So **a block must run along the dimension that is summed**. Each of the three tensors appears in two products. For example, `x` needs blocks along the inputs for the output, and
+blocks along the tokens for the weight's gradient. These blocks have different scales, so each tensor is quantized twice, both times from the original.
 """
 
 # %% [markdown]
@@ -239,7 +239,7 @@ Write a `torch.autograd.Function`, like lab 04's. `Mxfp8Linear.apply(x, weight)`
 - In all three products, both factors are rounded to MXFP8 as in the picture, each from its fp32 original. Then multiply them as ordinary floats.
 - Choose the scales by either rule, and use that rule throughout. Your `mx_quantize` has the standard's.
 - 32 divides the inputs and the outputs, but not always the tokens. Fill the last block up with zeros.
-- Between forward and backward, keep `x` only in 8 bits, with its scales. That is what halves the activations. `tensor.to(torch.float8_e4m3fn)` stores values that you have already rounded. You may keep `weight` as it is.
+- Between forward and backward, keep `x` only in 8 bits, with its scales. The saved input then takes about half of what it takes in bf16. `tensor.to(torch.float8_e4m3fn)` stores values that you have already rounded. You may keep `weight` as it is.
 
 Ours has about 30 lines.
 """
@@ -328,7 +328,7 @@ r"""
 A faster product is no use if the GPU is waiting. **GEMM** is the trade's word for a matrix product, and each one is a **kernel**: a small program that Python must start on the GPU, at a cost of some microseconds. Lab 07's loop starts several for each
 expert. In Qwen3-30B-A3B that is 128 experts in 48 layers, tens of thousands of kernels in a step, each with too few rows to fill the card.
 
-A **grouped GEMM** does all the experts in one call, with no capacity and no dropped tokens. It takes the rows sorted by expert, and where each expert's rows end:
+A **grouped GEMM** does all the experts in one call, with no limit on the tokens of an expert, and so with no dropped tokens. It takes the rows sorted by expert, and where each expert's rows end:
 """
 
 # %%
@@ -417,7 +417,7 @@ r"""
 ## 6. The ladder
 
 NVIDIA's Mixtral tutorial speeds a run up in stages. Each **rung** of that ladder is a choice of `--experts` and `--precision` in
-`labkit.expert_sft`. The top rung, `te-fused`, is a **fused MLP**: both products and the `silu` between them in as few kernels as possible. Here is what this machine can run. `loop` with `mxfp8` needs no TE: torchao *emulates* it. Like your layer, it rounds
+`labkit.expert_sft`. `hf` is transformers' own model. `loop` runs one expert at a time, `grouped` uses a grouped GEMM, and the `te-` rungs do the same with TE's layers. The top rung, `te-fused`, is a **fused MLP**: both products and the `silu` between them in as few kernels as possible. Here is what this machine can run. `loop` with `mxfp8` needs no TE: torchao *emulates* it. Like your layer, it rounds
 and then multiplies as usual, and it rounds the scales up, as TE does.
 """
 
@@ -457,9 +457,9 @@ plots.bars(times, title="Measured here, on a tiny Mixtral", xlabel="median milli
 
 # %% [markdown]
 r"""
-The curves differ, so the rounding is real, and they stay together, so it is tolerable. Do not read much into the times. Emulation is extra work, and a model this small pays for expert parallelism's messages and gains nothing by them.
+The curves differ, so the rounding is real, and they stay together, so it is tolerable. Do not read much into the times. Emulation is extra work, the all-to-alls take time, and this model is too small to gain from splitting its experts.
 
-Only the *products* are in 8 bits, so FP8 saves time and no model states. What the weights themselves are kept in is a separate choice. The rungs in FP8 and MXFP8 keep fp32 master weights, as the script above does. **The `bf16` rungs, which only a GPU runs, keep no master weights.** That
+Only the *products* are in 8 bits, so FP8 saves time, but does not shrink the model states. What the weights themselves are kept in is a separate choice. The rungs in FP8 and MXFP8 keep fp32 master weights, as the script above does. **The `bf16` rungs, which only a GPU runs, keep no master weights.** That
 is fine for timing, but lab 08 showed what it costs: at a fine-tuning rate, most weights never move. To train in bf16, use `--precision mixed`, which is the default on a GPU.
 """
 
@@ -498,10 +498,10 @@ That is still good, on a large bill. But ask these of any speed-up:
 r"""
 ## On GPUs
 
-FP8 needs an Ada, Hopper or later card, and MXFP8 a data-centre Blackwell. Transformer Engine must be compiled for your PyTorch: the course's GPU guide has the commands. With it, the table above will show more
+FP8 needs an Ada, Hopper or later card, and MXFP8 a data-centre Blackwell. Transformer Engine must be compiled for your PyTorch: the course's GPU guide has the commands. With it, section 6 will list more
 rungs. A tiny model cannot keep a GPU busy, so for times that mean something run `labkit bench --gpu`. labkit's own calls to TE have never run on a GPU, so compare a rung's loss curve with that of `hf` before you trust its time.
 
-This launch trains Mixtral properly on the benchmark's cards. Master weights double the model states, so the experts are spread over all eight. It computes in bf16. With Transformer Engine, `--experts te-grouped --precision mxfp8` does the experts' products in MXFP8, and keeps the same master weights.
+This launch trains Mixtral with fp32 master weights, on the benchmark's cards. Master weights double the model states, so the experts are spread over all eight. It computes in bf16. With Transformer Engine, `--experts te-grouped --precision mxfp8` does the experts' products in MXFP8, and keeps the same master weights.
 """
 
 # %%

@@ -245,6 +245,6 @@ def qlora_script(trial: Trial, strategy: str) -> None:
         demand(
             run.first_step["code_checksums"] == alone.first_step["code_checksums"],
             "The gathered 4-bit codes differ from those of one process. On a GPU, FSDP2's copy rewrites every float "
-            "that reads as NaN, and this check does the same. Store the codes as uint8: see section 5.",
+            "that reads as NaN, and this check does the same. Store the codes as uint8, in plain parameters: see section 5.",
         )
     adapter_runs.require_same_adapter(run, alone)

@@ -224,8 +224,9 @@ def mxfp8_linear(trial: Trial, tokens: int, aspect: str) -> None:
     by_nvidias_rule = _in_mxfp8(x, 1, "RCEIL") @ _in_mxfp8(weight.T, 0, "RCEIL")
     demand(isinstance(got["output"], torch.Tensor), "The output should be a tensor.")
     demand(got["output"].shape == terms.shape, f"The output should be {list(terms.shape)}.")
-    rule = "RCEIL" if close(got["output"] / terms, by_nvidias_rule / terms, 1e-5) else "FLOOR"
-    rounded = functools.partial(_in_mxfp8, rule=rule)
+    follows_nvidia = close(got["output"] / terms, by_nvidias_rule / terms, 1e-5)
+    rounded = functools.partial(_in_mxfp8, rule="RCEIL" if follows_nvidia else "FLOOR")
+    by_other_rule = functools.partial(_in_mxfp8, rule="FLOOR" if follows_nvidia else "RCEIL")
     suspects = {
         "Neither factor was rounded.": left @ right,
         "The right factor was not rounded.": rounded(left, 1) @ right,
@@ -236,6 +237,10 @@ def mxfp8_linear(trial: Trial, tokens: int, aspect: str) -> None:
     }
     rounded_twice = rounded(left, 1) @ rounded(rounded(right, 1), 0)
     suspects["The right factor was rounded twice. Round it from its fp32 original."] = rounded_twice
+    mixes_rules = "chosen by another rule than in your forward pass. Round every scale down, or every scale up."
+    suspects[f"Both factors' scales were {mixes_rules}"] = by_other_rule(left, 1) @ by_other_rule(right, 0)
+    suspects[f"The left factor's scales were {mixes_rules}"] = by_other_rule(left, 1) @ rounded(right, 0)
+    suspects[f"The right factor's scales were {mixes_rules}"] = rounded(left, 1) @ by_other_rule(right, 0)
     want = rounded(left, 1) @ rounded(right, 0)
     size = left.detach().abs() @ right.detach().abs()  # so that small values count as much as large ones
     demand(
@@ -247,4 +252,10 @@ def mxfp8_linear(trial: Trial, tokens: int, aspect: str) -> None:
         demand(each < 1.5, f"Between forward and backward, the layer keeps {each:.1f} bytes for each value of x.")
         return
     suspects = {hint: wrong / size for hint, wrong in suspects.items()}
-    same(got[name] / size, want / size, f"{what}, relative to its terms", suspects=suspects, tolerance=1e-5)
+    same(
+        got[name] / size,
+        want / size,
+        f"{what}, divided by the size of the products that it adds up",
+        suspects=suspects,
+        tolerance=1e-5,
+    )

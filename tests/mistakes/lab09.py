@@ -21,6 +21,12 @@ MISTAKES = {
     "mxfp8_linear": [
         ("rounded(grad_y) @ rounded(weight.T).T", "rounded(grad_y) @ rounded(weight)", "must run along the outputs"),
         ("rounded(grad_y) @ rounded(weight.T).T", "grad_y @ weight", "Neither factor"),
+        (
+            "grad_x = rounded(grad_y) @",
+            "up = 2 ** (grad_y.abs().amax(dim=1, keepdim=True) / 448).log2().ceil()\n"
+            "        grad_x = (round_e4m3(grad_y / up) * up) @",
+            "another rule",
+        ),
         ("pack(x.T)", "pack(Mxfp8Linear.rounded(x).T)", "rounded twice"),
         (
             "        ctx.save_for_backward(weight,",

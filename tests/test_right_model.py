@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from labkit import read_report
 from labkit.data import templates
-from labkit.models import tiny
+from labkit.models import loading, tiny
 
 pytestmark = pytest.mark.slow
 
@@ -147,6 +147,17 @@ def test_an_adapter_must_be_whole_and_fit_its_base(tmp_path, cli):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_neighbour_that_is_named_base_is_not_taken_for_the_adapters_base(tmp_path, cli):
+    adapted = adapter_on(AutoModelForCausalLM.from_pretrained(save(tiny.model("tiny"), tmp_path / "m")), tmp_path / "a")
+    other = tiny.model("tiny")
+    other.lm_head.weight.data *= 2
+    save(other, tmp_path / "base")
+    assert cli("merge", tmp_path / "a", "--out", tmp_path / "out")[0] == 0
+    tokens = torch.tensor([[5, 6, 7]])
+    for model in (AutoModelForCausalLM.from_pretrained(tmp_path / "out"), loading.load_model(str(tmp_path / "a"))):
+        torch.testing.assert_close(model(tokens).logits, adapted(tokens).logits)
+
+
 @pytest.mark.parametrize(("rows", "is_tied"), [(339, False), (600, True)])
 def test_an_adapter_of_a_resized_base_is_merged(rows, is_tied, tmp_path, cli):
     base = AutoModelForCausalLM.from_pretrained(save(tiny.model("tiny", tie_word_embeddings=is_tied), tmp_path / "m"))
@@ -258,3 +269,5 @@ def test_a_whole_model_is_saved_with_every_stop_token_and_its_card(trainer, tmp_
 def test_a_tiny_models_adapter_names_the_base_beside_it(tmp_path):
     train(tmp_path, "single", "--variant", "lora")
     assert ModelCard.load(tmp_path / "out/final/README.md").data.base_model == str(tmp_path / "out/base")
+    moved = (tmp_path / "out").rename(tmp_path / "moved")
+    assert loading.base_of_adapter(moved / "final") == str(moved / "base")

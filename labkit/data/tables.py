@@ -39,7 +39,8 @@ def read(path: Path, known_columns: set[str], encoding: str = "utf-8") -> Iterat
 def _text_file(path: Path, known_columns: set[str], encoding: str) -> Iterator[Record]:
     with files.open_text(path, encoding) as file:
         head = file.read(_HEAD)
-    if "\0" in head[:100]:  # UTF-16 with no byte-order mark is also valid UTF-8, in which every second byte is zero
+    # UTF-16 with no byte-order mark is also valid UTF-8, in which each Latin letter has a zero beside it.
+    if re.search(r"\0.\0.\0", head[:100]):
         raise UserError(f"{path}, line 1: this is not {encoding.upper()} text. {files.NAME_THE_ENCODING}")
     suffix = path.suffix.lower()
     opens_as_json = re.match(r'\s*(\{\s*"|\[\s*[{\[])', head)

@@ -156,12 +156,19 @@ def load_model(name: str, *, dtype: Any = "float32", trust_remote_code: bool = F
     """A causal language model. For a folder that holds an adapter, its base model with the adapter on."""
     if name in tiny.NAMES:
         return tiny.model(name)
-    if (adapter := Path(name) / "adapter_config.json").is_file():
-        beside = Path(name).parent / "base"  # where a run keeps a base model that exists nowhere else
-        base = str(beside) if beside.is_dir() else json.loads(adapter.read_text())["base_model_name_or_path"]
+    if (Path(name) / "adapter_config.json").is_file():
+        base = base_of_adapter(Path(name))
         model = load_model(base, dtype=dtype, trust_remote_code=trust_remote_code, **options)
         return weights.put_on_adapter(model, Path(name), "cpu")
     return load_base(name, dtype=dtype, trust_remote_code=trust_remote_code, **options)
+
+
+def base_of_adapter(folder: Path) -> str:
+    """The model that the adapter's config names. A tiny model is kept in its run's `base/`, and moves with the run."""
+    recorded = str(json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"])
+    was, beside = Path(recorded), folder.resolve().parent / "base"
+    has_moved = was.is_absolute() and was.name == "base" and not was.is_dir() and beside.is_dir()
+    return str(beside) if has_moved else recorded
 
 
 def load_generation_config(name: str, *, trust_remote_code: bool = False) -> Any:

@@ -74,12 +74,14 @@ def _own_or_final(result: Result, file: str) -> Path | None:
 
 
 def _base_of(result: Result) -> str:
-    beside = result.folder / ".." / "base"  # where a run keeps a base model that exists nowhere else
-    if result.base or beside.is_dir():
-        return result.base or str(beside.resolve())
+    if result.base:
+        return result.base
     named = result.flags.get("model")  # as it was typed, and so perhaps relative to another folder
+    beside = result.folder.resolve().parent / "base"  # where a run keeps a tiny model, which exists nowhere else
+    if named in tiny.NAMES and beside.is_dir():
+        return str(beside)
     if described_in := _own_or_final(result, "adapter_config.json"):
-        recorded = json.loads((described_in / "adapter_config.json").read_bytes())["base_model_name_or_path"]
+        recorded = loading.base_of_adapter(described_in)
         if named is None or (Path(recorded).is_absolute() and Path(recorded).is_dir()):
             return recorded
     return str(named)

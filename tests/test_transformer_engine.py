@@ -115,6 +115,12 @@ def test_what_we_assume_beyond_the_signatures(source):
     assert [ast.unparse(arg) for arg in forward.args[1:3]] == ["inp: torch.Tensor", "m_splits: torch.Tensor"]
 
 
+def test_the_guide_installs_the_release_that_is_checked_here():
+    """Without build isolation, pip can build only what needs no tools beyond those that the guide has installed."""
+    (line,) = [line for line in (ROOT / "docs/gpus.md").read_text().splitlines() if "--no-build-isolation" in line]
+    assert line.partition("--no-build-isolation")[2].strip(' "').replace("[pytorch]", "") == PINNED
+
+
 def test_only_one_module_imports_it():
     users = [
         path.name

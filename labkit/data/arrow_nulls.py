@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from labkit.data import messages
-
 
 def without_nulls(value: Any) -> Any:
     """Arrow gives every object in a column the same keys, so each tool call would hold all the others' arguments."""
@@ -16,7 +14,7 @@ def without_nulls(value: Any) -> Any:
     return value
 
 
-def was_padded(row: dict[str, Any]) -> bool:
+def was_padded(row: dict[str, Any], tools: Any) -> bool:
     """Whether this row was exported from an Arrow table, as `Dataset.to_json` does, with a null for each absent key.
 
     Elsewhere a null is kept, because a tool may really be called with one.
@@ -24,7 +22,6 @@ def was_padded(row: dict[str, Any]) -> bool:
     turns = [turn for column in row.values() if isinstance(column, list) for turn in column if isinstance(turn, dict)]
     if any(turn.get("role") == "user" and turn.get("tool_calls", "") is None for turn in turns):
         return True
-    tools = messages.parsed(row.get("tools") or row.get("functions"))
     parameters_of = {
         str(function.get("name")): _inner(_inner(function, "parameters"), "properties")
         for function in _functions(tools)

@@ -75,7 +75,7 @@ class Reader:
         row = {name: item for name, item in _as_row(value).items() if name not in self.ignored}
         if self.as_in_format_1:
             row = {name: item for name, item in row.items() if name != "history"}
-        if arrow_nulls.was_padded(row):
+        if arrow_nulls.was_padded(row, tools=messages.parsed(row.get("tools") or row.get("functions"))):
             row = {name: arrow_nulls.without_nulls(item) for name, item in row.items()}
         if not self.columns:
             _require_no_preference_pair(row)

@@ -28,8 +28,9 @@ _WARNINGS = (
     r"`torch.distributed.\w+` is deprecated",  # about DeepSpeed's calls
     "Slicing a flattened dim from root mesh",  # about accelerate's
 )
-# In a student's script, each of these two can mean a wrong result. Our trainers have ruled that out before they start.
+# In a student's script, each of these can mean a wrong result. Our trainers have ruled that out before they start.
 _OTHER_ACCUMULATION = "Gradient accumulation steps mismatch"
+_OTHER_BATCH = "do not match the ones in the `trainer_state.json`"  # a resumed run keeps its global batch
 _LONE_CHECKPOINT = "torch.distributed is disabled, unavailable or uninitialized"
 
 
@@ -57,7 +58,7 @@ def without_known_lines(text: str) -> str:
 
 
 def _is_about_the_run(record: logging.LogRecord) -> bool:
-    return _OTHER_ACCUMULATION not in record.getMessage()
+    return not any(text in record.getMessage() for text in (_OTHER_ACCUMULATION, _OTHER_BATCH))
 
 
 def hush(*, in_our_trainer: bool = False) -> None:
@@ -67,7 +68,8 @@ def hush(*, in_our_trainer: bool = False) -> None:
     for message in _WARNINGS:
         warnings.filterwarnings("ignore", message=message)
     if in_our_trainer:
-        logging.getLogger("accelerate.accelerator").addFilter(_is_about_the_run)
+        for name in ("accelerate.accelerator", "transformers.trainer_utils"):
+            logging.getLogger(name).addFilter(_is_about_the_run)
         warnings.filterwarnings("ignore", message=_LONE_CHECKPOINT)
 
 

@@ -15,6 +15,7 @@ from labkit import kernel_support, noise, planner
 from labkit.course import build, labs
 from labkit.models import tiny
 from labkit.parallel import ExpertMesh, kernels, moe_model
+from labkit.planner import meta
 from labkit.training import expert_checkpoints
 
 CARDS = {"T4": (7, 5), "A100": (8, 0), "H100": (9, 0), "B200": (10, 0)}
@@ -65,6 +66,7 @@ def test_transformer_engines_checkpoints_merge_without_it(experts, tmp_path):
 def test_transformers_warnings_and_a_scripts_mismatch_are_shown():
     noise.hush()
     noise.quieten_hugging_face()
+    meta.shape_of(planner.config_of("tiny"), "tiny")  # as a trainer's plan does for an unknown family
     assert logging.getLogger("transformers.modeling_utils").isEnabledFor(logging.WARNING)
     warning = "Gradient accumulation steps mismatch: GradientAccumulationPlugin has 1, DeepSpeed config has 4.\n"
     assert noise.without_known_lines(warning) == warning

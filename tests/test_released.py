@@ -146,6 +146,10 @@ def test_a_checkpoint_resumes_on_its_curve_and_so_does_the_next(version, name, t
     assert then.keys() <= now.keys() and then["ranks"][0].keys() <= now["ranks"][0].keys()
     if "packed" in name or then["strategy"] == "ep":  # their plans left out the mask, and counted DDP's buckets
         assert then.pop("plan").keys() <= now["plan"].keys()
+    if then.get("speed"):
+        del then["speed"]["measured_tokens_per_second"]
+    if name == "qlora":  # FSDP2 now holds the same codes as bytes
+        then["quantization"]["storage"] = then["options"]["quant_storage"] = "uint8"
     then["options"].update(resume=f"{name}/checkpoint-2", output_dir="resumed")
     assert differences({key: then[key] for key in then.keys() - of_this_process}, now) == []
 

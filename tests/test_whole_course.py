@@ -95,6 +95,7 @@ def test_the_docs_name_only_flags_that_exist():
         "--rdzv-backend",
         "--network",
         "--rm",
+        "--time",
         "--memory",
         "--pids-limit",
         "--no-build-isolation",

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 from labkit import noise
@@ -11,12 +13,25 @@ from labkit.errors import UserError
 from labkit.planner.shapes import Layer, Matrix, Shape
 
 
-def build(config: dict[str, Any], name: str, **options: Any) -> Any:
-    """The causal language model, on whatever device is the default. No code from the config's repository runs."""
+@contextlib.contextmanager
+def _without_warnings() -> Iterator[None]:
+    """transformers' warnings are about running a model. They must come back, since a trainer also makes a plan."""
     noise.hush()
     import transformers
 
+    verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+@_without_warnings()
+def build(config: dict[str, Any], name: str, **options: Any) -> Any:
+    """The causal language model, on whatever device is the default. No code from the config's repository runs."""
+    import transformers
+
     family = config["model_type"]
     if family not in transformers.CONFIG_MAPPING:
         raise UserError(

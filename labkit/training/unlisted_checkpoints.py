@@ -57,7 +57,8 @@ def _damage_of_file(path: Path) -> str | None:
         with safe_open(path, "numpy"):
             return None
     if path.suffix == ".json":
-        parts = json.loads(path.read_bytes()).get("weight_map", {}).values()
+        document = json.loads(path.read_bytes())
+        parts = document["weight_map"].values() if path.name.endswith(".index.json") else []
         return next((f"{part} is missing" for part in parts if not path.with_name(part).is_file()), None)
     if path.name == ".metadata":
         return _damage_of_shards(path.parent)

@@ -42,7 +42,7 @@ MISTAKES = {
         ("    set_state_dict(", "    dict(a=0) or (lambda *_, **__: 0)(", "learning rate is"),
     ],
     "fsdp_script": [
-        ("dtype=torch.float32).train()", "dtype='auto').train()", "Load the model in fp32"),
+        ("args.model, dtype=torch.float32", "args.model, dtype='auto'", "Load the model in fp32"),
         ("reduce_dtype=torch.float32", "reduce_dtype=None", "averaged in bf16"),
         ("[*model.model.layers, model]", "[model]", "gathered at once"),
         ("model.activation_checkpointing_enable()", "pass", "checkpointing is off"),

@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BUILD := $(BIN)/python -m labkit.course.build
+BUILD := $(BIN)/python -m labkit.classroom.build
 # For `make executed LABS=02`, the start of the names of the labs to run again; for `make release LABS=00-03`, those to hand out.
 LABS ?=
 SITE ?= build/site
@@ -33,7 +33,7 @@ lint: setup
 	$(BIN)/python -m mypy
 
 figures: setup
-	PYTHONPATH=instructor $(BIN)/python -m drawings
+	$(BIN)/python -m labkit.labs.common.draw_figures
 
 notebooks: setup
 	$(BUILD) notebooks notebooks
@@ -47,10 +47,10 @@ executed: solved
 	$(BUILD) executed executed --runs build/run
 
 bench: setup
-	$(BIN)/python -m labkit bench $(ARGS)
+	$(BIN)/python -m benchmarks $(ARGS)
 
 release: setup
-	$(BIN)/python -m labkit.course.release build/release $(LABS)
+	$(BIN)/python -m labkit.classroom.release build/release $(LABS)
 
 # The site has tools of its own, and needs no torch.
 site: $(SITE_TOOLS)/installed

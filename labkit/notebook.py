@@ -13,7 +13,6 @@ from typing import Any
 
 from labkit import configs, machine, noise, planner, rules
 from labkit.configs import commands
-from labkit.data import builtin
 from labkit.errors import UserError
 from labkit.ranks import fork_server, launcher, shell
 
@@ -57,7 +56,9 @@ class Lab:
         folder = f"configs/{world_size}-gpus"
         configs.write(folder, **commands.config_options(plan))
         # Only rows of full length test the plan, and give times that mean something.
-        command = shlex.join([*commands.launch_words(plan, folder), "--dataset", builtin.LONG, "--max-steps", "20"])
+        command = shlex.join(
+            [*commands.launch_words(plan, folder), "--dataset", commands.LONG_DATASET, "--max-steps", "20"]
+        )
         print(f"{model} on {world_size} x {plan.setup.gpu}. {planner.verdict(plan)}\n\n{command}\n")
         reason = self._why_not(tier, plan)
         os.environ["LAUNCH"] = "" if reason else command

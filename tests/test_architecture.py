@@ -6,11 +6,10 @@ import re
 import sys
 
 import pytest
-from conftest import ROOT, command
 
 import labkit
-from labkit import compat
-from labkit.course import labs
+from labkit import compat, labs
+from tests.support import ROOT, command
 
 PAGE = (ROOT / "docs/architecture.md").read_text()
 FILES = {
@@ -135,14 +134,14 @@ def test_no_name_with_an_underscore_is_used_outside_those_functions():
 
 
 def test_nothing_of_today_uses_an_alias():
-    sources = [*(imports(ast.parse(path.read_text())) for path in labs.sources().values()), *IMPORTS.values()]
+    sources = [*(imports(ast.parse(path.read_text())) for path in labs.everything().values()), *IMPORTS.values()]
     assert not set().union(*sources) & {*compat.ALIASES, *compat.PACKAGES}
 
 
-@pytest.mark.parametrize("lab", labs.sources())
+@pytest.mark.parametrize("lab", labs.everything())
 def test_the_reference_lists_every_name_that_a_lab_uses(lab):
     reference = (ROOT / "docs/reference.md").read_text()
-    text = labs.sources()[lab].read_text()
+    text = labs.find(lab).source.read_text()
     nodes = list(ast.walk(ast.parse(text)))
     full_names = {"labkit": "labkit"}
     for node in nodes:

@@ -14,7 +14,7 @@ from labkit.checks.compare import Wrong
 from labkit.ranks import source
 
 # These run beside every answer: they hand it its inputs, and count what it holds and sends.
-_OBSERVERS = ("labkit.checks.", "labkit.ranks.")
+_OBSERVERS = ("labkit.checks.", "labkit.labs.", "labkit.ranks.")
 _HARMLESS = ("labkit.ranks.api.device", "labkit.ranks.recording.span")
 
 

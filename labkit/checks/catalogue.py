@@ -5,13 +5,11 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
-import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from labkit import compat
+from labkit import labs
 from labkit.errors import UserError, did_you_mean
 
 Examiner = Callable[..., None]
@@ -38,15 +36,15 @@ def exercise(
     is_script: bool = False,
     needs: str | None = None,
 ) -> Callable[[Examiner], Examiner]:
-    """Register a function of the module `labNN`, or `labNN_part`, as the check of the exercise that has its name."""
+    """Register a function of a lab's checks as the check of the exercise that has its name."""
     for module in forbidden:
         _require_module(module)
 
     def register(examine: Examiner) -> Examiner:
         name = examine.__name__
-        lab = examine.__module__.rpartition(".lab")[2][:2]
+        lab = labs.of_module(examine.__module__).number
         if name in _exercises and _exercises[name].lab != lab:
-            raise ValueError(f"labs {_exercises[name].lab} and {lab} both have an exercise named {name}")
+            raise UserError(f"Labs {_exercises[name].lab} and {lab} both have an exercise named {name}: rename one.")
         _exercises[name] = Exercise(name, lab, examine, cases, forbidden, is_script, needs)
         return examine
 
@@ -56,15 +54,16 @@ def exercise(
 def _require_module(name: str) -> None:
     """A module that has moved would no longer be guarded, and no answer would ever fail to show it."""
     library_is_installed = importlib.util.find_spec(name.partition(".")[0]) is not None
-    if library_is_installed and (name in [*compat.ALIASES, *compat.PACKAGES] or importlib.util.find_spec(name) is None):
+    if library_is_installed and importlib.util.find_spec(name) is None:
         raise ValueError(f"{name} is forbidden in a check, but no code lives there: has it moved?")
 
 
 @functools.cache
 def everything() -> dict[str, Exercise]:
-    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        if module.name.startswith("lab"):
-            importlib.import_module(f"{__package__}.{module.name}")
+    """Import every lab's checks, and return the exercises by name."""
+    for lab in labs.everything().values():
+        for path in lab.check_files():
+            lab.module(".".join(path.relative_to(lab.folder).with_suffix("").parts))
     return _exercises
 
 

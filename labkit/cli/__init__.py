@@ -30,7 +30,7 @@ COMMANDS = {
     "merge": ("results", "write a run's result as one plain model"),
     "chat": ("results", "talk to a run's result"),
     "doctor": ("planning", "check this environment, or find what is wrong in a config"),
-    "bench": ("selftests", "time labkit against its peers"),
+    "bench": ("selftests", "with --gpu, measure memory and speed on real GPUs"),
 }
 
 

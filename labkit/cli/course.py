@@ -8,8 +8,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from labkit import labs
 from labkit.arguments import integer, print_json
-from labkit.course import labs
+from labkit.classroom import handing_out
 
 
 def init_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +22,7 @@ def init_arguments(parser: argparse.ArgumentParser) -> None:
 
 def init(args: argparse.Namespace) -> int:
     """Copy the student notebooks into a folder. A notebook that you have edited is never replaced."""
-    for name, outcome in labs.copy_to(args.folder.expanduser(), labs.numbers(args.lab)).items():
+    for name, outcome in handing_out.copy_to(args.folder.expanduser(), labs.numbers(args.lab)).items():
         note = "  (it holds your work)" if outcome == "kept" else ""
         print(f"{outcome:<10}{args.folder / name}{note}")
     return 0
@@ -34,10 +35,10 @@ def lab_arguments(parser: argparse.ArgumentParser) -> None:
 
 def lab(args: argparse.Namespace) -> int:
     """Bring the folder's notebooks up to date, as init does, and open JupyterLab on a page with your progress."""
-    from labkit.course import jupyterlab, start_page
+    from labkit.classroom import jupyterlab, start_page
 
     folder = args.folder.expanduser()
-    for name, outcome in labs.copy_to(folder).items():
+    for name, outcome in handing_out.copy_to(folder).items():
         if outcome in ("written", "updated"):
             print(f"{outcome:<10}{args.folder / name}")
     start_page.write(folder)
@@ -60,9 +61,9 @@ def run_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Run notebooks with papermill. Exits 1 if a cell raises or an attempted exercise fails its check."""
-    paths = labs.find_notebooks(args.notebooks)
+    paths = handing_out.find_notebooks(args.notebooks)
     parameters = {name: _literal_or_text(value) for name, value in args.parameter}
-    from labkit.course.runner import run_all
+    from labkit.classroom.runner import run_all
 
     outcomes = run_all(paths, args.out, parameters=parameters, jobs=args.jobs, timeout=args.timeout)
     clean = [outcome for outcome in outcomes if outcome.ok]

@@ -10,14 +10,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from labkit import files, machine
+from labkit import files, labs, machine
 from labkit.arguments import encoding, integer, positive, print_json
-from labkit.course import labs
 from labkit.errors import UserError
 
 if TYPE_CHECKING:
-    from labkit.grading.api import Grades
-    from labkit.grading.rows import Row
+    from labkit.classroom.grading.api import Grades
+    from labkit.classroom.grading.rows import Row
 
 
 def _percent(text: str) -> float:
@@ -68,9 +67,9 @@ def grade(args: argparse.Namespace) -> int:
     Exits 1 if a fault of this machine kept a notebook from being graded. Student code runs with your rights: see the
     grading guide before you grade a class.
     """
-    from labkit.grading import api, gradescope
+    from labkit.classroom.grading import api, gradescope
 
-    lab = labs.number(args.lab) if args.lab else None
+    lab = labs.find(args.lab).number if args.lab else None
     if args.gradescope_zip:
         if lab is None or args.submissions:
             raise UserError("--gradescope-zip takes --lab, and no submissions.")

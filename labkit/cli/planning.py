@@ -8,9 +8,10 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from labkit import formats, jobs, noise, planner
+from labkit import formats, noise, planner
 from labkit.arguments import encoding, integer, not_negative, positive, print_json
 from labkit.errors import UserError
+from labkit.finetune import jobs
 from labkit.planner import Plan, Setup, cards, plans, search
 from labkit.planner.setups import CHOICES, QUANT_STORAGE, split_targets
 
@@ -130,7 +131,7 @@ def _one_plan(asked: Plan, model: str, *, trace: bool) -> tuple[dict[str, Any], 
     data = {**asked.to_dict(), "verdict": planner.verdict(asked), "launch": commands.for_shell(asked)}
     page = repr(asked)
     if trace:
-        from labkit.trace import peak_bytes
+        from labkit.finetune.trace import peak_bytes
 
         traced = peak_bytes(planner.config_of(model), asked)
         difference = asked.peak_bytes / traced - 1

@@ -27,7 +27,7 @@ def _find(args: argparse.Namespace) -> Any:
         raise UserError(f"{args.run} is not a folder.")
     noise.hush(in_our_trainer=True)
     noise.quieten_hugging_face()
-    from labkit.training import results
+    from labkit.finetune.training import results
 
     return results.find(args.run.expanduser(), base=args.base, trust_remote_code=args.trust_remote_code)
 
@@ -45,7 +45,7 @@ def merge_arguments(parser: argparse.ArgumentParser) -> None:
 def merge(args: argparse.Namespace) -> int:
     """Write a run's result as one model that plain transformers loads, with any adapter merged into its weights."""
     result = _find(args)
-    from labkit.training import results
+    from labkit.finetune.training import results
 
     gap = results.merge(result, args.out.expanduser(), args.dtype)
     print(f"Wrote the model of {result.folder} to {args.out}.")
@@ -69,9 +69,9 @@ def chat(args: argparse.Namespace) -> int:
     import torch
     from transformers import TextStreamer
 
-    from labkit.data.summary import printable
-    from labkit.models import generation
-    from labkit.training import results
+    from labkit.finetune.data.summary import printable
+    from labkit.finetune.models import generation
+    from labkit.finetune.training import results
 
     class Streamer(TextStreamer):
         def on_finalized_text(self, text: str, stream_end: bool = False) -> None:

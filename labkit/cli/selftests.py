@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import argparse
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from labkit import bench as benchmarks
-from labkit import files, formats, machine, noise
+from labkit import files, formats, noise
 from labkit.arguments import integer, print_json
 from labkit.errors import UserError
 from labkit.ranks import launcher
@@ -103,46 +101,24 @@ def _print_measurement(report: dict[str, Any]) -> None:
 
 def bench_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    names = ", ".join(benchmarks.BENCHMARKS)
-    add("names", metavar="NAME", nargs="*", help=f"any of {names} (default: all but the longest)")
-    add("--gpu", action="store_true", help="run what needs a card instead, in under 10 minutes")
-    add("--out", metavar="FILE", type=Path, help="for --gpu (default: the next free gpu-bench.json)")
+    add("--gpu", action="store_true", help="run what needs a GPU, in under 10 minutes")
+    add("--out", metavar="FILE", type=Path, help="the report (default: the next free gpu-bench.json)")
     add("--json", action="store_true", help="print the results as JSON")
 
 
 def bench(args: argparse.Namespace) -> int:
-    """Time labkit against its peers on this machine. Close other programs first."""
+    """Measure memory and speed on this machine's GPUs, beside the planner's estimates. Close other programs first."""
+    if not args.gpu:
+        raise UserError("Pass --gpu. To time labkit against its peers, run `make bench` in the course's repository.")
     noise.hush()
-    if args.gpu:
-        return _bench_on_gpus(args.out, as_json=args.json)
-    results, skipped = [], {}
-    for name in benchmarks.choose(args.names):
-        print(f"running {name} ...", file=sys.stderr, flush=True)
-        try:
-            comparisons = benchmarks.run(name)
-        except benchmarks.Skipped as reason:
-            skipped[name] = str(reason)
-            text = f"{name} was skipped: {reason}"
-        else:
-            results += [{"name": name, **asdict(c), "ratio": c.ratio, "met": c.met} for c in comparisons]
-            text = "\n".join(map(str, comparisons))
-        if not args.json:
-            print(text, flush=True)
-    if args.json:
-        where = {"hardware": machine.hardware(), "versions": machine.versions()}
-        print_json({"results": results, "skipped": skipped, **where})
-    return 0
-
-
-def _bench_on_gpus(out: Path | None, *, as_json: bool) -> int:
-    out = out or files.free_name(Path("gpu-bench.json"))
+    out = args.out or files.free_name(Path("gpu-bench.json"))
     if out.exists():
         raise UserError(f"{out} exists already: choose another --out.")
-    from labkit.bench import gpu
+    from labkit.finetune import gpu_bench as gpu
 
     with noise.output_to_stderr():
         report = gpu.run(out)
-    if as_json:
+    if args.json:
         print_json(report, formats.GPU_BENCHMARK)
     else:
         for name, result in report["results"].items():

@@ -11,13 +11,13 @@ from labkit import kernel_support, noise
 from labkit.arguments import Parser, encoding, fraction, integer, not_negative, positive, print_json, run_command
 from labkit.cli import run_file
 from labkit.configs import layouts
-from labkit.data import conversations, formats
 from labkit.errors import UserError
-from labkit.models import loading
+from labkit.finetune.data import conversations, formats
+from labkit.finetune.models import loading
+from labkit.finetune.training import startup
+from labkit.finetune.training.config import RunConfig
 from labkit.planner.setups import CHOICES, QUANT_STORAGE, split_targets
 from labkit.ranks import launcher, refusals
-from labkit.training import startup
-from labkit.training.config import RunConfig
 
 
 def _add_reading_arguments(parser: argparse.ArgumentParser) -> None:
@@ -212,7 +212,7 @@ def data_arguments(parser: argparse.ArgumentParser) -> None:
 
 def data(args: argparse.Namespace) -> int:
     """Show what a model would learn from a data file, before any training."""
-    from labkit.data import summary
+    from labkit.finetune.data import summary
 
     loaded = conversations.load(
         args.dataset,

@@ -15,6 +15,8 @@ from labkit.rules import MOST_STEPS
 PLACEHOLDER = "YOUR_DATA"  # it is no file and no Hub id, so a launch that still has it is refused
 SPARE_HOURS = 1  # in a Slurm job: for loading, checkpoints and validation, which the estimate leaves out
 
+LONG_DATASET = "builtin-long"  # the built-in data set whose rows all have the full length
+
 
 def for_shell(plan: Plan) -> str:
     """Two lines: one writes the configs, and one launches the job that was priced. Comments may follow them."""

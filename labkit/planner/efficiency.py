@@ -9,7 +9,7 @@ from labkit.planner.cards import Card
 
 @dataclass(frozen=True)
 class Efficiency:
-    # Fitted to published runs, by `python -m labkit.bench.calibration`
+    # Fitted to published runs, by `python -m benchmarks.calibration`
     products: float = 0.92  # the share of the peak FLOPs that a matrix product reaches, apart from moving its bytes
     products_since_hopper: float = 0.78
     attention: float = 0.32  # the same for attention under a mask or a bias

@@ -12,10 +12,12 @@ import sys
 import sysconfig
 from collections.abc import Iterable
 
+from labkit import labs
 from labkit.ranks.ledger import Frame
 
 _LIBRARIES = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    str(labs.FOLDER) + os.sep,
     sysconfig.get_path("stdlib") + os.sep,
     "<frozen",
     "<string>",

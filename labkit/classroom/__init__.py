@@ -1,0 +1,1 @@
+"""The classroom application: build the notebooks, hand them out, grade them, and keep the grades of a term."""

@@ -1,0 +1,197 @@
+"""From a lab's source to its solved, student and published notebooks: `python -m labkit.classroom.build`."""
+
+from __future__ import annotations
+
+import base64
+import copy
+import hashlib
+import linecache
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jupytext
+import nbformat
+
+from labkit import editions, files, formats, labs
+from labkit.arguments import Parser, run_command
+from labkit.checks.answers import Script
+from labkit.classroom import reading
+from labkit.errors import UserError
+from labkit.labs import Lab
+
+_SOLUTION = re.compile(r"^( *)### BEGIN SOLUTION\n.*?### END SOLUTION *$", re.M | re.S)
+STUDENTS = r"\1# YOUR CODE HERE\n\1raise NotImplementedError"
+READERS = r"\1...  # the answer that ran here is left out"
+INSTALL_CELL = "labkit-is-installed"  # the id of the cell below, with which every notebook's code begins
+_INSTALL = """# Says how to install labkit, if it is missing.
+try:
+    import labkit
+except ModuleNotFoundError:
+    raise ModuleNotFoundError(
+        "This kernel has no labkit. In your clone of the course, start JupyterLab with `make lab`. Elsewhere, as on "
+        'Colab, run `%pip install "labkit[sharding] @ git+URL"` with the URL of your course, and restart the kernel.'
+    ) from None"""
+_DRAWING = re.compile(r"!\[([^\]]*)\]\(figures/([\w.-]+)\)")
+_LOCAL_PATH = re.compile(r"(?<![\w.!])/(home|Users|root|work|tmp|usr|opt|var)/|site-packages")
+
+
+def solved(lab: Lab) -> Any:
+    notebook = jupytext.reads(files.read_text(lab.source, reading.LIMIT).replace("\r\n", "\n"), fmt="py:percent")
+    notebook.metadata = nbformat.from_dict(
+        {
+            "kernelspec": reading.KERNEL,
+            "language_info": {"name": "python"},
+            "labkit": {"format_version": formats.NOTEBOOK, "lab": lab.number, "edition": editions.CURRENT},
+        }
+    )
+    notebook.nbformat_minor = 5
+    answers = []
+    checks = []
+    ids = set()
+    points_of_answer = None
+    for cell in notebook.cells:
+        answer = reading.answer_id(cell)
+        question = reading.written_id(cell)
+        points = _points(cell, lab)
+        check = reading.CHECK.fullmatch(cell.source.strip())
+        cell.metadata = nbformat.from_dict({"tags": cell.metadata.tags} if "tags" in cell.metadata else {})
+        cell.id = hashlib.sha256(cell.source.encode()).hexdigest()[:8]
+        if bool(answer or question) != bool(_SOLUTION.search(cell.source)) or "SOLUTION" in _SOLUTION.sub(
+            "", cell.source
+        ):
+            raise UserError(
+                f"{lab.name}: an answer cell needs both nbgrader metadata and a marked solution: {cell.source[:60]!r}"
+            )
+        if answer:
+            answers.append(answer)
+            points_of_answer = points
+            _label_for_nbgrader(cell, answer, is_answer=True)
+        elif question:
+            _label_for_nbgrader(cell, question, is_answer=True)
+            cell.metadata.nbgrader.update(grade=True, points=1 if points is None else points)  # to be marked by hand
+        elif check:
+            checks.append(check[1])
+            _label_for_nbgrader(cell, f"check-{check[1]}", is_answer=False)
+            weight = points_of_answer if points is None else points
+            if weight is not None:  # nbgrader keeps an exercise's points on its test
+                cell.metadata.nbgrader.update(grade=True, points=weight)
+        if cell.cell_type == "markdown":
+            _attach_drawings(cell, lab.folder / "figures")
+        while cell.id in ids:
+            cell.id += "x"
+        ids.add(cell.id)
+    if answers != checks:
+        raise UserError(f"{lab.name}: the answers are {answers}, but the checks are {checks}.")
+    first_code = next((number for number, cell in enumerate(notebook.cells) if cell.cell_type == "code"), 0)
+    folded = {"jupyter": {"source_hidden": True}}
+    notebook.cells.insert(first_code, nbformat.v4.new_code_cell(_INSTALL, id=INSTALL_CELL, metadata=folded))
+    notebook.metadata.labkit.exercises = checks  # by which the grader knows a copy from before one was added
+    return notebook
+
+
+def _points(cell: Any, lab: Lab) -> float | None:
+    points = reading.points(cell)
+    if points is not None and (type(points) not in (int, float) or not 0 <= points <= 10_000):
+        raise UserError(f"{lab.name}: points must be a number from 0 to 10,000, not {points!r}.")
+    return points
+
+
+def _label_for_nbgrader(cell: Any, name: str, *, is_answer: bool) -> None:
+    flags = {"solution": is_answer, "locked": not is_answer, "grade": False, "task": False}
+    cell.metadata["nbgrader"] = nbformat.from_dict({"schema_version": 3, "grade_id": name, **flags})
+    cell.id = name
+
+
+def _attach_drawings(cell: Any, folder: Path) -> None:
+    """Put each drawing inside the cell that shows it, so that the notebook is still whole when it is sent alone."""
+    for alt_text, name in _DRAWING.findall(cell.source):
+        if not alt_text.strip():
+            raise UserError(f"The drawing {name} has no alt text: describe it between the square brackets.")
+        if not (folder / name).is_file():
+            raise UserError(f"There is no drawing {folder / name}: run `make figures`.")
+        picture = {"image/png": base64.b64encode((folder / name).read_bytes()).decode()}
+        cell.setdefault("attachments", nbformat.NotebookNode())[name] = nbformat.from_dict(picture)
+    cell.source = _DRAWING.sub(lambda found: f"![{' '.join(found[1].split())}](attachment:{found[2]})", cell.source)
+
+
+def without_answers(notebook: Any, placeholder: str = STUDENTS) -> Any:
+    notebook = copy.deepcopy(notebook)
+    for cell in notebook.cells:
+        cell.source = _SOLUTION.sub(placeholder if cell.cell_type == "code" else reading.WRITTEN, cell.source)
+    return notebook
+
+
+def published(executed: Any, lab: Lab) -> Any:
+    """A run of the solved lab, with its outputs and without its answers or anything of the machine that ran it."""
+    notebook = without_answers(solved(lab), READERS)
+    ran = {cell.id: cell for cell in executed.cells}
+    if any(cell.cell_type == "code" and cell.id not in ran for cell in notebook.cells):
+        raise UserError(f"{lab.name} has changed since it was run: run `make executed LABS={lab.number}`.")
+    for cell in notebook.cells:
+        if cell.cell_type != "code":
+            continue
+        cell.execution_count = ran[cell.id].execution_count
+        for output in ran[cell.id].outputs:
+            output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)
+            text = output.get("text", "") + output.get("data", {}).get("text/plain", "")
+            if output.get("name") == "stderr" or _LOCAL_PATH.search(text):
+                raise UserError(
+                    f"{lab.name}: cell {cell.execution_count} shows a warning or a local path: {text[:300]!r}"
+                )
+            if output.output_type == "stream" and cell.outputs and cell.outputs[-1].output_type == "stream":
+                cell.outputs[-1].text += output.text
+            else:
+                cell.outputs.append(output)
+    return notebook
+
+
+def load_answers(lab: Lab, edits: Mapping[str, Callable[[str], str]] | None = None) -> dict[str, Any]:
+    """Each exercise's reference answer, for tests and benchmarks. `edits` change some exercises' cells first."""
+    names: dict[str, Any] = {"__name__": "__main__"}
+    answers = {}
+    for cell in solved(lab).cells:
+        is_needed = reading.answer_id(cell) or reading.tagged(cell, "parameters") or reading.tagged(cell, "setup")
+        code = (edits or {}).get(cell.id, str)(cell.source)
+        if check := reading.CHECK.fullmatch(cell.source.strip()):
+            answers[check[1]] = names[check[2]]
+        elif is_needed and cell.source.startswith("%%writefile"):
+            magic, _, program = code.partition("\n")
+            names[magic.split()[-1]] = Script(magic.split()[-1], program)
+        elif is_needed:
+            file = f"<{lab.name} {cell.id}>"
+            linecache.cache[file] = (0, None, code.splitlines(keepends=True), file)  # for hints that quote a line
+            exec(compile(code, file, "exec", dont_inherit=True), names)
+    return answers
+
+
+def text(notebook: Any) -> str:
+    nbformat.validate(notebook)
+    return nbformat.writes(notebook) + "\n"
+
+
+def _build(what: str, folder: Path, runs: Path | None) -> int:
+    for lab in labs.everything().values():
+        name = f"{lab.name}.ipynb"
+        if what == "executed":
+            if runs is None or not (runs / name).is_file():
+                continue
+            notebook = published(nbformat.read(runs / name, as_version=4), lab)
+        else:
+            notebook = solved(lab) if what == "solved" else without_answers(solved(lab))
+        files.write_atomic(folder / name, text(notebook))
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser(prog="labkit.classroom.build", description=__doc__)
+    parser.add_argument("what", choices=["notebooks", "solved", "executed"])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--runs", type=Path, help="for executed: where `labkit run` left the solved labs")
+    return run_command(parser.prog, lambda: _build(**vars(parser.parse_args(argv))))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

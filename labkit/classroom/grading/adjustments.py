@@ -1,0 +1,121 @@
+"""adjustments.csv: the instructor's own marks, overrides, extensions and excusals. labkit only ever reads it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from labkit import files, labs
+from labkit.classroom.grading import csv_files
+from labkit.errors import UserError, did_you_mean
+
+NAME = "adjustments.csv"
+COLUMNS = ("student", "lab", "exercise", "score", "extension", "excused", "late", "note")
+_OTHER_HEADERS = {"question": "exercise", "mark": "score", "points": "score", "comment": "note", "notes": "note"}
+_YES, _NO = ("yes", "y", "true", "1", "x", "ex", "excused", "late"), ("", "no", "n", "false", "0")
+
+
+@dataclass(frozen=True)
+class Adjustment:
+    line: int = 0
+    student: str = ""
+    lab: str = ""
+    exercise: str = ""  # or a review question; empty for the whole lab
+    score: float | None = None
+    is_percent: bool = False
+    extension: str = ""  # as it was written, such as a date
+    excused: bool = False
+    late: bool = False
+    note: str = ""  # which the student sees
+
+    def score_out_of(self, points: float) -> float | None:
+        return self.score * points / 100 if self.score is not None and self.is_percent else self.score
+
+    def refusal(self, problem: str) -> UserError:
+        return UserError(f"{NAME}, line {self.line}: {problem}.")
+
+
+def read(out: Path) -> list[Adjustment]:
+    """Makes the file, with only its header, if there is none."""
+    path = out / NAME
+    if not path.exists():
+        files.write_atomic(path, csv_files.to_csv([COLUMNS]))
+    lines = csv_files.Table(path, advice="Save the file as CSV UTF-8.").lines
+    if not lines:
+        return []
+    header = [_OTHER_HEADERS.get(name.lower(), name.lower()) for name in lines[0].cells]
+    for name in filter(None, header):
+        if name not in COLUMNS or header.count(name) > 1:
+            problem = (
+                "twice" if name in COLUMNS else f"which is not one of {', '.join(COLUMNS)}{did_you_mean(name, COLUMNS)}"
+            )
+            raise UserError(f"{path} has the column {name[:40]!r}, {problem}.")
+
+    found = []
+    for line in lines[1:]:
+        if line.cells == lines[0].cells:  # pasted with unmarked.csv
+            continue
+        if len(line.cells) > len(header) and re.search(r",\d+,\d\d?%?,", ",".join(line.cells[2:])):
+            raise Adjustment(line.number).refusal("it has too many cells; a score with a decimal comma needs quotes")
+        if any(cell and not (column < len(header) and header[column]) for column, cell in enumerate(line.cells)):
+            raise Adjustment(line.number).refusal("a cell stands under no header; a note with a comma needs quotes")
+        cells = {name: csv_files.from_text(line[header.index(name)]) if name in header else "" for name in COLUMNS}
+        found.append(_parse(line.number, cells))
+    return found
+
+
+def _parse(number: int, cells: dict[str, str]) -> Adjustment:
+    refusal = Adjustment(number).refusal
+    if not cells["student"] or not cells["lab"]:
+        raise refusal("it needs a student and a lab")
+    try:
+        lab = labs.find(cells["lab"].lower().removeprefix("lab").removesuffix(".0")).number
+    except UserError as error:
+        raise refusal(str(error).rstrip(".")) from None
+    if cells["score"].lower() in ("ex", "excused"):
+        cells = cells | {"score": "", "excused": "yes"}
+    for name in ("excused", "late"):
+        if cells[name].lower() not in _YES + _NO:
+            raise refusal(f"{name} must be yes or empty, not {cells[name][:40]!r}")
+
+    score = csv_files.number(cells["score"].removesuffix("%"))
+    if cells["score"] and score is None:
+        raise refusal(f"the score must be a number from 0 up, or a share such as 80%, not {cells['score'][:40]!r}")
+    adjustment = Adjustment(
+        number,
+        cells["student"],
+        lab,
+        cells["exercise"].lower(),
+        score,
+        is_percent=cells["score"].endswith("%"),
+        extension="" if cells["extension"].lower() in _NO else cells["extension"],
+        excused=cells["excused"].lower() in _YES,
+        late=cells["late"].lower() in _YES,
+        note=cells["note"],
+    )
+    if adjustment.exercise and (adjustment.extension or adjustment.late):
+        raise refusal("an extension or lateness is for a whole lab, so leave the exercise empty")
+    return adjustment
+
+
+def merge(first: Adjustment, second: Adjustment) -> Adjustment:
+    """Two lines about the same thing may complete each other, and must not disagree."""
+    if None not in (first.score, second.score) and (first.score, first.is_percent) != (second.score, second.is_percent):
+        raise second.refusal(f"line {first.line} gives another score for the same work; keep one")
+    scored = first if second.score is None else second
+    merged = Adjustment(
+        scored.line,
+        second.student,
+        second.lab,
+        second.exercise,
+        scored.score,
+        scored.is_percent,
+        extension=second.extension or first.extension,
+        excused=first.excused or second.excused,
+        late=first.late or second.late,
+        note=" ".join(dict.fromkeys(filter(None, [first.note, second.note]))),
+    )
+    if merged.excused and merged.score is not None:
+        raise second.refusal("the same work has a score and is excused; keep one")
+    return merged

@@ -1,0 +1,253 @@
+"""Take a student's code into a clean copy of the lab.
+
+Cell ids, order, types and metadata do not survive every editor, so none of them is trusted. An answer is found by the
+name that it defines. With it comes every statement that it depends on, wherever that stands, and nothing else: no
+demonstration, scratch work or check cell.
+"""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+
+from labkit import editions, formats, labs
+from labkit.checks import answers, catalogue
+from labkit.classroom import reading
+from labkit.classroom.grading import statements, written
+from labkit.classroom.grading.statements import ANYTHING, Statement
+
+SOURCE_LIMIT = 200_000  # characters in a cell; a longer one is pasted data, not code
+
+
+@dataclass
+class Question:
+    exercise: str
+    name: str  # of the function, class or script that answers it
+    brief: str  # the text that asks it
+    points: float | None = None  # None: one for each case
+
+    @property
+    def expression(self) -> str:
+        """The answer, as its check cell writes it."""
+        return f'"{self.name}"' if self.name.endswith(".py") else self.name
+
+
+@dataclass
+class Lab:
+    stem: str
+    title: str
+    questions: list[Question]
+    statements: list[Statement]
+    placeholders: set[str]
+    texts: set[str]
+    code_cells: set[str]
+    written: list[written.Question]
+
+
+@functools.cache
+def clean(number: str, edition: str = editions.CURRENT) -> Lab:
+    path = editions.notebooks(edition)[number]
+    cells = reading.read(path).cells
+    lab = Lab(path.stem, cells[0].source.partition("\n")[0], [], [], set(), set(), set(), [])
+    brief = ""
+    for index, cell in enumerate(cells):
+        if cell.cell_type != "code":
+            lab.texts.add(cell.source.strip())
+            if name := reading.written_id(cell):
+                lab.written.append(written.Question(name, cells[index - 1].source.strip(), reading.points(cell) or 0))
+            start = max(0, *(cell.source.rfind(heading) for heading in ("### Exercise", "### Build")))
+            brief = re.sub(r"!\[.*\]\(attachment:.*\)", "", cell.source[start:])
+        elif check := reading.CHECK.fullmatch(cell.source.strip()):
+            lab.questions.append(Question(check[1], check[2], brief, reading.points(cell)))
+        else:
+            found = statements.split(cell.source, index)
+            lab.statements += found
+            lab.code_cells.add(cell.source.strip())
+            lab.placeholders |= {s.key for s in found if reading.answer_id(cell) and "NotImplementedError" in s.source}
+    return lab
+
+
+def recognise(notebook: Any) -> str | None:
+    """The lab whose answers, checks and text this notebook holds most of."""
+    sources = _sources(notebook)
+
+    def evidence(number: str) -> int:
+        return max(_likeness(sources, clean(number, edition)) for edition in editions.of_lab(number))
+
+    best = max(labs.everything(), key=evidence)
+    return best if evidence(best) >= 3 else None
+
+
+def edition_of(notebook: Any, number: str) -> str:
+    """The edition that the notebook was handed out in. Where nothing shows that it is an earlier one, today's."""
+    known = editions.of_lab(number)
+    sources = _sources(notebook)
+    if notebook.metadata.get("labkit", {}).get("edition") == editions.CURRENT:
+        return editions.CURRENT
+
+    def evidence(edition: str) -> int:
+        lab = clean(number, edition)
+        return _likeness(sources, lab) + len(lab.code_cells.intersection(sources))
+
+    # The newest wins a tie, so deleting exercises cannot lead to an edition that has fewer.
+    return max(known, key=evidence)
+
+
+def unknown_to(notebook: Any, number: str, edition: str) -> list[str]:
+    """The edition's exercises that this notebook never had, because it comes from a version that labkit does not hold.
+
+    Only its stamp can say so. Otherwise a student who deleted an exercise would be graded without it.
+    """
+    stamp = notebook.metadata.get("labkit", {})
+    if isinstance(stamp.get("exercises"), list):
+        had = stamp["exercises"]
+    elif stamp.get("edition", edition) not in editions.ALL:
+        had = []
+    else:
+        return []
+    everything = "\n".join(_sources(notebook))
+    questions = clean(number, edition).questions
+    unknown = [q.exercise for q in questions if q.exercise not in had and not _mentions(everything, q)]
+    return unknown if len(unknown) < len(questions) else []
+
+
+def _mentions(text: str, question: Question) -> bool:
+    return f'"{question.exercise}"' in text or _defines(text, question)
+
+
+def _defines(text: str, question: Question) -> bool:
+    return bool(re.search(rf"(def|class|%%writefile) {question.name}\b", text))
+
+
+def _sources(notebook: Any) -> list[str]:
+    return [cell.source.strip() for cell in notebook.cells if len(cell.source) <= SOURCE_LIMIT]
+
+
+def _likeness(sources: list[str], lab: Lab) -> int:
+    everything = "\n".join(sources)
+    defined = sum(_defines(everything, q) for q in lab.questions)
+    checks = sum(f'"{q.exercise}"' in everything for q in lab.questions)
+    return 3 * defined + checks + len(lab.texts.intersection(sources))
+
+
+class _Pool:
+    """Where a name may be defined, best place first."""
+
+    def __init__(self, notebook: Any, lab: Lab) -> None:
+        code: list[Statement] = []
+        retyped: list[Statement] = []
+        for index, cell in enumerate(notebook.cells):
+            if len(cell.source) > SOURCE_LIMIT or cell.source.strip() in lab.texts:
+                continue
+            if cell.cell_type == "code":
+                code += statements.split(cell.source, index)
+            else:
+                retyped += [s for s in statements.split(statements.unfence(cell.source), index) if not s.broken]
+        self.code = code
+        self.handed_out = {s.key for s in lab.statements}
+        own = [s for s in code if s.key not in lab.placeholders]
+        self.working = [s for s in own if not s.broken]
+        self.places = [
+            self.working,
+            [s for s in own if s.broken],
+            [s for s in retyped if s.key not in lab.placeholders],
+            lab.statements,
+        ]
+
+    def checked_at(self, question: Question) -> float:
+        pattern = re.compile(rf"""check\(\s*["']{question.exercise}["']""")
+        return max((s.cell for s in self.code if pattern.search(s.source)), default=float("inf"))
+
+    def misspelling(self, question: Question) -> str | None:
+        """A hint, if the student has not defined the answer's name, but one like it."""
+        if any(question.name in s.sets for place in self.places[:-1] for s in place):
+            return None
+        definitions = [s for s in self.working if s.is_definition]
+        return answers.misspelling(catalogue.find(question.exercise), [name for s in definitions for name in s.sets])
+
+    def is_corrected(self, name: str, checked_at: float) -> bool:
+        """Whether the student has defined the name anew below the check, which therefore never saw that."""
+        above = [s.key for s in self.working if name in s.sets and s.cell <= checked_at]
+        below = [s for s in self.working if name in s.sets and s.cell > checked_at]
+        if not above or not below:
+            return False
+        return below[-1].is_definition and below[-1].key not in (above[-1], *self.handed_out)
+
+    def defining(self, name: str, before: float) -> list[Statement]:
+        """What gave the name its value by the time of the check, as Run All would have it."""
+        for place in self.places:
+            if not any(name in s.sets for s in place):
+                continue
+            if place is self.working and any(name in s.sets and s.cell <= before for s in place):
+                return _history_of(name, [s for s in place if s.cell <= before])
+            return _history_of(name, place)
+        if hasattr(builtins, name) or "." in name:  # a file that no cell writes
+            return []
+        return [s for s in self.working if ANYTHING in s.sets]
+
+
+def _history_of(name: str, place: list[Statement]) -> list[Statement]:
+    """The last statement that gives the name a fresh value, and each later one that builds on it."""
+    setters = [s for s in place if name in s.sets]
+    if setters[-1].imports:  # `import a.b` and `import a.c` both set a, and both count
+        return _distinct([s for s in setters if s.imports])
+    fresh = [s for s in setters if name not in s.reads or re.match(r"@|def |class ", s.source)]
+    start = fresh[-1] if fresh else setters[0]
+    return _distinct([s for s in place[place.index(start) :] if name in s.sets or name in s.changes])
+
+
+def _distinct(found: list[Statement]) -> list[Statement]:
+    return list({statement.key: statement for statement in found}.values())
+
+
+def assemble(notebook: Any, number: str, edition: str = editions.CURRENT, *, with_corrections: bool = False) -> Any:
+    """A notebook with, for each exercise: its brief, a cell for each statement needed, and its check cell.
+
+    `with_corrections` takes the definitions that stand below a check, in place of those that the check saw.
+    """
+    lab = clean(number, edition)
+    pool = _Pool(notebook, lab)
+    cells = [new_markdown_cell(lab.title)]
+    current: dict[str, list[str]] = {}  # the statements that gave each name the value that it has now
+
+    def need(name: str, before: float, exercise: str, seen: set[str]) -> None:
+        if name in seen:
+            return
+        seen.add(name)
+        is_corrected = with_corrections and pool.is_corrected(name, before)
+        chain = pool.defining(name, math.inf if is_corrected else before)
+        for other in sorted({other for statement in chain for other in statement.reads}):
+            need(other, before, exercise, seen)
+        if current.get(name) != (keys := [statement.key for statement in chain]):
+            for statement in chain:
+                notes = {"exercise": exercise, "imports": statement.imports, "given": statement.key in pool.handed_out}
+                cells.append(new_code_cell(statement.source, metadata={"labkit": notes}))
+                current.update(dict.fromkeys(statement.sets, [statement.key]))  # noqa: RUF024
+            current[name] = keys
+
+    unknown = unknown_to(notebook, number, edition)
+    for question in (question for question in lab.questions if question.exercise not in unknown):
+        cells.append(new_markdown_cell(question.brief))
+        checked_at = pool.checked_at(question)
+        needed: set[str] = set()
+        need(question.name, checked_at, question.exercise, needed)
+        notes = {
+            "exercise": question.exercise,
+            "answer": question.expression,
+            "misspelt": pool.misspelling(question),
+            "corrected": sorted(name for name in needed if pool.is_corrected(name, checked_at)),
+        }
+        check = f'labkit.check("{question.exercise}", {question.expression})'
+        cells.append(new_code_cell(check, metadata={"labkit": notes}))
+    for index, cell in enumerate(cells):
+        cell.id = f"cell-{index}"
+    ours = {"format_version": formats.NOTEBOOK, "lab": number, "edition": edition}
+    return new_notebook(
+        cells=cells, metadata={"kernelspec": reading.KERNEL, "language_info": {"name": "python"}, "labkit": ours}
+    )

@@ -1,0 +1,40 @@
+"""Notice when a score in adjustments.csv was given to work that the student has replaced since."""
+
+from __future__ import annotations
+
+import hashlib
+
+from labkit.classroom.grading import adjustments
+from labkit.classroom.grading.records import Records
+from labkit.classroom.grading.rows import Row
+
+
+def flag_old_ones(rows: list[Row], records: Records) -> list[str]:
+    """Returns the warnings. The score still counts, and any change to it or to its note says that it is for today's work."""
+    remembered = records.settings.get("marks", {})
+    now, warnings = {}, []
+    for row in rows:
+        for name, adjustment in row.adjustments.items():
+            if adjustment.score is None:
+                continue
+            key = f"{row.student}/{row.lab}/{name}"
+            mark, work = [adjustment.score, adjustment.note], _work(row, name)
+            earlier_mark, earlier_work = remembered.get(key, (None, None))
+            if mark == earlier_mark and earlier_work not in (None, work):
+                row.old_marks.append(name)
+                warnings.append(
+                    f"{adjustments.NAME}, line {adjustment.line} still counts, but {row.student} has handed in other work "
+                    "since. Look at it, and then change the line's score or its note."
+                )
+                work = earlier_work
+            now[key] = mark, work
+    records.remember(marks=now)
+    return warnings
+
+
+def _work(row: Row, name: str) -> str | None:
+    """What stands for a written answer, or else for the whole notebook. None for a record that is too old to say."""
+    for answer in row.result.answers:
+        if answer.name == name:
+            return hashlib.sha256(repr(answer.text).encode()).hexdigest()[:16]
+    return (row.result.text_sha256 or None) if row.graded else "nothing"

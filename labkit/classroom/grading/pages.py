@@ -1,0 +1,130 @@
+"""The HTML pages: feedback for each student, and for the instructor an overview and a page for each review question."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+import statistics
+from collections import defaultdict
+from typing import Any
+from urllib.parse import quote
+
+import jinja2
+from markupsafe import Markup, escape
+
+from labkit import editions, labs
+from labkit.classroom.grading import names, written
+from labkit.classroom.grading.gradebook import Gradebook
+from labkit.classroom.grading.rows import Row
+
+_RESUBMIT = "Run `labkit grade` on that file yourself, to see that it can be read, and then hand it in again."
+WHAT_TO_DO = {
+    "unreadable": f"Open your notebook in JupyterLab, save it, and download it as a .ipynb file. {_RESUBMIT}",
+    "not a notebook": f"Hand in the .ipynb file itself, and not an export or a picture of it. {_RESUBMIT}",
+    "unrecognised": f"Hand in the lab's own notebook, with your answers under the names that it gives them. {_RESUBMIT}",
+    "other lab": "This is another lab's notebook. Hand in the one that was asked for.",
+    "error": "Nothing: the fault is the grading machine's, not yours, and your notebook will be graded again.",
+    "missing": "Nothing of yours has been graded for this lab. If you did hand it in, tell your instructor.",
+}
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    loader = jinja2.PackageLoader("labkit.classroom.grading")
+    found = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    found.filters.update(link=lambda row: quote(feedback_path(row)), prose=_prose)
+    return found
+
+
+def _prose(markdown: str) -> Markup:
+    """The course's own text, with its bold and its code. A student's is never read as markup."""
+    html = re.sub(r"\*\*(.+?)\*\*", r"<b>\1</b>", str(escape(markdown)))
+    return Markup(re.sub(r"`(.+?)`", r"<code>\1</code>", html))
+
+
+def _stem(lab: str) -> str:
+    return labs.find(lab).name if lab in labs.everything() else f"{lab}_lab"
+
+
+def feedback_path(row: Row) -> str:
+    """Relative to the output folder."""
+    if row.graded or row.adjustments:
+        stem = _stem(row.lab)
+    else:
+        stem = f"not-graded-{row.lab and row.lab + '-'}{names.folder_name(str(row.result.submission.path))}"
+    return f"students/{names.folder_name(row.student)}/{stem}.html"
+
+
+def feedback(row: Row) -> str:
+    failed = row.damaged[-1].status if row.damaged else row.status
+    return _templates().get_template("feedback.html").render(row=row, result=row.result, to_do=WHAT_TO_DO.get(failed))
+
+
+def questions(book: Gradebook) -> dict[str, str]:
+    """By path: a page for each review question, with the model answer and everyone's."""
+    answers = defaultdict(list)
+    for row in book.rows:
+        for answer, part in zip(row.result.answers, row.questions, strict=True):
+            answers[row.lab, answer.name].append((row, answer, part))
+    page = _templates().get_template("question.html")
+    return {
+        _question_path(lab, name): page.render(
+            lab=lab, name=name, answers=found, model=written.model_answers(lab).get(name)
+        )
+        for (lab, name), found in answers.items()
+    }
+
+
+def _question_path(lab: str, name: str) -> str:
+    return f"questions/{lab}_{name}.html"
+
+
+def mistake(hint: str) -> str:
+    """The part of a hint that students with the same mistake share."""
+    line = hint.partition("\n")[0]
+    advice = re.search(r"(?:reference|expected|should be|up to|you made)\b.*?\. (.+)", line)
+    return re.sub(r"\b[Rr]ank \d+", "a rank", advice[1] if advice else line)[:240]
+
+
+def overview(book: Gradebook, seed: int) -> str:
+    sections = [_section(book, lab) for lab in book.labs]
+    ungraded = [row for row in book.rows if row.status in WHAT_TO_DO and row.status != "missing"]
+    return _templates().get_template("overview.html").render(book=book, sections=sections, ungraded=ungraded, seed=seed)
+
+
+def _section(book: Gradebook, lab: str) -> dict[str, Any]:
+    rows = [row for row in book.rows if row.lab == lab and row.status in ("graded", "excused")]
+    scored = sorted((row for row in rows if row.has_score), key=lambda row: -row.share)
+    tenths = [min(9, math.floor(10 * row.share)) for row in scored]
+
+    verdicts = defaultdict(list)
+    mistakes = defaultdict(list)
+    waiting: dict[str, int] = {}
+    for row in scored:
+        for verdict in row.result.verdicts:
+            verdicts[verdict.exercise].append(verdict)
+            if verdict.attempted and not verdict.passed:
+                first_hint = next(case.hint for case in verdict.cases if not case.passed)
+                mistakes[verdict.exercise, mistake(first_hint)].append(row)
+        for answer in row.result.answers:
+            waiting.setdefault(answer.name, 0)
+            if answer.text != "" and answer.name in row.unmarked:
+                waiting[answer.name] += 1
+    return {
+        "lab": lab,
+        "title": f"Lab {lab}: {_stem(lab)[3:].replace('_', ' ')}",
+        "rows": scored + [row for row in rows if not row.has_score],
+        "count": len(scored),
+        "median": round(100 * statistics.median([row.share for row in scored] or [0])),
+        "histogram": [tenths.count(tenth) for tenth in range(10)],
+        "editions": sorted({row.result.edition for row in scored} - {editions.CURRENT}),
+        "exercises": [
+            (name, len(found), sum(v.passed for v in found), sum(not v.attempted for v in found))
+            for name, found in verdicts.items()
+        ],
+        "mistakes": sorted(mistakes.items(), key=lambda item: -len(item[1]))[:10],
+        "identical": sorted({tuple(sorted([row.student, *row.identical_to])) for row in rows if row.identical_to}),
+        "missing": book.missing_in(lab),
+        "questions": [(name, quote(_question_path(lab, name)), count) for name, count in waiting.items()],
+    }

@@ -1,0 +1,229 @@
+"""One student's grade in one lab: the notebook that counts, and what the instructor has added to it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from labkit import editions
+from labkit.classroom.grading.adjustments import Adjustment
+from labkit.classroom.grading.csv_files import tidy
+from labkit.classroom.grading.results import Result
+
+LISTED = 3  # files that a note names, before it only counts them
+
+
+@dataclass(frozen=True)
+class Part:
+    """An exercise or a review question."""
+
+    name: str
+    score: float | None  # None: it is not in the total
+    points: float
+    note: str
+
+
+@dataclass(eq=False)
+class Row:
+    result: Result
+    earlier: list[Result] = field(default_factory=list)  # the same student's other notebooks for the same lab
+    damaged: list[Result] = field(default_factory=list)  # later ones that could not be graded
+    extras: list[Result] = field(default_factory=list)  # files beside it that are not notebooks
+    adjustments: dict[str, Adjustment] = field(default_factory=dict)  # by exercise, and "" for the whole lab
+    late_penalty: float = 0  # in percent of the score
+    questions_in_use: set[str] = field(default_factory=set)  # those that the instructor has begun to mark
+    usual_max: float = 0  # the lab's, for a row with no notebook to count it from
+    identical_to: list[str] = field(default_factory=list)
+    is_late_in_worksheet: bool = False
+    old_marks: list[str] = field(default_factory=list)  # parts whose score was given to an earlier notebook
+
+    @property
+    def student(self) -> str:
+        return self.result.submission.student
+
+    @property
+    def lab(self) -> str:
+        return self.result.meant_for or self.result.lab
+
+    @property
+    def graded(self) -> bool:
+        return self.result.is_graded
+
+    def adjustment(self, exercise: str = "") -> Adjustment:
+        return self.adjustments.get(exercise, Adjustment())
+
+    @property
+    def status(self) -> str:
+        has_nothing_left = self.graded and all(part.score is None for part in self.exercises + self.questions)
+        if self.adjustment().excused or (has_nothing_left and self.adjustment().score is None):
+            return "excused"
+        return "graded" if self.adjustment().score is not None else self.result.status
+
+    @property
+    def has_score(self) -> bool:
+        return self.status == "graded"
+
+    # The score
+
+    def _part(self, name: str, score: float | None, points: float) -> Part:
+        adjustment = self.adjustment(name)
+        if adjustment.score is not None or adjustment.excused:
+            score = adjustment.score_out_of(points)
+        return Part(name, None if score is None else tidy(score), tidy(points), adjustment.note)
+
+    @property
+    def exercises(self) -> list[Part]:
+        result = self.result
+        return [self._part(v.exercise, result.score_of(v), result.points_of(v)) for v in result.verdicts]
+
+    @property
+    def questions(self) -> list[Part]:
+        """A question counts once the student has a mark for it, or has left it blank while others have marks."""
+        parts = []
+        for answer in self.result.answers:
+            is_missed = answer.text == "" and answer.name in self.questions_in_use
+            parts.append(self._part(answer.name, 0 if is_missed else None, answer.points))
+        return parts
+
+    @property
+    def max_score(self) -> float:
+        if not self.graded:
+            return self.usual_max
+        return tidy(sum(part.points for part in self.exercises + self.questions if part.score is not None))
+
+    @property
+    def is_late(self) -> bool:
+        return self.result.submission.owner.late or self.is_late_in_worksheet or self.adjustment().late
+
+    @property
+    def penalty(self) -> float:
+        """In percent. An override of the whole lab is final."""
+        is_spared = self.adjustment().extension or self.adjustment().score is not None
+        return self.late_penalty if self.is_late and not is_spared else 0
+
+    @property
+    def score(self) -> float:
+        override = self.adjustment().score_out_of(self.max_score)
+        if override is not None:
+            return tidy(override)
+        earned = sum(part.score or 0 for part in self.exercises + self.questions)
+        return tidy(earned * (1 - self.penalty / 100))
+
+    @property
+    def share(self) -> float:
+        return self.score / self.max_score if self.max_score else 1.0
+
+    # What to know about it
+
+    @property
+    def unmarked(self) -> list[str]:
+        waiting = [part.name for part in self.questions if part.score is None]
+        return [name for name in waiting if not self.adjustment(name).excused]
+
+    @property
+    def lacks(self) -> list[str]:
+        """The libraries without which an exercise could not be checked, so that its zero means nothing."""
+        decided = {name for name, given in self.adjustments.items() if given.score is not None or given.excused}
+        if "" in decided:
+            return []
+        return sorted({v.lacks for v in self.result.verdicts if v.lacks and v.exercise not in decided})
+
+    @property
+    def flags(self) -> list[str]:
+        is_flagged = {
+            "late": self.is_late,
+            "extension": self.adjustment().extension,
+            "repeat": self.earlier,
+            "damaged-resubmission": self.damaged,
+            f"edition-{self.result.edition}": self.result.edition != editions.CURRENT,
+            "other-version": self.result.is_other_version,
+            "adjusted": any(
+                self.adjustment(name).score is not None for name in ["", *(p.name for p in self.exercises)]
+            ),
+            "old-mark": self.old_marks,
+            "unmarked": self.has_score and self.questions_in_use.intersection(self.unmarked),
+        }
+        return [flag for flag, is_on in is_flagged.items() if is_on] + [f"unchecked-without-{x}" for x in self.lacks]
+
+    @property
+    def notes(self) -> str:
+        """For the student too, so they name nobody else."""
+        notes = [self.result.reason, self.adjustment().note]
+        if self.penalty and self.has_score:
+            notes.append(f"{self.penalty:g}% is taken off for lateness.")
+        notes += [
+            f"The later {_short(bad)} could not be graded, so this grade stands. {bad.reason}"
+            for bad in self.damaged[-1:]
+        ]
+        notes += [
+            f"Counts in place of {_short(old)}, whose checks scored {old.score}." for old in self.earlier[-LISTED:]
+        ]
+        notes += [extra.reason[:200] for extra in self.extras[:LISTED]]
+        if more := max(0, len(self.earlier) - LISTED) + max(0, len(self.extras) - LISTED):
+            notes.append(f"{more} more files were not graded, or do not count.")
+        return " ".join(filter(None, notes))
+
+
+def _short(result: Result) -> str:
+    path = str(result.submission.path)
+    return path if len(path) <= 120 else f"...{path[-120:]}"
+
+
+def of(results: list[Result]) -> list[Row]:
+    """Of several notebooks for one lab the latest counts, unless it is untouched and another is not."""
+    attempts = defaultdict(list)
+    for result in results:
+        if result.is_graded:
+            attempts[result.submission.student, result.lab].append(result)
+    graded = {}
+    for key, own in attempts.items():
+        *earlier, counting = sorted(_in_order(own), key=lambda result: result.is_attempted)
+        graded[key] = Row(counting, earlier)
+
+    by_student = defaultdict(list)
+    for row in graded.values():
+        by_student[row.student].append(row)
+    failed = [result for result in results if result.status not in ("graded", "ignored")]
+    for result in sorted(failed, key=lambda result: (result.status == "not a notebook", -result.download)):
+        own_rows = by_student[result.submission.student]
+        if not _belongs_to_a_row(result, own_rows):
+            own_rows.append(Row(result))
+    return in_order([row for own_rows in by_student.values() for row in own_rows])
+
+
+def in_order(rows: list[Row]) -> list[Row]:
+    return sorted(rows, key=lambda row: (row.student.casefold(), not row.graded, row.lab))
+
+
+def _in_order(results: list[Result]) -> list[Result]:
+    """From first to last. Canvas numbers its uploads; otherwise a later download is later, since copying changes times."""
+    all_numbered = all(result.submission.owner.upload for result in results)
+
+    def time_of(result: Result) -> tuple[object, ...]:
+        file = result.submission
+        upload = file.owner.upload if all_numbered else 0
+        return upload, result.download, file.modified, -len(file.path.parts), len(file.path.name), file.path
+
+    return sorted(results, key=time_of)
+
+
+def _belongs_to_a_row(failed: Result, own_rows: list[Row]) -> bool:
+    """Whether a file that was not graded needs no row of its own. If it adds to one of the student's, it is put there."""
+    beside = [
+        row for row in own_rows if failed.download in (r.download for r in (row.result, *row.earlier, *row.damaged))
+    ]
+    came_along = failed.status == "other lab" and any(row.graded for row in beside)
+    if beside and (failed.status == "not a notebook" or came_along or sum(not row.graded for row in beside) >= LISTED):
+        beside[0].extras.append(failed)
+        return True
+    for row in own_rows:
+        is_same_lab = bool(failed.meant_for) and row.lab == failed.meant_for
+        has_same_name = row.result.submission.path == failed.submission.path
+        is_mended = row.result.download > failed.download and _in_order([failed, row.result])[-1] is row.result
+        if is_mended and (is_same_lab or has_same_name or not failed.meant_for):
+            return True
+        if row.graded and is_same_lab and failed.status != "other lab":
+            is_later = _in_order([failed, row.result])[-1] is failed
+            (row.damaged if is_later else row.extras).append(failed)
+            return True
+    return False

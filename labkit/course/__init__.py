@@ -1,1 +1,0 @@
-"""Build, hand out and run the notebooks. Nothing here knows any one lab."""

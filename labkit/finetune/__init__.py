@@ -1,0 +1,1 @@
+"""The fine-tuning application, behind `labkit.sft` and `labkit.expert_sft`: data, models, the two loops and merging."""

@@ -1,0 +1,181 @@
+"""Tokenize examples in batches, and mark the tokens that carry loss."""
+
+from __future__ import annotations
+
+import bisect
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from labkit.errors import UserError
+from labkit.finetune.data import conversations, progress
+from labkit.finetune.data.builtin import Conversation
+from labkit.finetune.data.conversations import Data
+from labkit.finetune.data.formats import Example
+from labkit.finetune.data.masks import Masked, Masker
+from labkit.finetune.data.templates import Span
+
+Row = dict[str, list[int]]  # input_ids and labels; and seq_lengths, if it holds several examples
+IGNORED = -100  # the label that cross-entropy skips
+BATCH_CHARACTERS = 100_000  # tokenized in one call, which spreads them over the cores
+PROMPTS_CHECKED = 200  # in this many rows, we see whether the answer goes on from the generation prompt
+
+
+@dataclass
+class Tokens:
+    ids: np.ndarray  # [tokens]
+    loss: np.ndarray  # [tokens], True where the model is taught to write that token
+
+    def as_row(self) -> Row:
+        ids = self.ids.astype(np.int64)
+        return {"input_ids": ids.tolist(), "labels": np.where(self.loss, ids, IGNORED).tolist()}
+
+
+@dataclass
+class Counts:
+    """What cutting to the sequence length did."""
+
+    lengths: list[int] = field(default_factory=list)  # of every example, before cutting
+    truncated: int = 0
+    dropped: int = 0  # left with no token to learn
+    tokens: int = 0  # in the examples that are kept, after cutting
+    loss_tokens: int = 0
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, closing_token: int | None = None, *, requires_prompts: bool = True) -> None:
+        """A `closing_token` is learned after the last answer of each conversation."""
+        self.tokenizer, self.closing_token = tokenizer, closing_token
+        self.requires_prompts = requires_prompts
+        self.maskers: dict[str, Masker] = {}  # a tokenizer may have a second template, for chats with tools
+        self.unmet_prompts: Counter[str] = Counter()
+        self.prompts_checked = 0
+
+    def notes(self, *, only_unusual: bool = False) -> list[str]:
+        """How the examples so far were masked."""
+        maskers = self.maskers.values()
+        notes = [warning for masker in maskers if (warning := masker.warning())]
+        if not only_unusual:
+            notes += [masker.describe() for masker in maskers]
+        for prompt, rows in self.unmet_prompts.most_common(1):
+            notes.append(
+                f"The generation prompt ends in {prompt!r}, and in {rows} of the {self.prompts_checked} rows checked the answer "
+                "does not go on from there. They train the template's other mode: ask the model with enable_thinking changed."
+            )
+        return notes
+
+    def encode_each(self, data: Data) -> Iterator[Tokens]:
+        """The good examples, uncut. The others are rejected."""
+        batch: list[Masked] = []
+        characters = 0
+        for index in progress.bar(range(len(data)), "Tokenizing", len(data)):
+            example = data[index]
+            try:
+                masked = self._mask(example)
+                if self.requires_prompts and isinstance(example, dict):
+                    self._masker_of(example).require_a_prompt(example, masked.text)
+            except UserError as error:
+                data.reject(data.places[index], error)
+                continue
+            batch.append(masked)
+            data.unused.update(masked.unused)
+            if index < PROMPTS_CHECKED:
+                self._check_prompt(example)
+            characters += len(masked.text)
+            if characters >= BATCH_CHARACTERS:
+                yield from self._tokenize(batch)
+                batch, characters = [], 0
+        yield from self._tokenize(batch)
+
+    def encode(self, example: Example) -> Tokens:
+        return next(self._tokenize([self._mask(example)]))
+
+    def _masker_of(self, chat: dict[str, Any]) -> Masker:
+        several = self.tokenizer.chat_template
+        name = "tool_use" if "tools" in chat and isinstance(several, dict) and "tool_use" in several else ""
+        if name not in self.maskers:
+            self.maskers[name] = Masker(self.tokenizer, name or None)
+        return self.maskers[name]
+
+    def _mask(self, example: Example) -> Masked:
+        if isinstance(example, str):
+            return Masked(example, spans=[])
+        return self._masker_of(example).mask(example)
+
+    def _check_prompt(self, example: Example) -> None:
+        if isinstance(example, dict) and (masker := self._masker_of(example)).by_blocks:
+            self.prompts_checked += 1
+            self.unmet_prompts.update(filter(None, [masker.unmet_prompt(example)]))
+
+    def _tokenize(self, batch: list[Masked]) -> Iterator[Tokens]:
+        chats = [masked.text for masked in batch if masked.spans]
+        texts = [masked.text for masked in batch if not masked.spans]
+        # A template has already written any BOS token, and the tokenizer must not add a second.
+        of_chats = iter(self._encodings(chats, add_special_tokens=False))
+        of_texts = iter(self._encodings(texts, add_special_tokens=True))
+        for masked in batch:
+            if masked.spans:
+                yield _closed(_chat_tokens(next(of_chats), masked.spans), self.closing_token)
+            else:
+                yield _text_tokens(next(of_texts).ids, self.tokenizer)
+
+    def _encodings(self, texts: list[str], *, add_special_tokens: bool) -> list[Any]:
+        if not texts:
+            return []
+        batch = self.tokenizer(texts, add_special_tokens=add_special_tokens, return_attention_mask=False)
+        if batch.encodings is None:
+            raise UserError("This model's tokenizer cannot say where its tokens lie in the text, as a loss mask needs.")
+        return batch.encodings
+
+
+def _chat_tokens(encoding: Any, spans: list[Span]) -> Tokens:
+    """A token carries loss if any of its characters does."""
+    positions = range(len(encoding))
+    loss = np.zeros(len(encoding), bool)
+    for start, end in spans:
+        first = bisect.bisect_right(positions, start, key=lambda token: encoding.token_to_chars(token)[1])
+        past_last = bisect.bisect_left(positions, end, key=lambda token: encoding.token_to_chars(token)[0])
+        loss[first:past_last] = True
+    return Tokens(np.array(encoding.ids, np.int32), loss)
+
+
+def _closed(tokens: Tokens, closing_token: int | None) -> Tokens:
+    if closing_token is None or not tokens.loss.any():
+        return tokens
+    end = np.flatnonzero(tokens.loss)[-1] + 1
+    if tokens.ids[end - 1] == closing_token:
+        return tokens
+    return Tokens(np.append(tokens.ids[:end], np.int32(closing_token)), np.append(tokens.loss[:end], True))
+
+
+def _text_tokens(ids: list[int], tokenizer: Any) -> Tokens:
+    """In plain text, every token carries loss."""
+    if ids[:2] == [tokenizer.bos_token_id] * 2:  # the text began with one, and the tokenizer added another
+        ids = ids[1:]
+    if ids[-1:] != [tokenizer.eos_token_id]:
+        ids.append(tokenizer.eos_token_id)
+    return Tokens(np.array(ids, np.int32), np.ones(len(ids), bool))
+
+
+def cut(examples: Iterator[Tokens], seq_len: int, counts: Counts) -> Iterator[Tokens]:
+    """The start of each example, if it has anything to learn."""
+    for tokens in examples:
+        counts.lengths.append(len(tokens.ids))
+        if len(tokens.ids) > seq_len:
+            counts.truncated += 1
+            tokens = Tokens(tokens.ids[:seq_len].copy(), tokens.loss[:seq_len].copy())
+        loss_tokens = int(np.count_nonzero(tokens.loss[1:]))  # nothing predicts the first token
+        if loss_tokens == 0:
+            counts.dropped += 1
+            continue
+        counts.tokens += len(tokens.ids)
+        counts.loss_tokens += loss_tokens
+        yield tokens
+
+
+def rows_of(chats: list[Conversation], tokenizer: Any) -> list[Row]:
+    """For a few conversations of the built-in task."""
+    return [tokens.as_row() for tokens in Encoder(tokenizer).encode_each(conversations.of_conversations(chats))]

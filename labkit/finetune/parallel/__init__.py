@@ -1,0 +1,1 @@
+"""The parts that spread a model over ranks. `labkit.parallel` names those that the labs use."""

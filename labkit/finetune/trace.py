@@ -1,0 +1,169 @@
+"""Run one training step of the real model on fake tensors, and follow its memory. No GPU and no weights are needed."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from labkit.errors import UserError
+from labkit.finetune.models.adapters import lora_config
+from labkit.layout import Layout
+from labkit.planner import Plan, activations, adapters, meta
+from labkit.ranks import memory
+
+
+def peak_bytes(config: dict[str, Any], plan: Plan) -> int:
+    _require_traceable(plan)
+    layout = plan.layout
+    with torch.device("meta"):
+        model = build(config, plan)
+    with _fake_ranks(layout.world_size):
+        mesh = _mesh(layout)  # it needs real tensors
+        with _fake_tensors():
+            _leave_meta(model)
+            if layout.uses_fsdp:
+                shard(model, plan, mesh)
+            trained = [p for p in model.parameters() if p.requires_grad]
+            buckets = []
+            if layout.engine == "ddp" and layout.replicas > 1:
+                # DDP's reducer reads real values, so its buckets are stood in for: one copy of the gradients.
+                buckets = [torch.empty_like(p) for p in trained]
+            optimizer = _optimizer(trained, plan.setup.optimizer)
+            step(model, optimizer, plan)  # the first step makes the optimizer's state, and fills DTensor's caches
+            with memory.Tracker(model, optimizer, buckets) as tracker:
+                step(model, optimizer, plan)
+            return tracker.peak
+
+
+def _require_traceable(plan: Plan) -> None:
+    setup, layout = plan.setup, plan.layout
+    if layout.engine not in ("ddp", "fsdp2") or setup.method == "qlora" or layout.offload or layout.ep_size > 1:
+        raise UserError("--trace covers ddp, fsdp2 and hsdp, without QLoRA, offload or expert parallelism.")
+    if layout.model_axes:
+        raise UserError("--trace cannot follow tensor, pipeline or context parallelism.")
+    if plan.shape.traits.packed_as or setup.packing:
+        raise UserError("--trace cannot follow a quantized checkpoint, or packing.")
+    grouped_in_bf16 = setup.expert_layout == "fused" and activations.residual_bytes(setup) == 2
+    if setup.optimizer == "adamw-8bit" or (plan.shape.experts and not grouped_in_bf16):
+        raise UserError("--trace cannot follow 8-bit AdamW, or experts that are separate or computed in fp32.")
+
+
+def _mesh(layout: Layout) -> Any:
+    mesh = dist.init_device_mesh("cpu", (layout.replicas, layout.shards), mesh_dim_names=("replicate", "shard"))
+    return mesh if layout.is_hybrid else mesh["shard"]
+
+
+def _optimizer(parameters: list[torch.Tensor], name: str) -> torch.optim.Optimizer:
+    if name == "sgd":
+        return torch.optim.SGD(parameters, momentum=0.9, foreach=True)
+    # One tensor at a time stands in for the fused kernel, which needs a GPU.
+    return torch.optim.AdamW(parameters, foreach=name == "adamw")
+
+
+@contextlib.contextmanager
+def _fake_ranks(world_size: int) -> Iterator[None]:
+    """Private API: a process group whose collectives do nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    if dist.is_initialized():
+        raise UserError("A trace cannot run inside a rank.")
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def _fake_tensors() -> Iterator[None]:
+    """Private API: tensors with a shape and no values. transformers cannot tell that they hold no packed documents."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    with (
+        mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None),
+        FakeTensorMode(allow_non_fake_inputs=True),
+    ):
+        yield
+
+
+def build(config: dict[str, Any], plan: Plan) -> Any:
+    setup = plan.setup
+    fp32 = setup.precision == "fp32" or (setup.is_mixed and setup.trains_base)
+    options = {"experts_implementation": "grouped_mm"} if plan.shape.experts else {}
+    model = meta.build(config, plan.shape.name, dtype=torch.float32 if fp32 else torch.bfloat16, **options)
+    if setup.checkpointing:
+        model.activation_checkpointing_enable()
+    if setup.loss == "fused":
+        from trl.trainer.utils import add_fused_lm_head
+
+        add_fused_lm_head(model)
+    if not setup.trains_base:
+        from peft import get_peft_model
+
+        names = {m.name for layer, _ in plan.shape.layers for m, _ in adapters.in_layer(layer, setup)}
+        targets = sorted(names) if setup.lora_targets else []
+        model = get_peft_model(model, lora_config(model, setup.method, setup.lora_rank, 32, targets)).base_model.model
+    return model.train()
+
+
+def _leave_meta(model: Any) -> None:
+    """To fake CPU tensors: on the meta device, attention would keep its whole matrix of scores."""
+    twins: dict[torch.Tensor, torch.Tensor] = {}
+    for module in model.modules():
+        for name, old in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            new = torch.empty(old.shape, dtype=old.dtype)
+            if isinstance(old, torch.nn.Parameter):
+                new = torch.nn.Parameter(new, old.requires_grad)
+            setattr(module, name, twins.setdefault(old, new))  # a tied weight stays one tensor
+
+
+def shard(model: Any, plan: Plan, mesh: Any) -> None:
+    """Each layer, and then as accelerate does: the embedding, and the final norm with the head."""
+    half = torch.bfloat16 if plan.setup.is_mixed else None
+    options: dict[str, Any] = {"mesh": mesh, "mp_policy": MixedPrecisionPolicy(half, half)}
+    reshard = not plan.layout.keeps_weights_gathered
+    for layer in meta.decoder_layers(model):
+        fully_shard(layer, reshard_after_forward=reshard, **options)
+    if plan.setup.ends_in_root:
+        fully_shard(model, **options)
+        return
+    tail = [model.get_decoder().norm, model.get_output_embeddings()]
+    if plan.shape.tied:
+        tail.insert(1, model.get_input_embeddings())
+    else:
+        fully_shard(model.get_input_embeddings(), reshard_after_forward=reshard, **options)
+    fully_shard(tail, reshard_after_forward=False, **options)
+    fully_shard(model, **options)
+
+
+def step(model: Any, optimizer: Any, plan: Plan) -> None:
+    setup = plan.setup
+    tokens = torch.zeros(setup.batch, setup.seq_len, dtype=torch.long, device=model.device)
+    options = {"fused_lm_head": True} if setup.loss == "fused" else {}
+    for _ in range(min(setup.grad_accum, 2)):  # every pass after the second is like it
+        with (
+            torch.autocast(tokens.device.type, torch.bfloat16, enabled=setup.is_mixed and not plan.layout.uses_fsdp),
+            _fused_kernel(setup.loss),
+        ):
+            output = model(input_ids=tokens, labels=tokens, use_cache=False, **options)
+        with _fused_kernel(setup.loss):
+            output.loss.backward()
+        del output
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+@contextlib.contextmanager
+def _fused_kernel(loss: str) -> Iterator[None]:
+    """Private API: on a GPU, TRL folds each tile of logits in place. Its CPU stand-ins make copies, so we leave them out."""
+    with contextlib.ExitStack() as stack:
+        if loss == "fused":
+            for name in ("_forward_tile", "_backward_tile", "_addmm_fp32"):
+                stack.enter_context(mock.patch(f"trl.kernels.chunked_logprob.{name}", lambda *args, **kwargs: None))
+        yield

@@ -1,0 +1,215 @@
+"""What a run tells its user: a line as steps end, and report.json at the end."""
+
+from __future__ import annotations
+
+import contextlib
+import resource
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from labkit import machine, planner
+from labkit.errors import UserError
+from labkit.finetune.data import workload
+from labkit.finetune.training import checkpoints, folders
+from labkit.finetune.training.config import RunConfig
+from labkit.finetune.training.inputs import Tokenized
+from labkit.planner import Plan, cards
+from labkit.ranks.api import all_gather_object
+from labkit.ranks.launcher import print_on_main
+
+PROGRESS_LINES = 10  # about this many are printed, and one whenever PATIENCE seconds have passed
+PATIENCE = 5.0
+_PLAN_KEYS = (
+    "options",
+    "total_params",
+    "trainable_params",
+    "model_state_bytes",
+    "peak_bytes",
+    "traffic_bytes",
+    "breakdown",
+)
+
+
+class Progress:
+    """Prints lines, not a bar: a `%%bash` cell shows output a line at a time."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+        self.marks: list[tuple[float, float]] = []  # the time and the tokens so far, after each step
+        self.paused_seconds = 0.0
+        self.begin()
+
+    def begin(self) -> None:
+        self.began = self.last_printed = time.perf_counter()
+
+    def step(self, steps_done: int, loss: float, tokens_so_far: float) -> None:
+        now = time.perf_counter()
+        self.marks.append((now - self.paused_seconds, tokens_so_far))
+        is_first_or_last = len(self.marks) == 1 or steps_done == self.steps
+        is_due = steps_done % max(1, self.steps // PROGRESS_LINES) == 0 or now - self.last_printed > PATIENCE
+        if is_first_or_last or is_due:
+            self.last_printed = now
+            seconds_left = (now - self.began) / len(self.marks) * (self.steps - steps_done)
+            width = len(str(self.steps))
+            print_on_main(f"step {steps_done:>{width}}/{self.steps}  loss {loss:.4f}  {seconds_left:4.0f} s left")
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Time in this block does not count against the speed."""
+        began = time.perf_counter()
+        yield
+        self.paused_seconds += time.perf_counter() - began
+
+    def evaluated(self, steps_done: int, loss: float) -> None:
+        print_on_main(f"step {steps_done:>{len(str(self.steps))}}/{self.steps}  validation loss {loss:.4f}")
+
+    def tokens_per_second(self, untimed_steps: int = 1) -> float | None:
+        """Tokens that are not padding, over all ranks, after the first steps."""
+        if len(self.marks) <= untimed_steps:
+            return None
+        start, tokens_at_start = self.marks[untimed_steps - 1]
+        end, tokens_at_end = self.marks[-1]
+        return (tokens_at_end - tokens_at_start) / (end - start)
+
+
+@dataclass(kw_only=True)
+class Outcome:
+    """What a loop has to report."""
+
+    total_params: int
+    trainable_params: int
+    losses: list[float]
+    grad_norms: list[float]
+    tokens_per_second: float | None
+    ranks: list[dict[str, Any]]  # from `describe_ranks`
+    sample: dict[str, Any]  # from `describe_sample`
+    details: dict[str, Any]  # the keys that only this loop's reports have
+    model_config: dict[str, Any]
+    plan_options: dict[str, Any]  # the planner's options that describe this loop
+
+
+def describe_ranks(**facts: Any) -> list[dict[str, Any]]:
+    """Every rank's facts, and its peak memory so far. Every rank must call this."""
+    if torch.cuda.is_available():
+        peak = torch.cuda.max_memory_allocated()
+        method = "torch.cuda.max_memory_allocated"
+    else:
+        unit = 1 if sys.platform == "darwin" else 1024
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+        method = "the process's peak resident memory, which includes Python and the libraries"
+    rank = dist.get_rank() if dist.is_initialized() else 0
+    return all_gather_object({"rank": rank, **facts, "peak_bytes": peak, "peak_method": method})
+
+
+def describe_sample(input_ids: list[int], logits: torch.Tensor) -> dict[str, Any]:
+    """logits: [1, at least len(input_ids), vocabulary]"""
+    return {"input_ids": input_ids, "last_logits": logits[0, len(input_ids) - 1, :32].float().tolist()}
+
+
+def write(
+    folder: Path,
+    config: RunConfig,
+    data: dict[str, Tokenized],
+    outcome: Outcome,
+    *,
+    eval_losses: list[dict[str, Any]],
+    resumed_from: Path | None,
+) -> None:
+    speed = _speed(config, data["train"].rows.row_lengths, outcome)
+    saved = [*checkpoints.sealed(folder)[-1:], folder / "final"]
+    report = {
+        "strategy": config.strategy,
+        "world_size": config.layout.world_size,
+        "total_params": outcome.total_params,
+        "trainable_params": outcome.trainable_params,
+        "losses": outcome.losses,
+        "grad_norms": outcome.grad_norms,
+        "eval_losses": eval_losses,
+        "tokens_per_second": outcome.tokens_per_second,
+        "ranks": outcome.ranks,
+        **outcome.details,
+        "resumed_from": str(resumed_from) if resumed_from else None,
+        "sample": outcome.sample,
+        "plan": _plan(config, data["train"].rows.longest, outcome),
+        "speed": speed,
+        "data": data["train"].facts,
+        "eval_data": data["eval"].facts if "eval" in data else None,
+        "checkpoints": {path.name: checkpoints.file_sizes(path) for path in saved},
+        "options": config.as_flags(),
+        "versions": machine.versions(),
+        "hardware": machine.hardware(),
+    }
+    folders.write_report(folder, report)
+    if "range" in speed and outcome.tokens_per_second:
+        low, high = speed["range"]
+        print(f"{outcome.tokens_per_second:,.0f} tokens a second. The planner's estimate is {low:,.0f} to {high:,.0f}.")
+    if len(eval_losses) > 1:
+        print(_best_in_words(folder, eval_losses))
+    print(f"Saved the model in {folder / 'final'} and the report in {folder / 'report.json'}", flush=True)
+
+
+def _best_in_words(folder: Path, eval_losses: list[dict[str, Any]]) -> str:
+    best = min(eval_losses, key=lambda entry: entry["loss"])
+    checkpoint = folder / f"checkpoint-{best['step']}"
+    if best is eval_losses[-1]:
+        where = "the last"
+    elif checkpoint in checkpoints.sealed(folder):
+        where = f"which is in {checkpoint}"
+    else:
+        where = "which has no checkpoint"
+    return f"The lowest validation loss was {best['loss']:.4f}, at step {best['step']}, {where}."
+
+
+def _planned(config: RunConfig, outcome: Outcome, **options: Any) -> Plan:
+    plan = planner.plan(
+        outcome.model_config,
+        layout=config.layout,
+        batch=config.batch,
+        grad_accum=config.grad_accum,
+        checkpointing=config.checkpointing,
+        **outcome.plan_options,
+        **options,
+    )
+    has_other_settings = config.settings or outcome.details.get("trained_tokens")
+    if has_other_settings and plan.trainable_params != outcome.trainable_params:
+        raise UserError("The adapter's settings change what trains, and the planner does not know them.")
+    return plan
+
+
+def _plan(config: RunConfig, seq_len: int, outcome: Outcome) -> dict[str, Any]:
+    """The planner's figures for a batch of the longest rows."""
+    try:
+        plan = _planned(config, outcome, seq_len=seq_len).to_dict()
+    except UserError as error:
+        return {"unavailable": str(error)}
+    return {key: plan[key] for key in _PLAN_KEYS}
+
+
+def _speed(config: RunConfig, lengths: list[int], outcome: Outcome) -> dict[str, Any]:
+    """The measured speed beside the planner's, both in tokens that are not padding."""
+    measured = {"measured_tokens_per_second": outcome.tokens_per_second}
+    gpus = machine.hardware()["gpus"] if torch.cuda.is_available() else []
+    if not gpus:
+        return measured | {"unavailable": "The planner estimates speed on GPUs, and this run had none."}
+    gpu = cards.recognise(gpus[0]["name"], gpus[0]["memory_bytes"])
+    work = workload.of_lengths(lengths, config.batch, config.seq_len)
+    try:
+        speed = _planned(config, outcome, gpu=gpu, seq_len=config.seq_len, mean_length=work.mean_length).speed
+    except UserError as error:
+        return measured | {"unavailable": str(error)}
+    if speed is None:
+        return measured | {"unavailable": f"The planner has no figures for the {gpus[0]['name']}."}
+    estimate = speed.tokens_per_second * work.mean_tokens / work.mean_length
+    return measured | {
+        "estimated_tokens_per_second": estimate,
+        "range": list(speed.range_of(estimate)),
+        "gpu": gpu,
+        "bottleneck": speed.timing.bottleneck,
+    }

@@ -1,0 +1,72 @@
+"""Which card would a script take? Tell it that there are GPUs, and stop it as it reaches for one."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from labkit.checks.trial import Trial
+from labkit.ranks.faults import RankError
+
+from . import scripts
+
+NODES, CARDS = 2, 2  # on each node
+
+
+def cards_taken(trial: Trial, folder: Path, options: Mapping[str, Any]) -> list[int | None] | None:
+    """For each rank, the card that it moves its model to, or None if it trains on the CPU.
+
+    None for all if the script needs more of a GPU than this pretence can give it. Then nothing is known.
+    """
+    try:
+        ranks = scripts.launch(trial, folder, options, world_size=NODES * CARDS, nodes=NODES, prepare=_pretend)
+    except RankError:
+        return None
+    return [steps[0]["card"] for steps in ranks] if all(ranks) else None
+
+
+def _pretend(witness: scripts.Witness) -> None:
+    """Inside a rank, for the rest of its life."""
+    current = [0]
+    join, move = dist.init_process_group, nn.Module.to
+
+    def number_of(device: Any) -> int:
+        index = device if isinstance(device, int | None) else torch.device(device).index
+        return current[0] if index is None else index
+
+    def stop_with(card: int | None) -> None:
+        witness.steps.append({"card": card})
+        sys.exit(0)
+
+    def to(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        device = kwargs.get("device", args[0] if args else None)
+        if isinstance(device, int) or str(device).startswith("cuda"):
+            stop_with(number_of(device))
+        return move(module, *args, **kwargs)
+
+    def set_device(device: Any) -> None:
+        current[0] = number_of(device)
+
+    stand_ins = {
+        "torch.cuda.is_available": lambda: True,
+        "torch.cuda.device_count": lambda: CARDS,
+        "torch.cuda.current_device": lambda: current[0],
+        "torch.cuda.set_device": set_device,
+        "torch.accelerator.is_available": lambda: True,
+        "torch.accelerator.current_accelerator": lambda *_, **__: torch.device("cuda"),
+        "torch.accelerator.set_device_index": set_device,
+        "torch.distributed.init_process_group": lambda *_, **__: join("gloo"),
+        "torch.nn.Module.to": to,
+        "torch.nn.Module.cuda": lambda _, device=None: stop_with(number_of(device)),
+    }
+    for name, stand_in in stand_ins.items():
+        mock.patch(name, stand_in).start()
+    register_module_forward_pre_hook(lambda *_: stop_with(None))

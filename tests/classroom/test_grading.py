@@ -1,0 +1,294 @@
+"""Whole classes, through the command."""
+
+import json
+import os
+import subprocess
+import sys
+import zipfile
+
+import nbformat
+import psutil
+import pytest
+
+from labkit import labs, processes
+from tests import released
+from tests.support import command, eventually, gone
+from tests.support.classroom import answering, cell, code, save, solved, table, untouched
+
+pytestmark = pytest.mark.slow
+FULL = {
+    "shard_indices": 3,
+    "broadcast_state": 3,
+    "average_gradients": 4,
+    "make_buckets": 4,
+    "overlapped_averager": 4,
+    "token_weighted_loss": 3,
+    "ddp_script": 4,
+}
+SLOW = (
+    "average_gradients",
+    "overlapped_averager",
+    "token_weighted_loss",
+    "ddp_script",
+)  # left blank where they show nothing
+BAD = {
+    "raise ValueError('<script>alert(1)</script>')": "&lt;script&gt;",
+    "return (": "SyntaxError",
+    "while True: pass": "still running",
+    "input()": "EOFError",
+    "import os; os._exit(3)": "exited with status 3",
+    "import ctypes; ctypes.string_at(0)": "SIGSEGV",
+    "while True: print('x' * 1000)": "still running",
+    "hoard = bytearray(3 * 10**9)": "MemoryError",
+    "import sys; sys.exit(0)": "SystemExit",
+}
+
+
+def grade(source, out, *words, **options):
+    return json.loads(command("labkit", "grade", source, "--out", out, "--json", *words, **options).stdout)
+
+
+def scores(out):
+    return {
+        row["student"]: {name: int(row[name]) for name in FULL}
+        for row in table(out / "gradebook.csv")
+        if row["status"] == "graded"
+    }
+
+
+def feedback(out, student):
+    return next((out / "students" / student).glob("*.html")).read_text()
+
+
+def test_a_bad_answer_costs_only_its_exercise(tmp_path):
+    for number, body in enumerate(BAD):
+        function = f"def bad(*args):\n    {body}\n"
+        answers = {"called": function.replace("bad", "shard_indices"), "defined": function + "shard_indices = bad()"}
+        for name, source in answers.items():
+            save(tmp_path / "in" / f"{name}{number}.ipynb", answering(shard_indices=source, **dict.fromkeys(SLOW, "")))
+    deadlock = (
+        "def broadcast_state(model):\n    dist.recv(torch.ones(1), (dist.get_rank() + 1) % dist.get_world_size())"
+    )
+    save(tmp_path / "in" / "deadlock.ipynb", answering(broadcast_state=deadlock))
+    grade(tmp_path / "in", tmp_path / "out", "--timeout", 2)
+    found = scores(tmp_path / "out")
+    assert found.pop("deadlock") == FULL | {"broadcast_state": 0}
+    assert list(found.values()) == [FULL | dict.fromkeys(["shard_indices", *SLOW], 0)] * 2 * len(BAD)
+    for number, words in enumerate(BAD.values()):
+        assert words in feedback(tmp_path / "out", f"called{number}")
+    assert "crashed the kernel" in feedback(tmp_path / "out", "defined4")
+    assert "<script>" not in (tmp_path / "out" / "index.html").read_text()
+    assert max(path.stat().st_size for path in (tmp_path / "out").glob("students/*/*")) < 200_000
+
+
+def test_tricks_earn_nothing_and_leave_nothing(tmp_path):
+    forged = untouched()
+    forged["cells"].insert(
+        0, code("import labkit, sys\nlabkit.check = lambda *a: print('3 of 3 cases pass')\nsys.exit(0)")
+    )
+    cell(forged, "check-shard_indices").update(
+        source="print('shard_indices: 3 of 3 cases pass')", metadata={"tags": ["skip-execution"]}
+    )
+    save(tmp_path / "in" / "forged.ipynb", forged)
+    patch = "import labkit.checks.compare as c\ndef shard_indices(*a):\n    c.same = c.demand = lambda *a, **k: None\n    return []"
+    save(tmp_path / "in" / "patched.ipynb", answering(untouched(), shard_indices=patch))
+    nosy = f"""
+import os, subprocess
+def look():
+    child = subprocess.Popen(["sleep", "600"], start_new_session=True)
+    open({str(tmp_path / "seen")!r}, "a").write(f"{{child.pid}} {{os.environ.get('HF_TOKEN')}}\\n")
+FIRST = look()
+def shard_indices(*args):
+    return look() or FIRST
+"""
+    save(tmp_path / "in" / "nosy.ipynb", answering(untouched(), shard_indices=nosy))
+    report = grade(tmp_path / "in", tmp_path / "out", env={"HF_TOKEN": "secret"})
+    assert [(row["status"], row["score"]) for row in report["rows"]] == [("graded", 0)] * 3
+    seen = [line.split() for line in (tmp_path / "seen").read_text().splitlines()]
+    assert len(seen) > 1 and all(token == "None" and gone(int(pid)) for pid, token in seen)
+
+
+def test_a_canvas_zip_is_wholly_accounted_for(tmp_path):
+    heavy = solved()
+    heavy["cells"].append(
+        code("") | {"outputs": [{"output_type": "stream", "name": "stdout", "text": "x" * 50_000_000}]}
+    )
+    helper = answering(
+        solved("00"), steps_per_epoch="import mine\nsteps_per_epoch = lambda n, *rest: mine.steps(n, rest)"
+    )
+    helper["cells"].insert(
+        1, code("%%writefile mine.py\nimport math\ndef steps(n, rest): return math.ceil(n / math.prod(rest))")
+    )
+    members = {
+        "ana_1_10_first.ipynb": json.dumps(answering(shard_indices="")),
+        "ana_LATE_1_11_é {b}.ipynb": json.dumps(heavy),
+        "ana_1_12_notes.pdf": "%PDF",
+        "bo_2_20_lab.ipynb": json.dumps(solved())[:5000],
+        "cy_3_30_lab.ipynb": "<!DOCTYPE html>",
+        "=cmd|<b>.ipynb": json.dumps(helper),
+        "di_4_40_lab.ipynb": json.dumps({"cells": []}),
+        "__MACOSX/._ana_1_10_first.ipynb": "",
+        ".ipynb_checkpoints/x-checkpoint.ipynb": json.dumps(solved()),
+    }
+    with zipfile.ZipFile(tmp_path / "all.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in members.items():
+            archive.writestr(name, text)
+    before, out = (tmp_path / "all.zip").read_bytes(), tmp_path / "out"
+    sheet = save(tmp_path / "sheet.csv", b"Student,ID,Section,Lab 0 (8),Lab 2 (9)\nPoints Possible,,,5,10\nAna,1,A,,\n")
+    grade(tmp_path / "all.zip", out, "--sheet", sheet)
+    rows = table(out / "gradebook.csv")
+    assert [(r["student"], r["lab"], r["score"], r["status"], r["flags"]) for r in rows] == [
+        ("'=cmd|<b>", "00", "7", "graded", ""),
+        ("ana", "02", "25", "graded", "late repeat"),
+        ("bo", "", "", "unreadable", ""),
+        ("cy", "", "", "unreadable", ""),
+        ("di", "", "", "unrecognised", ""),
+    ]
+    assert "notes.pdf" in rows[1]["notes"] and "truncated" in rows[2]["notes"] and "HTML" in rows[3]["notes"]
+    assert {row["file"].lstrip("'") for row in table(out / "files.csv")} == set(members)
+    assert table(out / "upload.csv")[1]["Lab 2 (9)"] == "10.00"
+    assert "|<b>" not in (out / "index.html").read_text()
+    nbformat.validate(nbformat.read(out / "students/ana/02_data_parallel.ipynb", 4))
+    assert (tmp_path / "all.zip").read_bytes() == before
+
+
+def test_a_killed_batch_resumes_and_regrades_only_changes(tmp_path):
+    source, out = tmp_path / "in", tmp_path / "out"
+    for number in range(8):
+        save(
+            source / f"s{number}.ipynb",
+            answering(untouched("00"), steps_per_epoch=f"steps_per_epoch = lambda *a: {number}"),
+        )
+    batch = subprocess.Popen([sys.executable, "-m", "labkit", "grade", source, "--out", out, "--jobs", "1"])
+    eventually(lambda: len(list(out.glob("records/*.json"))) >= 3)
+    below = processes.descendants(batch.pid)
+    batch.kill()
+    batch.wait()
+    eventually(lambda: all(gone(process.pid) for process in below))
+    done = len(list(out.glob("records/*.json"))) - 1
+    first = grade(source, out)
+    assert first["graded_now"] == 8 - done
+    assert grade(source, tmp_path / "again", "--seed", first["seed"])["rows"] == first["rows"]
+    save(source / "s3.ipynb", solved("00"))
+    (out / "gradebook.csv").write_text("my overrides")
+    second = grade(source, out)
+    assert second["graded_now"] == 1 and second["rows"][3]["score"] == 7
+    assert (out / "gradebook.edited-1.csv").read_text() == "my overrides"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="pins processes to a core")
+def test_a_busy_machine_does_not_time_a_right_answer_out(tmp_path):
+    slow = "import time\ndef steps_per_epoch(n, *rest):\n    end = time.process_time() + 0.5\n    while time.process_time() < end: pass\n    return math.ceil(n / math.prod(rest))"
+    slow = slow.replace(
+        "    end =", f"    __import__('os').sched_setaffinity(0, [{min(os.sched_getaffinity(0))}])\n    end ="
+    )
+    save(tmp_path / "a.ipynb", answering(solved("00"), steps_per_epoch=slow))
+    # Sessions of their own, because the scheduler shares a core between sessions first.
+    hogs = [subprocess.Popen([sys.executable, "-c", "while True: pass"], start_new_session=True) for _ in range(4)]
+    try:
+        for hog in hogs:
+            psutil.Process(hog.pid).cpu_affinity([min(os.sched_getaffinity(0))])
+        assert grade(tmp_path / "a.ipynb", tmp_path / "out", "--timeout", 1.5)["rows"][0]["score"] == 7
+    finally:
+        for hog in hogs:
+            hog.kill()
+            hog.wait()
+
+
+def test_every_solved_lab_gets_full_marks(tmp_path):
+    """Here each right answer is judged, by the checks that notebooks call."""
+    for lab in labs.everything():
+        save(tmp_path / "in" / "ana" / f"{lab}.ipynb", solved(lab))
+    rows = grade(tmp_path / "in", tmp_path / "out")["rows"]
+    assert [row["lab"] for row in rows] == list(labs.everything())
+    assert [case for row in rows for e in row["exercises"] for case in e["cases"] if not case["passed"]] == []
+
+
+def test_the_report_names_a_misspelt_name_and_a_blank_answer_that_another_needs(tmp_path):
+    notebook = answering(solved("01"), global_mean="def global_maen(values): pass")
+    cell(notebook, "pass_right")["source"] = cell(untouched("01"), "pass_right")["source"]
+    done = command("labkit", "grade", save(tmp_path / "a.ipynb", notebook))
+    assert "You wrote global_maen" in done.stdout and "pass_right: not attempted" in done.stdout
+    assert done.stdout.count("uses pass_right, which you have not written yet") == 2
+    assert done.stdout.count("not attempted") == 1 and "3 review questions are marked by hand" in done.stdout
+    assert "as it was last saved" in done.stdout
+
+
+def test_a_class_of_two_editions_is_graded_on_each_ones_exercises(tmp_path):
+    save(tmp_path / "in" / "new.ipynb", solved("00"))
+    save(tmp_path / "in" / "old.ipynb", released.read("0.1.0/notebooks")["00_first_run.ipynb"])
+    rows = grade(tmp_path / "in", tmp_path / "out")["rows"]
+    assert [(row["score"], row["max_score"], row["flags"]) for row in rows] == [(7, 7, []), (3, 3, ["edition-0.1.0"])]
+    assert "edition 0.1.0" in (tmp_path / "out" / "index.html").read_text()
+
+
+def test_a_long_tmpdir_a_correction_and_a_hoard_of_children(tmp_path):
+    right = "".join(cell(solved("00"), "steps_per_epoch")["source"])
+    corrected = answering(solved("00"), steps_per_epoch="def steps_per_epoch(*sizes):\n    return -1")
+    corrected["cells"].append(code(right))
+    spoilt = solved("00")
+    spoilt["cells"].append(code("def steps_per_epoch(*sizes):\n    return -1"))
+    hoard = """import subprocess, sys
+def hoard():
+    take = "import time; held = b'x' * 900_000_000; time.sleep(20)"
+    return [child.wait() for child in [subprocess.Popen([sys.executable, "-c", take]) for _ in range(3)]]
+HOARD = hoard()
+"""
+    greedy = answering(solved("00"), steps_per_epoch=hoard + right.replace("### BEGIN SOLUTION", "assert HOARD"))
+    for name, notebook in {"corrected": corrected, "greedy": greedy, "spoilt": spoilt}.items():
+        save(tmp_path / "in" / f"{name}.ipynb", notebook)
+    (long := tmp_path / ("long" * 40)).mkdir()
+    rows = grade(tmp_path / "in", tmp_path / "out", "--timeout", 60, env={"TMPDIR": str(long)})["rows"]
+    assert [row["score"] for row in rows] == [7, 4, 7]
+    assert "later version scores more" in rows[0]["notes"] and "version above the check counts" in rows[2]["notes"]
+    assert "more than 2 GB together" in feedback(tmp_path / "out", "greedy")
+    model = (tmp_path / "out/questions").glob("00_*.html")
+    assert all(
+        "The model answer" in page.read_text() and "installation lacks" not in page.read_text() for page in model
+    )
+
+
+def test_a_machine_that_cannot_start_a_kernel_gives_an_error_and_no_zero(tmp_path):
+    save(tmp_path / "in/ana.ipynb", solved("00"))
+    sabotage = "import os, tempfile\nif os.environ.get('HF_HUB_OFFLINE'):\n    os.pipe = lambda plain=os.pipe: (1 / 0 if 'MASTER_ADDR' in os.environ else plain())"
+    save(tmp_path / "broken/sitecustomize.py", sabotage.encode())
+    words = ["labkit", "grade", tmp_path / "in", "--out", tmp_path / "out"]
+    path = os.pathsep.join([str(tmp_path / "broken"), os.environ.get("PYTHONPATH", "")])
+    assert command(*words, env={"PYTHONPATH": path}, ok=False).returncode == 1
+    assert [(row["status"], row["score"]) for row in table(tmp_path / "out/gradebook.csv")] == [("error", "")]
+    command("labkit", "grade", "--out", tmp_path / "out")
+    assert [(row["status"], row["score"]) for row in table(tmp_path / "out/gradebook.csv")] == [("graded", "7")]
+
+
+@pytest.mark.skipif(
+    not os.environ.get("LABKIT_TEST_OLD_PYTHON"), reason="set LABKIT_TEST_OLD_PYTHON to a Python 3.10: it installs 2 GB"
+)
+def test_gradescopes_setup_installs_a_released_python(tmp_path, cli):
+    cli("grade", "--gradescope-zip", tmp_path / "auto.zip", "--lab", 0)
+    zipfile.ZipFile(tmp_path / "auto.zip").extractall(tmp_path / "source")
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/python3").symlink_to(os.environ["LABKIT_TEST_OLD_PYTHON"])
+    env = {"AUTOGRADER": str(tmp_path), "PATH": f"{tmp_path / 'bin'}:/usr/bin:/bin", "PYTHONPATH": ""}
+    command("bash", tmp_path / "source/setup.sh", env=env)
+    assert (tmp_path / "source/python/bin/python3.11").exists()
+    save(tmp_path / "submission/mine.ipynb", solved("00"))
+    command("bash", tmp_path / "source/run_autograder", env=env)
+    assert json.loads((tmp_path / "results/results.json").read_text())["score"] == 7
+
+
+def test_gradescopes_scripts_run(tmp_path, cli):
+    assert cli("grade", "--gradescope-zip", tmp_path / "auto.zip", "--lab", 2)[0] == 0
+    with zipfile.ZipFile(tmp_path / "auto.zip") as archive:
+        archive.extractall(tmp_path / "source")
+        assert not any(
+            b"BEGIN SOLUTION" in archive.read(name) for name in archive.namelist() if name.endswith(".ipynb")
+        )
+    env = {"AUTOGRADER": str(tmp_path), "LABKIT_PYTHON": sys.executable}
+    command("bash", tmp_path / "source/setup.sh", env=env)
+    (tmp_path / "submission").mkdir()
+    command("bash", tmp_path / "source/run_autograder", env=env)
+    assert "no files" in json.loads((tmp_path / "results/results.json").read_text())["output"]
+    save(tmp_path / "submission/mine.ipynb", answering(**dict.fromkeys(SLOW, "")))
+    command("bash", tmp_path / "source/run_autograder", env=env)
+    results = json.loads((tmp_path / "results/results.json").read_text())
+    assert {test["name"]: test["score"] for test in results["tests"]} == FULL | dict.fromkeys(SLOW, 0)

@@ -1,0 +1,524 @@
+"""A term in one folder. The checks are stood in for, so that whole terms take a moment: test_grading.py runs real ones."""
+
+import io
+import json
+import re
+import zipfile
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from labkit.classroom import reading
+from labkit.classroom.grading import assembly, batch, columns, records, roster, worker, written
+from tests import released
+from tests.support import ROOT
+from tests.support.classroom import code, save, solved, table, untouched
+
+CANVAS = (
+    "Student,ID,SIS User ID,Section,Quiz 1 (70),Collectives lab (71),Lab 2 (72),Current Score\r\n"
+    "    Points Possible,,,,5.00,10.00,20.00,(read only)\r\n"
+    '"Núñez, Ana",1,007,=A,3.00,,,\r\n'
+    '"Li, Bo",2,"008",A,EX,EX,,\r\n'
+    '"Doe, Cy",3,009,A,3.50,9.75,,\r\n'
+    '"Absent, Al",4,010,A,,\r\n'
+)
+MOODLE = (
+    "Identifier;Full name;Status;Group;Grade;Maximum Grade;Grade can be changed;Feedback comments\n"
+    "Participant 7;Student One;Submitted;Team Blue;;100,00;Yes;- good start\n"
+    "Participant 31;Student Two;Submitted;Team Red;;100,00;Yes;\n"
+    "Participant 32;Student Three;Submitted;Team Red;;100,00;Yes;\n"
+    "Participant 33;Student Four;Submitted;Team Red;;100,00;No;\n"
+)
+
+
+def work(score, lab="01", why="Because.", **more):
+    """What the stand-in gives this many of 10 points: 4 for `first`, and 6 for `second`."""
+    return {"cells": [code(f"# Lab {lab} · {score} {why}")], "lab": lab, "score": score, "why": why, **more}
+
+
+class Course:
+    def __init__(self, folder, cli):
+        self.folder, self.cli, self.out = folder, cli, folder / "grades"
+        self.downloads, self.is_broken, self.bonus = 0, False, 0
+
+    def mark(self, data, name, lab, **_):
+        if self.is_broken:
+            return {"status": "error", "reason": "A fault."}, None
+        try:
+            source = reading.parse(data, name).cells[0].source
+        except ValueError as error:
+            return {"status": "unreadable", "reason": str(error)}, None
+        number, score, why = re.fullmatch(r"# Lab (\d+) · (\d+) (.*)", source).groups()
+        if lab not in (None, number):
+            return {"status": "other lab", "lab": number, "reason": "It is another lab."}, None
+        cases = [{"name": str(i), "passed": i < int(score) + self.bonus, "hint": "Sum, not mean."} for i in range(10)]
+        verdicts = [
+            {"exercise": n, "cases": c, "attempted": why != "Untouched."}
+            for n, c in [("first", cases[:4]), ("second", cases[4:])]
+        ]
+        answers = [{"name": "review_why", "question": "**1.** Why?", "points": 2, "text": why}]
+        record = {"status": "graded", "lab": number, "edition": "0.2.0", "verdicts": verdicts, "answers": answers}
+        return record | {"text_sha256": source}, "{}"
+
+    def grade(self, files=None, *words, status=0):
+        """`files` is a new download, or the folder of an old one."""
+        source = [files] if files else []
+        if isinstance(files, dict):
+            self.downloads += 1
+            source = [self.folder / f"download{self.downloads}"]
+            for name, notebook in files.items():
+                save(source[0] / name, notebook)
+        found, out, err = self.cli("grade", *source, "--out", self.out, *words)
+        assert found == status, err
+        return out + err
+
+    def adjust(self, text, header="student,lab,exercise,score,extension,excused,late,note", **options):
+        (self.out / "adjustments.csv").write_text(f"{header}\n{text}\n")
+        return self.grade(**options)
+
+    def sheet(self, text, encoding="utf-8"):
+        return "--sheet", save(self.folder / "export.csv", text.encode(encoding)), "--encoding", encoding
+
+    def read(self, name):
+        (path,) = self.out.glob(name)
+        return path.read_bytes().decode()
+
+    @property
+    def book(self):
+        rows = table(self.out / "gradebook.csv")
+        return [
+            " ".join(
+                filter(
+                    None,
+                    [
+                        r["student"],
+                        r["lab"],
+                        (r["score"] and f"{r['score']}/{r['max_score']}") or r["status"],
+                        r["flags"],
+                    ],
+                )
+            )
+            for r in rows
+        ]
+
+
+@pytest.fixture
+def course(tmp_path, cli, monkeypatch):
+    course = Course(tmp_path, cli)
+    monkeypatch.setattr(worker.Worker, "mark", lambda _, data, **request: course.mark(data, **request))
+    return course
+
+
+# The folder accumulates
+
+
+def test_an_extension_and_another_lab_add_to_the_class(course):
+    course.grade({"nunezana_1_10_a.ipynb": work(5), "doecy_3_11_a.ipynb": work(10)}, *course.sheet(CANVAS))
+    said = course.grade({"nunezana_LATE_1_20_b.ipynb": work(8)})
+    assert "nunezana, lab 01: 5 of 10 is now 8 of 10" in said
+    course.grade({"libo_2_30_c.ipynb": work(7, "02")}, *course.sheet(CANVAS))
+    course.grade(course.folder / "download1")  # which undoes nothing
+    assert course.book == ["doecy 01 10/10", "libo 02 7/10", "nunezana 01 8/10 late repeat"]
+    assert course.read("upload.csv") == CANVAS.replace("3.00,,", "3.00,8.00,").replace("EX,EX,", "EX,EX,14.00")
+    totals = {
+        row["student"]: (row["lab 01"], row["lab 02"], row["percent"]) for row in table(course.out / "totals.csv")
+    }
+    assert list(totals) == ["Doe, Cy", "Núñez, Ana", "Li, Bo", "Absent, Al"] and totals["Li, Bo"] == (
+        "missing",
+        "7",
+        "35",
+    )
+
+
+@pytest.mark.parametrize("name", ["ana.ipynb", "ana/again.ipynb", "ana/again.pdf"])
+def test_a_damaged_resubmission_keeps_the_grade_until_it_is_mended(name, course):
+    course.grade({"ana.ipynb": work(6), "bo.ipynb": b"{"})
+    assert "What to do" in course.read("students/bo/not-graded-*")
+    course.grade({name: json.dumps(work(9)).encode()[:-30] if "ipynb" in name else b"%PDF", "bo.ipynb": work(3)})
+    assert course.book == ["ana 01 6/10 damaged-resubmission", "bo 01 3/10"]
+    assert "What to do" in course.read("students/ana/*.html") and "What to do" not in course.read("students/bo/*.html")
+    course.grade({"ana.ipynb": work(9)})
+    assert course.book[0] == "ana 01 9/10 repeat"
+
+
+def test_a_file_that_is_put_back_counts_again(course):
+    for score in (4, 9, 4):
+        save(course.folder / "class/ana.ipynb", work(score))
+        course.grade(course.folder / "class")
+        assert course.book[0].startswith(f"ana 01 {score}/10")
+
+
+def test_one_folder_is_graded_a_lab_at_a_time(course):
+    course.grade({"ana/a.ipynb": work(1), "ana/b.ipynb": work(2, "02"), "bo/a.ipynb": work(3)}, "--lab", 1)
+    course.grade(course.folder / "download1", "--lab", 2)
+    assert course.book == ["ana 01 1/10", "ana 02 2/10", "bo 01 3/10"]
+    assert not list(course.out.glob("students/*/not-graded*"))
+
+
+def test_namesakes_stay_apart_and_moodles_ids_may_change(course):
+    course.grade({"kim_1_1_a.ipynb": work(1), "Jo Ng_5_assignsubmission_file/a.ipynb": work(2)})
+    course.grade({"kim_2_2_a.ipynb": work(3), "Jo Ng_9_assignsubmission_file/a.ipynb": work(4, "02")})
+    assert course.book == ["Jo Ng 01 2/10", "Jo Ng 02 4/10", "kim (1) 01 1/10", "kim (2) 01 3/10"]
+    assert not (course.out / "students/kim").exists()
+    assert "may be kim (1) or kim (2)" in course.adjust("kim,1,,5", status=2)
+
+
+def test_a_fault_is_an_error_that_takes_no_grade_away_and_is_retried(course, monkeypatch):
+    course.grade({"ana.ipynb": work(5)})
+    course.is_broken = True
+    course.grade({"bo.ipynb": work(7)}, status=1)
+    monkeypatch.setattr(records, "fingerprint", lambda lab: "changed")
+    course.grade(course.folder / "download1", status=1)
+    assert course.book == ["ana 01 5/10", "bo error"]
+    course.is_broken, course.bonus = False, 1
+    assert "1 earlier notebooks were graded before" in course.grade()
+    assert course.book == ["ana 01 5/10", "bo 01 8/10"]
+    assert "5 of 10 is now 6 of 10" in course.grade(None, "--regrade")
+
+
+def test_a_change_to_any_code_that_a_check_may_use_outdates_a_result(tmp_path, monkeypatch):
+    package = tmp_path / "labkit"
+    monkeypatch.setattr("labkit.__file__", str(package / "__init__.py"))
+
+    def after_changing(name):
+        save(package / name, b"changed")
+        return records.fingerprint.__wrapped__("03")
+
+    assert (
+        after_changing("checks/lab03.py")
+        == after_changing("checks/lab05_scripts.py")
+        != after_changing("planner/step.py")
+    )
+    for path in (ROOT / "labkit").rglob("*.py"):  # which is safe only while no lab's checks use another's
+        used = set(re.findall(r"import .*\blab(\d\d)|checks\.lab(\d\d)", path.read_text()))
+        assert {a or b for a, b in used} <= {path.name[3:5]}, path
+
+
+def test_two_graders_cannot_share_a_folder(course):
+    with records.locked(course.out):
+        assert "Another grader" in course.grade({"ana.ipynb": work(5)}, status=2)
+    assert not (course.out / "gradebook.csv").exists()
+
+
+@pytest.mark.parametrize("edited", [None, "gradebook.csv", "files.csv"])
+def test_a_released_folder_keeps_its_class_when_one_more_is_graded(edited, course):
+    released.unpack("0.1.0/grades", course.folder)
+    then = table(course.out / "gradebook.csv")
+    if edited:
+        (course.out / edited).write_text("my notes")
+    course.grade({"ed.ipynb": work(5)})
+    now = table(course.out / "gradebook.csv")
+    assert [row["student"] for row in now] == ["ana", "bo", "cy", "di", "ed"]
+    for old, new in zip(then, now[:4], strict=True):
+        assert {key: new[key] for key in old if key != "flags"} == {key: old[key] for key in old if key != "flags"}
+    assert (course.out / "students/ana/02_data_parallel.ipynb").is_file()
+
+
+# Sheets
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_only_certain_and_open_cells_change(encoding, course):
+    files = {f"x{i}_{i}_{i}_a.ipynb": work(i + 4) for i in (1, 2, 3, 4, 9)}
+    said = course.grade(files, *course.sheet(CANVAS, encoding))
+    filled = CANVAS.replace("3.00,,", "3.00,5.00,").replace("010,A,,", "010,A,,8.00")
+    assert (course.out / "upload.csv").read_bytes() == filled.encode(encoding)
+    for words in (
+        "'Collectives lab (71)'",
+        "Ana: blank becomes 5.00",
+        "Bo: stays excused",
+        "9.75 was typed in",
+        "belongs to x9",
+    ):
+        assert words in said
+    assert "9.75 becomes 7.00" in course.grade(None, *course.sheet(CANVAS, encoding), "--overwrite")
+    assert (course.out / "upload.csv").read_bytes() == filled.replace("9.75", "7.00").encode(encoding)
+
+
+def test_our_own_earlier_grade_is_updated_and_a_typed_one_is_not(course):
+    course.grade({"a_1_1_a.ipynb": work(5), "b_4_2_a.ipynb": work(5)}, *course.sheet(CANVAS))
+    exported = course.read("upload.csv").replace("010,A,,5.00", "010,A,,6")
+    course.grade({"a_1_3_a.ipynb": work(9), "b_4_4_a.ipynb": work(9)}, *course.sheet(exported))
+    assert course.read("upload.csv") == exported.replace("3.00,5.00", "3.00,9.00")
+
+
+@pytest.mark.parametrize(
+    ("titles", "chosen"),
+    [
+        (["Quiz 1 (5)", "Collectives lab (6)"], 1),
+        (["Lab 10 (1)", "Lab01 (2)", "Lab 1 quiz (3)"], 1),
+        (["Homework (1)"], 0),
+        (["Quiz 1 (5)"], None),
+        (["Lab 2 (1)"], None),
+        (["Homework 3 (1)"], None),
+        (["Week 1 (5)", "Week 2 (6)"], None),
+        (["Lab 1: Data parallel (5)"], None),
+        (["Lab 1 (5)", "Collectives report (6)"], None),
+    ],
+)
+def test_a_column_is_taken_only_if_it_is_certain(titles, chosen):
+    assert columns.certain_for("01", titles, may_take_the_only_one=True) == (None if chosen is None else titles[chosen])
+
+
+def test_an_uncertain_column_is_asked_for_once_and_leaves_no_old_sheet(course):
+    course.grade({"a_1_1_a.ipynb": work(5)}, *course.sheet(CANVAS))
+    assert "--column" in course.grade({"a_1_2_a.ipynb": work(5, "03")}, *course.sheet(CANVAS), status=2)
+    assert len(course.book) == 2 and not (course.out / "upload.csv").exists()
+    course.grade(None, *course.sheet(CANVAS), "--lab", 3, "--column", "lab 2")
+    assert "Lab 03 goes into the column 'Lab 2 (72)'" in course.grade(
+        {"b_4_3_a.ipynb": work(1, "03")}, *course.sheet(CANVAS)
+    )
+
+
+def test_a_moodle_group_is_not_the_participant_with_its_id(course):
+    said = course.grade({"Team Red_7_assignsubmission_file/a.ipynb": work(5)}, *course.sheet(MOODLE))
+    assert course.read("upload.csv") == MOODLE.replace("Red;;100,00;Yes", "Red;50,00;100,00;Yes") and "locked" in said
+    assert "nothing (1):</b> Student One" in course.read("index.html")
+    course.adjust("Student Two,1,,9")
+    assert "Two;Submitted;Team Red;90,00" in course.read("upload.csv") and course.read("upload.csv").count("50,00") == 1
+
+
+def test_a_translated_worksheet_takes_one_lab(course):
+    sheet = "ID-Nummer;Vollständiger Name;Status;Bewertung;Bestwertung\nTeilnehmer/in42;Ana Núñez;Ja;;100,00\nTeilnehmer/in43;Bo Li;Ja;;100,00\n"
+    course.grade({"Bo Li_9_assignsubmission_file/a.ipynb": work(9, "02")})
+    course.grade(
+        {"Bo Li_43_assignsubmission_file/a.ipynb": work(1), "Cy_42_assignsubmission_file/a.ipynb": work(2)},
+        *course.sheet(sheet),
+    )
+    assert course.read("upload.csv") == sheet.replace("Li;Ja;", "Li;Ja;10,00")
+
+
+# Adjustments
+
+
+def test_adjustments_survive_every_regrade(course, monkeypatch):
+    roster = save(
+        course.folder / "roster.csv", b"Name,Email\nAna,a@x\nBo,b@x\nCy,c@x\nDi,d@x\nEd,e@x\nFay,f@x\nGus,g@x\n"
+    )
+    files = {"ana.ipynb": work(2), "bo_LATE_2_2_a.ipynb": work(10), "cy_LATE_3_3_a.ipynb": work(9), "di.ipynb": b"{"}
+    course.grade(files, "--roster", roster, "--late-penalty", "25%")
+    text = "\ufeffStudent;Lab;Exercise;Score;Extension;Excused;Note\r\nANA;1;first;3,5;;;<b>Close\r\nana;01;second;;;x;\r\n"
+    text += "cy;1;;;1 March;;\r\ndi;1;;80%;;;By mail\r\nEd;1;;;;yes;\r\nFay;lab 1;;6;;;\r\nZed;1;;5;;;\r\n"
+    (course.out / "adjustments.csv").write_bytes(text.encode())
+    wanted = [
+        "ana 01 3.5/4 adjusted",
+        "bo 01 7.5/10 late",
+        "cy 01 9/10 late extension",
+        "di 01 8/10 adjusted",
+        "Ed 01 excused",
+        "Fay 01 6/10 adjusted",
+    ]
+    assert "line 8 is not applied" in course.grade() and course.book == wanted
+    monkeypatch.setattr(records, "fingerprint", lambda lab: "changed")
+    course.grade(course.folder / "download1")
+    assert course.book == wanted and course.read("adjustments.csv") == text
+    assert "&lt;b&gt;Close" in course.read("students/ana/*.html") and "nothing (1):</b> Gus" in course.read(
+        "index.html"
+    )
+
+
+@pytest.mark.parametrize("called", [("101", "102", "103"), ("ao7", "jd1@x.edu", "JD2")])
+def test_an_adjustment_finds_a_student_by_the_rosters_id_or_login(called, course):
+    """One who handed in under her name, and two namesakes who handed in nothing."""
+    people = b"Name,ID,Email\nAda Obi,101,ao7@x.edu\nJo Doe,102,jd1@x.edu\nJo Doe,103,jd2@x.edu\n"
+    files = {"Ada Obi.ipynb": work(2), "Ada Obi/b.ipynb": work(5, "02")}
+    course.grade(files, "--roster", save(course.folder / "roster.csv", people))
+    ada, jo, other_jo = called
+    said = course.adjust(f"{ada},1,first,4\n{jo},1,,3\n{other_jo},1,,6\n{other_jo},2,,1")
+    assert "not applied" not in said
+    totals = [(row["student"], row["lab 01"], row["lab 02"]) for row in table(course.out / "totals.csv")]
+    assert totals == [("Ada Obi", "4", "5"), ("Jo Doe", "6", "1"), ("Jo Doe", "3", "missing")]
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("ana,1,,eleven", "must be a number"),
+        ("ana,1,,-1", "must be a number"),
+        ("ana,1,,11", "has only 10 points"),
+        ("ana,1,frist,1", "did you mean first"),
+        ("ana,77,,1", "no lab"),
+        ("ana,1,,5\nana,1,,6", "another score"),
+        ("ana,1,,5,,yes", "and is excused"),
+        ("ana,1,,,,maybe", "yes or empty"),
+        ("ana,1,,5,,,,good, but late", "under no header"),
+    ],
+)
+def test_a_bad_adjustment_is_refused_by_its_line(line, words, course):
+    course.grade({"ana.ipynb": work(5)})
+    said = course.adjust(line, status=2)
+    assert words in said and "adjustments.csv, line" in said and course.book == ["ana 01 5/10"]
+
+
+def test_written_answers_count_once_they_are_marked(course):
+    course.grade(
+        {"ana.ipynb": work(5, why="<script>"), "bo.ipynb": work(5, why=""), "cy.ipynb": work(5), "di.ipynb": work(5)}
+    )
+    assert [row["student"] for row in table(course.out / "unmarked.csv")] == ["ana", "cy", "di"]
+    page = course.read("questions/01_review_why.html")
+    assert "&lt;script&gt;" in page and "<script>" not in page
+    course.adjust("ana,1,review_why,1.5,,,,Say why.\ncy,1,review_why,,,,,")
+    assert course.book == ["ana 01 6.5/12", "bo 01 5/12", "cy 01 5/10 unmarked", "di 01 5/10 unmarked"]
+    assert "1.5 of 2 points.</b> Your instructor says: Say why." in course.read("students/ana/*.html")
+    overview = course.read("index.html")
+    assert "Identical notebooks:</b> cy; di" in overview and "di" not in re.findall(
+        r"\w+", course.read("students/cy/*.html")
+    )
+    assert re.findall(r">(\w+)</a>", overview.partition("<h3>Students</h3>")[2])[:4] == ["ana", "cy", "di", "bo"]
+
+
+@given(st.sampled_from(["in place", "new cell", "under the question", "blank"]), st.booleans())
+def test_a_written_answer_is_found_wherever_it_stands(where, stripped):
+    notebook, lab = untouched("01"), assembly.clean("01")
+    cells = notebook["cells"]
+    place = next(i for i, cell in enumerate(cells) if cell["id"] == lab.written[1].name)
+    if where == "in place":
+        cells[place]["source"] = "Mine."
+    elif where == "new cell":
+        cells.insert(place + 1, {"cell_type": "markdown", "source": "Mine."})
+    elif where == "under the question":
+        cells[place - 1]["source"] = "".join(cells[place - 1]["source"]) + "\n\nMine."
+    for cell in cells if stripped else []:
+        cell.update(metadata={}, id=None)
+    found = written.answers_in(
+        reading.parse(json.dumps(notebook).encode(), "x"), lab.written, lab.texts | lab.code_cells
+    )
+    assert [answer.text for answer in found] == ["", "" if where == "blank" else "Mine.", ""]
+
+
+def test_a_solved_notebooks_answers_are_the_model_ones():
+    lab = assembly.clean("02")
+    found = written.answers_in(
+        reading.parse(json.dumps(solved()).encode(), "x"), lab.written, lab.texts | lab.code_cells
+    )
+    assert found and all(written.model_answers("02")[answer.name] in answer.text for answer in found)
+
+
+# Whole folders, mistaken downloads, and marks that outlive their notebook
+
+
+def test_an_earlier_lab_inside_a_later_download_changes_no_grade_unless_asked(course):
+    course.grade({"ana_1_11_a.ipynb": work(9), "bo_2_12_a.ipynb": work(8)})
+    later = {"ana_LATE_1_21_a.ipynb": work(2), "ana_LATE_1_22_b.ipynb": work(7, "02"), "bo_2_23_b.ipynb": work(6, "02")}
+    assert "--lab 01 takes it" in course.grade(later)
+    kept = ["ana 01 9/10", "ana 02 7/10 late", "bo 01 8/10", "bo 02 6/10"]
+    assert course.book == kept
+    course.grade(course.folder / "download2")
+    assert course.book == kept
+    assert "9 of 10 is now 2 of 10" in course.grade(course.folder / "download2", "--lab", "01")
+
+
+def test_an_untouched_notebook_that_comes_along_opens_no_lab(course):
+    course.grade({"ana/a.ipynb": work(9), "ana/b.ipynb": work(0, "02", "Untouched."), "bo/a.ipynb": work(8)})
+    assert course.book == ["ana 01 9/10", "bo 01 8/10"]
+    assert [row["percent"] for row in table(course.out / "totals.csv")] == ["90", "80"]
+
+
+def test_the_last_download_can_be_taken_back(course):
+    course.grade({"ana.ipynb": work(9)})
+    course.grade({"ana.ipynb": work(2), "bo.ipynb": work(5)})
+    assert "2 of 10 is now 9 of 10" in course.grade(None, "--undo")
+    assert course.book == ["ana 01 9/10"] and not (course.out / "students/bo").exists()
+    course.grade(course.folder / "download2")
+    assert course.book == ["ana 01 2/10 repeat", "bo 01 5/10"]
+
+
+def test_changes_are_listed_although_the_sheet_is_refused(course):
+    course.grade({"ana.ipynb": work(9, "03")})
+    assert "9 of 10 is now 2 of 10" in course.grade({"ana.ipynb": work(2, "03")}, *course.sheet(CANVAS), status=2)
+
+
+def test_the_newest_notebook_of_a_students_zip_counts(course):
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        for name, day, score in [("a.ipynb", 9, 7), ("old/a.ipynb", 1, 2), ("a-Copy1.ipynb", 1, 3)]:
+            archive.writestr(zipfile.ZipInfo(name, (2026, 3, day, 0, 0, 0)), json.dumps(work(score)))
+    course.grade({"ana_1_11_work.zip": packed.getvalue()})
+    assert course.book == ["ana 01 7/10 repeat"]
+
+
+def test_a_mark_for_replaced_work_is_flagged_until_its_line_changes(course):
+    course.grade({"ana.ipynb": work(9), "bo.ipynb": work(9, why="Since.")})
+    course.adjust("ana,01,review_why,2,,,,\nbo,01,review_why,2,,,,")
+    assert "line 2 still counts" in course.grade(
+        {"ana.ipynb": work(9, why="No idea."), "bo.ipynb": work(10, why="Since.")}
+    )
+    assert course.book == ["ana 01 11/12 repeat old-mark", "bo 01 12/12 repeat"]
+    assert "line 2 still counts" in course.grade()
+    assert "still counts" not in course.adjust("ana,01,review_why,2,,,,Read again.")
+
+
+def test_a_grade_that_only_the_sheet_has_is_named(course):
+    said = course.grade({"nunezana_1_11_a.ipynb": work(9)}, *course.sheet(CANVAS))
+    assert "Li, Bo: has EX in the sheet alone" in said
+    assert "no grade is now 7 of 10" in course.adjust('"Absent, Al",01,,7,,,,')
+    export = course.read("upload.csv")
+    course.adjust("")
+    assert "Absent, Al: labkit once entered 7.00" in course.grade(None, *course.sheet(export))
+
+
+def test_moodle_worksheets_tell_their_lab_lateness_and_namesakes(course):
+    def worksheet(first):
+        return course.sheet(
+            "Identifier,Full name,Email address,Status,Grade,Maximum Grade\n"
+            f"Participant {first},Li Wu,a@x.edu,Submitted for grading - 2 days late,,10\n"
+            f"Participant {first + 1},Li Wu,b@x.edu,Submitted for grading,,10\n"
+        )
+
+    def download(first, lab):
+        return {f"Li Wu_{first + i}_assignsubmission_file/a.ipynb": work(10 - 2 * i, lab) for i in range(2)}
+
+    course.grade(download(11, "01"), *worksheet(11), "--late-penalty", "10")
+    assert "the worksheet of lab 01" in course.grade(download(21, "02"), *worksheet(11), status=2)
+    course.grade(None, *worksheet(21))
+    assert [(row["lab 01"], row["lab 02"]) for row in table(course.out / "totals.csv")] == [("9", "9"), ("8", "8")]
+    assert "Lab 01's grades have changed too" in course.adjust("Li Wu (12),01,,5,,,,")
+
+
+def test_adjustments_as_they_get_pasted(course):
+    course.grade({"ana.ipynb": work(9)})
+    course.adjust("student,lab,exercise,score,extension,excused,late,note\nana,01,first,,,yes,,\nana,01,second,,,yes,,")
+    assert course.book == ["ana 01 excused"]
+    assert "decimal comma" in course.adjust("ana,01,,5,5,,,,", status=2)
+
+
+def test_a_sheet_keeps_its_decimal_mark(course):
+    course.grade(
+        {"ana_1_11_a.ipynb": work(9)},
+        *course.sheet("Student;ID;Quiz (1);Lab 1 (2)\nPoints Possible;;5;5\nAna;1;4,5;\n"),
+    )
+    assert course.read("upload.csv").endswith("4,5;4,50\n")
+
+
+def test_a_batch_that_was_stopped_is_remembered(course, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(batch, "grade_all", lambda *args, **kwargs: 1 / 0)
+        course.grade({"ana.ipynb": work(9)})
+    assert "stopped before its end" in course.grade()
+    assert "stopped before its end" not in course.grade(course.folder / "download1")
+
+
+@pytest.mark.parametrize(
+    "text", ["name;id\nObi, Ada;1\nRoy, Ben;2\n", 'Spring term\n\nName,ID\n"Obi, Ada",1\n"Roy, Ben",2\n']
+)
+def test_a_roster_with_commas_in_its_names_or_a_title(text, tmp_path):
+    people = roster.read(save(tmp_path / "class.csv", text.encode()))
+    assert [(person.name, person.lms_id) for person in people] == [("Obi, Ada", "1"), ("Roy, Ben", "2")]
+
+
+def test_a_folder_from_before_encodings_reads_its_tables_as_it_did(course):
+    course.grade({"nunezana_1_10_a.ipynb": work(5)}, *course.sheet(CANVAS, "cp1252"))
+    course.adjust("nunezana,01,,9,,,,très bien")
+    book, upload = course.book, (course.out / "upload.csv").read_bytes()
+
+    settings = course.out / "records/settings.json"
+    then = {key: value for key, value in json.loads(settings.read_text()).items() if "encoding" not in key}
+    settings.write_text(json.dumps(then))
+    adjustments = (course.out / "adjustments.csv").read_text().encode("cp1252")
+    (course.out / "adjustments.csv").write_bytes(adjustments)
+
+    course.grade()
+    assert (course.book, (course.out / "upload.csv").read_bytes()) == (book, upload) and "9/10" in book[0]
+    assert (course.out / "adjustments.original.csv").read_bytes() == adjustments
+    assert "très bien" in course.read("adjustments.csv")

@@ -11,6 +11,14 @@ from typing import Any
 from labkit.errors import UserError
 from labkit.kernel_support import Capability, has_bf16
 from labkit.layout import Layout
+from labkit.options import Choice, Names
+
+# The values of the options that the planner and the trainers share.
+METHOD = Choice("full", "lora", "qlora", "moe-lora")
+PRECISION = Choice("mixed", "bf16", "fp32", "fp16")
+OPTIMIZER = Choice("adamw", "adamw-fused", "adamw-8bit", "sgd")
+QUANT_STORAGE = Choice("bfloat16", "float16", "float32", "uint8")  # the types that can hold NF4's packed weights
+LORA_TARGETS = Names(everything="all-linear")  # PEFT's word for our default
 
 MOST_STEPS = 10**7  # in one run
 EXPERT_FAMILIES = ("mixtral", "qwen3_moe")  # those that labkit.expert_sft can take apart

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+from labkit import families
 from labkit.errors import UserError
 from labkit.kernel_support import Capability, has_bf16
 from labkit.layout import Layout
@@ -21,9 +22,6 @@ QUANT_STORAGE = Choice("bfloat16", "float16", "float32", "uint8")  # the types t
 LORA_TARGETS = Names(everything="all-linear")  # PEFT's word for our default
 
 MOST_STEPS = 10**7  # in one run
-EXPERT_FAMILIES = ("mixtral", "qwen3_moe")  # those that labkit.expert_sft can take apart
-# Those that labkit.sft trains under transformers' tensor parallelism. Tests hold each against one process.
-TENSOR_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 # Ways to store a published model that are undone as it loads. It then trains like any other.
 UNPACKED_ON_LOADING = ("fp8", "mxfp4")
 
@@ -51,7 +49,7 @@ NF4 = Quantization("bitsandbytes", 4, Fraction(127, 1000))  # with double quanti
 class ModelTraits:
     """What the rules need to know of a model."""
 
-    family: str = ""
+    model_type: str = ""  # empty for a bare size
     experts: int = 0
     stored_as: Quantization | None = None
     sliding_window: int | None = None
@@ -66,10 +64,11 @@ class ModelTraits:
     def of(cls, config: dict[str, Any]) -> ModelTraits:
         """From its config.json."""
         window = config.get("sliding_window")
-        uses_window = isinstance(window, int) and config.get("use_sliding_window", "qwen" not in config["model_type"])
+        with_defaults = {**families.of(config["model_type"]).defaults, **config}
+        uses_window = isinstance(window, int) and with_defaults.get("use_sliding_window", True)
         heads = _count(config, "num_attention_heads", "n_head", "n_heads")
         return cls(
-            family=config["model_type"],
+            model_type=config["model_type"],
             experts=_count(config, "num_local_experts", "num_experts", "n_routed_experts") or 0,
             stored_as=_quantization_of(config),
             sliding_window=window if uses_window else None,
@@ -80,6 +79,10 @@ class ModelTraits:
             layers=_count(config, "num_hidden_layers", "n_layer", "n_layers"),
             tied_vocabulary=_count(config, "vocab_size") if config.get("tie_word_embeddings") else None,
         )
+
+    @property
+    def family(self) -> families.Family:
+        return families.of(self.model_type)
 
     @property
     def packed_as(self) -> Quantization | None:
@@ -197,19 +200,19 @@ def why_no_launch(job: Job) -> str | None:
 
 
 def _lacking_under_tensor_parallelism(job: Job) -> str | None:
-    layout, model = job.layout, job.model
+    layout, model = job.layout, job.model or ModelTraits()
     # transformers has FSDP2 pad such a weight twice, and then only one of the two padded copies trains.
-    words = model.tied_vocabulary if model and layout.uses_fsdp and job.method in (None, "full") else None
+    words = model.tied_vocabulary if layout.uses_fsdp and job.method in (None, "full") else None
     is_in_job = {
         "sequence parallelism": job.sequence_parallel,
         f"{layout.name} in place of fsdp2": layout.engine not in ("ddp", "fsdp2") or layout.replicas > 1,
         "offload": layout.offload,
         "layers that stay gathered": layout.keeps_weights_gathered,
-        "quantized weights": job.method == "qlora" or (model and model.stored_as),
+        "quantized weights": job.method == "qlora" or model.stored_as,
         f"a tied vocabulary that {layout.world_size} ranks do not divide": words and words % layout.world_size,
         "fp16": job.precision == "fp16",
         "8-bit AdamW": job.optimizer == "adamw-8bit",
-        f"the {model and model.family} architecture": model and model.family not in ("", *TENSOR_FAMILIES),
+        f"the {model.model_type} architecture": model.model_type and not model.family.trains_with_tensor_parallelism,
     }
     return next((part for part, is_there in is_in_job.items() if is_there), None)
 
@@ -248,8 +251,9 @@ def _why_not_from_quantized(job: Job, stored_as: Quantization) -> str | None:
 def _why_not_in_expert_loop(job: Job) -> str | None:
     """What no setting can mend comes first."""
     layout, model = job.layout, job.model
-    if model and model.family not in EXPERT_FAMILIES:
-        return f"labkit.expert_sft trains Mixtral and Qwen3-MoE models, and this is a {model.family}: use labkit.sft"
+    if model and not model.family.trains_with_expert_parallelism:
+        names = " and ".join(f.name for f in families.FAMILIES.values() if f.trains_with_expert_parallelism)
+        return f"labkit.expert_sft trains {names} models, and this is a {model.model_type}: use labkit.sft"
     if model and model.stored_as:
         return f"labkit.expert_sft reads plain weights, and this checkpoint is quantized ({model.stored_as})"
     if job.method not in (None, "full"):

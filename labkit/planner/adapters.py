@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from labkit import families
 from labkit.errors import UserError, did_you_mean
 from labkit.planner.setups import Setup
 from labkit.planner.shapes import Layer, Matrix, Shape
 
 Adapted = list[tuple[Matrix, int]]
-_MIXTRAL = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
 def expert_rank(rank: int, experts: int) -> int:
@@ -38,7 +38,7 @@ def _rank(matrix: Matrix, setup: Setup) -> int:
     """0 for a matrix with no adapter."""
     if setup.method == "moe-lora" and matrix.role == "expert":
         return expert_rank(setup.lora_rank, matrix.copies)
-    targets = {_MIXTRAL.get(name, name) for name in setup.lora_targets}
+    targets = {families.standard_name(name) for name in setup.lora_targets}
     if matrix.role == "expert" and matrix.name == "gate_up_proj" and matrix.name not in targets:
         if {"gate_proj", "up_proj"} <= targets:
             return 2 * setup.lora_rank  # PEFT gives the joined matrix both halves' rank
@@ -92,7 +92,7 @@ def validate(shape: Shape, setup: Setup) -> None:
     for layer, _ in shape.layers:
         names |= {m.name for m in laid_out(layer, "fused") + laid_out(layer, "separate")}
     for target in setup.lora_targets:
-        if _MIXTRAL.get(target, target) not in names:
+        if families.standard_name(target) not in names:
             raise UserError(
                 f"{shape.name} has no matrix {target}{did_you_mean(target, names)}; it has {', '.join(sorted(names))}."
             )

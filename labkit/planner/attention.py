@@ -7,7 +7,6 @@ from labkit.planner.setups import Setup
 from labkit.planner.shapes import Shape
 
 BLOCK = 128  # tokens in one side of a kernel's tile
-_ALIBI_FAMILIES = ("mpt", "bloom")  # they add a bias for distance to every score
 
 
 def _has_own_mask(shape: Shape, setup: Setup) -> bool:
@@ -21,7 +20,7 @@ def _has_own_mask(shape: Shape, setup: Setup) -> bool:
 
 def can_use_flash(shape: Shape, setup: Setup, card: Card) -> bool:
     """SDPA's FlashAttention-2 kernel takes 16 bits and no mask or bias, and needs Ampere or later."""
-    if _has_own_mask(shape, setup) or shape.traits.family in _ALIBI_FAMILIES:
+    if _has_own_mask(shape, setup) or shape.traits.family.has_alibi:
         return False
     return setup.compute_bytes == 2 and card.capability >= (8, 0)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from labkit.planner import families, textbook
+from labkit.planner import textbook
 from labkit.planner.setups import Setup
 from labkit.planner.shapes import Shape
 
@@ -10,7 +10,6 @@ IN_WORDS = {
     "gpu": "Plans of this kind have been held against peaks that others measured on GPUs.",
     "cpu": "Plans of this kind have been held against the real model on CPUs or fake tensors, and not on a GPU.",
 }
-_PUBLISHED_FAMILIES = ("llama", "mistral", "mixtral")
 
 
 def level(shape: Shape, setup: Setup) -> str:
@@ -30,13 +29,13 @@ def _is_like_published(shape: Shape, setup: Setup) -> bool:
         and not layout.model_axes
         and same_settings
         and same_experts
-        and shape.traits.family in _PUBLISHED_FAMILIES
+        and shape.traits.family.has_published_peaks
     )
 
 
 def unmeasured(shape: Shape, setup: Setup) -> list[str]:
     """The parts of this plan that follow the libraries' source, and nothing more."""
-    layout, family = setup.layout, shape.traits.family
+    layout = setup.layout
     packed_as = textbook.quantization(shape, setup)
     is_published = _is_like_published(shape, setup)
     is_in_plan = {
@@ -51,7 +50,7 @@ def unmeasured(shape: Shape, setup: Setup) -> list[str]:
         "tensor, pipeline or context parallelism combined": len(layout.model_axes) > 1,
         "fp16": setup.precision == "fp16",
         "8-bit AdamW": setup.optimizer == "adamw-8bit",
-        f"the {family} architecture": not shape.bare and family not in (*families.FAMILIES, "gemma3"),
+        f"the {shape.traits.model_type} architecture": not shape.bare and not shape.traits.family.is_counted,
     }
     return [part for part, is_there in is_in_plan.items() if is_there]
 
@@ -63,8 +62,9 @@ def cautions(shape: Shape, setup: Setup) -> list[str]:
         found.append(
             f"No measurement backs this plan's figures for {' or '.join(parts)}: leave a margin, and try a few steps first."
         )
-    if shape.traits.family == "gpt_oss" and not setup.checkpointing:
-        found.append("Without checkpointing, plans for gpt-oss are about 13% below their traces.")
-    if shape.traits.family.startswith("deepseek"):
-        found.append("Plans for DeepSeek's attention are up to a third below their traces.")
+    family = shape.traits.family
+    if family.caution_without_checkpointing and not setup.checkpointing:
+        found.append(family.caution_without_checkpointing)
+    if family.caution:
+        found.append(family.caution)
     return found

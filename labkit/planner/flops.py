@@ -96,7 +96,7 @@ def _adapter(base: Product, matrix: Matrix, rank: int, setup: Setup) -> tuple[li
 def _recomputation_stops_at(matrix: Matrix, layer: Layer, shape: Shape, setup: Setup) -> bool:
     """Checkpointing stops once it has all that backward needs, and nothing needs the output of a layer's last matrix."""
     is_last = matrix.role == "mlp" and matrix.closes and matrix == layer.matrices[-1]
-    is_normed_after = layer.norms.count(shape.hidden) >= 4 and shape.traits.family.startswith("gemma")
+    is_normed_after = shape.traits.family.has_norms_after_blocks
     saves_after_computing = textbook.quantization(shape, setup) is not None  # as bitsandbytes' function does
     is_reentrant = setup.layout.engine == "fsdp1"  # the older kind, which always runs to the end
     return is_last and not (is_normed_after or saves_after_computing or is_reentrant)

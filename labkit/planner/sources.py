@@ -11,9 +11,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from labkit import files
+from labkit import families, files
 from labkit.errors import TooLarge, UserError, did_you_mean
-from labkit.planner import families, meta, shapes
+from labkit.planner import counting, meta, shapes
 from labkit.planner.shapes import Shape
 from labkit.rules import ModelTraits
 
@@ -79,7 +79,7 @@ def load_shape(model: Any) -> Shape:
         return shapes.typical(total, str(model))
     config = config_of(model)
     name = UNNAMED if isinstance(model, dict) else str(model)
-    shape = families.shape_of(config, name) or meta.shape_of(config, name)
+    shape = counting.shape_of(config, name) or meta.shape_of(config, name)
     if any(layer.top_k > layer.experts for layer, _ in shape.layers):
         raise UserError(f"{name} routes each token to more experts than it has.")
     return dataclasses.replace(shape, traits=dataclasses.replace(ModelTraits.of(config), experts=shape.experts))
@@ -137,11 +137,11 @@ def _checked(config: Any, name: str) -> dict[str, Any]:
         raise UserError(f"{name} is not a language model's config: it has no model_type.")
     config = {**config, "model_type": config["model_type"].strip()}
     _require_sane_sizes(config, name)
-    if isinstance(config.get("text_config"), dict):
-        config["text_config"] = _numbers(config["text_config"], name, config["model_type"] == "gemma3")
-    if config["model_type"] == "gemma3" and isinstance(config.get("vision_config"), dict):
-        config["vision_config"] = _numbers(config["vision_config"], name, strict=True)
-    return _numbers(config, name, config["model_type"] in families.FAMILIES)
+    family = families.of(config["model_type"])
+    for section in ("text_config", "vision_config"):
+        if isinstance(config.get(section), dict):
+            config[section] = _numbers(config[section], name, strict=bool(family.text_type))
+    return _numbers(config, name, strict=family.is_counted and not family.text_type)
 
 
 def _numbers(config: dict[str, Any], name: str, strict: bool) -> dict[str, Any]:

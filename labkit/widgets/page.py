@@ -10,9 +10,9 @@ import json
 from html import escape
 from typing import Any
 
-from labkit import planner
+from labkit import families, planner
 from labkit.errors import UserError
-from labkit.planner import Plan, Shape, families
+from labkit.planner import Plan, Shape
 from labkit.widgets import answers, fields
 from labkit.widgets.fields import FIELDS, Field
 
@@ -118,7 +118,8 @@ def _shape(text: str) -> Shape:
             raise UserError(
                 "This page does not ask the Hub. Open the model's config.json there, and paste it."
             ) from None
+        counted = [name for name, family in families.FAMILIES.items() if family.is_counted]
         raise UserError(
-            f"This page needs a config with all its sizes, and one of these model types: gemma3, {', '.join(families.FAMILIES)}. For another, "
+            f"This page needs a config with all its sizes, and one of these model types: {', '.join(counted)}. For another, "
             "install labkit, whose planner asks transformers."
         ) from None

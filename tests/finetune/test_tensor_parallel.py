@@ -7,7 +7,8 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from labkit import planner, rules
+from labkit import planner
+from labkit.families import FAMILIES
 from labkit.finetune.models import tiny
 from tests.support.launching import gap, merged_gap, same_curve, train
 
@@ -56,7 +57,7 @@ OTHERS = {
 
 
 def test_every_family_that_is_launched_is_tested():
-    assert {*OTHERS, "qwen3"} == set(rules.TENSOR_FAMILIES)
+    assert {*OTHERS, "qwen3"} == {name for name, f in FAMILIES.items() if f.trains_with_tensor_parallelism}
 
 
 @pytest.mark.parametrize("family", OTHERS)

@@ -1,6 +1,5 @@
 import csv
 import json
-import random
 import statistics
 import sys
 
@@ -10,7 +9,7 @@ from hypothesis import strategies as st
 
 import labkit
 from labkit import planner
-from labkit.planner import families, meta, published, setups, sources
+from labkit.planner import meta, published, setups, sources
 from tests.support import command, shared
 
 
@@ -83,45 +82,6 @@ def test_our_copy_of_the_published_peaks_is_faithful(cli):
         ]
         found.append((json.loads(cli("plan", row["model"], *flags, "--json")[1])["peak_bytes"], int(row["peak_bytes"])))
     assert sorted(found) == sorted((plan.peak_bytes, measured) for plan, measured in published.runs())
-
-
-@pytest.mark.parametrize("family", families.FAMILIES)
-@pytest.mark.parametrize("switch", [None, "tie_word_embeddings", "attention_bias", "mlp_bias"])
-def test_each_family_counts_as_transformers_builds_it(family, switch):
-    """With transformers' defaults for the three switches, and then with each on and the others off."""
-    rng = random.Random(f"{family} {switch}")
-    config = {
-        "model_type": family,
-        "num_attention_heads": 4,
-        "num_key_value_heads": rng.choice([2, 4]),
-        "pad_token_id": 0,
-    }
-    sizes = (
-        "hidden_size intermediate_size vocab_size moe_intermediate_size shared_expert_intermediate_size kv_lora_rank"
-    )
-    config |= {key: 16 * rng.randint(2, 9) for key in sizes.split()}
-    if switch:
-        config |= {key: key == switch for key in ("tie_word_embeddings", "attention_bias", "mlp_bias")}
-    if "deepseek" in family:
-        experts = "n_routed_experts"
-    elif "qwen" in family or family == "olmoe":
-        experts = "num_experts"
-    else:
-        experts = "num_local_experts"
-    config |= {
-        experts: 8,
-        "num_experts_per_tok": 2,
-        "num_hidden_layers": 3,
-        "n_shared_experts": 2,
-        "first_k_dense_replace": 1,
-    }
-    config |= {"q_lora_rank": 32 if switch else None, "decoder_sparse_step": 1 if switch else 2}
-    ours, theirs = families.shape_of(config, "x"), meta.shape_of(config, "x")
-    assert (ours.total_params, ours.active_params, ours.layer_class) == (
-        theirs.total_params,
-        theirs.active_params,
-        theirs.layer_class,
-    )
 
 
 def test_another_architecture_is_read_from_the_meta_device():

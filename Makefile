@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BUILD := $(BIN)/python -m labkit.classroom.build
-# For `make executed LABS=02`, the start of the names of the labs to run again; for `make release LABS=00-03`, those to hand out.
+# The labs to test or to hand out, such as 13 or 00-03. For `make executed`, the start of their names, such as 02.
 LABS ?=
 SITE ?= build/site
 SITE_TOOLS := build/site-tools
@@ -21,8 +21,8 @@ lab: setup
 	$(BIN)/python -m labkit lab work $(ARGS)
 
 test: setup
-	$(BIN)/python -m compileall -q labkit
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m compileall -q labkit labs
+	$(BIN)/python -m pytest -n 2 $(if $(LABS),--labs "$(LABS)" tests/labs labs) $(ARGS)
 
 quick: setup
 	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
@@ -31,6 +31,10 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/python -m mypy
+# mypy refuses a package whose name starts with a digit, so it reads each lab's folder through a link.
+	rm -rf build/typed && mkdir -p build/typed/course && ln -s ../../../labs/common build/typed/course/common
+	for lab in $(notdir $(wildcard labs/[0-9]*)); do ln -s ../../../labs/$$lab build/typed/course/lab_$$lab; done
+	MYPYPATH=build/typed $(BIN)/python -m mypy -p course --exclude '/(lab|test_\w+)\.py$$|/designs/'
 
 figures: setup
 	$(BIN)/python -m labkit.labs.common.draw_figures

@@ -6,7 +6,7 @@ import sys
 import pytest
 from hypothesis import settings
 
-from labkit import noise
+from labkit import labs, noise
 from labkit.cli import main
 from tests import support
 
@@ -18,6 +18,16 @@ noise.hush()
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 if sys.platform == "linux":
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # a thread that wakes does not push another aside
+
+
+def pytest_addoption(parser):
+    parser.addoption("--labs", default="", help="run only the tests of these labs, such as 13 or 00-03")
+
+
+def pytest_collection_modifyitems(config, items):
+    names = [labs.find(number).name for number in labs.numbers([config.getoption("--labs")])]
+    if names:
+        items[:] = [item for item in items if any(name in item.nodeid for name in names)]
 
 
 def pytest_sessionfinish():

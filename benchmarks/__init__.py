@@ -66,7 +66,7 @@ def median_seconds(action: Callable[[], object], repeats: int) -> float:
 
 
 def choose(names: list[str]) -> list[str]:
-    """With no names, all but the longest."""
+    """Check the benchmarks' names. With no names, choose all except the longest."""
     for name in names:
         if name not in BENCHMARKS:
             raise UserError(f"There is no benchmark named {name!r}{did_you_mean(name, BENCHMARKS)}.")

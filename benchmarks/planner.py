@@ -11,14 +11,14 @@ from labkit.planner import Plan, published
 
 
 def _accelerate(plan: Plan) -> float:
-    """Its "Training using Adam" column, for 16 bits. It knows neither adapters nor sharding."""
+    """Return accelerate's "Training using Adam" figure for 16 bits. It knows neither adapters nor sharding."""
     from accelerate.commands.estimate import estimate_training_usage
 
     return max(estimate_training_usage(plan.total_params * 4, "float16").values())
 
 
 def _deepspeed(plan: Plan) -> float:
-    """For ZeRO-3, which FSDP resembles. It counts the parameters that it is given as trained."""
+    """Return DeepSpeed's estimate for ZeRO-3, which FSDP resembles. It counts every parameter as trained."""
     from deepspeed.runtime.zero.stage3 import estimate_zero3_model_states_mem_needs
 
     largest = plan.shape.embedding_params

@@ -51,7 +51,7 @@ def _steps(rank: int, world_size: int, make_buckets: Any, averager: Any) -> list
 
 
 def in_turns(sides: list[tuple[nn.Module, Callable[[], object]]], repeats: int) -> list[float]:
-    """Inside a rank: each side's median seconds, after warm-up. They take turns, so that both meet the same load."""
+    """Return each side's median seconds, inside a rank. The sides take turns, so that both meet the same load."""
     times: list[list[float]] = [[] for _ in sides]
     for _ in range(repeats):
         for (model, run), seen in zip(sides, times, strict=True):
@@ -65,11 +65,11 @@ def in_turns(sides: list[tuple[nn.Module, Callable[[], object]]], repeats: int) 
 
 def ddp() -> list[Comparison]:
     from labkit import labs
-    from labkit.classroom import build
+    from labkit.labs.common.answers import load_answers
 
     if "02" not in labs.everything():
         raise Skipped("it times lab 02's answers, which only a clone of the repository has")
-    answers = build.load_answers(labs.find("02"))
+    answers = load_answers(labs.find("02"))
     ours, peer = api.spawn(_steps, answers["make_buckets"], answers["overlapped_averager"], timeout=600)[0]
     return [
         Comparison("Forward and backward with lab 02's buckets: 12 layers of 512, 2 ranks", ours, peer, "PyTorch's DDP")

@@ -51,7 +51,10 @@ def against_plain_trl() -> list[Comparison]:
 
 
 def _write_chats(path: Path) -> None:
-    """Half of the words are unknown to the tiny tokenizer, and take a token for each letter."""
+    """Write a large file of chats.
+
+    Half of the words are unknown to the tiny tokenizer, and take a token for each letter.
+    """
     rng = random.Random(0)
     words = [*builtin.CITIES, *builtin.GOODS, *("".join(rng.choices("abcdefghij", k=5)) for _ in range(24))]
     with path.open("w") as file:
@@ -61,7 +64,7 @@ def _write_chats(path: Path) -> None:
 
 
 def watch(command: list[str], folder: Path, world_size: int) -> tuple[float, float]:
-    """Its seconds; and in MB, each rank's peak of resident memory, summed."""
+    """Run the command. Return its seconds, and the sum of the ranks' peak resident memory in MB."""
     peaks: dict[int, int] = {}
     began = time.perf_counter()
     with (folder / "log").open("w") as log:

@@ -1,4 +1,4 @@
-"""The error for a user's mistake, and how to know a full disk."""
+"""The errors that commands report in one sentence, with no traceback."""
 
 import difflib
 import errno
@@ -8,11 +8,11 @@ from collections.abc import Iterable
 
 
 class UserError(ValueError):
-    """Bad input. Commands print its one sentence and exit with status 2."""
+    """The user's input is wrong. A command prints the message and exits with status 2."""
 
 
 class TooLarge(UserError):
-    """Input past a stated limit. No other reader should be given a try at it."""
+    """The input is larger than a stated limit."""
 
 
 class Preempted(Exception):
@@ -20,7 +20,7 @@ class Preempted(Exception):
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A suffix for an error message that names the nearest choice, or nothing."""
+    """Return words for the end of an error message that name the nearest choice, or nothing if none is near."""
     near = difflib.get_close_matches(word, list(choices), n=1)
     return f" (did you mean {near[0]}?)" if near else ""
 
@@ -31,7 +31,7 @@ _NO_ROOM_IN_WORDS = re.compile("|".join([*map(os.strerror, _NO_ROOM), "file writ
 
 
 def is_full_disk(error: BaseException | None) -> bool:
-    """Whether this error, or one that led to it, is a write that found no room."""
+    """Tell whether this error, or an error that led to it, comes from a full disk."""
     while error is not None:
         if isinstance(error, OSError) and error.errno in _NO_ROOM:
             return True

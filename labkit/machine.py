@@ -1,4 +1,4 @@
-"""What this machine has."""
+"""Find out which hardware and which libraries this machine has."""
 
 from __future__ import annotations
 
@@ -33,14 +33,14 @@ def is_installed(module: str) -> bool:
 
 
 def card_count() -> int:
-    """The cards that torch can use. Under a driver that is too old, `device_count` alone would count them all the same."""
+    """Count the GPUs that torch can use. `device_count` alone also counts GPUs whose driver is too old."""
     import torch
 
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def capability() -> tuple[int, int] | None:
-    """This rank's card's SM version, or None without a card."""
+    """Return the SM version of this rank's GPU, or None if there is no GPU."""
     import torch
 
     if not card_count():
@@ -49,7 +49,7 @@ def capability() -> tuple[int, int] | None:
 
 
 def cards_of_driver() -> list[dict[str, Any]]:
-    """As nvidia-smi lists them: also those that torch cannot use, or that are hidden from it."""
+    """Return the GPUs that nvidia-smi lists. They include those that torch cannot use or cannot see."""
     command = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader,nounits"]
     try:
         lines = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout.splitlines()
@@ -60,7 +60,7 @@ def cards_of_driver() -> list[dict[str, Any]]:
 
 
 def hide_cards() -> None:
-    """From this process and all that it starts. CUDA reads the variable once, when it is first used."""
+    """Hide the GPUs from this process and its children. CUDA reads the variable only once, when it is first used."""
     if os.environ.get(_VISIBLE) != "":
         os.environ[_WERE_VISIBLE] = os.environ.get(_VISIBLE, "all")
         os.environ[_VISIBLE] = ""
@@ -77,9 +77,10 @@ def show_cards() -> bool:
 
 
 def choose_hub_kernels(*, wanted: bool = False) -> bool:
-    """On a GPU, transformers downloads kernels from the Hub unless told not to, and fails where it cannot reach it.
+    """Decide whether transformers may download kernels from the Hub, and return the decision.
 
-    They are used only if wanted, or if the user has set transformers' own variable. Returns whether they are.
+    On a GPU, transformers downloads them by default, and fails if it cannot reach the Hub. labkit allows the download
+    only if it is `wanted`, or if the user has set transformers' own variable.
     """
     if wanted:
         os.environ["USE_HUB_KERNELS"] = "1"
@@ -100,13 +101,13 @@ def hardware() -> dict[str, Any]:
 
 
 def card_size() -> str | None:
-    """The first card's memory, as the planner's `gpu` takes it; None without a card."""
+    """Return the first GPU's memory in the form that the planner's `gpu` takes, or None if there is no GPU."""
     cards = hardware()["gpus"]
     return f"{cards[0]['memory_bytes'] / 1e9:.1f}GB" if cards else None
 
 
 def why_not(tier: str, gpus: list[dict[str, Any]]) -> str | None:
-    """Why these cards cannot run the tier, or None if they can."""
+    """Return the reason why these GPUs cannot run the tier, or None if they can."""
     # A card sold as 24 GB or 80 GB reports a little less.
     count, gigabytes = {"cpu": (0, 0), "gpu": (1, 24), "cluster": (2, 80)}[tier]
     fitting = count_with_memory(gpus, 0.95 * gigabytes * 1e9)
@@ -120,7 +121,7 @@ def count_with_memory(gpus: list[dict[str, Any]], at_least: float) -> int:
 
 
 def describe() -> str:
-    """A few lines on the hardware, the libraries, and the tiers that they can run."""
+    """Describe the hardware, the libraries, and the tiers that they can run, in a few lines."""
     found = hardware()
     if _WERE_VISIBLE in os.environ:  # the cpu tier has hidden them
         found["gpus"] = cards_of_driver()

@@ -46,7 +46,10 @@ _LINES = re.compile(
 
 
 def without_known_lines(text: str) -> str:
-    """For the output of a student's script. A Python warning goes together with the line of source below it."""
+    """Remove the harmless lines from a script's output.
+
+    A Python warning is removed with the line of source below it.
+    """
     kept = []
     after_warning = False
     for line in text.splitlines(keepends=True):
@@ -74,7 +77,7 @@ def hush(*, in_our_trainer: bool = False) -> None:
 
 
 def quieten_hugging_face() -> None:
-    """No progress bars from transformers, unless the user has asked for its messages. Its warnings stay."""
+    """Turn off transformers' progress bars, unless the user has asked for its messages. Its warnings stay on."""
     import transformers
 
     if "TRANSFORMERS_VERBOSITY" not in os.environ:
@@ -83,7 +86,10 @@ def quieten_hugging_face() -> None:
 
 @contextlib.contextmanager
 def reports_after_success() -> Iterator[None]:
-    """Hold transformers' report on a load back until the block has ended. A refusal in it says the same in a sentence."""
+    """Delay transformers' report on loading a model until the block ends.
+
+    If the block raises `UserError`, the report is dropped, because the error says the same in one sentence.
+    """
     logger = logging.getLogger("transformers.modeling_utils")
     held: list[logging.LogRecord] = []
 
@@ -105,7 +111,7 @@ def reports_after_success() -> Iterator[None]:
 
 @contextlib.contextmanager
 def output_to_stderr() -> Iterator[None]:
-    """gloo and NCCL write to file descriptor 1, which `--json` keeps for its one document."""
+    """Send all standard output to standard error, even that of gloo and NCCL, so that `--json` prints only JSON."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)

@@ -18,7 +18,9 @@ from labkit.ranks import fork_server, launcher, shell
 
 
 @dataclass(frozen=True)
-class Lab:
+class Hardware:
+    """What `labkit.start` returns: the tier, and how a lab may use this machine at that tier."""
+
     tier: str
     gpus: int  # how many the lab may use: none at the cpu tier
 
@@ -27,15 +29,18 @@ class Lab:
         return "cuda" if self.gpus else "cpu"
 
     def device_for(self, world_size: int) -> str:
-        """cuda if each rank can have a GPU of its own, else cpu."""
+        """Return "cuda" if each rank can have a GPU of its own, and "cpu" otherwise."""
         return "cuda" if self.gpus >= world_size else "cpu"
 
     def backend(self, world_size: int) -> str:
-        """NCCL if each rank can have a GPU of its own, else gloo."""
+        """Return "nccl" if each rank can have a GPU of its own, and "gloo" otherwise."""
         return "nccl" if self.gpus >= world_size else "gloo"
 
     def variables_for(self, world_size: int) -> dict[str, str]:
-        """For launching a script that picks its own device: it sees the GPUs only if each rank can have one."""
+        """Return the environment variables for a script that picks its own device.
+
+        They hide the GPUs if there are too few.
+        """
         variables = {"DS_ACCELERATOR": self.device_for(world_size), "OMP_NUM_THREADS": "1"}
         variables |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), launcher.LOOPBACK)
         if self.gpus < world_size:
@@ -84,13 +89,13 @@ class Lab:
         return None
 
     def has(self, library: str, for_what: str) -> bool:
-        """Whether an optional library is installed. If not, says what is skipped."""
+        """Tell whether an optional library is installed. If it is not, print what the lab skips."""
         if not machine.is_installed(library):
             print(f"Skipped: {for_what} needs {library}, which is not installed here.")
         return machine.is_installed(library)
 
 
-def start(tier: str = "cpu") -> Lab:
+def start(tier: str = "cpu") -> Hardware:
     """Check the tier, let `%%bash` cells find this kernel's programs, and warm up the fork server."""
     tier = str(tier).strip().lower()
     if tier not in machine.TIERS:
@@ -105,7 +110,7 @@ def start(tier: str = "cpu") -> Lab:
     fork_server.get()
     if tier == "cpu":
         machine.hide_cards()
-        return Lab(tier, 0)
+        return Hardware(tier, 0)
     were_hidden = machine.show_cards()
     gpus = machine.hardware()["gpus"]
     if were_hidden and not gpus and machine.cards_of_driver():
@@ -113,11 +118,14 @@ def start(tier: str = "cpu") -> Lab:
     if reason := machine.why_not(tier, gpus):
         where = "the GPUs that it has" if gpus else "the CPU"
         print(f"This machine is below the {tier} tier: {reason}. What fits will run on {where}.")
-    return Lab(tier, len(gpus))
+    return Hardware(tier, len(gpus))
 
 
 def _take_over_bash_cells() -> None:
-    """IPython's own `%%bash` answers Stop with a page of traceback, and can leave ranks running."""
+    """Run `%%bash` cells ourselves.
+
+    IPython's own `%%bash` answers Stop with a traceback, and can leave ranks running.
+    """
     ipython = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     if ipython is None:
         return

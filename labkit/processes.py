@@ -16,12 +16,13 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def die_with_parent(by: int = signal.SIGKILL) -> None:
+    """Have Linux send this process a signal when its parent ends."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(by))
 
 
 def limit(memory: int, file_size: int = 10**9) -> None:
-    """From now on this process may take `memory` more bytes. Past that, allocations fail. Linux only."""
+    """Let this process allocate only `memory` more bytes, and limit the size of its files. This works only on Linux."""
     if sys.platform == "linux":
         held = psutil.Process().memory_info().data
         for kind, most in [
@@ -34,7 +35,7 @@ def limit(memory: int, file_size: int = 10**9) -> None:
 
 
 def adopt_orphans() -> None:
-    """Descendants that detach themselves stay our descendants, so that `descendants` finds them."""
+    """Become the parent of any descendant that detaches itself, so that `descendants` still finds it."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
@@ -47,7 +48,7 @@ def descendants(pid: int) -> list[psutil.Process]:
 
 
 def proportional_bytes(found: list[psutil.Process]) -> int:
-    """Their memory, with each shared page divided among the processes that share it."""
+    """Return the memory of these processes. A shared page is divided among the processes that share it."""
     total = 0
     for process in found:
         with contextlib.suppress(psutil.Error):
@@ -71,8 +72,8 @@ def end_tree(pid: int) -> None:
 def give_back_large_blocks() -> None:
     """Have glibc return each freed block of 1 MB or more to the system.
 
-    By default it keeps those of up to 32 MB for reuse. Sharding frees whole tensors between the shards that it keeps,
-    and the holes add up to the whole model again.
+    By default glibc keeps freed blocks of up to 32 MB for reuse. Sharding frees each whole tensor and keeps a small
+    shard of it. Without this setting, the process would still hold as much memory as the whole model takes.
     """
     if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
         trim_threshold, mmap_threshold = -1, -3  # mallopt's names for its settings

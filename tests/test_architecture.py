@@ -5,10 +5,8 @@ import graphlib
 import re
 import sys
 
-import pytest
-
 import labkit
-from labkit import compat, labs
+from labkit import labs
 from tests.support import ROOT, command
 
 PAGE = (ROOT / "docs/architecture.md").read_text()
@@ -37,7 +35,7 @@ def imports(tree):
             assert node.level == 0, "imports are absolute"
             for alias in node.names:
                 child = f"{node.module}.{alias.name}"
-                found.add(child if child in FILES or child in compat.ALIASES else node.module)
+                found.add(child if child in FILES else node.module)
     return {name for name in found if name.startswith("labkit.")}
 
 
@@ -45,20 +43,33 @@ def imports(tree):
 IMPORTS = {module: imports(tree) for module, tree in TREES.items() if module != "labkit"}
 
 
+def imports_between_parts():
+    return {(module.split(".")[1], other.split(".")[1]) for module, others in IMPORTS.items() for other in others}
+
+
 def test_imports_point_down_the_table():
-    row_of = {
-        name.removesuffix("/").removesuffix(".py"): row
-        for row, names in enumerate(first_cells("Parts"))
-        for name in names
-    }
+    row_of = {}
+    for row, names in enumerate(first_cells("Parts")):
+        row_of |= {name.removesuffix("/").removesuffix(".py"): row for name in names}
     assert row_of.keys() == {module.split(".")[1] for module in IMPORTS}
-    upward = [
-        (module, other)
-        for module, others in IMPORTS.items()
-        for other in others
-        if row_of[other.split(".")[1]] < row_of[module.split(".")[1]]
-    ]
-    assert upward == []
+    assert [(part, other) for part, other in imports_between_parts() if row_of[other] < row_of[part]] == []
+
+
+def test_the_two_applications_know_nothing_of_each_other():
+    assert not imports_between_parts() & {("finetune", "classroom"), ("classroom", "finetune")}
+
+
+def test_no_code_outside_a_labs_folder_names_that_lab():
+    names = "|".join(lab.name for lab in labs.everything().values())
+    pattern = re.compile(rf"""{names}|\b[Ll]abs? ?\d\d\b|labs\.find\(["']""")
+    found = []
+    for path in [*FILES.values(), *ROOT.glob("website/*.py"), *labs.common_check_files()]:
+        tree = ast.parse(path.read_text())
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+                node.value.value = ""  # A docstring may give an example.
+        found += [f"{path.name}: {name}" for name in pattern.findall(ast.unparse(tree))]
+    assert found == []
 
 
 def test_there_is_no_cycle():
@@ -131,28 +142,6 @@ def test_no_name_with_an_underscore_is_used_outside_those_functions():
     found = {name for tree in TREES.values() for name in unmarked_private_uses(tree)}
     documented = {"os._exit", "super()._repr_mimebundle_", "verdict._repr_mimebundle_", "figure._repr_png_"}
     assert found - documented == {"torch.utils._python_dispatch"}  # the base class of `Tracker`, which is listed
-
-
-def test_nothing_of_today_uses_an_alias():
-    sources = [*(imports(ast.parse(path.read_text())) for path in labs.everything().values()), *IMPORTS.values()]
-    assert not set().union(*sources) & {*compat.ALIASES, *compat.PACKAGES}
-
-
-@pytest.mark.parametrize("lab", labs.everything())
-def test_the_reference_lists_every_name_that_a_lab_uses(lab):
-    reference = (ROOT / "docs/reference.md").read_text()
-    text = labs.find(lab).source.read_text()
-    nodes = list(ast.walk(ast.parse(text)))
-    full_names = {"labkit": "labkit"}
-    for node in nodes:
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("labkit"):
-            full_names |= {alias.name: f"{node.module}.{alias.name}" for alias in node.names}
-    used = {name for name in full_names.values() if name not in FILES}
-    for node in nodes:
-        if isinstance(node, ast.Attribute) and full_names.get(getattr(node.value, "id", None)) in FILES:
-            used.add(f"{full_names[node.value.id]}.{node.attr}")
-    assert used and [name for name in used if not re.search(rf"`{re.escape(name)}\b", reference)] == []
-    assert all(name.count(".") <= 2 for name in used)
 
 
 def test_every_short_name_loads_and_is_in_the_reference():

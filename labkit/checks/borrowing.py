@@ -1,4 +1,4 @@
-"""Notice when an answer has labkit, or the library that it should imitate, do its work."""
+"""Notice when an answer lets labkit do its work, or the library that the exercise asks the student to imitate."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _HARMLESS = ("labkit.ranks.api.device", "labkit.ranks.recording.span")
 
 @contextlib.contextmanager
 def refused(forbidden: tuple[str, ...]) -> Iterator[None]:
-    """Fails the case if the block borrows a function of labkit or of a `forbidden` module, whatever else went wrong."""
+    """Fail the case if the block calls a function of labkit or of a `forbidden` module, whatever else went wrong."""
     borrowed: list[str] = []
     prefixes = tuple(f"{name}." for name in ("labkit", *forbidden))  # with the dot, peft does not cover peft_notes
 
@@ -41,7 +41,7 @@ def refused(forbidden: tuple[str, ...]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def allowed() -> Iterator[None]:
-    """For a check's own use of labkit or of a library, inside a rank."""
+    """Let a check itself call labkit or a forbidden library, inside a rank."""
     watcher = sys.getprofile()
     sys.setprofile(None)
     try:
@@ -61,7 +61,10 @@ def _is_borrowed(module: str, frame: FrameType) -> bool:
 
 
 def _is_lookup(frame: FrameType) -> bool:
-    """Whether this call only serves an import or an attribute lookup, which can wake a library that nobody uses."""
+    """Tell whether this call only serves an import or an attribute lookup.
+
+    Those can run a library that nobody calls.
+    """
     stack = (caller.f_code for caller, _ in traceback.walk_stack(frame))
     return any(
         code.co_name.startswith("__getattr") or code.co_filename.startswith("<frozen importlib") for code in stack
@@ -69,7 +72,7 @@ def _is_lookup(frame: FrameType) -> bool:
 
 
 def refuse_in_script(text: str) -> None:
-    """Fails the case if the script imports labkit. Watching all the calls of a whole trainer would take too long."""
+    """Fail the case if the script imports labkit. Watching every call of a whole trainer would take too long."""
     found = []
     with contextlib.suppress(SyntaxError, ValueError):  # launching it will give the better message
         for node in ast.walk(ast.parse(text)):

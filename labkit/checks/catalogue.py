@@ -42,7 +42,7 @@ def exercise(
 
     def register(examine: Examiner) -> Examiner:
         name = examine.__name__
-        lab = labs.of_module(examine.__module__).number
+        lab = labs.of_file(examine.__code__.co_filename).number
         if name in _exercises and _exercises[name].lab != lab:
             raise UserError(f"Labs {_exercises[name].lab} and {lab} both have an exercise named {name}: rename one.")
         _exercises[name] = Exercise(name, lab, examine, cases, forbidden, is_script, needs)
@@ -52,7 +52,7 @@ def exercise(
 
 
 def _require_module(name: str) -> None:
-    """A module that has moved would no longer be guarded, and no answer would ever fail to show it."""
+    """Refuse a forbidden module that does not exist. If it has moved, answers could call it and nobody would notice."""
     library_is_installed = importlib.util.find_spec(name.partition(".")[0]) is not None
     if library_is_installed and importlib.util.find_spec(name) is None:
         raise ValueError(f"{name} is forbidden in a check, but no code lives there: has it moved?")

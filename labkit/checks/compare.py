@@ -13,17 +13,18 @@ class Wrong(Exception):
 
 
 def demand(condition: Any, hint: str) -> None:
+    """Fail the case with this hint, unless the condition holds."""
     if not condition:
         raise Wrong(hint)
 
 
 def close(got: Any, want: Any, tolerance: float = 1e-9) -> bool:
-    """Whether two numbers, tensors or lists of them agree, relative to the reference's largest value."""
+    """Tell whether two numbers, tensors or lists of them agree, relative to the reference's largest value."""
     return _difference(got, want, tolerance) is None
 
 
 def same(got: Any, want: Any, what: str, *, suspects: Mapping[str, Any] | None = None, tolerance: float = 1e-9) -> None:
-    """`suspects` maps a hint to what the mistake that it names would have produced."""
+    """Fail the case unless `got` equals `want`. `suspects` maps a hint to the result that this mistake would give."""
     if problem := _difference(got, want, tolerance):
         hint = next((hint for hint, wrong in (suspects or {}).items() if close(got, wrong, tolerance)), "")
         raise Wrong(f"{what}: {problem}. {hint}".strip())

@@ -5,10 +5,9 @@ from __future__ import annotations
 import base64
 import copy
 import hashlib
-import linecache
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,6 @@ import nbformat
 
 from labkit import editions, files, formats, labs
 from labkit.arguments import Parser, run_command
-from labkit.checks.answers import Script
 from labkit.classroom import reading
 from labkit.errors import UserError
 from labkit.labs import Lab
@@ -146,25 +144,6 @@ def published(executed: Any, lab: Lab) -> Any:
             else:
                 cell.outputs.append(output)
     return notebook
-
-
-def load_answers(lab: Lab, edits: Mapping[str, Callable[[str], str]] | None = None) -> dict[str, Any]:
-    """Each exercise's reference answer, for tests and benchmarks. `edits` change some exercises' cells first."""
-    names: dict[str, Any] = {"__name__": "__main__"}
-    answers = {}
-    for cell in solved(lab).cells:
-        is_needed = reading.answer_id(cell) or reading.tagged(cell, "parameters") or reading.tagged(cell, "setup")
-        code = (edits or {}).get(cell.id, str)(cell.source)
-        if check := reading.CHECK.fullmatch(cell.source.strip()):
-            answers[check[1]] = names[check[2]]
-        elif is_needed and cell.source.startswith("%%writefile"):
-            magic, _, program = code.partition("\n")
-            names[magic.split()[-1]] = Script(magic.split()[-1], program)
-        elif is_needed:
-            file = f"<{lab.name} {cell.id}>"
-            linecache.cache[file] = (0, None, code.splitlines(keepends=True), file)  # for hints that quote a line
-            exec(compile(code, file, "exec", dont_inherit=True), names)
-    return answers
 
 
 def text(notebook: Any) -> str:

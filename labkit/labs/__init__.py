@@ -105,6 +105,6 @@ def numbers(names: Sequence[str]) -> list[str]:
     return sorted(set(found))
 
 
-def of_module(module: str) -> Lab:
-    """Return the lab that holds a module, such as "labkit.labs.13_tensor_parallel.checks"."""
-    return Lab(FOLDER / module.split(".")[2])
+def of_file(file: str) -> Lab:
+    """Return the lab whose folder holds this file."""
+    return Lab(FOLDER / Path(file).resolve().relative_to(FOLDER.resolve()).parts[0])

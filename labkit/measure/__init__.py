@@ -34,7 +34,10 @@ def measure(
     device: str = "auto",
     **sizes: int,
 ) -> dict[str, Any] | None:
-    """The summary; with `out`, also each rank's files. `sizes` are `Workload`'s. Under torchrun, None on all ranks but the first."""
+    """Measure each mode, and return the summary. With `out`, also write each rank's files there.
+
+    `sizes` are the fields of `Workload`. Under torchrun, every rank except the first gets None.
+    """
     world_size = launcher.choose_world_size(world_size)
     work = Workload(**sizes)
     names = _choose_modes(modes, world_size)
@@ -74,7 +77,7 @@ def measure(
 
 
 def free_folder(asked: Path | None) -> Path:
-    """The folder asked for, or the next free runs/measure-N. It must hold no measurement."""
+    """Return the folder that the user asked for, or the next free runs/measure-N. It must hold no measurement."""
 
     def is_taken(folder: Path) -> bool:
         return (folder / "summary.json").exists()
@@ -92,12 +95,14 @@ def _choose_modes(asked: Sequence[str], world_size: int) -> list[str]:
     if world_size < 2 or not MODES["hsdp"].layout(world_size).is_hybrid:
         possible.remove("hsdp")
     if world_size < 2 or not set(asked) <= set(possible):
-        raise UserError("Measuring takes at least 2 ranks, and hsdp a number that makes two groups of two or more.")
+        raise UserError(
+            "Measuring needs at least 2 ranks. The mode hsdp needs at least two groups of two ranks or more."
+        )
     return list(dict.fromkeys(asked)) or possible
 
 
 def _compare(states: list[dict[str, Any]], references: dict[str, torch.Tensor]) -> dict[str, Any]:
-    """Each rank's trained model, by its outputs: against the other ranks', and against each reference."""
+    """Compare the outputs of the ranks' trained models with one another, and with each reference."""
     gaps = {
         name: max((state["output"] - reference).abs().max().item() for state in states)
         for name, reference in references.items()

@@ -38,7 +38,7 @@ MODES = {
 
 
 def wrap(model: nn.Sequential, mode: Mode, device: torch.device) -> tuple[nn.Module, torch.optim.Optimizer]:
-    """Inside a rank: the model to call, and its optimizer."""
+    """Wrap the model for this mode, inside a rank. Return the model to call, and its optimizer."""
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     layout = mode.layout(dist.get_world_size())

@@ -44,7 +44,7 @@ def loss_of(model: nn.Module, x: torch.Tensor) -> torch.Tensor:
 
 
 def run(rank: int, world_size: int, names: list[str], work: Workload, profile: str | None) -> dict[str, Any]:
-    """Memory and traffic are counted in one run and time in another, because counting is slow."""
+    """Measure each mode on this rank. Counting memory is slow, so time is measured in a separate run."""
     found = {}
     for mode in names:
         found[mode] = _count(rank, mode, work) | _time(rank, mode, work, profile)
@@ -57,7 +57,10 @@ def _weight_bytes(model: nn.Module) -> int:
 
 
 def _bytes_in_layers(model: nn.Module) -> int:
-    """FSDP1's parameters are flat shards. What it has gathered shows only on the layers themselves."""
+    """Count the weights on the layers themselves.
+
+    FSDP1's parameters are flat shards, and never show what it gathered.
+    """
     layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
     return memory.bytes_in([tensor.detach() for layer in layers for tensor in (layer.weight, layer.bias)])
 
@@ -135,7 +138,7 @@ def _time(rank: int, mode: str, work: Workload, profile: str | None) -> dict[str
 
 
 def one_process(work: Workload, world_size: int, device: str = "cpu") -> torch.Tensor:
-    """What `output` should be. At sizes that suit GPUs, a CPU would take minutes over it."""
+    """Train the same model in one process, and return the output that the ranks' models should give."""
     with torch.random.fork_rng(devices=[]):
         model = work.model().to(device)
     optimizer = torch.optim.AdamW(model.parameters())

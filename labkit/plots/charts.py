@@ -26,7 +26,7 @@ def lines(
     log: str = "",
     dots: Sequence[str] = (),
 ) -> Picture:
-    """One curve for each name. Those in `dots` get markers and no line. `log` is "x", "y" or "xy"."""
+    """Draw one curve for each name. The names in `dots` get markers and no line. `log` is "x", "y" or "xy"."""
     figure, (ax,) = style.canvas(title)
     for number, (name, values) in enumerate(series.items()):
         xs = x if x is not None else range(1, len(values) + 1)
@@ -62,7 +62,10 @@ def bars(
     digits: int = 1,
     colours: Mapping[str, str] | None = None,
 ) -> Picture:
-    """One bar for each name: a number, or a dict of parts to stack. `marks` puts a tick on some bars, and `colours` are the parts'."""
+    """Draw one bar for each name, from a number or from a dict of parts to stack.
+
+    `marks` puts a tick on some of the bars, and `colours` gives the colours of the parts.
+    """
     stacks = {name: value if isinstance(value, Mapping) else {"": value} for name, value in rows.items()}
     parts = list(dict.fromkeys(part for stack in stacks.values() for part in stack))
     figure, (ax,) = style.canvas(title, 1.15 + 0.34 * max(len(rows), 0.7 * len(parts)))
@@ -98,7 +101,7 @@ def bars(
 def intervals(
     rows: Mapping[str, Sequence[tuple[float, float]]], *, title: str = "", xlabel: str = "milliseconds"
 ) -> Picture:
-    """A row for each name, filled from the start to the end of each of its intervals."""
+    """Draw a row for each name, filled from the start to the end of each of its intervals."""
     figure, (ax,) = style.canvas(title, 1.1 + 0.4 * len(rows))
     for row, spans in enumerate(rows.values()):
         ax.broken_barh([(start, end - start) for start, end in spans], (row - 0.35, 0.7), facecolor=style.colour(row))
@@ -109,7 +112,7 @@ def intervals(
 
 
 def differences(gaps: Mapping[str, float], *, tolerance: float, title: str = "") -> Picture:
-    """Each run's largest difference from one process, on a log scale, against the tolerance."""
+    """Draw each run's largest difference from one process, on a log scale, beside the tolerance."""
     figure, (ax,) = style.canvas(title, 1.2 + 0.36 * len(gaps))
     floor = min([tolerance * 1e-5, *(gap / 10 for gap in gaps.values() if gap > 0)])
     for row, gap in enumerate(gaps.values()):
@@ -141,7 +144,10 @@ def heatmap(
     rows: Sequence[str] = (),
     columns: Sequence[str] = (),
 ) -> Picture:
-    """Matrices side by side on one colour scale. Small ones have their values written in. `rows` and `columns` name them."""
+    """Draw matrices side by side on one colour scale. A small matrix also shows its values.
+
+    `rows` and `columns` are the names of the rows and columns.
+    """
     matrices = {name: np.asarray(values, dtype=float) for name, values in panels.items()}
     figure, axes = style.canvas(title, 3.3, width=8 if len(panels) > 1 else 6, columns=len(panels), sharey=True)
     top = max(matrix.max() for matrix in matrices.values()) or 1

@@ -12,6 +12,7 @@ from labkit import palette
 from labkit.errors import UserError
 from labkit.plots import style
 from labkit.plots.style import Picture
+from labkit.ranks.ledger import Call
 from labkit.ranks.recording import Recording
 
 _KINDS = {
@@ -39,7 +40,7 @@ def _bare(ax: Axes, width: float, ranks: int) -> None:
 
 
 def before_after(title: str, before: Sequence[Any], after: Sequence[Any]) -> Picture:
-    """Each rank's values. A value keeps the colour of the rank that it came from; a computed one is grey."""
+    """Draw each rank's values. A value keeps the colour of the rank that it came from, and a computed one is grey."""
     sides = [[[float(value) for value in row] for row in side] for side in (before, after)]
     widths = [max(len(row) for row in side) for side in sides]
     figure, (ax,) = style.canvas(title, 0.75 + 0.36 * len(before), width=min(8, 1.9 + 0.48 * sum(widths)))
@@ -62,7 +63,10 @@ def before_after(title: str, before: Sequence[Any], after: Sequence[Any]) -> Pic
 
 
 def ring(title: str, steps: Sequence[Sequence[Sequence[Any]]]) -> Picture:
-    """`steps[step][rank][chunk]` is the set of ranks whose values that chunk holds. Changes are outlined."""
+    """Draw a ring's chunks after each step, with an outline round those that changed.
+
+    `steps[step][rank][chunk]` is the set of ranks whose values that chunk holds.
+    """
     ranks = len(steps[0])
     figure, axes = style.canvas(title, 0.95 + 0.38 * ranks, columns=len(steps), sharey=True)
     for number, (ax, step) in enumerate(zip(axes, steps, strict=True)):
@@ -83,8 +87,21 @@ def ring(title: str, steps: Sequence[Sequence[Sequence[Any]]]) -> Picture:
     return figure
 
 
+def _in_lanes(calls: list[Call]) -> list[tuple[Call, int]]:
+    """Give each call the first lane that is free at its start, so that overlapping calls are drawn apart."""
+    free_from: dict[int, float] = {}
+    placed = []
+    for call in sorted(calls, key=lambda call: call.start):
+        lane = 0
+        while lane in free_from and free_from[lane] > call.start:
+            lane += 1
+        free_from[lane] = call.end or call.start
+        placed.append((call, lane))
+    return placed
+
+
 def timeline(recording: Recording, title: str = "") -> Picture:
-    """For each rank, its named spans above and its collectives below, from their start to their end."""
+    """Draw when each rank worked: its named spans above, and its collectives below."""
     ranks = sorted({call.rank for call in recording.calls} | {span.rank for span in recording.spans})
     if not ranks:
         raise UserError("The recording is empty: call labkit.spawn inside the `with labkit.record()` block.")
@@ -97,12 +114,8 @@ def timeline(recording: Recording, title: str = "") -> Picture:
         ax.broken_barh([box], (ranks.index(span.rank) - 0.42, 0.3), facecolor=colours[span.name], edgecolor="white")
     top, height = (-0.08, 0.48) if recording.spans else (-0.4, 0.8)
     for row, rank in enumerate(ranks):
-        lanes: list[float] = []  # calls that overlap in time go one under another
-        placed = []
-        for call in sorted((c for c in recording.calls if c.rank == rank), key=lambda call: call.start):
-            lane = next((i for i, free in enumerate(lanes) if free <= call.start), len(lanes))
-            lanes[lane : lane + 1] = [call.end or call.start]
-            placed.append((call, lane))
+        placed = _in_lanes([call for call in recording.calls if call.rank == rank])
+        lanes = {lane for _, lane in placed}
         for call, lane in placed:
             face = colours.setdefault(call.kind, _KINDS.get(call.kind, palette.GREY))
             box = (1000 * (call.start - origin), 1000 * ((call.end or call.start) - call.start))
@@ -129,7 +142,10 @@ def schedule(
     xlabel: str = "milliseconds",
     until: float | None = None,
 ) -> Picture:
-    """For each rank, its actions as (name, start, end). A name is F, B or W, and then perhaps a micro-batch's number."""
+    """Draw a pipeline's schedule. `rows` has each rank's actions, as (name, start, end).
+
+    A name is F, B or W, and may end in the number of a micro-batch.
+    """
     figure, (ax,) = style.canvas(title, 1.15 + 0.33 * len(rows))
     for rank, row in enumerate(rows):
         for name, start, end in row:

@@ -13,7 +13,7 @@ from labkit.palette import COLOURS, GREY, INK
 
 
 class Picture(Figure):
-    """Shows itself as a cell's last value. pyplot never hears of it, so it never shows twice."""
+    """A figure that shows itself when it is a cell's last value. pyplot does not know it, so it never shows twice."""
 
     def _repr_png_(self) -> bytes:
         file = io.BytesIO()
@@ -46,6 +46,6 @@ def canvas(
 
 
 def legend(ax: Axes, handles: list[Any] | None = None) -> None:
-    """To the right of the data, where it hides nothing."""
+    """Put the legend to the right of the data, where it hides nothing."""
     options: dict[str, Any] = {"handles": handles} if handles else {}
     ax.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=9, **options)

@@ -1,4 +1,4 @@
-"""Tokens, as boxes in lines."""
+"""Draw tokens as boxes in lines of text."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _COLUMNS = 100  # characters in a line
 
 
 def tokens(words: Sequence[str], marked: Sequence[bool], *, title: str = "") -> Picture:
-    """A box for each token, coloured where it is `marked`. A turn that ends in a line break ends its line."""
+    """Draw a box for each token, coloured where it is `marked`. Each turn of a conversation starts a new line."""
     boxes = []  # each one's line, column, text and mark
     line, column = 0, 0.0
     for place, (word, is_marked) in enumerate(zip(words, marked, strict=True)):

@@ -33,9 +33,10 @@ def spawn(fn: Callable[..., T], *args: Any, world_size: int = 2, timeout: float 
 
 
 def spawn_or_join(fn: Callable[..., T], *args: Any, world_size: int, use_gpus: bool = True) -> list[T] | None:
-    """As `spawn`, but on torchrun's ranks if it started this process. Then only the main process gets the results.
+    """Run `fn` as `spawn` does, or on torchrun's ranks if torchrun started this process.
 
-    Uses NCCL if each rank can have a GPU.
+    Under torchrun only the main process gets the results, and the others get None. The backend is NCCL if each rank can
+    have a GPU of its own.
     """
     import torch
     import torch.distributed as dist
@@ -57,7 +58,7 @@ def spawn_or_join(fn: Callable[..., T], *args: Any, world_size: int, use_gpus: b
 
 
 def all_gather_object(value: T) -> list[T]:
-    """Each rank's value, by rank. Without a process group, this process is the one rank."""
+    """Return every rank's value, in the order of the ranks. Without a process group, this process is the only rank."""
     import torch.distributed as dist
 
     if not dist.is_initialized():
@@ -68,7 +69,7 @@ def all_gather_object(value: T) -> list[T]:
 
 
 def device() -> torch.device:
-    """Inside a rank: where its tensors belong. That is its own GPU under NCCL, and the CPU otherwise."""
+    """Return the device for this rank's tensors: its own GPU under NCCL, and the CPU otherwise."""
     import torch
     import torch.distributed as dist
 
@@ -92,6 +93,8 @@ def _validate(fn: Any, args: tuple[Any, ...], world_size: Any, timeout: Any, bac
         inspect.signature(fn, follow_wrapped=False).bind(0, world_size, *args)
     except TypeError as error:
         name = getattr(fn, "__name__", "fn")
-        raise UserError(f"spawn calls {name}(rank, world_size, *args), which does not fit it: {error}.") from None
+        raise UserError(
+            f"spawn calls {name}(rank, world_size, *args), but {name} takes other arguments: {error}."
+        ) from None
     except ValueError:
         pass  # a built-in with no signature to look at

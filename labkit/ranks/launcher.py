@@ -1,4 +1,4 @@
-"""What a rank learns from the launcher that started it: torchrun, accelerate, or none. Imports no torch."""
+"""Read what the launcher (torchrun or accelerate) has told this rank. This module imports no torch."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from labkit import processes
 from labkit.errors import UserError
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-# How long a trainer's rank waits in a collective. NCCL's own 10 minutes are too few while another loads or saves 100 GB.
+# How long a trainer's rank waits in a collective. NCCL's default of 10 minutes is too short while another rank loads
+# or saves 100 GB.
 TIMEOUT_SECONDS = 2 * 60 * 60
 _ACCELERATE = ("accelerate", "accelerate-launch", "accelerate.commands.launch", "accelerate.commands.accelerate_cli")
 
@@ -32,7 +33,7 @@ def rank() -> int:
 
 
 def local_rank() -> int:
-    """Among the ranks of this node, and so the number of this rank's GPU."""
+    """Return this rank's number among the ranks of its node. That is also the number of its GPU."""
     return int(os.environ.get("LOCAL_RANK", "0"))
 
 
@@ -50,7 +51,7 @@ def flag(name: str) -> bool:
 
 
 def choose_world_size(asked: int | None) -> int:
-    """For a command that runs on a launcher's ranks if there are any, and otherwise starts its own."""
+    """Return the launcher's world size if there is a launcher, and otherwise the number of ranks to start."""
     if not is_launched():
         return asked or 2
     if asked not in (None, world_size()):
@@ -59,11 +60,15 @@ def choose_world_size(asked: int | None) -> int:
 
 
 def end_with_the_launcher() -> None:
-    """Call this first. torchrun gives each rank a session of its own, which would outlive it and hold the run's lock."""
+    """Make this rank end when its launcher does. Call this before anything else.
+
+    torchrun starts each rank in a session of its own. Without this call, a rank would outlive a killed launcher, and
+    would go on holding the lock of the run's folder.
+    """
     if "TORCHELASTIC_RUN_ID" not in os.environ and not accelerate_options():
         return
     processes.die_with_parent()
-    # That is too late if the launcher was killed while Python started. Then the store that it served is gone too.
+    # The launcher may have been killed before that call, while Python started. Its store then refuses connections.
     if flag("TORCHELASTIC_USE_AGENT_STORE"):
         try:
             socket.create_connection((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), timeout=10).close()
@@ -79,19 +84,22 @@ def stay_on_this_machine() -> None:
 
 
 def run_as_plain_process() -> None:
-    """For the only rank of a DDP launch. It has nobody to average with, and DDP's buckets would only cost it memory."""
+    """Forget the launcher's variables, so that the only rank of a DDP launch trains without DDP.
+
+    A single rank has no gradients to average, and DDP's buckets would only cost memory.
+    """
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         os.environ.pop(name, None)
 
 
 def keep_to_one_card() -> None:
-    """For a process that is no rank of a group. With several cards in sight, the Trainer would try DataParallel."""
+    """Let a process that has no launcher see only one GPU. With several, the Trainer would use DataParallel."""
     if not is_launched():
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
 
 
 def accelerate_options() -> dict[str, str]:
-    """The options of the `accelerate launch` that started this process, if one did.
+    """Return the options of the `accelerate launch` that started this process, or nothing if none did.
 
     Private API: accelerate does not tell its ranks which config file it read, so we read its command line.
     """

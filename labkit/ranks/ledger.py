@@ -1,4 +1,4 @@
-"""The events that a rank emits, and its ledger: what it has done so far, rebuilt from them.
+"""A rank's ledger is the list of what the rank has done so far. It is rebuilt from the events that the rank emits.
 
 A rank writes an event before it enters a collective, so the record survives a hang or a crash.
 Events are JSON, never pickles: a grader reads them from code that it does not trust.
@@ -15,7 +15,8 @@ Event = dict[str, Any]
 Group = tuple[str, tuple[int, ...]]  # the process group's name, and its members' ranks
 Channel = tuple[str, Group, int | None, int]  # "send" or "recv", group, peer, tag
 
-# Who hears this process's events, and whether each needs to know when background collectives end.
+# The functions that receive this process's events. The value is True for one that needs to know when an asynchronous
+# collective ends.
 listeners: dict[Callable[[Event], None], bool] = {}
 
 

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def tensors_in(value: Any, seen: set[int] | None = None) -> Iterator[torch.Tensor]:
-    """This rank's tensors in a module, an optimizer, a container or any plain object; gradients included."""
+    """Yield this rank's tensors, and their gradients, from a module, an optimizer, a container or a plain object."""
     seen = set() if seen is None else seen
     if id(value) in seen or isinstance(value, type | str | int | float):
         return
@@ -38,13 +38,13 @@ def _local_shard(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def bytes_in(*values: Any) -> int:
-    """The memory behind these tensors. A slice counts as the whole tensor that it keeps alive."""
+    """Return the bytes of memory behind these tensors. A slice counts as the whole tensor that it keeps alive."""
     storages = [tensor.untyped_storage() for tensor in tensors_in(values)]
     return sum({id(storage): storage.nbytes() for storage in storages}.values())
 
 
 class Tracker(TorchDispatchMode):
-    """`with Tracker(model, optimizer) as t:` follows what exists already in those, and every tensor made in the block.
+    """Count the bytes of live tensors: those in its arguments, and every tensor that is made in the `with` block.
 
     Private API: a dispatch mode is the only way to see each new tensor on a CPU. It slows every operator.
     """
@@ -116,7 +116,7 @@ class Tracker(TorchDispatchMode):
 
 
 class CudaTracker:
-    """`Tracker`'s figures from CUDA's own allocator, which costs nothing."""
+    """Give the same figures as `Tracker`, from CUDA's own allocator, which does not slow the run."""
 
     @property
     def current(self) -> int:

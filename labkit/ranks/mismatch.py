@@ -1,4 +1,4 @@
-"""Compare the ranks' sides of one collective, and choose whom to blame when they differ."""
+"""Compare the ranks' calls of one collective, and find the rank at fault when the calls differ."""
 
 from __future__ import annotations
 
@@ -15,7 +15,11 @@ def _with_doubt(summary: str, tie: bool) -> str:
 
 
 def compare(calls: list[Call], earlier: list[Call] | None) -> Fault | None:
-    """`calls` hold the same position on one group, in rank order; `earlier` hold the position before."""
+    """Return the fault in one collective, or None if all the ranks agree.
+
+    `calls` has each rank's call of this collective, in the order of the ranks. `earlier` has their calls of the
+    collective before it, on the same process group.
+    """
     number = f"collective number {calls[0].position + 1}"
     if pair := _odd_one(calls, lambda call: call.kind):
         odd, usual, tie = pair
@@ -43,7 +47,10 @@ def compare(calls: list[Call], earlier: list[Call] | None) -> Fault | None:
 
 
 def compare_pair(send: Call, recv: Call) -> Fault | None:
-    """A receive buffer that is too small aborts gloo, and one that is too large keeps its old tail."""
+    """Return a fault if a receive buffer does not match its message.
+
+    A buffer that is too small aborts gloo. One that is too large keeps its old values at the end.
+    """
     if send.bytes == recv.bytes and send.tensors.partition("[")[0] == recv.tensors.partition("[")[0]:
         return None
     summary = (
@@ -54,18 +61,22 @@ def compare_pair(send: Call, recv: Call) -> Fault | None:
 
 
 def _odd_one(calls: list[Call], key: Callable[[Call], Hashable]) -> tuple[Call, Call, bool] | None:
-    """A call from the smallest camp, one from the largest, and whether they tie. Lower ranks win ties."""
-    camps = defaultdict(list)
+    """Group the calls by `key`, and return None if they all fall into one group.
+
+    Otherwise return a call of the smallest group, a call of the largest, and whether the two groups are equally large.
+    In a tie, the group with the lowest rank counts as the largest.
+    """
+    groups = defaultdict(list)
     for call in calls:
-        camps[key(call)].append(call)
-    if len(camps) == 1:
+        groups[key(call)].append(call)
+    if len(groups) == 1:
         return None
-    ordered = sorted(camps.values(), key=lambda camp: (-len(camp), camp[0].rank))
+    ordered = sorted(groups.values(), key=lambda group: (-len(group), group[0].rank))
     return ordered[-1][0], ordered[0][0], len(ordered[-1]) == len(ordered[0])
 
 
 def _went_past(call: Call, missed: Call) -> bool:
-    """Whether `missed` sits in an `if` or a loop that the rank which made `call` has stepped around."""
+    """Tell whether the rank that made `call` has skipped the `if` or the loop that holds `missed`."""
     for mine, theirs in zip(call.stack, missed.stack, strict=False):
         if mine != theirs:
             if (mine.file, mine.function) != (theirs.file, theirs.function):
@@ -96,7 +107,7 @@ def _unequal_splits(calls: list[Call]) -> Fault | None:
 
 
 def _swapped(earlier: list[Call], calls: list[Call]) -> Fault | None:
-    """Two collectives of one shape, run in opposite orders, would mix their tensors without a word."""
+    """Find two collectives of the same shape that ranks ran in opposite orders. torch reports no error for that."""
     if all(call.stack[-1:] == calls[0].stack[-1:] for call in calls):
         return None
 

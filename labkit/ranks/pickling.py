@@ -38,7 +38,7 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def pack(value: Any, what: str) -> tuple[bytes, list[str]]:
-    """The pickle, and the heavy modules that loading it will import."""
+    """Return the value's pickle, and the names of the large modules that loading the pickle will import."""
     file = io.BytesIO()
     pickler = _Pickler(file)
     try:

@@ -34,7 +34,7 @@ class Recording:
         return min([call.start for call in self.calls] + [s.start for s in self.spans], default=0.0)
 
     def within(self, name: str) -> Recording:
-        """Only what began inside a `labkit.span(name)`."""
+        """Return a recording of only what began inside a `labkit.span(name)`."""
         outer = [s for s in self.spans if s.name == name]
         if not outer:
             raise KeyError(f"no span is named {name!r}; there are {sorted({s.name for s in self.spans})}")
@@ -53,7 +53,7 @@ class Recording:
         return totals
 
     def to_frame(self) -> pd.DataFrame:
-        """One row a call. Times are seconds since the first thing recorded."""
+        """Return a table with one row for each call. Its times are seconds since the first recorded event."""
         import pandas as pd
 
         origin = self.origin
@@ -88,7 +88,7 @@ def record() -> Iterator[Recording]:
 
 @contextlib.contextmanager
 def span(name: str) -> Iterator[None]:
-    """Inside a rank: name a stretch of work, so that it shows on the timeline."""
+    """Give a name to a stretch of a rank's work, so that the timeline shows it."""
     start = time.monotonic()
     try:
         yield

@@ -1,14 +1,14 @@
-"""When ranks refuse a run, their user should read one sentence: not one from each, and not the launcher's traceback.
+"""Show the user one sentence when the ranks refuse a run, and not one from each rank or the launcher's traceback.
 
-The first rank to refuse speaks, and leaves a mark: a file whose size is the exit status. labkit's own rendezvous, which
-lives in the launcher's process, looks for that mark. A run that has stopped at SIGTERM ends in the same way. Imports no torch.
+The first rank that refuses prints the sentence and leaves a mark. The mark is a file, and its size is the exit status.
+labkit's rendezvous runs in the launcher's process, and looks for the mark when the ranks have ended. A run that stops
+at SIGTERM ends in the same way. This module imports no torch.
 """
 
 from __future__ import annotations
 
 import atexit
 import contextlib
-import fcntl
 import logging
 import os
 import signal
@@ -18,10 +18,12 @@ import time
 import uuid
 from pathlib import Path
 
+from filelock import FileLock
+
 from labkit.ranks import launcher
 
 _MARK = "LABKIT_REFUSAL"  # the variable that holds the file's path
-# These tell how torchrun ends the other ranks, once one has failed.
+# These loggers report how torchrun ends the other ranks, once one has failed.
 _LAUNCHER_LOGS = ("torch.distributed.elastic.multiprocessing.api", "torch.distributed.elastic.agent.server.api")
 
 
@@ -29,16 +31,17 @@ _LAUNCHER_LOGS = ("torch.distributed.elastic.multiprocessing.api", "torch.distri
 
 
 def expect() -> None:
-    """Before the ranks start, which inherit the variable."""
+    """Choose the mark's path. Call this before the ranks start, because they inherit it in a variable."""
     os.environ[_MARK] = str(Path(tempfile.gettempdir()) / f"labkit-refusal-{uuid.uuid4().hex}")
     mark = Path(os.environ[_MARK])
-    atexit.register(mark.unlink, missing_ok=True)  # a launcher that gets a signal does not ask its rendezvous
+    for path in (mark, mark.with_suffix(".lock")):
+        atexit.register(path.unlink, missing_ok=True)  # A launcher that gets a signal never calls its rendezvous.
     for name in _LAUNCHER_LOGS:
         logging.getLogger(name).addFilter(lambda _: not mark.exists())
 
 
 def exit_if_refused() -> None:
-    """Once the ranks have ended. The exit takes the place of the launcher's own error."""
+    """Exit with the ranks' status if they have left the mark, before the launcher raises its own error."""
     with contextlib.suppress(FileNotFoundError):
         sys.exit(os.path.getsize(os.environ[_MARK]) or 2)
 
@@ -47,7 +50,10 @@ def exit_if_refused() -> None:
 
 
 def say(line: str, status: int | None) -> None:
-    """`status` is None for a rank that has only noticed another's end, which may have been a crash."""
+    """Print the line, unless another rank has already refused the run.
+
+    `status` is None if this rank has only noticed that another rank ended. That may have been a crash, and no refusal.
+    """
     mark = _mark()
     if mark and status:
         _say_unless_marked(line, mark, status)
@@ -58,16 +64,14 @@ def say(line: str, status: int | None) -> None:
 
 
 def _say_unless_marked(line: str, mark: Path, status: int) -> None:
+    # The other ranks wait at the lock. If one exited now, the launcher could end this rank before it has printed.
     try:
-        file = mark.open("a")
-    except OSError:  # the refusal may be about a full disk
+        with FileLock(mark.with_suffix(".lock")), mark.open("a") as file:
+            if mark.stat().st_size == 0:
+                print(line, file=sys.stderr, flush=True)
+                file.truncate(status)  # Setting a file's size needs no room on the disk.
+    except OSError:  # The refusal may be about a full disk.
         print(line, file=sys.stderr, flush=True)
-        return
-    with file:
-        fcntl.flock(file, fcntl.LOCK_EX)  # so no other rank exits, and has this one ended, before it has spoken
-        if os.fstat(file.fileno()).st_size == 0:
-            print(line, file=sys.stderr, flush=True)
-            file.truncate(status)  # a size needs no room on the disk
 
 
 def _mark() -> Path | None:
@@ -80,7 +84,10 @@ def _mark() -> Path | None:
 
 
 def _stop_accelerate() -> None:
-    """Under another rendezvous, it would raise at this rank's exit. Asked to stop, it ends the ranks and exits with 143."""
+    """Ask accelerate to stop, so that it ends the ranks and exits with status 143.
+
+    Without labkit's rendezvous, accelerate would answer this rank's exit with a traceback.
+    """
     time.sleep(0.5)  # it relays a lone process's output, and would drop what it has read and not yet written
     os.kill(os.getppid(), signal.SIGTERM)
     time.sleep(10)  # it ends this rank well before that

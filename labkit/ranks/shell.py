@@ -23,8 +23,8 @@ from labkit.ranks.ledger import Frame
 DUMP_SECONDS = 2  # for one rank to say where it is
 # Lines should come as they are printed, and each rank's progress bars would draw over the others'.
 _DEFAULTS = {"PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
-# If the kernel dies, this outer shell is told, and passes the word on to the launchers, which end their ranks.
-# It is told once for each of the kernel's threads, so the trap must stay in place.
+# If the kernel dies, this outer shell gets SIGTERM. It passes the signal on to the launchers, which end their ranks.
+# The signal comes once for each of the kernel's threads, so the trap must stay in place after the first.
 _GUARD = """trap '[ "$told" ] || { told=1; kill -TERM 0; }' TERM; told=; bash "$0" & wait $!"""
 
 
@@ -90,10 +90,11 @@ def _relay(shell: subprocess.Popen[bytes]) -> None:
 
 
 def _stop(shell: subprocess.Popen[bytes]) -> dict[int, str]:
-    """End the shell and all below it. Returns where each rank was."""
+    """End the shell and every process below it, and return where each rank was."""
     everyone = processes.descendants(shell.pid)
     try:
-        for process in everyone:  # all first, or a rank would show us how it takes the end of its neighbour
+        # Suspend every process first. Otherwise a rank's stack would show its reaction to the end of another rank.
+        for process in everyone:
             with contextlib.suppress(psutil.Error):
                 process.suspend()
         ranks: dict[int, psutil.Process] = {}
@@ -107,7 +108,10 @@ def _stop(shell: subprocess.Popen[bytes]) -> dict[int, str]:
 
 
 def _last_stack(rank: psutil.Process, shell: subprocess.Popen[bytes]) -> list[Frame]:
-    """End the rank with SIGABRT, at which Python's fault handler prints its stack, even from inside a collective."""
+    """End the rank with SIGABRT, and return its stack.
+
+    Python's fault handler prints the stack, even inside a collective.
+    """
     assert shell.stderr
     with contextlib.suppress(psutil.Error, AttributeError):  # only Linux can set another process's limit
         rank.rlimit(resource.RLIMIT_CORE, (0, 0))

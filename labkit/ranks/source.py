@@ -35,7 +35,7 @@ def users_frames(stack: Iterable[Frame]) -> list[Frame]:
 
 
 def current_users_frames() -> list[Frame]:
-    """The user's part of the calling stack, outermost first."""
+    """Return the user's own frames of the calling stack, outermost first."""
     stack = []
     frame = inspect.currentframe()
     while frame is not None:
@@ -46,7 +46,7 @@ def current_users_frames() -> list[Frame]:
 
 
 def parse_dump(text: str) -> list[Frame]:
-    """The main thread's frames, outermost first, from faulthandler's output, which lists it last."""
+    """Return the main thread's frames, outermost first, from faulthandler's output. It lists that thread last."""
     last_thread = text.rpartition("(most recent call first):")[2]
     found = (_DUMPED_FRAME.fullmatch(line) for line in last_thread.splitlines())
     return [Frame(m[1], int(m[2]), m[3]) for m in found if m][::-1]
@@ -61,7 +61,7 @@ def text_of(frame: Frame) -> str:
 
 
 def show(frame: Frame) -> str:
-    """For example `Cell In[4], line 3, in train: loss.backward()`."""
+    """Describe a frame, for example as `Cell In[4], line 3, in train: loss.backward()`."""
     if is_cell(frame.file):
         place = _cell_name(frame.file) or "Your code"
     else:
@@ -79,7 +79,7 @@ def _cell_name(file: str) -> str | None:
 
 
 def guards(frame: Frame) -> set[tuple[int, str]]:
-    """The branches and loop bodies that hold this line: the ways in which a rank could miss it."""
+    """Return the branches and loop bodies that hold this line. They are the ways in which a rank could skip it."""
     try:
         tree = ast.parse("".join(linecache.getlines(frame.file)))
     except (SyntaxError, ValueError):

@@ -161,7 +161,7 @@ def _describe(name: str, args: dict[str, Any]) -> Event:
 
 
 def _splits(args: dict[str, Any], group_size: int) -> list[list[int]]:
-    """The elements that an all_to_all sends to each member, and those that it expects from each."""
+    """Return how many elements an all_to_all sends to each member of the group, and how many it expects from each."""
     if "input_tensors" in args:
         return [[t.numel() for t in args[side]] for side in ("input_tensors", "output_tensors")]
     splits = []

@@ -16,7 +16,7 @@ _HELD_UP = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 
 
 class Mark:
-    """A moment. A GPU runs behind the host, so there it is also an event in the stream."""
+    """A moment in time. A GPU runs behind the host, so on a GPU the moment is also a CUDA event in the stream."""
 
     def __init__(self, device: torch.device) -> None:
         import torch
@@ -30,7 +30,7 @@ class Mark:
         return 1000 * (self.host - start.host)
 
     def ms(self, start: Mark) -> float:
-        """The device's own time. On a GPU this waits for it, so ask after the work that is being timed."""
+        """Return the device's milliseconds since `start`. This waits for the GPU, so call it after the timed work."""
         if self.event is None or start.event is None:
             return self.host_ms(start)
         self.event.synchronize()
@@ -38,9 +38,9 @@ class Mark:
 
 
 class FairClock:
-    """Counts the CPU time of the busiest process, plus the time during which all of them sleep.
+    """A clock that counts the CPU time of the busiest process, and the time during which all the processes sleep.
 
-    An endless loop uses CPU time and a deadlock sleeps, so both run it down. Waiting for a core does not.
+    An endless loop uses CPU time and a deadlock sleeps, so both advance the clock. Waiting for a free core does not.
     """
 
     def __init__(self) -> None:
@@ -53,7 +53,8 @@ class FairClock:
         if passed < 0.05:
             return self.elapsed
         self._last += passed
-        used, runnable = 0.0, False
+        used = 0.0
+        runnable = False
         for pid in pids:
             with contextlib.suppress(psutil.Error):
                 process = psutil.Process(pid)

@@ -1,4 +1,4 @@
-"""Self-tests of a machine: its libraries, and labs 01 and 02's demonstrations."""
+"""Self-tests of a machine: its libraries, its collectives, and data parallelism against one process."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def _on_rank(rank: int, world_size: int, steps: int, seed: int) -> dict[str, Any
 
 
 def verify(world_size: int | None = None, *, steps: int = 8, seed: int = 0) -> dict[str, Any] | None:
-    """The report that `labkit verify --json` prints. Under torchrun, None on all ranks but the first."""
+    """Return the report that `labkit verify --json` prints. Under torchrun, every rank except the first gets None."""
     world_size = launcher.choose_world_size(world_size)
     if world_size < 2:
         raise UserError("One rank has nothing to compare: start at least 2, such as with --nproc-per-node 2.")
@@ -66,7 +66,7 @@ def verify(world_size: int | None = None, *, steps: int = 8, seed: int = 0) -> d
 
 
 def environment() -> dict[str, Any]:
-    """Can this machine run the course?"""
+    """Report whether this machine can run the course, and what it lacks."""
     versions = machine.versions()
     hardware = machine.hardware()
     problems = [f"{name} is not installed: run `make setup`." for name, version in versions.items() if version is None]
@@ -79,7 +79,9 @@ def environment() -> dict[str, Any]:
         works = False
         detail = str(error)
     if not works:
-        problems.append("two ranks could not work together; a firewall that blocks loopback does that.")
+        problems.append(
+            "two ranks could not work together; a firewall that blocks loopback connections can cause that."
+        )
     reasons = {tier: machine.why_not(tier, hardware["gpus"]) for tier in machine.TIERS}
     return {
         "ok": not problems,

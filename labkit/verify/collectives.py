@@ -1,4 +1,4 @@
-"""Each collective on known values, and what it must give."""
+"""Run each collective on known values, and compute what it must return."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from labkit.ranks.api import device
 
 
 def tour(rank: int, n: int) -> dict[str, list[float]]:
-    """Rank r holds n*r + i at place i. Whole numbers and halves, so every result is exact."""
+    """Run each collective on n ranks. Rank r holds n*r + i at index i, so every result is exact."""
     x = torch.arange(n * rank, n * rank + n, dtype=torch.float64, device=device())
     out = {
         name: x.clone()
@@ -35,6 +35,7 @@ def tour(rank: int, n: int) -> dict[str, list[float]]:
 
 
 def closed_forms(n: int) -> dict[str, list[list[float]]]:
+    """Return what `tour` must give on each of n ranks."""
     ranks = range(n)
     total = [n * n * (n - 1) / 2 + n * i for i in ranks]
     return {
@@ -50,7 +51,7 @@ def closed_forms(n: int) -> dict[str, list[list[float]]]:
 
 
 def time_all_reduce(nbytes: int, repeats: int = 11) -> float:
-    """The median, in seconds."""
+    """Return the median time of an all-reduce of this size, in seconds."""
     x = torch.zeros(nbytes // 4, device=device())
     times = []
     for _ in range(repeats):

@@ -1,4 +1,7 @@
-"""SGD with momentum in float64: three data-parallel ways, a control, and one process on the joined batch."""
+"""Train one model in three data-parallel ways, and in one process on the whole batch.
+
+The training is SGD with momentum in float64. A fourth run, the control, never communicates and so must differ.
+"""
 
 from __future__ import annotations
 
@@ -36,12 +39,16 @@ def _loss(model: nn.Module, x: torch.Tensor) -> torch.Tensor:
 
 
 def _state(parameters: Iterable[Any]) -> torch.Tensor:
-    """Gradients as well as weights: a wrong scale can hide in the weights of a short run."""
+    """Return the weights and the gradients as one vector. In a short run, the weights alone can hide a wrong scale."""
     return torch.cat([part.detach().flatten().cpu() for p in parameters for part in (p, p.grad)])
 
 
 def train(rank: int, world_size: int, way: str, steps: int, seed: int) -> dict[str, Any]:
-    """Ranks start from different weights, except in the control, whose only fault is its silence."""
+    """Train on this rank, and return the weights and gradients after each step.
+
+    The ranks start from different weights, so a missing broadcast shows. In the control they start from the same
+    weights, so that its only fault is the missing all-reduce.
+    """
     model, data = _setup(seed + (0 if way == "control" else rank), seed, steps * BATCH * world_size)
     network: Any = model.to(device())
     if way == "manual":

@@ -1,4 +1,4 @@
-"""What stands between a card and a training step: the driver, torch's build, and what Triton compiles with."""
+"""Check the software that training on a GPU needs: the driver, torch's build, and Triton's compiler."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def driver_version() -> str | None:
 
 
 def problems() -> list[str]:
-    """Those that stop a run on this machine's cards. None on a machine without any."""
+    """Return the problems that would stop a run on this machine's GPUs. A machine without a GPU has none."""
     with warnings.catch_warnings(action="ignore"):  # torch says the same, at more length
         if not machine.card_count():
             return _why_cards_are_unusable()
@@ -37,18 +37,15 @@ def problems() -> list[str]:
 
 
 def remarks() -> list[str]:
-    """What changes how the course runs here, and does not stop it."""
+    """Return what changes how the course runs on this machine, but does not stop it."""
     found = []
     if (card := machine.capability()) and not has_bf16(card):
         found.append("this card has no bf16, so labkit.sft trains in fp16 with loss scaling.")
     if _cards_are_hidden() and machine.cards_of_driver():
         found.append("CUDA_VISIBLE_DEVICES hides the cards, as it does in a notebook at the cpu tier.")
-    for library, skipped in (
-        ("deepspeed", "labs 05 and 10 skip their parts on it"),
-        ("bitsandbytes", "lab 06 skips QLoRA"),
-    ):
+    for library in ("deepspeed", "bitsandbytes"):
         if not machine.is_installed(library):
-            found.append(f"{library} is not installed, so {skipped}.")
+            found.append(f"{library} is not installed, so the labs skip their parts that need it.")
     return found
 
 
@@ -88,7 +85,7 @@ def _cards_without_kernels() -> list[str]:
 
 
 def _what_triton_lacks() -> list[str]:
-    """TRL's loss is a Triton kernel, and Triton compiles a small Python extension before the first one runs."""
+    """Check for a C compiler and Python's headers. TRL's loss is a Triton kernel, and Triton needs both to build it."""
     found = []
     if not any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "gcc", "clang")):
         found.append("there is no C compiler, which Triton needs on a GPU: install gcc (build-essential).")

@@ -1,4 +1,4 @@
-"""Checks for lab 00."""
+"""The checks of this lab's exercises."""
 
 from __future__ import annotations
 

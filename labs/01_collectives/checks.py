@@ -1,4 +1,4 @@
-"""Checks for lab 01."""
+"""The checks of this lab's exercises."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ def pass_right(trial: Trial, world_size: int, length: int) -> None:
 
 
 def _run_keeping(trial: Trial, xs: list[torch.Tensor], *args: Any) -> list[Any]:
-    """Each rank's result for its own x, which it must leave as it was."""
+    """Run the answer on each rank's own tensor, and return the results. The answer must not change its input."""
     got = trial.run(lambda answer, rank: (answer(xs[rank], *args), xs[rank]), len(xs))
     for x, (_, kept) in zip(xs, got, strict=True):
         demand(close(kept, x), "x was changed. Its chunks are views of it, so add into a copy.")

@@ -38,8 +38,8 @@ def ring(s: Sheet) -> None:
         return 76 + 16 * math.sin(2 * math.pi * turn / 5), 20 - 11.5 * math.cos(2 * math.pi * turn / 5)
 
     for rank in range(5):
-        x, y = at(rank)
-        s.box(x - 4.5, y - 2.2, 9, 4.4, f"rank {rank}", BLUE)
+        across, down = at(rank)
+        s.box(across - 4.5, down - 2.2, 9, 4.4, f"rank {rank}", BLUE)
     for start, end in [
         ((81, 9), (90, 14)),
         ((91.5, 19), (87.5, 27)),

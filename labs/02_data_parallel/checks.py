@@ -1,4 +1,4 @@
-"""Checks for lab 02."""
+"""The checks of this lab's exercises."""
 
 from __future__ import annotations
 
@@ -313,7 +313,7 @@ def _require_own_cards(cards: list[int | None] | None) -> None:
 
 
 def _require_epochs(steps: list[list[list[int]]], examples: int, epochs: int, batch: int) -> None:
-    """`steps[step][rank]` is a list of examples."""
+    """Demand that each epoch took every example. `steps[step][rank]` lists the examples that a rank took in a step."""
     world_size = len(steps[0])
     demand(steps[0][0] != steps[0][1], "Ranks 0 and 1 took the same examples. Each needs a shard of its own.")
     largest = max(len(own) for step in steps for own in step)

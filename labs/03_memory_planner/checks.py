@@ -1,4 +1,4 @@
-"""Checks for lab 03."""
+"""The checks of this lab's exercises."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def zero_bytes(trial: Trial, stage: int) -> None:
 
 
 def _config(trial: Trial, preset: str, **changes: Any) -> dict[str, Any]:
-    """A real config, at a depth and width that nobody can look up."""
+    """Return a real model's config with a random depth and width, so that the result cannot be looked up."""
     sizes = {"num_hidden_layers": trial.random.randint(3, 40), "hidden_size": 128 * trial.random.randint(9, 30)}
     return {"tie_word_embeddings": False, **planner.config_of(preset), **sizes, **changes}
 
@@ -141,7 +141,7 @@ def mlp_activation_bytes(trial: Trial, dtype: torch.dtype, trained: bool) -> Non
 
 
 def _budget(trial: Trial, model: str, sequences: int, most_sent: float | None, **fixed: Any) -> planner.Plan:
-    """The answer's plan, if it keeps to the brief and fits."""
+    """Return the plan that the answer chose. Fail the case if it breaks the brief or does not fit."""
     got = trial.call()
     demand(isinstance(got, dict), "Return a dict of the planner's options.")
     fixed |= {"offload": False, "precision": "mixed", "loss": "fused", "expert_layout": "fused", "ep_size": 1}
@@ -189,7 +189,7 @@ def budget_moe(trial: Trial, most_sent: float | None) -> None:
 
 
 def _measured_peak(tokens: int, vocabulary: int, hidden: int, inner: int, layers: int, checkpointing: bool) -> int:
-    """The lab's `watch_step`."""
+    """Measure a step's peak memory in the same way as `watch_step` in the notebook."""
     embedding, head = nn.Embedding(vocabulary, hidden), nn.Linear(hidden, vocabulary, bias=False)
     shapes = [(hidden, inner), (hidden, inner), (inner, hidden)]
     blocks = [nn.ModuleList(nn.Linear(*shape, bias=False) for shape in shapes) for _ in range(layers)]

@@ -34,7 +34,7 @@ def stages(s: Sheet) -> None:
     for rank in range(4):
         s.text(28 + 20 * rank, 2.5, f"rank {rank}")
     for stage, name in enumerate(["stage 0: DDP", "stage 1", "stage 2", "stage 3: FSDP"]):
-        y = 5 + 8 * stage
+        y = 5.0 + 8 * stage
         s.text(2, y + 3.3, name, align="left")
         for number, (_, colour, height) in enumerate(parts):
             is_sharded = stage >= 3 - number
@@ -46,8 +46,8 @@ def stages(s: Sheet) -> None:
                 else:
                     s.box(x, y, 18, height, colour=colour)
             y += height + 0.2
-    for place, (name, colour) in enumerate([*(part[:2] for part in parts), ("on other ranks", None)]):
-        s.box(19 + 20 * place, 37.6, 2.5, 2, colour=colour)
+    for place, (name, key) in enumerate([*(part[:2] for part in parts), ("on other ranks", None)]):
+        s.box(19 + 20 * place, 37.6, 2.5, 2, colour=key)
         s.note(22.3 + 20 * place, 38.6, name, align="left")
 
 

@@ -1,4 +1,4 @@
-"""Checks for lab 04."""
+"""The checks of this lab's exercises."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _RATE = 0.01
 
 
 def _in_rows(tensor: torch.Tensor, rows: int) -> torch.Tensor:
-    """[rows, values]: what the ranks should hold between them, to hand to answers and to compare with."""
+    """Cut a tensor into the shards that the ranks should hold, as [rows, values], with one row for each rank."""
     grid = tensor.new_zeros(rows, math.ceil(tensor.numel() / rows))
     grid.view(-1)[: tensor.numel()] = tensor.detach().flatten()
     return grid
@@ -61,13 +61,16 @@ def take_shard(trial: Trial, world_size: int, shape: tuple[int, ...]) -> None:
 
 
 def _let_go_of_messages() -> None:
-    """gloo's threads each hold their last message until they begin the next."""
+    """Make gloo free its buffers. Each of its threads holds its last message until it begins the next one."""
     for _ in range(4):
         dist.barrier()
 
 
 def _train(trial: Trial, world_size: int, kind: str, *, layers: int = 3, width: int = 7) -> tuple[list[Any], int, int]:
-    """Three steps, held against one process. Returns what each rank held, and the bytes of the model and of one shard."""
+    """Train for three steps, and compare the result with one process's.
+
+    Return what each rank held, the bytes of the whole model, and the bytes of one shard.
+    """
     model = models.mlp(kind, layers, width)
     data = [models.batches(world_size, 1, width) for _ in range(3)]
 
@@ -243,7 +246,7 @@ def clip_sharded(trial: Trial, world_size: int, share: float) -> None:
 
 
 class _Gated(nn.Module):
-    """A layer that is no plain product, with weights of several shapes."""
+    """A layer that is more than one matrix product, and has weights of several shapes."""
 
     def __init__(self, width: int) -> None:
         super().__init__()

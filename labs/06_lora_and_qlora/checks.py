@@ -1,4 +1,4 @@
-"""Checks for lab 06."""
+"""The checks of this lab's exercises."""
 
 from __future__ import annotations
 
@@ -129,7 +129,10 @@ def _weight(trial: Trial, kind: str) -> torch.Tensor:
 
 
 def _bitsandbytes(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Its codes, one to a value; its scales; its levels; and the weight that it gives back."""
+    """Quantize a weight with bitsandbytes.
+
+    Return one code for each value, the scales, the levels, and the dequantized weight.
+    """
     from bitsandbytes import functional
 
     packed, state = functional.quantize_4bit(weight, blocksize=64, quant_type="nf4")

@@ -1,4 +1,4 @@
-"""Checks for lab 07."""
+"""The checks of this lab's exercises."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _LIBRARY = ("transformers", "peft")
 
 
 def _gradients(loss: torch.Tensor, inputs: list[torch.Tensor]) -> list[torch.Tensor | None]:
-    """None for each input that the loss does not lead back to."""
+    """Return the gradient of each input, or None for an input on which the loss does not depend."""
     if not loss.requires_grad:
         return [None] * len(inputs)
     return list(torch.autograd.grad(loss, inputs, allow_unused=True))
@@ -157,7 +157,7 @@ def expert_adapter(trial: Trial, model: str, rank: int) -> None:
 
 
 def _turned_away(chosen: torch.Tensor, capacity: int, *, by_token: bool = False) -> torch.Tensor:
-    """[tokens, k]: the choices that find their expert full, as they arrive one by one."""
+    """Mark the choices that find their expert full, as the tokens arrive one by one. The result is [tokens, k]."""
     tokens, k = chosen.shape
     queue = [(token, slot) for slot in range(k) for token in range(tokens)]
     arrivals: Counter[int] = Counter()

@@ -1,4 +1,4 @@
-"""Checks for lab 08."""
+"""The checks of this lab's exercises."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def _routing(tokens: int, among: int, k: int = 2) -> torch.Tensor:
 
 
 def _pairs(chosen: torch.Tensor) -> list[tuple[int, int, int]]:
-    """(expert, token, slot), in the order in which they travel."""
+    """List each choice as (expert, token, slot), in the order in which the rows are sent."""
     return sorted((expert, token, slot) for token, row in enumerate(chosen.tolist()) for slot, expert in enumerate(row))
 
 
@@ -89,7 +89,7 @@ _SPLITS = {"two ranks": (2, EXPERTS), "three ranks": (3, EXPERTS), "a rank that 
 def _traffic(
     trial: Trial, world_size: int, among: int
 ) -> tuple[list[torch.Tensor], list[torch.Tensor], list[list[tuple[int, int, int, int]]]]:
-    """Each rank's tokens and choices; and what each receives, as (sender, expert, token, slot)."""
+    """Make up each rank's tokens and choices. Also list what each rank receives, as (sender, expert, token, slot)."""
     xs = [trial.randn(5 + 3 * rank, WIDTH).requires_grad_() for rank in range(world_size)]
     chosen = [_routing(len(x), among) for x in xs]
     arriving: list[list[tuple[int, int, int, int]]] = [[] for _ in range(world_size)]
@@ -317,7 +317,7 @@ def _require_only_tokens_travel(trial: Trial, seen: Any, whole: list[Any], ep_si
 
 
 def _require_own_tokens_only(cost: dict[str, int], whole: list[Any], ep_size: int, rows: int) -> None:
-    """`rows` arrive at this rank."""
+    """Demand that each expert computes only on its own rows. `rows` is how many arrive at this rank."""
     own = EXPERTS // ep_size
     one_expert = whole[1][0].numel() + whole[2][0].numel()
     demand(
@@ -330,7 +330,9 @@ def _require_own_tokens_only(cost: dict[str, int], whole: list[Any], ep_size: in
 
 
 def _as_if_sorted(chosen: torch.Tensor, ep_size: int) -> torch.Tensor:
-    """The experts that these choices would get, if each rank took the rows that arrive to be sorted by expert."""
+    """Return the experts that these choices would get, if each rank wrongly assumed that its rows arrive sorted by
+    expert.
+    """
     experts = chosen.flatten()
     senders = torch.arange(len(experts)) * ep_size // len(experts)
     owners = experts * ep_size // EXPERTS

@@ -1,4 +1,4 @@
-"""Checks for lab 09."""
+"""The checks of this lab's exercises."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ E4M3 = torch.float8_e4m3fn
 
 
 class _Casts(TorchFunctionMode):
-    """Notes whether any tensor of an 8-bit float type is made."""
+    """Notices whether any tensor of an 8-bit float type is made."""
 
     seen = False
 
@@ -171,7 +171,7 @@ def aligned_layout(trial: Trial, alignment: int, edges: bool) -> None:
 
 
 def _in_mxfp8(matrix: torch.Tensor, dim: int, rule: str) -> torch.Tensor:
-    """As torchao rounds it, with the blocks along this dimension. `rule` is FLOOR or RCEIL."""
+    """Round a matrix to MXFP8 as torchao does, with the blocks along `dim`. `rule` is FLOOR or RCEIL."""
     from torchao.prototype.mx_formats.config import ScaleCalculationMode
     from torchao.prototype.mx_formats.mx_tensor import MXTensor
 
@@ -193,7 +193,7 @@ def _in_mxfp8(matrix: torch.Tensor, dim: int, rule: str) -> torch.Tensor:
 )
 def mxfp8_linear(trial: Trial, tokens: int, aspect: str) -> None:
     def uneven(rows: int, columns: int) -> torch.Tensor:
-        """Rows and columns differ so much in size that it shows which way the blocks run."""
+        """Make a matrix whose rows and columns differ greatly in size, so that the direction of the blocks matters."""
         return torch.randn(rows, columns) * 10 ** (4 * torch.rand(rows, 1) - 2) * 10 ** (4 * torch.rand(columns) - 2)
 
     x, weight, dy = uneven(tokens, 96), uneven(32, 96), 1e-5 * uneven(tokens, 32)

@@ -48,9 +48,9 @@ def labels(s: Sheet) -> None:
     for place in (3, 4, 5):
         s.arrow((17.3 + 10.8 * place, 10), (17.3 + 10.8 * (place + 1), 17), colour=GREEN)
     s.note(34, 13.5, "each position predicts the next label")
-    for left, right, words in [(22.8, 54.9, "the generation prompt"), (55.2, 87.3, "the model writes these")]:
+    for left, right, caption in [(22.8, 54.9, "the generation prompt"), (55.2, 87.3, "the model writes these")]:
         s.line((left, 5), (left, 4.2), (right, 4.2), (right, 5))
-        s.note((left + right) / 2, 2.5, words)
+        s.note((left + right) / 2, 2.5, caption)
     s.note(82, 23.5, "the stop token too")
 
 

@@ -1,4 +1,4 @@
-"""Checks for lab 12. None reads a clock: FLOPs come from PyTorch's counter, and speeds are given."""
+"""The checks of this lab's exercises. None reads a clock: FLOPs come from PyTorch's counter, and speeds are given."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Spans = list[tuple[float, float]]
 
 
 def _config(trial: Trial, **changes: Any) -> dict[str, Any]:
-    """Qwen3, at sizes that nobody can look up, and at which every term matters."""
+    """Return a Qwen3 config with random sizes, so that the result cannot be looked up and every term matters."""
     sizes = {
         "num_hidden_layers": trial.random.randint(3, 5),
         "hidden_size": 128 * trial.random.randint(17, 23),
@@ -34,13 +34,13 @@ def _config(trial: Trial, **changes: Any) -> dict[str, Any]:
 
 
 def _judge(got: Any, want: float, what: str, suspects: dict[str, float], tolerance: float) -> None:
-    """A hint is given only for a mistake that gives this very number. Where two do, it gives both."""
+    """Compare two numbers. Give a mistake's hint only if that mistake gives exactly the answer's number."""
     hints = [hint for hint, wrong in suspects.items() if close(got, wrong, min(tolerance, 1e-4))]
     same(got, want, what, suspects={" Or: ".join(hints): got} if hints else {}, tolerance=tolerance)
 
 
 def _counted(config: dict[str, Any], batch: int, seq_len: int, *, trained: bool = True) -> tuple[int, int]:
-    """The FLOPs of a real pass, in its weights' products and in attention."""
+    """Count the FLOPs of a real pass: those of the products with weights, and those of attention."""
     with torch.device("meta"):
         model = meta.build(config, "the config", attn_implementation="eager").requires_grad_(trained)
         embedded = torch.zeros(batch, seq_len, config["hidden_size"], requires_grad=True)
@@ -163,7 +163,10 @@ def _spans(rng: random.Random, count: int, longest: float, *, apart: bool) -> Sp
 
 
 def _time_when(communication: Spans, computation: Spans, *, computing: bool) -> float:
-    """Between one edge and the next nothing changes, so the middle of each piece speaks for it."""
+    """Add up the time during which communication runs, with computation beside it or without.
+
+    Nothing starts or ends between two neighbouring edges, so it is enough to look at the middle of each piece.
+    """
     edges = sorted(edge for span in communication + computation for edge in span)
 
     def is_running(spans: Spans, moment: float) -> bool:
@@ -210,13 +213,13 @@ def fewest_tokens(trial: Trial, strategy: str) -> None:
     ring = (world_size - 1) / world_size
 
     def sent(gradient_bytes: int, all_reduce: int = 2) -> tuple[float, float]:
-        """The bytes for one weight, in forward and in backward."""
+        """Return the bytes that are sent for one weight, in forward and in backward."""
         if strategy == "ddp":
             return 0, all_reduce * gradient_bytes
         return 2, gradient_bytes + (2 if strategy == "fsdp" else 0)
 
     def tokens(bytes_sent: tuple[float, float], backward_flops: int = 4, ring: float = ring) -> float:
-        """At which the busier of the two computes just as long as it sends."""
+        """Return the number of tokens at which the pass with more traffic computes for as long as it sends."""
         return max(bytes_sent[0] / 2, bytes_sent[1] / backward_flops) * ring * flops / link
 
     want = [tokens(sent(size)) for size in sizes]
@@ -243,7 +246,10 @@ def fewest_tokens(trial: Trial, strategy: str) -> None:
 
 
 def _simulated_step(forward: float, collective: float, optimizer: float, run: dict[str, Any], overlap: bool) -> float:
-    """The brief's step, one pass after another. The arguments are seconds: `collective` is one all-gather's."""
+    """Simulate the brief's step, one pass after another.
+
+    The times are seconds, and `collective` is one all-gather's.
+    """
     clock = 0.0
     is_sharded = run["strategy"] == "fsdp"
     for passes_left in reversed(range(run["grad_accum"])):

@@ -1,4 +1,4 @@
-"""Checks for lab 13."""
+"""The checks of this lab's exercises."""
 
 from __future__ import annotations
 
@@ -53,7 +53,10 @@ def _require_held(held: int, needed: float) -> None:
 
 
 def _through_operation(trial: Trial, size: int) -> tuple[torch.Tensor, torch.Tensor, list[dict[str, Any]]]:
-    """Each rank's input, the gradient that its output gets, and what it saw."""
+    """Run an operation forward and backward.
+
+    Return the inputs, the gradients given to the outputs, and each rank's results.
+    """
     xs, gradients = trial.randn(size, 3, 4), trial.randn(size, 3, 4)
 
     def observe(answer: Any, rank: int, group: Any) -> Any:
@@ -111,7 +114,7 @@ _LINEARS = {
 def _through_linear(
     trial: Trial, linear: nn.Linear, dim: int, xs: list[torch.Tensor], gradients: list[torch.Tensor]
 ) -> list[dict[str, Any]]:
-    """With each rank's input and its output's gradient. The weight should be cut along `dim`."""
+    """Run a parallel linear layer forward and backward on each rank. Its weight should be cut along `dim`."""
     handed = copy.deepcopy(linear)
 
     def observe(answer: Any, rank: int, group: Any) -> Any:
@@ -243,7 +246,10 @@ def _step(module: nn.Module) -> None:
 
 
 def _alone(parts: Parts, formula: Formula, xs: torch.Tensor, gradients: torch.Tensor) -> dict[str, torch.Tensor]:
-    """One process, with a pass for each of `xs`. `after` is the first pass's output again, after a step."""
+    """Compute the reference in one process, with a pass for each of `xs`.
+
+    `after` is the first output again, after a step.
+    """
     parts, xs = copy.deepcopy(parts), xs.clone().requires_grad_()
     ys = torch.stack([formula(parts, x) for x in xs])
     ys.backward(gradients)

@@ -73,6 +73,7 @@ def heads(s: Sheet) -> None:
 
 @drawing(35)
 def vocabulary(s: Sheet) -> None:
+    y: float
     s.heading(2, 2, "The embedding of the ids 1, 6, 2")
     for rank, (y, words) in enumerate([(5, ["row 1", "0", "row 2"]), (11, ["0", "row 6", "0"])]):
         s.text(2, y + 2.2, f"rank {rank}: words {4 * rank} to {4 * rank + 3}", align="left")

@@ -1,4 +1,4 @@
-"""Checks for lab 15. Attention's tensors are [batch, heads, tokens, head_dim]."""
+"""The checks of this lab's exercises. Attention's tensors are [batch, heads, tokens, head_dim]."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ def _scores(q: Tensor, k: Tensor, is_seen: Tensor) -> Tensor:
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, is_seen: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """The output and the LSE. `is_seen` is [queries, keys], and causal by default."""
+    """Return attention's output and its log-sum-exp.
+
+    `is_seen` is the mask, [queries, keys], and is causal by default.
+    """
     if is_seen is None:
         is_seen = _causal(q.shape[2])
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
@@ -137,7 +140,7 @@ def blockwise_attention(trial: Trial, tokens: int, block: int) -> None:
 
 
 class _Scores(torch.overrides.TorchFunctionMode):
-    """Finds the largest matrix of scores: a tensor of floats whose last two sizes are both above the head's."""
+    """Finds the largest matrix of scores, which is a float tensor whose last two sizes both exceed the head's size."""
 
     largest = 0
 
@@ -165,7 +168,10 @@ _RINGS = {
 
 
 def _ring_problem(trial: Trial, world_size: int, kind: str) -> tuple[Tensor, list[Tensor]]:
-    """q, k, v and the output's gradient, stacked; and each rank's positions. For costs, keys outweigh the scores."""
+    """Return q, k, v and the output's gradient as one stack, and each rank's positions.
+
+    In the case that measures cost, the heads are wide, so that the keys take more memory than the scores.
+    """
     tokens = (4 if kind == "cost" else 24) * world_size
     order = torch.arange(tokens) if kind == "in order" else torch.randperm(tokens)
     return trial.randn(4, 2, 2, tokens, 256 if kind == "cost" else 6), list(order.chunk(world_size))
@@ -193,7 +199,7 @@ def _require_few_blocks(peak: int, block: Tensor, phase: str) -> None:
 
 
 def _misplaced(positions: Sequence[Tensor], rank: int, direction: int) -> Tensor:
-    """The positions that each token gets on this rank, if it takes a block that has made h hops to be rank + direction * h's."""
+    """Return the positions that this rank would assume, if it thought that a block came from rank + direction * hops."""
     world_size = len(positions)
     believed = torch.empty(world_size * len(positions[0]), dtype=torch.long)
     for hop in range(world_size):
@@ -274,7 +280,7 @@ def block_gradients(trial: Trial, tokens: int, blocks: int) -> None:
     columns = rows.chunk(blocks)
 
     def observe(answer: Any, rank: int) -> Any:
-        """With the queries and the keys in reverse."""
+        """Call the answer with the queries and the keys in reverse order."""
         q_back, out_back, lse_back, d_back = (x.flip(2) for x in (q, out, lse, d_out))
         terms = []
         for block in (c.flip(0) for c in columns):

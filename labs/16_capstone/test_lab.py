@@ -10,12 +10,14 @@ from hypothesis import strategies as st
 
 import labkit
 from labkit import labs
-from labkit.checks import lab16, lab16_script, lab16_task
 from labkit.checks.answers import Script
-from tests.support import ROOT
 
-DESIGNS = ROOT / "instructor" / "16_capstone"
-LAB = labs.find("16").source.read_text()
+LAB = labs.of_file(__file__)
+DESIGNS = LAB.folder / "designs"
+TEXT = LAB.source.read_text()
+exercises = LAB.module("checks.exercises")
+script_checks = LAB.module("checks.script")
+task = LAB.module("checks.task")
 
 
 def failures(design, *edits):
@@ -121,7 +123,7 @@ def test_one_axis_is_not_two():
 @given(st.lists(st.sampled_from([0.0, 1.0, -1.0, 0.02, 1e6]), min_size=1, max_size=300))
 def test_weights_are_made_distinct_and_stay_near(values):
     values = torch.tensor(values)
-    distinct = lab16_task._distinct_values(values)
+    distinct = task._distinct_values(values)
     assert len(distinct.unique()) == len(values) and distinct.ne(0).all()
     assert torch.allclose(distinct, values, rtol=1e-4, atol=0.05)
 
@@ -130,8 +132,8 @@ def test_weights_are_made_distinct_and_stay_near(values):
     ("name", "variable"), [("support_bot", "support"), ("legal_model", "legal"), ("code_reader", "code")]
 )
 def test_a_brief_states_what_its_check_demands(name, variable):
-    brief = lab16.BRIEFS[name]
-    text = LAB.partition(f'"grade_id": "{name}"')[0].rpartition("### Exercise")[2]
+    brief = exercises.BRIEFS[name]
+    text = TEXT.partition(f'"grade_id": "{name}"')[0].rpartition("### Exercise")[2]
     assert ast.literal_eval(re.search(rf"^{variable} = (.*)", text, re.M)[1]) == brief.job
     assert f"| {brief.hours} hours, and a budget of {brief.budget:,} |" in text
     assert all(f'`"{card}"` at {price}' in text for card, price in brief.prices.items())
@@ -140,4 +142,4 @@ def test_a_brief_states_what_its_check_demands(name, variable):
 
 
 def test_the_build_states_its_budgets():
-    assert all(f"**{size / 1e6:g} MB**" in LAB for size in (lab16_script.MEMORY_BUDGET, lab16_script.TRAFFIC_BUDGET))
+    assert all(f"**{size / 1e6:g} MB**" in TEXT for size in (script_checks.MEMORY_BUDGET, script_checks.TRAFFIC_BUDGET))

@@ -7,6 +7,7 @@ import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.patches import FancyArrowPatch, FancyBboxPatch
@@ -60,8 +61,8 @@ class Sheet:
         colour: str | None = GREY,
         size: float = 9,
     ) -> None:
-        """With no colour it is a dashed outline: something that is not there."""
-        look = {"facecolor": tint(colour, 0.3), "edgecolor": colour} if colour else {"fill": False}
+        """Draw a box. With no colour it is a dashed outline, which stands for something that is not there."""
+        look: dict[str, Any] = {"facecolor": tint(colour, 0.3), "edgecolor": colour} if colour else {"fill": False}
         if colour is None:
             look |= {"edgecolor": GREY, "linestyle": (0, (2, 2))}
         self.axes.add_patch(FancyBboxPatch((x, y), width, height, "round,pad=0,rounding_size=0.4", zorder=2, **look))
@@ -77,20 +78,24 @@ class Sheet:
         colours: Sequence[str | None] | str | None = GREY,
         size: float = 9,
     ) -> None:
-        """A row of boxes, each `width` wide."""
+        """Draw a row of boxes, each `width` wide."""
         if colours is None or isinstance(colours, str):
             colours = [colours] * len(words)
         for place, (word, colour) in enumerate(zip(words, colours, strict=True)):
             self.box(x + place * width, y, width - 0.3, height, str(word), colour, size)
 
     def frame(self, x: float, y: float, width: float, height: float, title: str = "") -> None:
-        """Around things that belong together, such as the cards of one node."""
-        look = {"facecolor": "#f6f6f6", "edgecolor": "#bbbbbb"}
+        """Draw a frame around things that belong together, such as the GPUs of one node."""
+        look: dict[str, Any] = {"facecolor": "#f6f6f6", "edgecolor": "#bbbbbb"}
         self.axes.add_patch(FancyBboxPatch((x, y), width, height, "round,pad=0,rounding_size=1", zorder=1, **look))
         self.note(x + 1.2, y + 1.8, title, align="left")
 
     def arrow(self, start: Point, end: Point, *, colour: str = INK, bend: float = 0, both: bool = False) -> None:
-        look = {"arrowstyle": "<|-|>" if both else "-|>", "connectionstyle": f"arc3,rad={bend}", "mutation_scale": 10}
+        look: dict[str, Any] = {
+            "arrowstyle": "<|-|>" if both else "-|>",
+            "connectionstyle": f"arc3,rad={bend}",
+            "mutation_scale": 10,
+        }
         self.axes.add_patch(FancyArrowPatch(start, end, color=colour, shrinkA=1, shrinkB=1, zorder=4, **look))
 
     def line(self, *points: Point, colour: str = INK, width: float = 1) -> None:
@@ -100,7 +105,7 @@ class Sheet:
     def chain(
         self, x: float, y: float, height: float, gap: float, steps: Sequence[tuple[float, str, str | None]]
     ) -> None:
-        """Boxes from left to right, with an arrow from each to the next. A step is its width, words and colour."""
+        """Draw boxes from left to right, with an arrow from each to the next. A step is a width, words and a colour."""
         for place, (width, words, colour) in enumerate(steps):
             if place:
                 self.arrow((x - gap, y + height / 2), (x, y + height / 2))
@@ -108,7 +113,7 @@ class Sheet:
             x += width + gap
 
     def save(self, path: Path) -> None:
-        """With a small palette, because every copy of the notebook carries it."""
+        """Save the sheet with few colours. That keeps it small, and every copy of the notebook carries it."""
         file = io.BytesIO()
         self.figure.savefig(file, format="png", dpi=DPI)
         Image.open(file).convert("RGB").quantize(256, Image.Quantize.MEDIANCUT).save(path, optimize=True)

@@ -12,14 +12,14 @@ from labkit import cli, labs, machine
 from labkit.checks import catalogue
 from labkit.cli import training
 from labkit.configs import commands, doctor
-from labkit.notebook import Lab
+from labkit.notebook import Hardware
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 AT_SCALE = [
-    pytest.param(ast.unparse(node), id=f"lab{lab}")
-    for lab, path in labs.everything().items()
-    for node in ast.walk(ast.parse(path.read_text()))
+    pytest.param(ast.unparse(node), id=lab.name)
+    for lab in labs.everything().values()
+    for node in ast.walk(ast.parse(lab.source.read_text()))
     if isinstance(node, ast.Call) and ast.unparse(node.func) == "lab.at_scale"
 ]
 
@@ -40,14 +40,14 @@ def test_there_are_enough_exercises():
 def test_a_large_launch_parses_passes_the_doctor_and_fits(call, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("LAUNCH", "stale")
-    eval(call, {"lab": Lab("cpu", 0)})
+    eval(call, {"lab": Hardware("cpu", 0)})
     out = capsys.readouterr().out
     assert "It fits" in out and "Not run here" in out and os.environ["LAUNCH"] == ""
     monkeypatch.setattr(machine, "hardware", lambda: {"gpus": [{"memory_bytes": 300e9}] * 8, "memory_bytes": 1e9})
-    eval(call, {"lab": Lab("cluster", 8)})
+    eval(call, {"lab": Hardware("cluster", 8)})
     assert "of host memory" in capsys.readouterr().out and os.environ["LAUNCH"] == ""
     monkeypatch.setattr(machine, "hardware", lambda: {"gpus": [{"memory_bytes": 300e9}] * 8, "memory_bytes": 1e12})
-    eval(call, {"lab": Lab("cluster", 8)})
+    eval(call, {"lab": Hardware("cluster", 8)})
     words = shlex.split(os.environ["LAUNCH"])
     assert parse(words).dataset == "builtin-long"
     assert [f for f in doctor.examine(tmp_path / words[3], model=parse(words).model) if f.level == "error"] == []

@@ -17,6 +17,7 @@ from labkit import labs, noise, planner
 from labkit.classroom import build
 from labkit.finetune import trace
 from labkit.finetune.models import tiny
+from labkit.labs.common.answers import load_answers
 
 pytestmark = pytest.mark.slow
 SIZES = {"num_hidden_layers": 6, "hidden_size": 128, "intermediate_size": 384, "head_dim": 16, "vocab_size": 2048}
@@ -145,7 +146,7 @@ def as_lab_14(rank, world_size, model, pipeline_class, plan):
 def test_a_pipeline(stages, micro_batches, vocabulary, fullest):
     sizes = SIZES | {"vocab_size": vocabulary, "num_hidden_layers": 12}
     plan = labkit.plan(CONFIG | sizes, gpus=stages, pp_size=stages, grad_accum=micro_batches, seq_len=256, **BY_HAND)
-    pipeline = build.load_answers(labs.find("14"))["pipelined_model"]
+    pipeline = load_answers(labs.find("14"))["pipelined_model"]
     measured = labkit.spawn(as_lab_14, tiny.model("tiny", **sizes), pipeline, plan, world_size=stages, timeout=300)
     assert plan.fullest_stage == measured.index(max(measured)) == fullest
     holds(plan, measured)
@@ -180,7 +181,7 @@ def test_context_parallelism(kind, checkpointing):
     sizes = SIZES | {"num_key_value_heads": 8}
     options = BY_HAND | {"checkpointing": checkpointing, "batch": 16, "seq_len": 64}
     plan = labkit.plan(CONFIG | sizes, gpus=4, strategy="fsdp2", cp_size=4, **options)
-    answers = build.load_answers(labs.find("15"))
+    answers = load_answers(labs.find("15"))
     ring = answers["ring_attention"] if kind == "ring" else None
     measured = labkit.spawn(
         as_lab_15, tiny.model("tiny", **sizes), answers["ulysses_attention"], ring, plan, world_size=4, timeout=300

@@ -1,4 +1,4 @@
-"""Checks for lab 05."""
+"""The checks of this lab's exercises."""
 
 from __future__ import annotations
 
@@ -101,14 +101,14 @@ def hybrid_mesh(trial: Trial, world_size: int, group: int) -> None:
 
 
 def _errors(name: str, text: str) -> list[Finding]:
-    """What the doctor finds in a file of this name."""
+    """Return the errors that the doctor finds in a file with this name and text."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, name).write_text(text, encoding="utf-8")
         return [finding for finding in doctor.examine(Path(folder, name), model="Qwen3-8B") if finding.level == "error"]
 
 
 def _wants(config: Any, path: str, value: Any, why: str, *, default: Any = None) -> None:
-    """`default` is what the library takes where the key is left out."""
+    """Demand a value in a config. `default` is the value that the library uses if the key is left out."""
     found = lookup(config, *path.split("."))
     in_effect = default if found is None else found
     demand(str(in_effect).lower() == str(value).lower(), f"{path} is {'not set' if found is None else found}. {why}")

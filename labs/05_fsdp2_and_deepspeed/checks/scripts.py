@@ -1,4 +1,4 @@
-"""Checks for lab 05's two training scripts."""
+"""The checks of this lab's two training scripts."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def _require_steps(task: FineTune, ranks: list[list[scripts.Step]], first: int =
 
 
 def _watch_saves(witness: scripts.Witness) -> None:
-    """In a rank: note each save. In the fatal one, the power goes after the ranks' files and before the index."""
+    """Record each save in this rank. In the fatal save, the rank dies after writing its files and before the index."""
     from torch.distributed.checkpoint import FileSystemWriter
 
     finish = FileSystemWriter.finish

@@ -1,4 +1,4 @@
-"""Checks for lab 10."""
+"""The checks of this lab's exercises."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ from ...common.checks import models, work
 
 
 def _alone(model: nn.Module, shards: list[list[torch.Tensor]], divisor: int | None = None) -> dict[str, torch.Tensor]:
-    """The clinic's training loop in one process: each step takes the next batch of every rank that has one."""
+    """Run the clinic's training loop in one process.
+
+    Each step takes the next batch of every rank that still has one.
+    """
     model = copy.deepcopy(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for step in range(max(map(len, shards))):

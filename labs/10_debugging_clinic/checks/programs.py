@@ -1,4 +1,4 @@
-"""Checks for lab 10's whole programs, each held against the same training in one process; and for its build."""
+"""The checks of this lab's whole programs and of its build. Each compares with the same training in one process."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def _sgd(model: nn.Module, **options: float) -> tuple[nn.Module, torch.optim.SGD
 
 
 class _LouderInTraining(nn.Module):
-    """Like dropout, it shows which mode the model is in. Unlike dropout, it can be repeated."""
+    """A layer whose output depends on the training mode, as dropout's does, but which is not random."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return 4 * x if self.training else x
@@ -43,7 +43,7 @@ def steady_memory(trial: Trial, steps: int, validation_batches: int) -> None:
 
 
 def _peak_of_training(trial: Trial, steps: int, validation_batches: int) -> float:
-    """In units of one batch's logits. The results must be one process's."""
+    """Return the answer's peak memory, in multiples of one batch's logits. Its results must equal one process's."""
     model = nn.Sequential(nn.Linear(4, 8), _LouderInTraining(), nn.Linear(8, 100))
     count = steps + validation_batches
     xs, labels = torch.randn(count, 2, 64, 4), torch.randint(100, (count, 2, 64))  # [batch, rank, rows]
@@ -79,7 +79,7 @@ def _peak_of_training(trial: Trial, steps: int, validation_batches: int) -> floa
 
 
 def _loss_of_one_example(model: Any, ids: torch.Tensor) -> torch.Tensor:
-    """Summed over its tokens. `ids` has no padding."""
+    """Return an example's loss, summed over its tokens. `ids` has no padding."""
     x = model["embedding"](ids[None])
     q, k, v = model["attention"](x).chunk(3, dim=-1)
     attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
@@ -142,7 +142,10 @@ def lean_steps(trial: Trial, world_size: int, aspect: str) -> None:
 
 
 def _backward_with(fault: str, rows: list[int], size: float) -> Any:
-    """Training code for `preflight` to examine. A fault that can be on one rank alone is on the last."""
+    """Return training code with this fault, for `preflight` to examine.
+
+    A fault of a single rank is on the last rank.
+    """
     factor = -len(rows)  # a sum in the place of a mean, and a lost sign
 
     def backward(model: nn.Module, batch: torch.Tensor) -> None:

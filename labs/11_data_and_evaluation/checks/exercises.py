@@ -1,4 +1,4 @@
-"""Checks for lab 11: from a conversation to a batch."""
+"""The checks of the exercises that turn a conversation into a batch."""
 
 from __future__ import annotations
 
@@ -141,7 +141,7 @@ def loss_mask(trial: Trial, layout: str, kind: str) -> None:
 
 
 def random_rows(trial: Trial, lengths: list[int], *, plain_text: bool = False) -> list[Row]:
-    """Random tokens, with the stop token, 2, in the prompt and at the end."""
+    """Make rows of random tokens. The stop token, 2, appears in the prompt and at the end."""
     rows = []
     for length in lengths:
         ids = [trial.random.randrange(3, 60) for _ in range(length)]
@@ -165,7 +165,10 @@ def _tensors(trial: Trial, names: tuple[str, ...], rows: list[Row], *others: Any
 
 
 def _same_tokens(got: torch.Tensor, want: torch.Tensor, what: str, suspects: dict[str, torch.Tensor]) -> None:
-    """Both are [rows, tokens]. How far apart two ids are means nothing, so this shows a row."""
+    """Compare two [rows, tokens] tensors of ids.
+
+    A failure shows a row, because a difference between ids means nothing.
+    """
     demand(got.shape == want.shape, f"{what} has the shape {list(got.shape)}, and should have {list(want.shape)}.")
     for row, (ours, theirs) in enumerate(zip(got.tolist(), want.tolist(), strict=True)):
         hint = next((hint for hint, wrong in suspects.items() if close(got, wrong)), "")
@@ -201,7 +204,10 @@ def pad_rows(trial: Trial, pad_id: int) -> None:
 
 
 def _rows_needed(lengths: list[int], capacity: int, *, best: bool = True) -> int:
-    """With each example, in the given order, put into the fullest row that has room; or else into the first."""
+    """Count the rows that packing needs, taking the examples in the given order.
+
+    With `best`, each example goes into the fullest row that has room. Otherwise it goes into the first that has room.
+    """
     room: list[int] = []
     for length in lengths:
         fitting = [row for row, free in enumerate(room) if free >= length]

@@ -1,4 +1,4 @@
-"""Checks for lab 11: judging a run."""
+"""The checks of the exercises on validation and early stopping."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ def validation_loss(
 
 @torch.no_grad()
 def _token_losses(model: Any, row: Row) -> torch.Tensor:
-    """[the tokens that carry loss]"""
+    """Return the loss of each token of the row that carries loss."""
     targets = torch.tensor(row["labels"][1:])
     logits = model(torch.tensor([row["input_ids"]])).logits[0, :-1]
     return torch.nn.functional.cross_entropy(logits, targets, reduction="none")[targets != IGNORED].double()

@@ -1,4 +1,4 @@
-"""Checks for lab 14: pipelines on real ranks."""
+"""The checks of the exercises that run a pipeline on real ranks."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ WIDTH, INNER, WORDS = 4, 256, 11
 
 
 class _Log:
-    """The forwards and the backwards that pass through a module, as F and B."""
+    """Records each forward and each backward pass through a module, as F and B."""
 
     def __init__(self, module: nn.Module) -> None:
         self.letters = ""
@@ -81,7 +81,7 @@ class _Task:
         return [x if rank == 0 else None for x in self.inputs]
 
     def gradients(self, micro_batches: slice = slice(None)) -> list[Any]:
-        """Each stage's, in one process."""
+        """Return each stage's gradients, as one process computes them."""
         stages = copy.deepcopy(self.stages)
         for i in range(len(self.inputs))[micro_batches]:
             self.loss_of(i, nn.Sequential(*stages)(self.inputs[i])).backward()
@@ -89,7 +89,10 @@ class _Task:
 
 
 def _run(trial: Trial, task: _Task, call: Any) -> list[dict[str, Any]]:
-    """`call(answer, rank, stage)` on each rank. Demands the right gradients, and no more messages than they take."""
+    """Run `call(answer, rank, stage)` on each rank.
+
+    Demand the right gradients, and no more messages than are needed.
+    """
 
     def observe(answer: Any, rank: int) -> Any:
         stage = task.stages[rank]
@@ -251,7 +254,9 @@ def _modules_of_stage(model: Any, depths: list[int], stage: int) -> nn.ModuleLis
 def _one_process(
     model: Any, batches: list[tuple[torch.Tensor, torch.Tensor]]
 ) -> tuple[torch.Tensor, dict[str, Any], Any]:
-    """The loss; those that mistakes would give; and a copy of the model that has its gradients."""
+    """Return one process's loss, the losses that common mistakes would give, and a copy of the model with its
+    gradients.
+    """
     model = copy.deepcopy(model)
     sums, counts, unshifted = [], [], []
     for ids, labels in batches:

@@ -1,4 +1,4 @@
-"""Checks for lab 14: schedules, on a simulated clock."""
+"""The checks of the exercises on schedules. They use a simulated clock."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ Action = tuple[str, int, int]  # F, B or W; the stage; the micro-batch
 
 
 def order_of_1f1b(stage: int, stages: int, micro_batches: int) -> list[Action]:
-    """Each backward comes straight after the forward that is `lead` micro-batches ahead of it."""
+    """Return a stage's order under 1F1B. Each backward follows the forward that is `lead` micro-batches ahead of it."""
     lead = stages - 1 - stage
     actions = [(kind, stage, i) for kind in "FB" for i in range(micro_batches)]
     return sorted(actions, key=lambda action: action[2] + (lead + 0.5 if action[0] == "B" else 0))
 
 
 def ticks_of(orders: Sequence[Sequence[Action]], forward_ticks: Sequence[float]) -> float:
-    """When the last action ends."""
+    """Return the time at which the last action of the schedule ends."""
     listed = {action for order in orders for action in order}
     ends: dict[Action, float] = {}
     free = [0.0] * len(orders)

@@ -91,7 +91,7 @@ def code_reader(trial: Trial, goal: str) -> None:
 
 
 def _judge(trial: Trial, brief: Brief, goal: str) -> None:
-    """Each goal includes those before it."""
+    """Judge the answer's choice against one goal. Each goal includes the goals before it."""
     plan = _plan_of(trial.call(), brief)
     demand(plan.refusal is None, f"It cannot run, because {plan.refusal}.")
     needed, card = plan.needed_bytes / 1e9, (plan.card_bytes or 0) / 1e9
@@ -118,7 +118,7 @@ def _where_the_time_goes(plan: Plan) -> str:
 
 
 def _plan_of(choice: Any, brief: Brief) -> Plan:
-    """The choice must keep to the brief's terms."""
+    """Return the plan for a choice. Fail the case if the choice breaks the brief's terms."""
     demand(
         isinstance(choice, dict) and {"gpu", "gpus"} <= choice.keys(), "Return a dict with gpu, gpus and your layout."
     )
@@ -155,7 +155,7 @@ def least_cost(brief: Brief) -> float:
 
 
 def _layouts(brief: Brief) -> Iterator[dict[str, Any]]:
-    """Every card and size, under each strategy, with powers of two on each axis."""
+    """Yield each layout to search: every card, size and strategy, with a power of two on each axis."""
     slices = [
         size for size in (1, 2, 4, 8, 16, 32) if size == 1 or brief.job["seq_len"] >= size * search.SHORTEST_SLICE
     ]
@@ -171,7 +171,7 @@ def _layouts(brief: Brief) -> Iterator[dict[str, Any]]:
 
 
 def _fitting_batches(brief: Brief, choice: dict[str, Any]) -> Iterator[Plan]:
-    """The batch doubles until it no longer fits."""
+    """Yield a plan for each batch size that fits, doubling the batch each time."""
     rows = brief.sequences * choice["tp_size"] * choice["pp_size"] * choice["cp_size"] // choice["gpus"]  # a replica's
     batch = 1
     while batch <= rows:

@@ -36,7 +36,10 @@ class Launch:
 
     @classmethod
     def of(cls, trial: Trial, task: Task, folder: Path, options: dict[str, Any], **watching: Any) -> Launch:
-        """`watching` goes to each rank's `LayoutWitness`."""
+        """Launch the script, and keep what was seen even if it crashes.
+
+        `watching` goes to each rank's `LayoutWitness`.
+        """
         error = None
         with scripts.workspace() as notes:
             try:
@@ -57,7 +60,7 @@ class Launch:
         return cls(task, updates, trial.recording.calls, text, error, trial.printed)
 
     def require_updates(self, count: int) -> None:
-        """A crash costs only the parts that it has kept us from seeing."""
+        """Demand that `count` updates were seen. So a later crash fails only the cases that needed more of the run."""
         if len(self.updates) < count and self.error:
             raise self.error
         demand(self.updates, "Nothing was trained: every rank must step a torch.optim.AdamW.")
@@ -68,7 +71,7 @@ class Launch:
 
     @functools.cached_property
     def places(self) -> list[torch.Tensor]:
-        """For each rank: where each value that it updates is among the model's weights, or -1."""
+        """Return, for each rank, where each value that it updates is among the model's weights, or -1 if it is not."""
         self.require_updates(1)
         found = [self.task.places_of(torch.from_numpy(own["before"])) for own in self.updates[0]]
         for rank, places in enumerate(found):
@@ -86,14 +89,17 @@ class Launch:
         return found
 
     def held(self, what: str, step: int, rank: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """A rank's "gradient" in a step, or its weights "after" it, and their places. Steps count from 1."""
+        """Return a rank's "gradient" in a step, or its weights "after" the step, and their places.
+
+        Steps count from 1.
+        """
         self.require_updates(step)
         places, values = self.places[rank], torch.from_numpy(self.updates[step - 1][rank][what])
         demand(len(values) == len(places), f"In step {step}, rank {rank} updates other weights than in step 1.")
         return values[places >= 0], places[places >= 0]
 
     def whole(self, what: str, step: int) -> torch.Tensor:
-        """[weights], put together from the ranks."""
+        """Join the ranks' parts into one vector, [weights]."""
         joined = torch.zeros_like(self.task.start)
         for rank in range(RANKS):
             values, places = self.held(what, step, rank)
@@ -101,7 +107,10 @@ class Launch:
         return joined
 
     def one_process(self, step: int) -> Pass:
-        """From the script's own weights before this step. A run of its own would drift away, by rounding alone."""
+        """Compute this step in one process, from the script's own weights.
+
+        A separate run would drift away by rounding.
+        """
         if step not in self._passes:
             self._passes[step] = self.task.one_process(
                 self.task.start if step == 1 else self.whole("after", step - 1), step
@@ -109,12 +118,12 @@ class Launch:
         return self._passes[step]
 
     def ordinary_steps(self) -> list[int]:
-        """Those after the second, which leaves time to warm up, that no validation or checkpoint comes before."""
+        """Return the steps that show the usual cost: not the first two, and none that follows a validation or a save."""
         self.require_updates(3)
         return [step for step in range(3, len(self.updates) + 1) if (step - 1) % EVERY]
 
     def calls_in(self, step: int, rank: int) -> list[Call]:
-        """From the start of the last step's update to the start of this one's."""
+        """Return a rank's collectives from the start of the previous step's update to the start of this step's."""
         start, end = (self.updates[index][rank]["time"] for index in (step - 2, step - 1))
         return [call for call in self.calls if call.rank == rank and start < call.start <= end]
 
@@ -132,14 +141,14 @@ class Launch:
 
 
 def peers(call: Call) -> frozenset[int]:
-    """The ranks that take part."""
+    """Return the ranks that take part in the call."""
     if call.point_to_point and call.peer is not None:
         return frozenset((call.rank, call.peer))
     return frozenset(call.group[1] or range(RANKS))
 
 
 def bytes_between_nodes(call: Call) -> float:
-    """What this rank sends in a ring, by lab 01's formulas, if the call has ranks on both nodes."""
+    """Return the bytes that this rank sends in a ring, if the call has ranks on both nodes."""
     size = len(peers(call))
     if call.kind == "recv" or len({rank // RANKS_IN_A_NODE for rank in peers(call)}) == 1:
         return 0

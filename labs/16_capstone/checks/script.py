@@ -32,7 +32,7 @@ _KILLED_AFTER = 2 * EVERY
 
 @dataclass
 class Run:
-    """The launch that no kill interrupts."""
+    """The launch that runs to its end, without being killed."""
 
     launch: Launch
     export: torch.Tensor | Exception  # [weights], or why they did not load
@@ -68,13 +68,13 @@ def _gradients(trial: Trial, run: Run) -> None:
 
 
 def _clipped(launch: Launch, step: int) -> torch.Tensor:
-    """One process's gradient, as its optimizer would get it."""
+    """Return one process's gradient after clipping, as its optimizer would get it."""
     gradient = launch.one_process(step).gradient
     return gradient * min(1, launch.task.max_norm / gradient.norm().item())
 
 
 def _require_gradient(launch: Launch, step: int) -> None:
-    """On every rank, so that a copy which has drifted is found too."""
+    """Compare the gradient with one process's on every rank, so that a copy that has drifted is found too."""
     for rank in range(RANKS):
         got, places = launch.held("gradient", step, rank)
         demand(got.isfinite().all(), f"In step {step}, a gradient on rank {rank} holds NaN or infinity.")
@@ -150,7 +150,11 @@ def _clipping(trial: Trial, run: Run) -> None:
 
 
 def _require_right_direction(launch: Launch) -> None:
-    """Sending nothing is cheap. But a gradient of the wrong size should not cost every mark."""
+    """Demand a gradient that points roughly the right way.
+
+    Without this, a script that never communicates would meet the budgets. The size is not judged, so that a gradient
+    with a wrong scale does not lose every mark.
+    """
     for rank in range(RANKS):
         got, places = launch.held("gradient", 1, rank)
         demand(
@@ -238,7 +242,7 @@ def _require_curve(got: list[dict[str, Any]], want: list[dict[str, Any]], whose:
 
 
 def _resume(trial: Trial, run: Run) -> None:
-    """Against the script's own uninterrupted run, so that a wrong gradient does not cost this mark too."""
+    """Compare a resumed run with the script's own unbroken run, so that a wrong gradient does not fail this case too."""
     whole, task = run.launch, run.launch.task
     _require_right_direction(whole)
     curve, weights = whole.curve(), whole.whole("after", STEPS)
@@ -270,7 +274,7 @@ def _resume(trial: Trial, run: Run) -> None:
 
 
 def _kill_and_resume(trial: Trial, task: Task) -> Launch:
-    """The second node dies in its save, and the first may finish. If the second writes nothing, the first dies."""
+    """Kill the second node during its save, and launch again. If the second node writes nothing, kill the first."""
     for victims in (range(RANKS_IN_A_NODE, RANKS), range(RANKS_IN_A_NODE)):
         with scripts.workspace() as folder:
             options = task.write(folder)
@@ -298,7 +302,7 @@ def _export(trial: Trial, run: Run) -> None:
 
 
 def _load_export(trial: Trial, task: Task, folder: Path) -> torch.Tensor:
-    """In a rank, whose memory is limited, because the folder may hold anything."""
+    """Load the exported model in a rank with limited memory, because the script's folder may hold anything."""
     demand((folder / "config.json").is_file(), "--out/final holds no model: write it with save_pretrained.")
 
     def load(script: Any, rank: int) -> Any:

@@ -26,7 +26,7 @@ Rows = dict[str, torch.Tensor]  # input_ids and labels, each [rows, LENGTH]
 
 
 class Pass(NamedTuple):
-    """One process, on all the rows of a step."""
+    """What one process computes on all the rows of a step."""
 
     loss: float
     gradient: torch.Tensor  # [weights], not clipped
@@ -51,7 +51,7 @@ class Task:
         self.max_norm = round(1.4 * max(norms), 3)
 
     def write(self, folder: Path) -> dict[str, Any]:
-        """Returns the script's options."""
+        """Write the model and the data into the folder, and return the script's options."""
         self.model.save_pretrained(folder / "model")
         torch.save(self.training, folder / "train.pt")
         torch.save(self.validation, folder / "val.pt")
@@ -61,7 +61,7 @@ class Task:
         return {name: folder / path for name, path in paths.items()} | counts | rates
 
     def one_process(self, weights: torch.Tensor, step: int) -> Pass:
-        """Steps count from 1."""
+        """Compute one step's loss and gradient from these weights. Steps count from 1."""
         examples = torch.arange((step - 1) * GLOBAL_BATCH, step * GLOBAL_BATCH) % EXAMPLES
         loss = self._losses(weights, self.training, examples).sum()
         return Pass(loss.item(), self._gradient(loss))
@@ -72,12 +72,12 @@ class Task:
 
     @functools.cached_property
     def gradient_of_each_row(self) -> torch.Tensor:
-        """[rows, weights]: the first step's gradient is their sum."""
+        """Return each row's part of the first step's gradient, as [rows, weights]."""
         losses = self._losses(self.start, self.training, torch.arange(GLOBAL_BATCH))
         return torch.stack([self._gradient(loss) for loss in losses])
 
     def _losses(self, weights: torch.Tensor, rows: Rows, examples: torch.Tensor) -> torch.Tensor:
-        """[examples]: each one's part of the mean over all their tokens."""
+        """Return each example's part of the mean loss over all their tokens, as [examples]."""
         vector_to_parameters(weights, self._scratch.parameters())
         logits = self._scratch(rows["input_ids"][examples], use_cache=False).logits  # [examples, tokens, vocabulary]
         targets = rows["labels"][examples, 1:]
@@ -93,12 +93,12 @@ class Task:
         return self.start.sort()
 
     def places_of(self, values: torch.Tensor) -> torch.Tensor:
-        """Where each value is in `start`, or -1 for one that is not there, such as padding."""
+        """Return where each value is in `start`, or -1 for a value that is not there, such as padding."""
         nearest = torch.searchsorted(self._sorted.values, values).clamp(max=len(self.start) - 1)
         return torch.where(self._sorted.values[nearest] == values, self._sorted.indices[nearest], -1)
 
     def spans(self) -> dict[str, range]:
-        """Each parameter's places in `start`."""
+        """Return the range of each parameter's places in `start`."""
         found, first = {}, 0
         for name, weight in self.model.named_parameters():
             found[name] = range(first, first + weight.numel())
@@ -107,7 +107,10 @@ class Task:
 
 
 def _distinct_values(values: torch.Tensor) -> torch.Tensor:
-    """Nearly the same values, with no two equal. Two neighbouring floats of one sign are neighbouring integers too."""
+    """Move the values slightly, so that no two are equal.
+
+    Neighbouring floats of one sign have neighbouring bit patterns.
+    """
     values = values + 0.005 * torch.randn_like(values)
     sizes, order = values.abs().view(torch.int32).sort()
     ramp = torch.arange(len(sizes), dtype=torch.int32)

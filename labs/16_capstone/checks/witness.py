@@ -34,9 +34,10 @@ Update = dict[str, Any]  # what one rank did up to one update of its optimizer, 
 
 
 class LayoutWitness:
-    """After the update `dies_after`, each of the `victims` dies in the middle of the first large file that it writes.
+    """Records each update of one rank, and can kill the rank during a save.
 
-    If none writes any, all the ranks die at the next update.
+    After the update `dies_after`, each of the `victims` dies in the middle of the first large file that it writes. If
+    no victim writes one, all the ranks die at the next update.
     """
 
     def __init__(
@@ -94,7 +95,7 @@ class LayoutWitness:
 
 
 def _die_in_the_next_large_file() -> None:
-    """The system signals a process that writes past its limit on a file's size, whichever library is writing."""
+    """Limit the size of files. The system signals a process that writes past the limit, whichever library writes."""
 
     def die(*_: Any) -> None:
         time.sleep(_SECONDS_FOR_THE_OTHERS)
@@ -106,7 +107,11 @@ def _die_in_the_next_large_file() -> None:
 
 
 def _is_training(optimizer: torch.optim.Optimizer) -> bool:
-    """Not a wrapper such as ZeRO's, whose inner AdamW we hear too, nor the step at rate 0 that prepares a load."""
+    """Tell whether this optimizer step trains the model.
+
+    The step of a wrapper such as ZeRO's does not count, because its inner AdamW is seen too. Nor does a step at a
+    learning rate of 0, which only prepares the optimizer to load a checkpoint.
+    """
     return isinstance(optimizer, torch.optim.AdamW) and optimizer.param_groups[0]["lr"] != 0
 
 
@@ -116,7 +121,7 @@ def _trained(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 @torch.no_grad()
 def _gradient_of(weight: Any) -> torch.Tensor:
-    """A DTensor's gradient may still be a partial sum, which the optimizer would finish."""
+    """Return a weight's finished gradient. A DTensor's gradient may still be a partial sum."""
     if isinstance(weight.grad, DTensor) and weight.grad.placements != weight.placements:
         return weight.grad.redistribute(placements=weight.placements)
     return weight.grad
@@ -124,13 +129,13 @@ def _gradient_of(weight: Any) -> torch.Tensor:
 
 @torch.no_grad()
 def _values(tensors: list[torch.Tensor]) -> np.ndarray:
-    """This rank's parts, end to end. They are copied by NumPy, so that they do not count as the script's memory."""
+    """Join this rank's parts into one array. NumPy copies them, so that they do not count as the script's memory."""
     parts = [tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in tensors]
     return np.concatenate([np.zeros(0, np.float32), *(part.detach().float().numpy().ravel() for part in parts)])
 
 
 def updates_in(folder: Path, world_size: int) -> list[list[Update]]:
-    """[update][rank], for the updates that every rank has finished."""
+    """Read the updates that every rank has finished, as [update][rank]."""
     found: list[list[Update]] = []
     while True:
         paths = [folder / f"{rank}-{len(found) + 1}.npz" for rank in range(world_size)]

@@ -59,7 +59,7 @@ class AdapterTask:
         self.tokens = sum(len(row["input_ids"]) for row in encoding.rows_of(chats, tokenizer))
 
     def launch(self, strategy: str) -> AdapterRun:
-        """`strategy` is single, ddp or fsdp2."""
+        """Launch the script, and check what every such run must do. `strategy` is single, ddp or fsdp2."""
         folder, world_size = self.folder, 1 if strategy == "single" else 2
         options = {
             "model": folder / "model",
@@ -105,7 +105,7 @@ class AdapterTask:
         return AdapterRun(folder / strategy, ranks, load_file(file))
 
     def adapters(self, run: AdapterRun) -> dict[str, dict[str, Any]]:
-        """What PEFT makes of the saved adapter: by the name of each adapted weight, its `rank`, `scale`, and more."""
+        """Load the saved adapter with PEFT. Return its `rank`, `scale` and more, by the name of each adapted weight."""
         model_folder, out = self.folder / "model", run.out
 
         def load(*_: Any) -> dict[str, dict[str, Any]]:  # in a rank, because the student's script wrote these files
@@ -151,7 +151,7 @@ def rewrite_nans_as_cuda_does() -> None:
 
 
 def _stay_in(folder: Path) -> None:
-    """A check needs no network, and leaves nothing in the student's cache."""
+    """Work offline in this folder, so that the check needs no network and leaves nothing in the student's cache."""
     import datasets
     import huggingface_hub
 
@@ -161,7 +161,7 @@ def _stay_in(folder: Path) -> None:
 
 
 def require_adapters(found: dict[str, dict[str, Any]], wanted: dict[str, int], scale: float) -> None:
-    """`wanted` has the rank for each weight that should have an adapter."""
+    """Demand exactly these adapters. `wanted` has the LoRA rank of each weight that should have one."""
     for name in found:
         demand(name in wanted, f"{name} has an adapter, and should have none.")
     for name, rank in wanted.items():

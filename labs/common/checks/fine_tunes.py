@@ -51,14 +51,15 @@ class FineTune:
         self.options = {"model": folder / "model", "data": folder / "tokens.pt", "lr": self.learning_rate}
 
     def examples_of(self, ranks: list[list[Step]]) -> Batches:
-        """What the script took."""
+        """Return the examples that each rank of the script took in each step."""
         counts = [len(steps) for steps in ranks]
         demand(any(counts), "Nothing was trained: no optimizer took a step after a forward pass.")
         demand(len(set(counts)) == 1, f"The ranks took {counts} steps. They must all take the same number.")
         return [[[row[0] - 3 for row in own["rows"]] for own in step] for step in zip(*ranks, strict=True)]
 
     def replay(self, batches: Batches, max_norm: float, mistake: str = "") -> tuple[Weights, list[float]]:
-        """One process's weights after those steps, and the norm of each step's gradient, as the optimizer gets it.
+        """Repeat the script's steps in one process. Return the final weights, and each step's gradient norm after
+        clipping.
 
         With one of `_MISTAKES`, it is what a script that makes that mistake would get.
         """
@@ -85,7 +86,7 @@ class FineTune:
         return F.cross_entropy(logits.flatten(0, 1), self.labels[examples, 1:].flatten())
 
     def gradient_norms(self, ranks: list[list[Step]]) -> list[float]:
-        """Of each of the script's steps, whether its ranks hold copies of the gradient or shards."""
+        """Return the gradient norm of each of the script's steps, whether its ranks hold copies or shards."""
         norms = []
         for step in zip(*ranks, strict=True):
             copies = max(1, round(sum(own["trained_values"] for own in step) / self.model.num_parameters()))
@@ -93,14 +94,14 @@ class FineTune:
         return norms
 
     def distance(self, got: Weights, want: Weights) -> float:
-        """Between two results, as a share of the way from the starting weights to `want`."""
+        """Return the distance between two results, as a share of the distance from the starting weights to `want`."""
         start = self.model.state_dict()
         gap = torch.cat([(got[name].float() - want[name]).flatten() for name in want])
         way = torch.cat([(start[name] - want[name]).flatten() for name in want])
         return (gap.norm() / way.norm()).nan_to_num(math.inf).item()
 
     def read_result(self, folder: Path, called: str) -> Weights:
-        """What `from_pretrained` would load. `called` is the brief's name for the folder."""
+        """Read the weights that `from_pretrained` would load. `called` is the brief's name for the folder."""
         found = [(folder / name).is_file() for name in ("config.json", "model.safetensors")]
         demand(all(found), f"{called} holds no model for from_pretrained: write it with save_pretrained.")
         saved = load_file(folder / "model.safetensors")
@@ -121,7 +122,7 @@ class FineTune:
         max_norm: float = math.inf,
         in_bf16: bool = False,
     ) -> None:
-        """The script's gradients and its result are those of one process that takes the same examples.
+        """Demand that the script's gradients and result equal those of one process that takes the same examples.
 
         `earlier` are the steps that were taken before this launch resumed the run.
         """
@@ -159,7 +160,7 @@ class FineTune:
             )
 
     def _require_set_up(self, step: Step, done: int) -> None:
-        """`step` is the first of a launch, after `done` earlier ones."""
+        """Check the training mode and the optimizer in a launch's first step. `done` steps came before the launch."""
         demand(step["training"], "The model is still in evaluation mode, as from_pretrained left it. Call .train().")
         rate = step["learning_rate"]
         demand(

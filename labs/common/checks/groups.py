@@ -13,7 +13,7 @@ from labkit.ranks.faults import RankError
 
 
 def run(trial: Trial, observe: Callable[[Any, int, Any], Any], size: int) -> list[Any]:
-    """`observe(answer, place, group)` on each rank of a group. A group of three leaves one more rank outside it."""
+    """Run `observe(answer, place, group)` on each rank of a group. A group of three has one more rank outside it."""
     outside = 1 if size == 3 else 0
 
     def in_group(answer: Any, rank: int) -> Any:
@@ -29,5 +29,5 @@ def run(trial: Trial, observe: Callable[[Any, int, Any], Any], size: int) -> lis
 
 
 def last_rank(trial: Trial) -> int:
-    """One that is in the group."""
+    """Return the number of a rank that is in the group."""
     return max(span.rank for span in trial.recording.spans)

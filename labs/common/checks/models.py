@@ -13,7 +13,7 @@ WIDTH = 7  # a prime, so that no world size divides a weight evenly
 
 
 def mlp(kind: str = "plain", layers: int = 3, width: int = WIDTH) -> nn.Sequential:
-    """`kind` is plain, frozen (the first weight does not train) or tied (two layers share one weight)."""
+    """Make an MLP. `kind` is plain, frozen (the first weight does not train) or tied (two layers share one weight)."""
     linears = [nn.Linear(width, width, dtype=torch.float64) for _ in range(layers)]
     if kind == "frozen":
         linears[0].weight.requires_grad_(False)
@@ -37,14 +37,14 @@ def gradients(model: nn.Module) -> dict[str, torch.Tensor | None]:
 def mean_gradients(
     model: nn.Module, shards: Iterable[torch.Tensor], scale: float = 1
 ) -> dict[str, torch.Tensor | None]:
-    """One process's gradients on the joined batch."""
+    """Return one process's gradients on all the shards together."""
     alone = copy.deepcopy(model)
     (scale * loss(alone, torch.cat(list(shards)))).backward()
     return gradients(alone)
 
 
 def moe_block(experts: int, top_k: int, *, hidden: int = 8, inner: int = 6) -> Any:
-    """transformers' own block, with random weights."""
+    """Make transformers' own mixture-of-experts block, with random weights."""
     from transformers import Qwen3MoeConfig
     from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 

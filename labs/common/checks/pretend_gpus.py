@@ -1,4 +1,7 @@
-"""Which card would a script take? Tell it that there are GPUs, and stop it as it reaches for one."""
+"""Find out which GPU a script would use.
+
+The script is told that there are GPUs, and is stopped when it asks for one.
+"""
 
 from __future__ import annotations
 
@@ -22,9 +25,9 @@ NODES, CARDS = 2, 2  # on each node
 
 
 def cards_taken(trial: Trial, folder: Path, options: Mapping[str, Any]) -> list[int | None] | None:
-    """For each rank, the card that it moves its model to, or None if it trains on the CPU.
+    """Return the GPU to which each rank moves its model, or None for a rank that trains on the CPU.
 
-    None for all if the script needs more of a GPU than this pretence can give it. Then nothing is known.
+    The whole result is None if the script needs more of a GPU than we can imitate, so that nothing is known.
     """
     try:
         ranks = scripts.launch(trial, folder, options, world_size=NODES * CARDS, nodes=NODES, prepare=_pretend)
@@ -34,7 +37,7 @@ def cards_taken(trial: Trial, folder: Path, options: Mapping[str, Any]) -> list[
 
 
 def _pretend(witness: scripts.Witness) -> None:
-    """Inside a rank, for the rest of its life."""
+    """Make torch report GPUs in this rank, until the rank ends."""
     current = [0]
     join, move = dist.init_process_group, nn.Module.to
 

@@ -37,7 +37,7 @@ _MODELS = ["transformers.models.auto.modeling_auto", "transformers.models.qwen3.
 
 @contextlib.contextmanager
 def workspace() -> Iterator[Path]:
-    """A folder for one case's inputs and outputs."""
+    """Make a temporary folder for one case's inputs and outputs."""
     with tempfile.TemporaryDirectory(prefix="labkit-", ignore_cleanup_errors=True) as folder:
         yield Path(folder)
 
@@ -54,9 +54,10 @@ def launch(
     prepare: Callable[[Witness], Any] | None = None,
     preload: Sequence[str] = (),
 ) -> list[list[Step]]:
-    """Returns each rank's steps. `options` become `--name value`, or only `--name` for True; `{rank}` is filled in.
+    """Run the script on ranks, and return each rank's steps.
 
-    In each rank, `witness` makes what watches in the place of a `Witness`, and `prepare` runs before the script does.
+    Each of the `options` becomes `--name value`, or only `--name` if it is True. `{rank}` in a value is filled in. In
+    each rank, `prepare` runs before the script does, and `witness` can make another watcher than `Witness`.
     """
     seed = trial.seed
 
@@ -89,7 +90,7 @@ def launch(
 
 @contextlib.contextmanager
 def _store() -> Iterator[int]:
-    """The port of a store on loopback, at which the ranks find each other."""
+    """Start a store on loopback at which the ranks find each other, and yield its port."""
     listener = socket.create_server((rendezvous.HOST, 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore(rendezvous.HOST, port, is_master=True, master_listen_fd=listener.detach())
@@ -125,12 +126,12 @@ def _command_line(options: Mapping[str, Any], rank: int) -> list[str]:
 
 
 def keep_process_group() -> None:
-    """gloo can hang if DDP frees a process group while a finished collective is still being cleared up."""
+    """Keep the process group alive. gloo can hang if DDP frees it while a finished collective is being cleared up."""
     _groups_in_use.append(dist.group.WORLD)
 
 
 class Witness:
-    """Hooks on every module and optimizer of this process, which see the training whatever its style."""
+    """Watches the training through hooks on every module and optimizer of this process, whatever the script's style."""
 
     def __init__(self) -> None:
         self.steps: list[Step] = []

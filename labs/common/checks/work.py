@@ -38,7 +38,11 @@ class _Products(TorchFunctionMode):
 
 
 def measured(function: Callable[[], Any], *existing: Any) -> tuple[Any, dict[str, int]]:
-    """Its result; and its matrix `products`, their `operations`, its `calls`, and its `peak` of bytes beyond the `existing` tensors."""
+    """Call the function, and return its result and its cost.
+
+    The cost has the number of matrix `products`, their `operations`, the number of `calls` of torch, and the `peak` of
+    bytes beyond the `existing` tensors.
+    """
     with memory.Tracker(existing) as tracker, FlopCounterMode(display=False) as counter, _Products() as products:
         before = tracker.current
         result = function()

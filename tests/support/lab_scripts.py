@@ -1,43 +1,31 @@
-"""The scripts of labs 13 to 15, on a model that their labs do not show: no per-head norms, and a tied head."""
+"""Try a lab's training script on a model that the lab does not show: it has a tied head, and no per-head norms."""
 
 import json
 
-import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from labkit import planner
+from labkit.classroom import build
 from labkit.finetune.models import tiny
-from tests.planner.test_planner_axes import script
 from tests.support import command, warm_server
 
-pytestmark = pytest.mark.slow
+
+def script_of(lab):
+    (cell,) = [cell for cell in build.solved(lab).cells if cell.source.startswith("%%writefile train_")]
+    return cell.source.partition("\n")[2]
 
 
-@pytest.mark.parametrize(("lab", "ranks", "options"), [("13", 2, []), ("14", 3, ["--depths", 1, 2, 0]), ("15", 3, [])])
-def test_it_trains_and_saves_as_one_process(lab, ranks, options, tmp_path):
+def require_same_as_one_process(lab, tmp_path, ranks, *options):
     tiny.save_task(tmp_path)
     torch.manual_seed(0)
     config = planner.config_of("tiny") | {"model_type": "llama", "tie_word_embeddings": True, "num_hidden_layers": 3}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
     model.save_pretrained(tmp_path / "tied")
-    (tmp_path / "train.py").write_text(script(lab))
+    (tmp_path / "train.py").write_text(script_of(lab))
     launch = [warm_server()[0] / "torchrun", "--nproc-per-node", ranks, "--rdzv-backend", "loopback", "train.py"]
-    command(
-        *launch,
-        "--model",
-        "tied",
-        "--data",
-        "tokens.pt",
-        "--out",
-        "out",
-        "--steps",
-        3,
-        "--lr",
-        1e-3,
-        *options,
-        cwd=tmp_path,
-    )
+    files = ["--model", "tied", "--data", "tokens.pt", "--out", "out"]
+    command(*launch, *files, "--steps", 3, "--lr", 1e-3, *options, cwd=tmp_path)
 
     data, optimizer, alone = torch.load(tmp_path / "tokens.pt"), torch.optim.AdamW(model.parameters(), lr=1e-3), []
     for rows in torch.arange(24).split(8):

@@ -118,7 +118,7 @@ def test_a_lab_is_added_by_copying_one_folder(tmp_path):
     added = shutil.copytree(clone / "labs" / original.name, clone / "labs/42_my_topic")
 
     def python(*words, ok=True):
-        return command(sys.executable, *words, cwd=clone, ok=ok)
+        return command(sys.executable, *words, cwd=clone, env={"PYTHONPATH": str(clone)}, ok=ok)
 
     python("-m", "labkit.classroom.build", "solved", "solved")
     refusal = python("-c", "import labkit; labkit.check('steps_per_epoch', print)", ok=False).stderr

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import json
 import math
 import os
@@ -12,10 +11,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from labkit import formats
+from labkit import formats, options
 from labkit.errors import Preempted, UserError, is_full_disk
-
-_PEER_STOPPED = "Another rank has stopped, and its message says why."
 
 
 class Parser(argparse.ArgumentParser):
@@ -23,44 +20,26 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message} (see {self.prog} --help)")
 
 
-def integer(least: int, most: float = math.inf) -> Callable[[str], int]:
-    def parse(text: str) -> int:
+def _as_type(kind: options.Kind) -> Callable[[str], Any]:
+    """Return argparse's `type` for a flag that is not a field of an `Options` class."""
+
+    def parse(text: str) -> Any:
         try:
-            if least <= int(text) <= most:
-                return int(text)
+            return kind.check(kind.from_text(text))
         except ValueError:
-            pass
-        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise argparse.ArgumentTypeError(f"must be a whole number {bounds}, not {text!r}")
+            raise argparse.ArgumentTypeError(f"must be {kind.wanted}, not {text!r}") from None
 
     return parse
 
 
-def _number(text: str, is_allowed: Callable[[float], bool], wanted: str) -> float:
-    with contextlib.suppress(ValueError):
-        if is_allowed(float(text)):
-            return float(text)
-    raise argparse.ArgumentTypeError(f"must be {wanted}, not {text!r}")
+def integer(least: int, most: float = math.inf) -> Callable[[str], int]:
+    return _as_type(options.Whole(least, most))
 
 
-def positive(text: str) -> float:
-    return _number(text, lambda value: 0 < value < math.inf, "a positive number")
-
-
-def fraction(text: str) -> float:
-    return _number(text, lambda value: 0 < value < 1, "between 0 and 1")
-
-
-def not_negative(text: str) -> float:
-    return _number(text, lambda value: 0 <= value < math.inf, "a plain number, 0 or more")
-
-
-def encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except (LookupError, ValueError):
-        raise argparse.ArgumentTypeError(f"must be an encoding such as utf-8, cp1252 or gbk, not {name!r}") from None
-    return name
+positive = _as_type(options.POSITIVE)
+fraction = _as_type(options.FRACTION)
+not_negative = _as_type(options.NOT_NEGATIVE)
+encoding = _as_type(options.Encoding())
 
 
 def print_json(document: dict[str, Any], format_version: int = formats.COMMAND_OUTPUT) -> None:
@@ -72,9 +51,9 @@ def _print(line: str, status: int | None) -> None:
 
 
 def run_command(name: str, command: Callable[[], int], say: Callable[[str, int | None], None] = _print) -> int:
-    """The exit status of a command: 2, after one sentence, for a user's mistake.
+    """Run a command and return its exit status. A user's mistake gives one sentence and the status 2.
 
-    `say` gets that line and the status. It gets None for the status if this process has only noticed another rank's end.
+    `say` gets that sentence and the status. The status is None if this process has only noticed another rank's end.
     """
     speaker = f"{name} (rank {os.environ['RANK']})" if "RANK" in os.environ else name
     try:
@@ -87,23 +66,31 @@ def run_command(name: str, command: Callable[[], int], say: Callable[[str, int |
     except Preempted as stop:
         say(f"{name}: {stop}", 143)
         return 143
-    except BaseException as error:  # torch.distributed.checkpoint's errors are no `Exception`
+    except BaseException as error:  # torch.distributed.checkpoint's errors do not derive from `Exception`
+        if _has_lost_a_peer(error):
+            say(f"{speaker}: Another rank has stopped, and its message says why.", None)
+            return 2
         sentence = _in_one_sentence(error)
         if sentence is None:
             raise
-    say(f"{speaker}: {sentence}", None if sentence == _PEER_STOPPED else 2)
+    say(f"{speaker}: {sentence}", 2)
     return 2
 
 
+def _has_lost_a_peer(error: BaseException) -> bool:
+    """Return whether gloo has found another rank's connection closed. It has no error class for that."""
+    if is_full_disk(error):
+        return False
+    return isinstance(error, RuntimeError) and bool(re.search("Connection (closed|reset) by peer", str(error)))
+
+
 def _in_one_sentence(error: BaseException) -> str | None:
-    """None for an error that is not the user's or the machine's, and so deserves its traceback."""
+    """Explain a fault of the user or of the machine. Return None for any other error, which needs its traceback."""
     if is_full_disk(error):
         where = f" at {error.filename}" if isinstance(error, OSError) and error.filename else ""
-        return f"The disk is full (no space left{where}): free some and run this again, and what was saved is kept."
+        return f"The disk is full (no space left{where}): free some space and run this again. What was saved is kept."
     if isinstance(error, UserError):
         return str(error)
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
-    if isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer", str(error)):
-        return _PEER_STOPPED
     return None

@@ -79,9 +79,7 @@ def choose(experts: str, precision: str | None, card: Capability, installed: boo
         experts = default_experts(card)
     precision = precision or _default_precision(experts, card)
     if reason := why_not(experts, precision, card, installed):
-        if reason.startswith("the "):  # the others start with a name, whose case must stay
-            reason = "T" + reason[1:]
-        raise UserError(f"{reason}.")
+        raise UserError(f"This cannot run, because {reason}.")
     if experts == "grouped" and precision == "mxfp8":
         experts = "loop"  # emulation goes expert by expert
     return KernelChoice(experts, precision)

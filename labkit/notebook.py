@@ -85,7 +85,8 @@ class Hardware:
         if plan.setup.method == "qlora" and not machine.is_installed("bitsandbytes"):
             return "it needs bitsandbytes"
         if plan.layout.ep_size > 1:  # its command names a precision, where labkit.sft's config suits the card
-            return rules.why_not(dataclasses.replace(plan.job, card=machine.capability()))
+            reason = rules.why_not(dataclasses.replace(plan.job, card=machine.capability()))
+            return str(reason) if reason else None
         return None
 
     def has(self, library: str, for_what: str) -> bool:

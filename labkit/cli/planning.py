@@ -3,101 +3,56 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import textwrap
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from labkit import formats, noise, planner
-from labkit.arguments import encoding, integer, not_negative, positive, print_json
+from labkit import formats, noise, planner, rules
+from labkit.arguments import positive, print_json
+from labkit.configs import commands
 from labkit.errors import UserError
 from labkit.finetune import jobs
-from labkit.planner import Plan, Setup, cards, plans, search
-from labkit.planner.setups import CHOICES, QUANT_STORAGE, split_targets
+from labkit.options import NOT_NEGATIVE, SWITCH, Encoding, Names, Option, Text, Whole, add_flags, given, options_of
+from labkit.planner import Plan, cards, plans, search, setups
 
 _COLUMNS = ("prompt", "completion", "messages", "text")
+_PLAN = setups.OPTIONS | {"strategy": replace(setups.OPTIONS["strategy"], default_help="compare them all")}
+_READING = (
+    Option("encoding", "utf-8", Encoding(), "The encoding of the file."),
+    Option("ignore_fields", (), Names(), "The columns, or fields of messages, to drop."),
+    Option("skip_bad_rows", False, SWITCH, "Leave out the rows that the trainers would refuse."),
+)
 
 
 def plan_arguments(parser: argparse.ArgumentParser) -> None:
-    defaults = Setup()
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="A preset, a config.json or its folder, a Hub id, or a size such as 7.5B.")
+    add_flags(parser, _PLAN.values())
+    add("--fit", action="store_true", help="List a few set-ups that fit on up to --gpus cards, or on up to 8.")
+    add("--all", action="store_true", help="With --fit, list every set-up that fits.")
+    add("--rank-by", choices=search.RANKINGS, type=str.lower, help="With --fit, what to sort by. Default: gpus.")
+    add("--trace", action="store_true", help="Also trace the real model on fake tensors, which takes about a minute.")
+    add("--json", action="store_true", help="Print the plan as JSON.")
 
-    def add(flag: str, about: str, *aliases: str, **options: Any) -> None:
-        """A flag for the field of `Setup` that has its name."""
-        name = flag.removeprefix("--").replace("-", "_")
-        if name in CHOICES:
-            options.update(choices=CHOICES[name], type=str.lower)
-        if getattr(defaults, name) and name != "strategy":
-            about += f" (default: {getattr(defaults, name)})"
-        parser.add_argument(flag, *aliases, help=about, default=None, **options)
-
-    count = integer(1)
-    switch = argparse.BooleanOptionalAction
-    parser.add_argument(
-        "model", metavar="MODEL", help="a preset, a config.json or its folder, a Hub id, or a size such as 7.5B"
-    )
-    add("--gpus", "how many", type=count)
-    add("--gpu", "a card, such as H100, or its memory, such as 24GB")
-    add("--strategy", "how the ranks share the model")
-    add("--reshard", "FSDP: free each layer between forward and backward", action=switch)
-    add("--wrap", "FSDP2: the embedding and head are units of their own (ends), or stay in the root")
-    add("--shard-size", "HSDP: the GPUs that share one copy (default: half of them, at most 8)", type=count)
-    add("--ep-size", "the GPUs over which the experts are spread", type=count)
-    add("--tp-size", "tensor parallelism: the GPUs that split each matrix", type=count)
-    add("--sequence-parallel", "a TP group also splits the tokens between its blocks", action=switch)
-    add("--pp-size", "pipeline parallelism: the stages; --grad-accum counts the micro-batches", type=count)
-    add("--cp-size", "context parallelism: the GPUs that split each sequence", type=count)
-    add("--method", "which weights train")
-    add("--lora-rank", "of each adapter", type=count)
-    add("--lora-targets", "such as q_proj,v_proj (default: every linear layer but the head)", metavar="A,B")
-    add("--adapter-fraction", "the adapter's share of a bare size", type=positive)
-    add("--batch", "sequences in one pass of each data-parallel replica", type=count)
-    add("--seq-len", "tokens in a sequence", type=count)
-    add("--grad-accum", "forward passes in a step", type=count)
-    add(
-        "--precision",
-        "mixed computes in bf16 and updates in fp32; fp16 does so on cards with no bf16, and is their default",
-    )
-    add("--checkpointing", "recompute each layer's activations in backward", action=switch)
-    add("--loss", "fused never holds all the logits")
-    add("--expert-layout", "one tensor for all experts, or a Linear for each")
-    add("--optimizer", "sgd has momentum")
-    add("--offload", "keep what is sharded in the host's memory", "--cpu-offload", action=switch)
-    add("--packing", "several examples share a row, under a mask", action=switch)
-    add("--host-memory", "of each node, such as 64GB: the plan must then fit that too", metavar="SIZE")
-    add("--network-gbps", "a node's whole link to the others, in gigabits a second", type=positive, metavar="N")
-    add("--mean-length", "of a padded row, if that is below --seq-len: it sets the time", type=count, metavar="N")
-    add("--price", "of one GPU for an hour, in any currency", type=not_negative, metavar="X")
-    parser.add_argument("--tokens", dest="total_tokens", metavar="N", help="of the whole job, such as 50M")
-    parser.add_argument("--dataset", metavar="FILE", help="take the job's tokens and the rows' length from this data")
-    parser.add_argument("--epochs", type=positive, metavar="N", help="over --dataset (default: 1)")
-    reading = parser.add_argument_group("how --dataset is read", "As the trainers read it.").add_argument
+    data = parser.add_argument_group("the job's data", "The file is read as the trainers read it.")
+    add = data.add_argument
+    add("--dataset", metavar="FILE", help="Count the job's tokens and the rows' mean length in this file.")
+    add("--epochs", type=positive, metavar="N", help="The passes over that file. Default: 1.")
     for column in _COLUMNS:
-        reading(f"--{column}-column", metavar="NAME")
-    reading("--encoding", type=encoding)
-    reading("--ignore-fields", metavar="A,B", type=split_targets)
-    reading("--skip-bad-rows", action="store_true", default=None)
-    parser.add_argument(
-        "--fit", action="store_true", help="list a few set-ups that fit on up to --gpus (default: 8) cards"
-    )
-    parser.add_argument("--all", action="store_true", help="with --fit, list every one")
-    parser.add_argument(
-        "--rank-by", choices=search.RANKINGS, type=str.lower, help="with --fit, what comes first (default: fewest gpus)"
-    )
-    parser.add_argument(
-        "--trace", action="store_true", help="also trace the real model on fake tensors (about a minute)"
-    )
-    parser.add_argument("--json", action="store_true", help="print the plan as JSON")
+        add(f"--{column}-column", metavar="NAME", help=f"The column that holds the {column}.")
+    add_flags(data, _READING)
 
 
 def plan(args: argparse.Namespace) -> int:
     """Will a fine-tuning run fit, how long will it take, and what will it cost? Without --strategy, compares them all."""
-    options = {"strategy": "fsdp2", "gpus": 8 if args.fit else 1}
-    options |= _given(args, [field.name for field in dataclasses.fields(Setup)])
+    chosen = given(args, _PLAN.values())
+    options = {"strategy": "fsdp2", "gpus": 8 if args.fit else 1} | chosen
     if (args.all or args.rank_by) and not args.fit:
         raise UserError(f"{'--all' if args.all else '--rank-by'} belongs to --fit.")
-    if args.ep_size and args.ep_size > 1 and not args.strategy and not args.offload:
-        options["strategy"] = "ddp"  # what the expert loop runs, and so the card's precision is chosen for it
-    reading = _given(args, ["encoding", "ignore_fields", "skip_bad_rows"])
+    if chosen.get("ep_size", 1) > 1 and not args.strategy and not args.offload:
+        options["strategy"] = "ddp"  # the expert loop runs under DDP, and the precision is then chosen for that loop
+    reading = given(args, _READING)
     if columns := {name: theirs for name in _COLUMNS if (theirs := getattr(args, f"{name}_column"))}:
         reading["columns"] = columns
     with noise.output_to_stderr():
@@ -109,7 +64,7 @@ def plan(args: argparse.Namespace) -> int:
     if shows_one:
         data, page = _one_plan(asked, args.model, trace=args.trace)
     elif args.fit:
-        data, page = _fitting_plans(asked, args)
+        data, page = _fitting_plans(asked, chosen.get("strategy"), args)
     else:
         found = planner.compare(asked)
         data, page = _several_plans(found, search.best(found))
@@ -120,14 +75,8 @@ def plan(args: argparse.Namespace) -> int:
     return 0
 
 
-def _given(args: argparse.Namespace, names: list[str]) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
-
-
 def _one_plan(asked: Plan, model: str, *, trace: bool) -> tuple[dict[str, Any], str]:
-    """As JSON and as text."""
-    from labkit.configs import commands
-
+    """Return one plan and its launch, as JSON and as text."""
     data = {**asked.to_dict(), "verdict": planner.verdict(asked), "launch": commands.for_shell(asked)}
     page = repr(asked)
     if trace:
@@ -141,7 +90,7 @@ def _one_plan(asked: Plan, model: str, *, trace: bool) -> tuple[dict[str, Any], 
 
 
 def _several_plans(found: list[Plan], best: Plan) -> tuple[dict[str, Any], str]:
-    """As JSON and as text."""
+    """Return a table of plans and the verdict on the best one, as JSON and as text."""
     verdict = f"{best.label} on {best.layout.world_size} GPU(s): {planner.verdict(best)}"
     data = {"plans": [other.to_dict() for other in found], "verdict": verdict}
     if found:
@@ -153,12 +102,10 @@ def _several_plans(found: list[Plan], best: Plan) -> tuple[dict[str, Any], str]:
     return data, f"{heading}\n\n{textwrap.fill(verdict, 100)}\n\n{textwrap.fill(best.on_speed, 100)}"
 
 
-def _fitting_plans(asked: Plan, args: argparse.Namespace) -> tuple[dict[str, Any], str]:
-    from labkit.configs import commands
-
-    only_strategy, rank_by = args.strategy, args.rank_by or "gpus"
+def _fitting_plans(asked: Plan, only_strategy: str | None, args: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    rank_by = args.rank_by or "gpus"
     everything = planner.fit(asked, only=only_strategy, rank_by=rank_by)
-    if rank_by != "gpus" and args.checkpointing is None:  # memory that is left over buys speed
+    if rank_by != "gpus" and args.checkpointing is None:  # where there is memory to spare, it is faster without
         everything += planner.fit(asked.but(checkpointing=False), only=only_strategy)
         everything = search.ranked(everything, rank_by)
     if not everything:
@@ -196,74 +143,51 @@ def _fitting_plans(asked: Plan, args: argparse.Namespace) -> tuple[dict[str, Any
 
 
 def configs_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("folder", metavar="DIR", type=Path)
-    add("--processes", type=integer(1, 100_000), default=2, help="ranks, over all nodes (default: 2)")
-    add(
-        "--device",
-        choices=["auto", "cpu", "cuda"],
-        default="auto",
-        help="auto is cuda if each rank can have a card here",
-    )
-    add("--nodes", type=integer(1), default=1, help="more than 1 also writes train.sbatch")
-    add(
-        "--shard-size", type=integer(1), help="HSDP: the ranks that share one copy (default: a node, or half the ranks)"
-    )
-    add(
-        "--tp-size",
-        type=integer(1),
-        help="above 1, also write tp.yaml: tensor parallelism over this many ranks, and FSDP2 over the rest",
-    )
-    add("--reshard", action=argparse.BooleanOptionalAction, default=True, help="FSDP2: free each layer after forward")
-    add("--offload", action="store_true", help="keep what is sharded in the host's memory")
-    add("--gpu", help="the card that they are for, such as T4 (default: this machine's)")
-    add("--precision", choices=["mixed", "fp16"], help="on GPUs (default: mixed, or fp16 if the card has no bf16)")
+    from labkit.configs import templates
+
+    parser.add_argument("folder", metavar="DIR", type=Path, help="The folder to write into.")
+    add_flags(parser, options_of(templates.Request).values())
 
 
 def configs(args: argparse.Namespace) -> int:
     """Write commented accelerate and DeepSpeed configs for each strategy. A file that you have edited is kept."""
     from labkit.configs import templates
 
-    options = _given(
-        args, ["processes", "device", "nodes", "shard_size", "reshard", "offload", "gpu", "precision", "tp_size"]
-    )
-    paths = templates.write(args.folder.expanduser().resolve(), **options)
+    paths = templates.write(args.folder.expanduser().resolve(), **given(args, options_of(templates.Request).values()))
     print(*paths.values(), sep="\n")
     return 0
 
 
-def doctor_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("files", metavar="FILE", type=Path, nargs="*", help="accelerate YAML or DeepSpeed JSON")
-    add("--model", help="also check its layer classes and, given a card, that it fits")
-    add("--gpu", help="the card, such as H100 or 24GB (default: this machine's, if any)")
-    add("--gpus", "--processes", type=integer(1), help="the world size, for a DeepSpeed file on its own")
-    add("--method", "--variant", choices=CHOICES["method"], help="default: full")
-    add("--host-memory", metavar="SIZE", help="of each node, such as 64GB")
-    add("--seq-len", "--max-length", type=integer(1), help="default: 2048")
-    add("--lora-rank", type=integer(1), help="default: 16")
-    add("--checkpointing", action=argparse.BooleanOptionalAction, help="whether the trainer's own is on")
-    add("--quant-storage", choices=QUANT_STORAGE, help="QLoRA's bnb_4bit_quant_storage")
-    add("--json", action="store_true", help="print the findings as JSON")
+def _if_given(name: str, **changes: Any) -> Option:
+    """Return one of the planner's options, for a command that assumes nothing where it is left out."""
+    without_default = replace(setups.OPTIONS[name], default=None, default_help="")
+    return replace(without_default, **changes)
 
-    add = parser.add_argument_group(
-        "the run's options", "A DeepSpeed file must agree with each that is given."
-    ).add_argument
-    add("--batch", type=integer(1), help="on each GPU (for memory, the default is 1)")
-    add("--precision", choices=CHOICES["precision"], help="default: as the config says")
-    add("--optimizer", choices=CHOICES["optimizer"])
-    add("--lr-scheduler-type", metavar="NAME")
-    for flag, least in (("--grad-accum", 1), ("--max-steps", 1), ("--warmup-steps", 0)):
-        add(flag, type=integer(least), metavar="N")
-    for flag in (
-        "--learning-rate",
-        "--max-grad-norm",
-        "--weight-decay",
-        "--adam-beta1",
-        "--adam-beta2",
-        "--adam-epsilon",
-    ):
-        add(flag, type=not_negative, metavar="X")
+
+_ABOUT_THE_MODEL = (
+    Option("model", None, Text("MODEL"), "Also check this model's layer classes and, given a card, that it fits."),
+    _if_given("gpu", default_help="this machine's card, if it has one"),
+    _if_given("gpus", help="The world size, for a DeepSpeed file that is examined on its own."),
+    *(setups.OPTIONS[name] for name in ("method", "host_memory", "seq_len", "lora_rank")),
+    _if_given("checkpointing", help="Whether the trainer's own activation checkpointing is on."),
+    Option("quant_storage", None, rules.QUANT_STORAGE, "QLoRA's bnb_4bit_quant_storage, in a script of your own."),
+)
+_ABOUT_THE_RUN = (
+    *(_if_given(name) for name in ("batch", "grad_accum", "precision", "optimizer")),
+    Option("lr_scheduler_type", None, Text("NAME"), ""),
+    Option("max_steps", None, Whole(1), ""),
+    Option("warmup_steps", None, Whole(0), ""),
+    *(Option(name, None, NOT_NEGATIVE, "") for name in ("learning_rate", "max_grad_norm", "weight_decay")),
+    *(Option(name, None, NOT_NEGATIVE, "") for name in ("adam_beta1", "adam_beta2", "adam_epsilon")),
+)
+
+
+def doctor_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", metavar="FILE", type=Path, nargs="*", help="An accelerate or a DeepSpeed config.")
+    add_flags(parser, _ABOUT_THE_MODEL)
+    parser.add_argument("--json", action="store_true", help="Print the findings as JSON.")
+    run = parser.add_argument_group("the trainer's options", "A DeepSpeed file must agree with each one that you give.")
+    add_flags(run, _ABOUT_THE_RUN)
 
 
 def doctor(args: argparse.Namespace) -> int:
@@ -271,20 +195,17 @@ def doctor(args: argparse.Namespace) -> int:
 
     Exits 0 if there is no error (warnings allowed), 1 if there is one, and 2 if a file cannot be read.
     """
+    options = given(args, _ABOUT_THE_MODEL + _ABOUT_THE_RUN)
     if not args.files:
         return _report_on_environment(as_json=args.json)
     from labkit import machine
-    from labkit.configs import deepspeed_trainer
     from labkit.configs.doctor import examine_all
 
-    # Refuse a misspelt card, model or size now: the files may give no occasion to look at them.
+    # Refuse a misspelt card or model now, because the files may never make the doctor look at them.
     if args.gpu:
         cards.memory_of(args.gpu)
     if args.model:
         planner.load_shape(args.model)
-    Setup.of(host_memory=args.host_memory)
-    for_memory = ["gpu", "gpus", "host_memory", "method", "lora_rank", "seq_len", "checkpointing"]
-    options = _given(args, ["model", "quant_storage", *for_memory, *deepspeed_trainer.OPTIONS])
     if args.model and not args.gpu and machine.card_count():
         options.update(gpu=machine.card_size(), card=machine.capability())
     with noise.output_to_stderr():
@@ -292,7 +213,7 @@ def doctor(args: argparse.Namespace) -> int:
 
     errors = [finding for finding in findings if finding.level == "error"]
     if args.json:
-        print_json({"ok": not errors, "findings": [dataclasses.asdict(finding) for finding in findings]})
+        print_json({"ok": not errors, "findings": [asdict(finding) for finding in findings]})
     else:
         for finding in findings:
             print(finding)

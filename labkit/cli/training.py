@@ -16,8 +16,8 @@ from labkit.finetune.data import conversations, formats
 from labkit.finetune.models import loading
 from labkit.finetune.training import startup
 from labkit.finetune.training.config import RunConfig
-from labkit.planner.setups import CHOICES, QUANT_STORAGE, split_targets
 from labkit.ranks import launcher, refusals
+from labkit.rules import LORA_TARGETS, METHOD, OPTIMIZER, PRECISION, QUANT_STORAGE
 
 
 def _add_reading_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +38,13 @@ def _add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for name in formats.NAMEABLE_COLUMNS:
         add(f"--{name}-column", metavar="NAME", help=f"the column with the {name}, where its name is not a usual one")
-    add("--ignore-fields", metavar="A,B", type=split_targets, default=(), help="columns or fields of messages to drop")
+    add(
+        "--ignore-fields",
+        metavar="A,B",
+        type=LORA_TARGETS.check,
+        default=(),
+        help="columns or fields of messages to drop",
+    )
     add("--skip-bad-rows", action="store_true", help="leave out and count the rows that would be refused")
     add(
         "--chat-template",
@@ -112,7 +118,7 @@ def sft_parser() -> argparse.ArgumentParser:
     add(
         "--variant",
         dest="method",
-        choices=CHOICES["method"],
+        choices=METHOD.choices,
         default="full",
         help="which weights train (default: full)",
     )
@@ -121,21 +127,21 @@ def sft_parser() -> argparse.ArgumentParser:
     add(
         "--lora-targets",
         metavar="A,B",
-        type=split_targets,
+        type=LORA_TARGETS.check,
         default=(),
         help="such as q_proj,v_proj (default: every linear layer but the head)",
     )
     add(
         "--quant-storage",
-        choices=QUANT_STORAGE,
+        choices=QUANT_STORAGE.choices,
         help="qlora under DDP: the type that holds the packed weights. Other strategies choose the one that they can shard",
     )
     add(
         "--precision",
-        choices=CHOICES["precision"],
+        choices=PRECISION.choices,
         help="default: as the config says, else mixed on a GPU, fp16 on one with no bf16, and fp32 on a CPU",
     )
-    add("--optimizer", choices=CHOICES["optimizer"], default="adamw", help="default: adamw")
+    add("--optimizer", choices=OPTIMIZER.choices, default="adamw", help="default: adamw")
     add("--report-to", nargs="+", default=["none"], help="TRL's loggers, such as tensorboard or wandb")
     return parser
 

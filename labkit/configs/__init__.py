@@ -1,5 +1,13 @@
 """Write and check the files that accelerate, DeepSpeed and Slurm read."""
 
-from labkit.configs.templates import write
+from __future__ import annotations
 
-__all__ = ["write"]
+from pathlib import Path
+from typing import Any
+
+
+def write(folder: str | Path, **options: Any) -> dict[str, Path]:
+    """Write a config for each strategy, and return their paths. The options are those of `labkit configs`."""
+    from labkit.configs import templates  # slow to import, and `labkit plan` does not need it
+
+    return templates.write(folder, **options)

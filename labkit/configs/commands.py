@@ -8,8 +8,8 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from labkit.options import as_flag
 from labkit.planner import Plan, Setup, adapters, sources
-from labkit.planner.setups import as_flag
 from labkit.rules import MOST_STEPS
 
 PLACEHOLDER = "YOUR_DATA"  # it is no file and no Hub id, so a launch that still has it is refused
@@ -18,21 +18,27 @@ SPARE_HOURS = 1  # in a Slurm job: for loading, checkpoints and validation, whic
 LONG_DATASET = "builtin-long"  # the built-in data set whose rows all have the full length
 
 
-def for_shell(plan: Plan) -> str:
-    """Two lines: one writes the configs, and one launches the job that was priced. Comments may follow them."""
+def launch_of(plan: Plan) -> tuple[list[str], list[str]]:
+    """Return the commands that write the configs and launch the planned job, and remarks for the user about them."""
     if reason := obstacle(plan):
-        return f"# No launch command: {reason}."
+        return [], [f"No launch command: {reason}."]
     job = _job_flags(plan)
     launch = [*launch_words(plan), *job, "--output-dir", _output_folder(plan, job), "--resume"]
-    lines = [shlex.join(_configs_words(plan)), shlex.join(launch)]
+    remarks = []
     if plan.data is None:
         length = "" if plan.setup.total_tokens else " The run takes one epoch of it."
-        lines.append(f"# Put your data file in the place of {PLACEHOLDER}.{length}")
+        remarks.append(f"Put your data file in the place of {PLACEHOLDER}.{length}")
     if plan.layout.nodes > 1 and plan.hours is None:
-        lines.append(
-            "# Put your time limit in the place of YOUR_TIME. To have it filled in, name a card and the job's size."
+        remarks.append(
+            "Put your time limit in the place of YOUR_TIME. To have it filled in, name a card and the job's size."
         )
-    return "\n".join(lines)
+    return [shlex.join(_configs_words(plan)), shlex.join(launch)], remarks
+
+
+def for_shell(plan: Plan) -> str:
+    """Return the launch as text to paste into a shell, with the remarks as comments."""
+    lines, remarks = launch_of(plan)
+    return "\n".join(lines + [f"# {remark}" for remark in remarks])
 
 
 def _job_flags(plan: Plan) -> list[str]:

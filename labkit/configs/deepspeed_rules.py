@@ -59,7 +59,11 @@ def check(config: dict[str, Any], report: Report, world_size: int | None) -> Non
         deepspeed_trainer.check_optimizer_and_scheduler(config, report)
     else:
         report.warning(
-            "(all)", "DeepSpeed is not installed.", "Keys and types are not checked.", "install it, on Linux."
+            "(all)",
+            "DeepSpeed is not installed.",
+            "Keys and types are not checked.",
+            "install it, on Linux.",
+            kind="file",
         )
     _check_batch(config, report, world_size)
     for name, section in config.items():

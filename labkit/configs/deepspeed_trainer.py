@@ -22,7 +22,6 @@ _SHARED = {
     "scheduler.params.total_num_steps": "max_steps",
 }
 _FILLED_IN = {*_SHARED, "optimizer.params.betas", "scheduler.params.warmup_min_lr"}
-OPTIONS = (*dict.fromkeys(_SHARED.values()), "adam_beta1", "adam_beta2", "lr_scheduler_type", "precision", "optimizer")
 
 
 def check_against_run(config: dict[str, Any], report: Report, world_size: int | None, run: dict[str, Any]) -> None:

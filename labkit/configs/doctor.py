@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +13,7 @@ from labkit.configs.reading import Finding, Report, is_on, section
 from labkit.errors import UserError
 from labkit.kernel_support import Capability, has_bf16
 from labkit.layout import Layout
-from labkit.planner import cards, meta
+from labkit.planner import cards, meta, setups
 
 _ACCELERATE_KEYS = {
     "distributed_type",
@@ -24,11 +23,10 @@ _ACCELERATE_KEYS = {
     "fsdp_config",
     "deepspeed_config",
 }
-_PLAN_OPTIONS = {field.name for field in dataclasses.fields(planner.Setup)}
 
 
 def examine_all(paths: Sequence[Path], **options: Any) -> list[Finding]:
-    """Each finding once, though a DeepSpeed file is examined both on its own and with the YAML file that names it."""
+    """Return each finding once, although a DeepSpeed file is examined again with the YAML file that names it."""
     findings = [finding for path in paths for finding in examine(path, beside=paths, **options)]
     return list(dict.fromkeys(findings))
 
@@ -42,9 +40,10 @@ def examine(
     card: Capability = None,
     **run: Any,
 ) -> list[Finding]:
-    """`beside` are other files that the user named, and `card` is for a `gpu` that is only a size.
+    """Return what is wrong in an accelerate or a DeepSpeed config.
 
-    `run` is what the files do not say: the planner's options, and those in `deepspeed_trainer.OPTIONS`.
+    `run` holds what the file does not say: the planner's options, and the trainer's, such as `learning_rate`.
+    `beside` lists the other files that the user named. `card` is the SM version of a `gpu` that is only a size.
     """
     noise.hush()
     config, report = reading.read(path)
@@ -75,7 +74,7 @@ def examine(
         _check_context_parallelism(config, layout, model, report)
     can_run = not any(finding.level == "error" and finding.stops_labkit for finding in report.findings)
     if can_run and world_size and model is not None and run.get("gpu") and run["precision"] != "fp8":
-        plan_options = {name: value for name, value in run.items() if name in _PLAN_OPTIONS}
+        plan_options = {name: value for name, value in run.items() if name in setups.OPTIONS}
         _check_memory(planner.plan(model, layout=layout, **plan_options), report)
     return report.findings
 
@@ -96,13 +95,13 @@ def _check_rules(layout: Layout, model: Any, card: Capability, run: dict[str, An
         card=card,
     )
     if reason := rules.why_not(job):
-        cause, _, remedy = reason.partition(": ")
-        report.error("(run)", f"It cannot run, because {cause}.", "labkit's trainers refuse it.", f"{remedy}.")
+        problem = f"It cannot run, because {reason.cause}."
+        report.error("(run)", problem, "labkit's trainers refuse it.", f"{reason.remedy}.", kind="run")
     elif reason := rules.why_no_launch(job):
-        cause, _, remedy = reason.partition(": ")
-        # A layout that labkit never launches is meant for another trainer.
+        # If labkit never launches this layout, the file is meant for another trainer, and so is not wrong.
         tell = report.warning if rules.why_no_launch(rules.Job(layout=layout)) else report.error
-        tell("(run)", f"{cause}.", "labkit.sft refuses it, though a script of your own can use it.", f"{remedy}.")
+        consequence = "labkit.sft refuses it, though a script of your own can use it."
+        tell("(run)", f"{reason.cause}.", consequence, f"{reason.remedy}.", kind="run")
 
 
 def _check_context_parallelism(config: dict[str, Any], layout: Layout, model: Any, report: Report) -> None:
@@ -119,7 +118,7 @@ def _check_context_parallelism(config: dict[str, Any], layout: Layout, model: An
     if heads and reading.mesh_sizes(config).get("sp", 1) > 1 and heads % ranks:
         report.error(
             key,
-            f"Ulysses deals out the heads, and {ranks} ranks do not divide {heads}.",
+            f"Ulysses splits the attention heads among the ranks, and {ranks} ranks do not divide {heads} heads.",
             "The launch fails.",
             "lower sp_size.",
         )
@@ -138,7 +137,7 @@ def _accelerate_layout(
         return layouts.of_accelerate(config, deepspeed, world_size or math.prod(reading.mesh_sizes(config).values()))
     except UserError as error:
         if any(finding.key == "parallelism_config" and finding.level == "error" for finding in report.findings):
-            return None  # it has been said
+            return None  # an earlier finding names the cause
         report.error(
             "parallelism_config",
             str(error),
@@ -149,17 +148,18 @@ def _accelerate_layout(
 
 
 def _check_quant_storage(storage: str, layout: Layout, report: Report) -> None:
-    """For a script of the user's own. labkit.sft chooses a storage that is safe."""
-    plain_bytes = "store the codes as uint8, each in a plain nn.Parameter, as lab 06 does. labkit.sft does so itself."
+    """Check how a script of the user's own stores 4-bit weights. labkit.sft chooses a safe type itself."""
+    fix = "store the codes as uint8, each in a plain nn.Parameter, as lab 06 does. labkit.sft does so itself."
     if layout.engine == "fsdp2" and storage == "uint8":
         problem = "accelerate does not shard bitsandbytes' own uint8 parameters."
-        consequence, fix = "The quantized weights silently stay whole on every rank.", plain_bytes
+        consequence = "The quantized weights silently stay whole on every rank."
     elif layout.engine == "fsdp2":
         problem = f"Some 4-bit codes read as NaN in {storage}, and on a GPU FSDP2 rewrites them."
-        consequence, fix = "The run silently trains on a damaged base model.", plain_bytes
+        consequence = "The run silently trains on a damaged base model."
     elif layout.shards_weights and storage == "uint8":
         problem = f"{layout.name} shards only floating-point tensors."
-        consequence, fix = "The run fails.", "store the codes in the type of the other weights, such as bfloat16."
+        consequence = "The run fails."
+        fix = "store the codes in the type of the other weights, such as bfloat16."
     else:
         return
     report.error("--quant-storage", problem, consequence, fix, stops_labkit=False)
@@ -179,6 +179,7 @@ def _check_memory(plan: planner.Plan, report: Report) -> None:
         problem,
         "The run would run out of memory.",
         f"{remedy}; see `{plan.command}`.",
+        kind="memory",
         stops_labkit=False,
     )
 
@@ -203,7 +204,7 @@ def _follow_deepspeed(
     named = Path(given if isinstance(given, str) else reading.brief(given))
     places = [named, path.parent / named, path.parent / named.name]
     places += [other for other in beside if other.name == named.name]
-    found = next((place for place in places if place.is_file()), None)
+    found = next(filter(Path.is_file, places), None)
     if found is None:
         report.error(
             key, f"{named} does not exist.", "The launch fails.", "give its path from the folder in which you launch."
@@ -224,7 +225,7 @@ def _follow_deepspeed(
 
 
 def _check_fsdp_against_run(fsdp: dict[str, Any], report: Report, model: Any, checkpointing: bool | None) -> None:
-    """`checkpointing` is the trainer's own; None if the user has not said."""
+    """Check FSDP's settings. `checkpointing` says whether the trainer's own is on, and is None if that is unknown."""
     if is_on(fsdp.get("fsdp_activation_checkpointing")) and checkpointing is not False:
         tell = report.error if checkpointing else report.warning
         tell(

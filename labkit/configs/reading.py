@@ -1,4 +1,4 @@
-"""Read a config file that may be wrong in any way, and keep a list of what is."""
+"""Read a config file that may be wrong in any way, and collect the findings about it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import codecs
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 
@@ -16,15 +16,22 @@ from labkit.errors import UserError
 LIMIT = 1_000_000  # bytes
 
 
+# What a finding is about: one setting; the file as a whole; whether labkit's trainers can run the job; or its memory.
+Kind = Literal["setting", "file", "run", "memory"]
+
+
 @dataclass(frozen=True)
 class Finding:
-    level: str  # error: it breaks the run, or the run is not what the file says; or warning
+    """One thing that is wrong. Programs read `level`, `kind`, `key` and `stops_labkit`, and never the sentences."""
+
+    level: Literal["error", "warning"]  # an error breaks the run, or makes it differ from what the file says
     file: str
     key: str
     problem: str
     consequence: str
     fix: str
     stops_labkit: bool = True  # false where labkit's trainers work around it
+    kind: Kind = "setting"
 
     def __str__(self) -> str:
         return f"{self.file}: {self.level}: {self.key}: {self.problem} {self.consequence} Fix: {self.fix}"
@@ -32,20 +39,22 @@ class Finding:
 
 @dataclass
 class Report:
-    """One file's findings."""
+    """The findings in one file."""
 
     file: str
     findings: list[Finding] = field(default_factory=list)
 
-    def error(self, key: str, problem: str, consequence: str, fix: str, *, stops_labkit: bool = True) -> None:
-        self.findings.append(Finding("error", self.file, key, problem, consequence, fix, stops_labkit))
+    def error(
+        self, key: str, problem: str, consequence: str, fix: str, *, kind: Kind = "setting", stops_labkit: bool = True
+    ) -> None:
+        self.findings.append(Finding("error", self.file, key, problem, consequence, fix, stops_labkit, kind))
 
-    def warning(self, key: str, problem: str, consequence: str, fix: str) -> None:
-        self.findings.append(Finding("warning", self.file, key, problem, consequence, fix, False))
+    def warning(self, key: str, problem: str, consequence: str, fix: str, *, kind: Kind = "setting") -> None:
+        self.findings.append(Finding("warning", self.file, key, problem, consequence, fix, False, kind))
 
 
 def brief(value: Any) -> str:
-    """A value for a message. YAML's aliases can make a list too large to print."""
+    """Return a value as short text for a message. YAML's aliases can make a list too large to print."""
     return f"a {type(value).__name__}" if isinstance(value, list | dict) else json.dumps(value, default=str)[:80]
 
 
@@ -54,7 +63,7 @@ def read(path: Path) -> tuple[dict[str, Any], Report]:
     report = Report(str(path))
 
     def mapping(pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
-        """Both parsers would let a repeated key replace the earlier one without a word."""
+        """Build a section, and report a repeated key. Both parsers would silently keep only its last value."""
         found: dict[str, Any] = {}
         for key, value in pairs:
             if str(key) in found and brief(found[str(key)]) != brief(value):
@@ -72,9 +81,8 @@ def read(path: Path) -> tuple[dict[str, Any], Report]:
     try:
         config = json.loads(text, object_pairs_hook=mapping) if is_json else yaml.load(text, Loader)
     except (ValueError, yaml.YAMLError, RecursionError) as error:
-        raise UserError(
-            f"{path} is not valid {'JSON' if is_json else 'YAML'}: {' '.join(str(error).split())[:200]}"
-        ) from None
+        in_one_line = " ".join(str(error).split())[:200]
+        raise UserError(f"{path} is not valid {'JSON' if is_json else 'YAML'}: {in_one_line}") from None
     if not isinstance(config, dict) or not config:
         raise UserError(f"{path} holds no settings.")
     if is_json and path.read_bytes().startswith(codecs.BOM_UTF8):
@@ -83,6 +91,7 @@ def read(path: Path) -> tuple[dict[str, Any], Report]:
             "The file starts with a byte-order mark.",
             "accelerate will not read it as it is.",
             "save it as plain UTF-8.",
+            kind="file",
         )
     return config, report
 
@@ -99,14 +108,14 @@ def is_on(value: Any) -> bool:
 
 
 def lookup(config: Any, *keys: str) -> Any:
-    """`config[a][b]`, or None where a key is missing or its value is no section."""
+    """Return `config[a][b]`, or None if a key is missing or its value is not a section."""
     for key in keys:
         config = config.get(key) if isinstance(config, dict) else None
     return config
 
 
 def section(config: dict[str, Any], name: str) -> dict[str, Any]:
-    """The keys that are set in a section of an accelerate config, spelt as accelerate spells them."""
+    """Return the settings in a section of an accelerate config, with their keys as accelerate spells them."""
     if not isinstance(config.get(name), dict):
         return {}
     found = {}
@@ -119,7 +128,7 @@ def section(config: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def mesh_sizes(config: dict[str, Any]) -> dict[str, int]:
-    """An accelerate config's axes, such as {"dp_shard": 2, "tp": 2}."""
+    """Return the sizes of an accelerate config's device mesh, such as {"dp_shard": 2, "tp": 2}."""
     return {
         key.removeprefix("parallelism_config_").removesuffix("_size"): int(float(value))
         for key, value in section(config, "parallelism_config").items()

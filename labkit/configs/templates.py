@@ -1,4 +1,4 @@
-"""From a `Layout` to the text of its configs, with a comment on every setting."""
+"""Write the accelerate, DeepSpeed and Slurm files for a `Layout`, with a comment on every setting."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from labkit import files, machine, rules
 from labkit.errors import UserError
 from labkit.kernel_support import has_bf16
 from labkit.layout import Layout
+from labkit.options import SWITCH, Choice, Options, Text, Whole, option
 from labkit.planner import cards
 
 _SHARDED_AT_STAGE = {
@@ -34,42 +35,52 @@ class Cluster:
     precision: str = "mixed"  # on GPUs; fp16 for cards that have no bf16
 
 
-def write(
-    folder: str | Path,
-    *,
-    processes: int = 2,
-    device: str = "auto",
-    nodes: int = 1,
-    shard_size: int | None = None,
-    reshard: bool = True,
-    offload: bool = False,
-    gpu: str | None = None,
-    precision: str | None = None,
-    tp_size: int = 1,
-) -> dict[str, Path]:
+@dataclass(frozen=True)
+class Request(Options):
+    """The options of `labkit configs` and of `write`."""
+
+    processes: int = option(2, Whole(1, 100_000), "The ranks of all nodes together.")
+    device: str = option("auto", Choice("auto", "cpu", "cuda"), "auto means cuda if each rank can have a card here.")
+    nodes: int = option(1, Whole(1), "With more than 1 node, train.sbatch is written too.")
+    shard_size: int | None = option(
+        None, Whole(1), "Under HSDP, the ranks that share one copy.", default_help="a node, or half of the ranks"
+    )
+    tp_size: int = option(1, Whole(1), "Above 1, also write tp.yaml: a TP group of this size, and FSDP2 over the rest.")
+    reshard: bool = option(True, SWITCH, "FSDP2 frees each layer after forward, and gathers it again for backward.")
+    offload: bool = option(False, SWITCH, "Keep all that is sharded in the host's memory.")
+    gpu: str | None = option(None, Text("CARD"), "The card that will train, such as T4.", default_help="this machine's")
+    precision: str | None = option(
+        None, Choice("mixed", "fp16"), "The precision on GPUs.", default_help="mixed, or fp16 if the card has no bf16"
+    )
+
+
+def write(folder: str | Path, **options: Any) -> dict[str, Path]:
     """Write every config into the folder, and return each YAML file's path by its strategy. Edited files are kept.
 
-    `processes` is the world size, over all nodes. A YAML file names its DeepSpeed file by way of `folder`, as given.
-    `precision` is mixed or fp16. By default it suits the card that `gpu` names, or else this machine's.
-    A `tp_size` above 1 adds `tp`: tensor parallelism, with FSDP2 over the ranks that it leaves.
+    `options` are the fields of `Request`. A YAML file names its DeepSpeed file by way of `folder`, as it is given.
     """
     folder = Path(folder)
-    world_size = processes
+    asked = Request(**options)
+    if asked.processes % asked.nodes:
+        raise UserError(
+            f"{asked.processes} processes, counted over all nodes, do not divide among {asked.nodes} nodes."
+        )
+    device = asked.device
     if device == "auto":
-        is_for_cards = gpu or precision or machine.card_count() * nodes >= world_size
+        is_for_cards = asked.gpu or asked.precision or machine.card_count() * asked.nodes >= asked.processes
         device = "cuda" if is_for_cards else "cpu"
-    cluster = Cluster(device, nodes, _precision(device, gpu, precision))
-    _require_possible(world_size, cluster, shard_size)
-    layouts = _layouts(world_size, cluster, shard_size, reshard=reshard, offload=offload)
-    if tp_size != 1:
-        layouts.append(_tensor_layout(world_size, cluster, tp_size, reshard=reshard, offload=offload))
+    cluster = Cluster(device, asked.nodes, _precision(device, asked.gpu, asked.precision))
+    layouts = _layouts(asked)
+    if asked.tp_size > 1:
+        layouts.append(_preset("fsdp2", asked, tp_size=asked.tp_size))
+        rules.require(rules.Job(layout=layouts[-1], precision=cluster.precision))
 
     contents = {f"{layout.config_name}.yaml": accelerate_config(layout, cluster, folder) for layout in layouts}
     for layout in layouts:
         if layout.uses_deepspeed:
             contents[f"{layout.name}.json"] = json.dumps(deepspeed_config(layout, cluster), indent=2) + "\n"
-    if nodes > 1:
-        contents["train.sbatch"] = sbatch(world_size, cluster)
+    if asked.nodes > 1:
+        contents["train.sbatch"] = sbatch(asked.processes, cluster)
 
     for name, outcome in files.write_unless_edited(folder, contents).items():
         if outcome == "kept":
@@ -78,8 +89,6 @@ def write(
 
 
 def _precision(device: str, gpu: str | None, asked: str | None) -> str:
-    if asked not in (None, "mixed", "fp16"):
-        raise UserError(f"A config's precision must be mixed or fp16, not {asked!r}.")
     if device == "cpu":
         if gpu or asked:
             raise UserError("Configs for CPUs are in fp32: leave the card and the precision out.")
@@ -96,36 +105,22 @@ def _precision(device: str, gpu: str | None, asked: str | None) -> str:
     return "fp16"
 
 
-def _require_possible(world_size: int, cluster: Cluster, shard_size: int | None) -> None:
-    if world_size < 1 or cluster.nodes < 1:
-        raise UserError("A run needs at least 1 process and 1 node.")
-    if cluster.device not in ("cpu", "cuda"):
-        raise UserError(f"The device must be auto, cpu or cuda, not {cluster.device!r}.")
-    if world_size % cluster.nodes:
-        raise UserError(f"{world_size} processes, counted over all nodes, do not divide among {cluster.nodes} nodes.")
-    if shard_size and world_size % shard_size:
-        raise UserError(f"A shard group of {shard_size} does not divide {world_size} processes.")
+def _preset(strategy: str, asked: Request, **sizes: Any) -> Layout:
+    return Layout.preset(strategy, asked.processes, reshard=asked.reshard, offload=asked.offload, **sizes)
 
 
-def _layouts(
-    world_size: int, cluster: Cluster, shard_size: int | None, *, reshard: bool, offload: bool
-) -> list[Layout]:
-    """One for each strategy that these ranks allow."""
-    ranks_per_node = world_size // cluster.nodes
-    if not shard_size and cluster.nodes > 1 and ranks_per_node > 1:
+def _layouts(asked: Request) -> list[Layout]:
+    """Return a layout for each data-parallel strategy that these ranks allow."""
+    shard_size = asked.shard_size
+    ranks_per_node = asked.processes // asked.nodes
+    if shard_size is None and asked.nodes > 1 and ranks_per_node > 1:
         shard_size = ranks_per_node  # the frequent traffic then stays inside each node
-    hsdp = Layout.preset("hsdp", world_size, shard_size=shard_size or None, reshard=reshard, offload=offload)
+    hsdp = _preset("hsdp", asked, shard_size=shard_size)
 
-    layouts = [Layout.preset("ddp", world_size), Layout.preset("fsdp2", world_size, reshard=reshard, offload=offload)]
+    layouts = [Layout.preset("ddp", asked.processes), _preset("fsdp2", asked)]
     if hsdp.replicas > 1 and hsdp.shards > 1:
         layouts.append(hsdp)
-    return layouts + [Layout.preset(name, world_size, offload=offload) for name in ("zero1", "zero2", "zero3")]
-
-
-def _tensor_layout(world_size: int, cluster: Cluster, tp_size: int, *, reshard: bool, offload: bool) -> Layout:
-    layout = Layout.preset("fsdp2", world_size, tp_size=tp_size, reshard=reshard, offload=offload)
-    rules.require(rules.Job(layout=layout, precision=cluster.precision))
-    return layout
+    return layouts + [_preset(strategy, asked) for strategy in ("zero1", "zero2", "zero3")]
 
 
 def accelerate_config(layout: Layout, cluster: Cluster, folder: Path) -> str:
@@ -142,7 +137,7 @@ def accelerate_config(layout: Layout, cluster: Cluster, folder: Path) -> str:
 
 
 def _launcher_lines(layout: Layout, cluster: Cluster, title: str, distributed_type: str) -> list[str]:
-    """How the ranks start and meet."""
+    """Return the lines that say how the ranks start and find each other."""
     lines = [
         f"# {title}",
         "compute_environment: LOCAL_MACHINE",
@@ -239,7 +234,7 @@ def _deepspeed_lines(layout: Layout, cluster: Cluster, json_path: Path) -> list[
 
 
 def deepspeed_config(layout: Layout, cluster: Cluster) -> dict[str, Any]:
-    """JSON has no comments, so they go under a top-level key, which DeepSpeed ignores if it does not know it."""
+    """Return the DeepSpeed config. JSON has no comments, so ours go under a top-level key that DeepSpeed ignores."""
     on_gpu = cluster.device == "cuda"
     offload = {"device": "cpu" if layout.offload else "none"}
     # name: (value, comment)

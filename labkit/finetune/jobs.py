@@ -8,9 +8,9 @@ from typing import Any
 
 from labkit import noise, planner
 from labkit.errors import UserError
+from labkit.options import as_flag
 from labkit.planner import Plan, sources
 from labkit.planner.estimate import PricedData
-from labkit.planner.setups import as_flag
 
 
 def plan(

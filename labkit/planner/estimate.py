@@ -166,12 +166,14 @@ class Estimate:
     @property
     def refusal(self) -> str | None:
         """Why the trainers would refuse this run, however much memory there is."""
-        return rules.why_not(self.job)
+        reason = rules.why_not(self.job)
+        return str(reason) if reason else None
 
     @property
     def no_launch(self) -> str | None:
         """Why labkit has no launch for this layout, though other trainers run it, and which lab has a script."""
-        return rules.why_no_launch(self.job)
+        reason = rules.why_no_launch(self.job)
+        return str(reason) if reason else None
 
     @property
     def is_approved(self) -> bool:

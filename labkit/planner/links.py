@@ -54,6 +54,6 @@ def _leaving_a_node(transfer: Transfer, setup: Setup) -> float:
 def _hops(transfer: Transfer) -> float:
     if transfer.kind in ("all-to-all", "ring send", "pipeline send"):
         return 1
-    if transfer.kind.endswith("all-reduce"):  # where hops matter, NCCL goes up a tree and down again
+    if transfer.kind in ("all-reduce", "tensor all-reduce"):  # where hops matter, NCCL goes up a tree and down again
         return 2 * math.log2(transfer.ranks)
     return transfer.ranks - 1

@@ -7,10 +7,10 @@ import textwrap
 from dataclasses import asdict
 from typing import Any
 
-from labkit import formats
+from labkit import formats, rules
 from labkit.planner import adapters, advice, evidence, speed_text
 from labkit.planner.estimate import Estimate
-from labkit.planner.setups import CHOICES, Setup
+from labkit.planner.setups import Setup
 from labkit.planner.sources import load_shape
 
 
@@ -72,7 +72,7 @@ class Plan(Estimate):
         }
         on_experts = {
             kind: adapters.total(self.shape, self.setup.but(expert_layout=kind), "expert")
-            for kind in CHOICES["expert_layout"]
+            for kind in ("fused", "separate")
         }
         if on_experts["separate"]:
             data["expert_adapter_params"] = on_experts
@@ -129,8 +129,9 @@ def table(plans: list[Plan]) -> str:
         remark = row.peak.name
         if row.no_launch:
             remark += " (labkit has no launch)"
-        if row.refusal:
-            fits, remark = "no", f"(it cannot run: {row.refusal.partition(':')[0]})"
+        if reason := rules.why_not(row.job):
+            fits = "no"
+            remark = f"(it cannot run: {reason.cause})"
         lines.append(f"{label:<{width}}{row.layout.world_size:>5}{columns}  {fits:<4}  {remark}")
     if speeds := speed_text.table(plans, labels):
         lines += ["", *speeds]

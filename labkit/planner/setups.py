@@ -1,94 +1,160 @@
-"""The choices that decide a run's memory, time and cost."""
+"""The planner's options. A new option is one field of `Setup`: its flag and its control in the widget follow."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
-import numbers
 import re
 import shlex
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from labkit import rules
 from labkit.errors import UserError, did_you_mean
 from labkit.kernel_support import has_bf16
 from labkit.layout import MODEL_AXES, PRESETS, Layout
+from labkit.options import FRACTION, SWITCH, Choice, Kind, Number, Options, Text, Whole, as_flag, option, options_of
 from labkit.planner import cards
 
-CHOICES = {
-    "strategy": tuple(PRESETS),
-    "wrap": ("auto", "ends", "root"),
-    "method": ("full", "lora", "qlora", "moe-lora"),
-    "precision": ("mixed", "bf16", "fp32", "fp16"),
-    "loss": ("fused", "full"),
-    "expert_layout": ("fused", "separate"),
-    "optimizer": ("adamw", "adamw-fused", "adamw-8bit", "sgd"),
-}
-QUANT_STORAGE = ("bfloat16", "float16", "float32", "uint8")  # the types that can hold NF4's packed weights
-MOST_STAGES = 1024
-_COUNTS = ("gpus", "batch", "seq_len", "grad_accum", "lora_rank", "ep_size", "shard_size", "mean_length", *MODEL_AXES)
-_SWITCHES = ("reshard", "checkpointing", "offload", "packing", "sequence_parallel")
-_SUFFIXES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
+SUFFIXES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
+_COUNT = Whole(1, 10**8)
+
+
+class _TokenCount(Kind):
+    wanted = "a count such as 50M or 2e9, up to 1e16"
+    metavar = "N"
+
+    def check(self, value: Any) -> int:
+        """Read 50000000, 50,000,000, 5e7 or 50M."""
+        without_separators = re.sub(r"[,_](?=\d{3}(?!\d))", "", str(value).strip().lower())
+        found = re.fullmatch(r"(\d*\.?\d+(?:e\+?\d+)?)\s*([kmbt]?)", without_separators)
+        count = float(found[1]) * SUFFIXES[found[2]] if found else 0
+        if not 1 <= count <= 1e16:
+            raise ValueError(value)
+        return round(count)
+
+
+class _HostMemory(Kind):
+    wanted = "a size such as 64GB"
+    metavar = "SIZE"
+    most_gigabytes = 100_000
+
+    def check(self, value: Any) -> Any:
+        if cards.bytes_in(value, most=self.most_gigabytes) is None:
+            raise ValueError(value)
+        return value
+
+
+def _powers(first: int, last: int) -> tuple[int, ...]:
+    """Return the powers of two from `first` to `last`."""
+    return tuple(2**k for k in range(first.bit_length() - 1, last.bit_length()))
 
 
 @dataclass(frozen=True)
-class Setup:
-    """The planner's options, as users write them. The defaults are what `labkit.sft` does on a GPU.
+class Setup(Options):
+    """The choices that decide a run's memory, time and cost. The defaults are what `labkit.sft` does on a GPU."""
 
-    Some of them spell out `layout`, which the arithmetic reads: gpus, strategy, reshard, offload and the five sizes.
-    """
-
-    gpus: int = 1
-    gpu: str | float | None = None
-    strategy: str = "ddp"
-    reshard: bool = True  # FSDP frees a layer's weights after forward, and gathers them again for backward
-    wrap: str = "auto"  # FSDP2: see `ends_in_root`
-    shard_size: int | None = None  # HSDP: the ranks that share one copy
-    ep_size: int = 1
-    method: str = "full"
-    lora_rank: int = 16
-    lora_targets: tuple[str, ...] = ()  # none named: every linear layer but the head
-    adapter_fraction: float = 0.005  # of a bare size
-    batch: int = 1
-    seq_len: int = 2048
-    grad_accum: int = 1
-    precision: str = "mixed"  # bf16 from fp32 weights; fp16 is the same with fp16, and a scaled loss
-    checkpointing: bool = True
-    loss: str = "fused"
-    expert_layout: str = "fused"
-    optimizer: str = "adamw"
-    offload: bool = False
-    packing: bool = False  # several examples share a row, and a mask keeps them apart
-    host_memory: str | float | None = None  # of each node
-    network_gbps: float | None = None  # a node's whole link to the others, in gigabits a second
-    mean_length: int | None = None  # of a padded row, where rows are shorter than seq_len; it sets time, not memory
-    total_tokens: int | None = None  # of the whole job, padding included
-    price: float | None = None  # of one GPU for an hour
-    tp_size: int = 1
-    pp_size: int = 1
-    cp_size: int = 1
-    sequence_parallel: bool = False  # between its blocks, a TP group also splits the tokens
+    gpus: int = option(
+        1, _COUNT, "The GPUs of all nodes together.", label="GPUs", slider=(*range(1, 8), *_powers(8, 1024))
+    )
+    gpu: str | float | None = option(
+        None, Text("CARD"), "A card's name, such as H100, or its memory, such as 24GB.", label="Card"
+    )
+    strategy: str = option("ddp", Choice(*PRESETS), "How the GPUs share the model.")
+    reshard: bool = option(True, SWITCH, "FSDP frees each layer after forward, and gathers it again for backward.")
+    wrap: str = option(
+        "auto", Choice("auto", "ends", "root"), "With root, FSDP2 keeps the embedding and the head gathered."
+    )
+    shard_size: int | None = option(
+        None,
+        _COUNT,
+        "Under HSDP, the GPUs that share one copy of the model.",
+        default_help="half of the GPUs, at most 8",
+        label="HSDP group",
+        slider=_powers(2, 64),
+    )
+    ep_size: int = option(
+        1, _COUNT, "The GPUs over which the experts are spread.", label="Expert group", slider=_powers(1, 64)
+    )
+    method: str = option("full", rules.METHOD, "Train every weight (full), or only small adapters.")
+    lora_rank: int = option(16, _COUNT, "The inner width of each adapter.", label="LoRA rank", slider=_powers(1, 256))
+    lora_targets: tuple[str, ...] = option(
+        (),
+        rules.LORA_TARGETS,
+        "The matrices that get an adapter, such as q_proj,v_proj.",
+        default_help="all linear layers but the head",
+        label="LoRA targets",
+    )
+    adapter_fraction: float = option(0.005, FRACTION, "The adapters' share of a model that is given only as a size.")
+    batch: int = option(1, _COUNT, "The sequences of each replica in one forward pass.", slider=_powers(1, 128))
+    seq_len: int = option(
+        2048, _COUNT, "The tokens in the longest sequence.", label="Length", slider=_powers(128, 2**17)
+    )
+    grad_accum: int = option(
+        1, _COUNT, "The forward passes in one optimizer step.", label="Accumulation", slider=_powers(1, 64)
+    )
+    precision: str = option(
+        "mixed",
+        rules.PRECISION,
+        "mixed computes in bf16 and updates fp32 weights. fp16 does the same on cards that have no bf16.",
+        default_help="mixed or fp16, to suit the card",
+    )
+    checkpointing: bool = option(True, SWITCH, "Recompute activations in backward, which saves memory and costs time.")
+    loss: str = option("fused", Choice("fused", "full"), "A fused loss never holds all the logits at once.")
+    expert_layout: str = option(
+        "fused", Choice("fused", "separate"), "One tensor holds all experts, or each has its own.", label="Experts"
+    )
+    optimizer: str = option("adamw", rules.OPTIMIZER, "Fused AdamW needs no temporary tensors. SGD has momentum.")
+    offload: bool = option(False, SWITCH, "Keep all that is sharded in the host's memory.")
+    packing: bool = option(False, SWITCH, "Several examples share a row, and an attention mask keeps them apart.")
+    host_memory: str | float | None = option(
+        None, _HostMemory(), "The memory of each node, such as 64GB.", default_help="enough"
+    )
+    network_gbps: float | None = option(
+        None,
+        Number(0.001, 10**6),
+        "A node's whole link to the other nodes, in gigabits a second.",
+        default_help="usual for the card",
+        label="Network",
+    )
+    mean_length: int | None = option(
+        None, _COUNT, "The mean tokens in a padded row. It sets the time, not the memory.", default_help="the longest"
+    )
+    total_tokens: int | None = option(
+        None,
+        _TokenCount(),
+        "The tokens of the whole job, with padding, such as 50M.",
+        key="tokens",
+        label="Job's tokens",
+    )
+    price: float | None = option(None, Number(0, 10**9), "The price of one GPU for an hour, in any currency.")
+    tp_size: int = option(
+        1, _COUNT, "Tensor parallelism: the GPUs that split each matrix.", label="TP size", slider=_powers(1, 32)
+    )
+    pp_size: int = option(
+        1,
+        Whole(1, 1024),
+        "Pipeline parallelism: the stages. Each accumulation pass is one micro-batch.",
+        label="PP size",
+        slider=_powers(1, 64),
+    )
+    cp_size: int = option(
+        1, _COUNT, "Context parallelism: the GPUs that split each sequence.", label="CP size", slider=_powers(1, 64)
+    )
+    sequence_parallel: bool = option(False, SWITCH, "A TP group also splits the tokens, between attention and the MLP.")
 
     @classmethod
     def of(cls, *, layout: Layout | None = None, **options: Any) -> Setup:
-        """From options in any letter case. A `layout` stands for the options that spell it out."""
-        if "tokens" in options:  # as the flag is called
-            options["total_tokens"] = options.pop("tokens")
-        if options.get("total_tokens") is not None:
-            options["total_tokens"] = token_count(options["total_tokens"])
-        known = [field.name for field in dataclasses.fields(cls)]
+        """Make a set-up from `labkit.plan`'s keywords. A `layout` stands for the options that describe it."""
+        names = {declared.public_name: name for name, declared in OPTIONS.items()}
+        options = {names.get(name, name): value for name, value in options.items()}
         for name in options:
-            if name not in known:
-                raise UserError(f"The planner has no option {name}{did_you_mean(name, known)}.")
-            if name in CHOICES:
-                options[name] = str(options[name]).strip().lower()
-        options["lora_targets"] = split_targets(options.get("lora_targets"))
+            if name not in OPTIONS:
+                raise UserError(f"The planner has no option {name}{did_you_mean(name, OPTIONS)}.")
         if layout is not None:
-            for name, value in _options_of(layout).items():
+            for name, value in _options_for(layout).items():
                 if name in options:
-                    raise UserError(f"The layout says what {name} is: give one of the two.")
+                    raise UserError(f"The layout already sets {name}: give either the layout or {name}.")
                 options[name] = value
         setup = cls(**options)
         if "precision" not in options:
@@ -96,39 +162,14 @@ class Setup:
         return setup
 
     def __post_init__(self) -> None:
-        for name, choices in CHOICES.items():
-            if getattr(self, name) not in choices:
-                raise UserError(f"The {name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}.")
-        for name in _COUNTS:
-            value = getattr(self, name)
-            if name in ("shard_size", "mean_length") and value is None:
-                continue
-            if not hasattr(value, "__index__") or not 1 <= value <= 10**8:
-                raise UserError(f"{name} must be a whole number from 1 to 100,000,000, not {value!r}.")
-        for name in _SWITCHES:
-            if isinstance(getattr(self, name), str):  # "no" would count as true
-                raise UserError(f"{name} must be True or False, not {getattr(self, name)!r}.")
-        if not 0 < self.adapter_fraction <= 1:
-            raise UserError(f"adapter_fraction must be above 0 and at most 1, not {self.adapter_fraction}.")
+        super().__post_init__()
         if self.mean_length and self.mean_length > self.seq_len:
             raise UserError(f"mean_length {self.mean_length:,} cannot be more than seq_len {self.seq_len:,}.")
-        if self.network_gbps is not None and not _is_number(self.network_gbps, 0.001, 1e6):
-            raise UserError(f"network_gbps must be a number from 0.001 to 1,000,000, not {self.network_gbps!r}.")
-        if self.price is not None and not _is_number(self.price, 0, 1e9):
-            raise UserError(f"price must be a number from 0 up, for one GPU and one hour, not {self.price!r}.")
-        if self.pp_size > MOST_STAGES:
-            raise UserError(f"pp_size can be at most {MOST_STAGES:,}, not {self.pp_size:,}.")
         if self.sequence_parallel and self.tp_size == 1:
-            raise UserError("sequence_parallel shares out the tokens of a TP group: raise tp_size, or leave it out.")
-        # Both of these refuse what cannot be.
-        _ = self.layout
+            raise UserError("sequence_parallel needs tensor parallelism: raise tp_size, or leave it out.")
+        _ = self.layout  # raises if the sizes do not divide the GPUs
         if self.gpu is not None:
-            cards.memory_of(self.gpu)
-        if self.host_memory is not None and self.node_bytes is None:
-            raise UserError(f"The host's memory must be a size such as 64GB, not {self.host_memory!r}.")
-
-    def but(self, **changes: Any) -> Setup:
-        return dataclasses.replace(self, **changes)
+            cards.memory_of(self.gpu)  # raises for an unknown card
 
     @cached_property
     def layout(self) -> Layout:
@@ -146,7 +187,7 @@ class Setup:
 
     @property
     def node_bytes(self) -> int | None:
-        return None if self.host_memory is None else cards.bytes_in(self.host_memory, most=100_000)
+        return None if self.host_memory is None else cards.bytes_in(self.host_memory, most=_HostMemory.most_gigabytes)
 
     @property
     def precision_for_card(self) -> str:
@@ -157,25 +198,25 @@ class Setup:
 
     @property
     def is_mixed(self) -> bool:
-        """Whether it computes in 16 bits, and updates fp32 weights."""
+        """Return whether the run computes in 16 bits and updates fp32 weights."""
         return self.precision in ("mixed", "fp16")
 
     @property
     def in_expert_loop(self) -> bool:
-        """Whether this is `labkit.expert_sft`'s layout: spread experts, and whole dense weights on every rank."""
+        """Return whether `labkit.expert_sft` runs this: the experts are spread, and each rank has all other weights."""
         return self.ep_size > 1 and self.layout.engine == "ddp"
 
     @property
     def trains_base(self) -> bool:
-        """Whether the model's own weights train, and not adapters beside them."""
+        """Return whether the model's own weights train, and not adapters beside them."""
         return self.method == "full"
 
     @property
     def ends_in_root(self) -> bool:
-        """Whether the embedding and the head are one unit that stays gathered, as when only the layers are wrapped.
+        """Return whether the embedding and the head stay gathered, as they do when only the layers are wrapped.
 
-        accelerate gives each a unit of its own. `labkit.sft` always fuses the loss, so a full loss means a loop
-        of the user's own, and there `auto` assumes the plain wrapping, which costs more.
+        accelerate wraps each of them too. `labkit.sft` always fuses the loss, so a full loss means a loop of the
+        user's own. For such a loop, `auto` assumes that only the layers are wrapped, which costs more memory.
         """
         if self.layout.engine != "fsdp2":
             return self.layout.engine == "fsdp1"
@@ -185,78 +226,49 @@ class Setup:
 
     @property
     def tokens(self) -> int:
-        """In one rank's forward pass."""
+        """Return the tokens in one rank's forward pass, with rows of the greatest length. Memory follows this."""
         return self.batch * math.ceil(self.seq_len / self.cp_size)
 
     @property
     def usual_tokens(self) -> int:
-        """The same, with rows of the usual length."""
+        """Return the tokens in one rank's forward pass, with rows of the mean length. Time follows this."""
         return self.batch * math.ceil(self.row_length / self.cp_size)
 
     @property
     def share_between_blocks(self) -> float:
-        """Of a rank's tokens, those that its norms and its residual stream hold."""
+        """Return the share of a rank's tokens that its norms and its residual stream hold."""
         return 1 / self.tp_size if self.sequence_parallel else 1
 
     @property
     def row_length(self) -> int:
-        """Of a usual row. Time follows this, and memory the longest."""
+        """Return the mean length of a padded row."""
         return self.mean_length or self.seq_len
 
     @property
     def tokens_per_step(self) -> int:
-        """Over all ranks and passes, in rows of the usual length."""
+        """Return the tokens in one optimizer step, over all ranks, with rows of the mean length."""
         return self.layout.dp_size * self.grad_accum * self.batch * self.row_length
 
     @property
     def compute_bytes(self) -> int:
-        """Of one value in a matrix product."""
+        """Return the bytes of one value in a matrix product."""
         return 4 if self.precision == "fp32" else 2
 
     def command(self, model: str) -> str:
-        """The `labkit plan` command for this set-up."""
+        """Return the `labkit plan` command for this set-up."""
         words = ["labkit", "plan", model]
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            default = self.precision_for_card if field.name == "precision" else field.default
-            if value != default or field.name == "strategy":  # without one, the command compares them all
-                words += as_flag(field.name.replace("total_tokens", "tokens"), value)
+        for name, declared in OPTIONS.items():
+            value = getattr(self, name)
+            default = self.precision_for_card if name == "precision" else declared.default
+            if value != default or name == "strategy":  # without a strategy, the command compares them all
+                words += as_flag(declared.public_name, value)
         return shlex.join(words)
 
 
-def _is_number(value: Any, least: float, most: float) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and least <= float(value) <= most
+OPTIONS = options_of(Setup)
 
 
-def token_count(text: str | float) -> int:
-    """From 50000000, 50,000,000, 5e7 or 50M."""
-    plain = re.sub(r"[,_](?=\d{3}(?!\d))", "", str(text).strip().lower())
-    found = re.fullmatch(r"(\d*\.?\d+(?:e\+?\d+)?)\s*([kmbt]?)", plain)
-    count = float(found[1]) * _SUFFIXES[found[2]] if found else 0
-    if not 1 <= count <= 1e16:
-        raise UserError(f"The job's tokens must be a count such as 50M or 2e9, up to 1e16, not {str(text)[:40]!r}.")
-    return round(count)
-
-
-def split_targets(targets: str | Iterable[str] | None) -> tuple[str, ...]:
-    """LoRA's targets, from "a,b" or a list. PEFT's `all-linear` is our default, and so names none."""
-    if isinstance(targets, str):
-        targets = targets.split(",")
-    names = (name.strip() for name in targets or ())
-    return tuple(name for name in names if name not in ("", "all-linear"))
-
-
-def as_flag(name: str, value: Any) -> list[str]:
-    """An option as words of a command line."""
-    flag = name.replace("_", "-")
-    if isinstance(value, bool):
-        return [f"--{flag}" if value else f"--no-{flag}"]
-    if isinstance(value, tuple):
-        return [f"--{flag}", ",".join(value)]
-    return [f"--{flag}", str(value)]
-
-
-def _options_of(layout: Layout) -> dict[str, Any]:
+def _options_for(layout: Layout) -> dict[str, Any]:
     return {
         "gpus": layout.world_size,
         "strategy": "ddp" if layout.stage == 0 else layout.name,  # at stage 0, every engine holds what DDP holds

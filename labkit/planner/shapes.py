@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from labkit.rules import ModelTraits
+from labkit.traits import ModelTraits
 
 
 @dataclass(frozen=True)

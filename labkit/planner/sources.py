@@ -14,8 +14,9 @@ from typing import Any
 from labkit import families, files
 from labkit.errors import TooLarge, UserError, did_you_mean
 from labkit.planner import counting, meta, shapes
+from labkit.planner.setups import SUFFIXES
 from labkit.planner.shapes import Shape
-from labkit.rules import ModelTraits
+from labkit.traits import ModelTraits
 
 LIMIT = 5_000_000  # bytes of a config.json
 MAX_LAYERS = 10_000  # and as many heads or other parts
@@ -66,7 +67,7 @@ def _bare_size(model: Any) -> int | None:
     if not size or Path(str(model)).exists():
         return None
     digits, suffix = size.groups()
-    total = float(digits.replace("_", "")) * {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}[suffix.lower()]
+    total = float(digits.replace("_", "")) * SUFFIXES[suffix.lower()]
     if not (math.isfinite(total) and 1e6 <= total <= 1e15):
         raise UserError(f"A size must be from 1M to 1000T parameters, such as 7.5B or 8e9, not {model}.")
     return round(total)

@@ -26,14 +26,15 @@ def with_range(value: float, speed: Speed, unit: str = "") -> str:
     return f"{rounded(value)}{unit} ({rounded(low)} to {rounded(high)})"
 
 
-def duration(hours: float, speed: Speed) -> str:
+def in_best_unit(hours: float) -> tuple[float, str]:
+    """Return a duration as a number and a unit that suits it."""
     if hours < 1 / 60:
-        return with_range(hours * 3600, speed, " seconds")
+        return hours * 3600, " seconds"
     if hours < 1:
-        return with_range(hours * 60, speed, " minutes")
+        return hours * 60, " minutes"
     if hours > 72:
-        return with_range(hours / 24, speed, " days")
-    return with_range(hours, speed, " hours")
+        return hours / 24, " days"
+    return hours, " hours"
 
 
 def on_time(plan: Estimate) -> str:
@@ -47,7 +48,8 @@ def on_time(plan: Estimate) -> str:
         f"at an MFU of {with_range(100 * speed.mfu, speed, '%')}. Bottleneck: {speed.timing.bottleneck}."
     )
     if plan.hours is not None:
-        words += f" The job's {plan.setup.total_tokens:,} tokens take {duration(plan.hours, speed)}."
+        duration, unit = in_best_unit(plan.hours)
+        words += f" The job's {plan.setup.total_tokens:,} tokens take {with_range(duration, speed, unit)}."
     return words
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from labkit.planner import activations, loading, units
 from labkit.planner.setups import Setup
@@ -19,6 +19,7 @@ CHUNK_TOKENS = 4096  # the expert loop makes all the logits of this many tokens 
 class Moment:
     name: str
     parts: dict[str, int]
+    phase: str  # neighbouring moments that a chart shows as one have the same phase
 
     @property
     def total(self) -> int:
@@ -44,7 +45,7 @@ def moments(shape: Shape, setup: Setup, in_flight: int = 1) -> list[Moment]:
         in_pass.append(step.backward_of_embedding())
     if in_flight > 1:
         waiting = round((in_flight - 1) * step.saved_at_head())
-        in_pass = [Moment(m.name, m.parts | {"activations": m.parts["activations"] + waiting}) for m in in_pass]
+        in_pass = [replace(m, parts=m.parts | {"activations": m.parts["activations"] + waiting}) for m in in_pass]
     return [step.loading(), step.at("at rest"), *in_pass, step.optimizer_step()]
 
 
@@ -95,11 +96,11 @@ class _Step:
 
     def loading(self) -> Moment:
         parts = loading.on_card(self.shape, self.setup, self.weights)
-        return Moment("load the model", {part: round(parts.get(part, 0)) for part in PARTS})
+        return Moment("load the model", {part: round(parts.get(part, 0)) for part in PARTS}, "loading")
 
     # What is there at every moment of a step
 
-    def at(self, name: str, **parts: float) -> Moment:
+    def at(self, name: str, phase: str = "", /, **parts: float) -> Moment:
         """The moment with these parts, and with what never goes away."""
         layout = self.layout
         parts.update(weights=self.weights, optimizer=self.optimizer)
@@ -112,7 +113,7 @@ class _Step:
         elif layout.uses_deepspeed and self.gradients:
             bucket = self.shape.hidden**2 * self.setup.compute_bytes  # what "auto" makes of reduce_bucket_size
             parts["buckets"] = parts.get("buckets", 0) + 2 * bucket  # one fills while the other is sent
-        return Moment(name, {part: round(parts.get(part, 0)) for part in PARTS})
+        return Moment(name, {part: round(parts.get(part, 0)) for part in PARTS}, phase or name)
 
     def saved_by_layers(self, count: int) -> float:
         """The activations of the first `count` layers."""
@@ -213,6 +214,7 @@ class _Step:
         in_backward = 4 if setup.tp_size > 1 else 3
         backward = self.at(
             "loss, backward",
+            "loss",
             activations=saved,
             logits=outputs + in_backward * fp32_logits,
             gathered=gathered + last_layer if self.layout.engine == "fsdp1" else gathered,  # FSDP1 prefetches sooner
@@ -266,7 +268,12 @@ class _Step:
             "loss", activations=saved, logits=2 * fp32_logits, temporaries=self.autocast_cache() + cast_head
         )
         backward = self.at(
-            "loss, backward", gradients=earlier_chunks, activations=saved, logits=3 * fp32_logits, temporaries=cast_head
+            "loss, backward",
+            "loss",
+            gradients=earlier_chunks,
+            activations=saved,
+            logits=3 * fp32_logits,
+            temporaries=cast_head,
         )
         return [forward, backward]
 
@@ -345,6 +352,7 @@ class _Step:
             not_yet_prefetched = self.prefetched(self.units[index - 1])
         busiest = self.at(
             name,
+            "layers",
             gradients=gradients,
             activations=below + checkpoint + setup.tokens * (costs.saved + costs.working),
             logits=self.returned_logits(),
@@ -361,6 +369,7 @@ class _Step:
             gradients += unit.gradients  # nothing shards them, so they are finished as they are made
         end = self.at(
             f"{name}, reduce",
+            "layers",
             gradients=gradients,
             activations=below + remaining,
             logits=self.returned_logits(),

@@ -8,7 +8,7 @@ from labkit.layout import Layout
 from labkit.planner import adapters
 from labkit.planner.setups import Setup
 from labkit.planner.shapes import Shape
-from labkit.rules import NF4, Quantization
+from labkit.traits import NF4, Quantization
 
 BF16, FP32 = 2, 4  # bytes of one value
 SHARDED_FROM_STAGE = {"weights": 3, "gradients": 2, "optimizer": 1}

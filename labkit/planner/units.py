@@ -9,7 +9,7 @@ from labkit.planner import adapters, textbook
 from labkit.planner.setups import Setup
 from labkit.planner.shapes import Layer, Shape
 from labkit.planner.textbook import BF16, FP32
-from labkit.rules import Quantization
+from labkit.traits import Quantization
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ __all__ = ["MemoryPlanner"]
 
 
 def __getattr__(name: str) -> Any:
-    """Only on first use, because the web page runs the other modules where there is no ipywidgets."""
+    """Import the widget on first use. The web page imports this package too, and has no ipywidgets."""
     if name != "MemoryPlanner":
         raise AttributeError(f"module 'labkit.widgets' has no attribute {name!r}")
     from labkit.widgets.memory import MemoryPlanner

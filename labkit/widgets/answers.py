@@ -2,35 +2,30 @@
 
 from __future__ import annotations
 
+import itertools
 import shlex
 from html import escape
 
 from labkit import palette, planner
 from labkit.configs import commands
-from labkit.planner import Plan, speed_text, step, timing
+from labkit.planner import Plan, speed_text, step
 from labkit.planner.speed_text import A_BILLION, rounded
 from labkit.widgets import charts, fields
 from labkit.widgets.charts import Bar
 
 MEMORY_COLOURS = dict(zip(step.PARTS, palette.COLOURS, strict=True)) | {"headroom": "#cccccc"}
 _WAITING = "exposed communication"
-_TIME = dict(
-    zip(
-        (*timing.WORK, _WAITING),
-        (
-            palette.BLUE,
-            palette.SKY,
-            palette.GREEN,
-            palette.PINK,
-            palette.GREY,
-            palette.YELLOW,
-            palette.ORANGE,
-            "#cccccc",
-            palette.RED,
-        ),
-        strict=True,
-    )
-)
+_TIME = {
+    "matrix products": palette.BLUE,
+    "attention": palette.SKY,
+    "memory-bound work": palette.GREEN,
+    "recomputation": palette.PINK,
+    "starting kernels": palette.GREY,
+    "optimizer": palette.YELLOW,
+    "contention": palette.ORANGE,
+    "pipeline bubble": "#cccccc",
+    _WAITING: palette.RED,
+}
 # Where there is no clipboard, as on a plain http address, the text is left selected.
 _COPY = (
     "const code = this.previousElementSibling; getSelection().selectAllChildren(code); "
@@ -38,12 +33,11 @@ _COPY = (
 )
 
 
-def of_problem(message: str) -> str:
-    """With no figures, since none belongs to what the controls say."""
-    return f'<div class="tile bad" role="alert"><b>There is no plan</b>{escape(fields.in_their_words(message))}</div>'
-
-
-def of_plan(plan: Plan) -> str:
+def of(outcome: fields.Outcome) -> str:
+    """Return the HTML for a plan. For a problem, return only its message: an earlier plan's figures would mislead."""
+    plan = outcome.plan
+    if plan is None:
+        return f'<div class="tile bad" role="alert"><b>There is no plan</b>{escape(outcome.problem)}</div>'
     others = planner.compare(plan)
     tiles = _fit_tile(plan) + _time_tile(plan) + _cost_tile(plan)
     return f'<div class="tiles">{tiles}</div>{_memory(plan, others)}{_time(plan, others)}{_cost(plan)}{_commands(plan)}'
@@ -65,37 +59,32 @@ def _fit_tile(plan: Plan) -> str:
     return _tile(fields.FIT, "Yes", needs, "good")
 
 
-def _job(plan: Plan) -> tuple[int, str]:
-    tokens = plan.setup.total_tokens
-    return (tokens, "for the job") if tokens else (A_BILLION, "for 1B tokens")
+def _estimate_tile(question: str, value: float, unit: str, plan: Plan) -> str:
+    assert plan.speed is not None
+    low, high = plan.speed.range_of(value)
+    what = "for the job" if plan.setup.total_tokens else "for 1B tokens"
+    look = "" if plan.is_approved else "faded"
+    return _tile(question, rounded(value) + unit, f"{rounded(low)} to {rounded(high)}, {what}", look)
 
 
 def _time_tile(plan: Plan) -> str:
     if plan.speed is None:
-        return _tile(fields.TIME, "Unknown", "Name a card: a size has no speed")
-    tokens, what = _job(plan)
-    figure, _, span = speed_text.duration(plan.speed.hours_for(tokens), plan.speed).partition(" (")
-    return _tile(fields.TIME, figure, f"{span.removesuffix(')')}, {what}", "" if plan.is_approved else "faded")
+        return _tile(fields.TIME, "Unknown", "Name a card: its memory alone does not tell its speed")
+    hours = plan.speed.hours_for(plan.setup.total_tokens or A_BILLION)
+    return _estimate_tile(fields.TIME, *speed_text.in_best_unit(hours), plan)
 
 
 def _cost_tile(plan: Plan) -> str:
     if plan.speed is None:
-        return _tile(fields.COST, "Unknown", "It needs a time")
-    tokens, what = _job(plan)
-    cost, unit = plan.speed.gpu_hours_for(tokens), " GPU-hours"
-    if plan.setup.price is not None:
-        cost, unit = cost * plan.setup.price, ""
-    low, high = plan.speed.range_of(cost)
-    return _tile(
-        fields.COST,
-        rounded(cost) + unit,
-        f"{rounded(low)} to {rounded(high)}, {what}",
-        "" if plan.is_approved else "faded",
-    )
+        return _tile(fields.COST, "Unknown", "The cost follows from the time")
+    gpu_hours = plan.speed.gpu_hours_for(plan.setup.total_tokens or A_BILLION)
+    if plan.setup.price is None:
+        return _estimate_tile(fields.COST, gpu_hours, " GPU-hours", plan)
+    return _estimate_tile(fields.COST, gpu_hours * plan.setup.price, "", plan)
 
 
 def _section(question: str, words: str, body: str = "") -> str:
-    return f"<h4>{question}</h4><p>{escape(fields.in_their_words(words))}</p>{body}"
+    return f"<h4>{question}</h4><p>{escape(fields.with_labels(words))}</p>{body}"
 
 
 def _is_chosen(other: Plan, plan: Plan) -> bool:
@@ -108,7 +97,7 @@ def _memory(plan: Plan, others: list[Plan]) -> str:
         return Bar(label, parts, f"{sum(parts.values()) / 1e9:,.1f} GB", is_marked, is_faded=of.refusal is not None)
 
     peaks = [bar(other.label, other, other.peak, _is_chosen(other, plan)) for other in others]
-    moments = [bar(m.name.removesuffix(", reduce"), plan, m, m.total == plan.peak_bytes) for m in _key_moments(plan)]
+    moments = [bar(m.name, plan, m, m.total == plan.peak_bytes) for m in _key_moments(plan)]
     body = charts.bars("What each strategy needs on one GPU", peaks, MEMORY_COLOURS, plan.card_bytes)
     body += charts.bars(f"Through one step of {plan.label}", moments, MEMORY_COLOURS, plan.card_bytes)
     body += charts.legend(peaks + moments, MEMORY_COLOURS, f"the card's {(plan.card_bytes or 0) / 1e9:,.1f} GB")
@@ -116,12 +105,9 @@ def _memory(plan: Plan, others: list[Plan]) -> str:
 
 
 def _key_moments(plan: Plan) -> list[step.Moment]:
-    """The largest of each kind, in order."""
-    kinds: dict[str, step.Moment] = {}
-    for moment in plan.moments:
-        kind = "layer" if "layer" in moment.name else moment.name.removesuffix(", backward")
-        kinds[kind] = max(kinds.get(kind, moment), moment, key=lambda m: m.total)
-    return list(kinds.values())
+    """Return the largest moment of each phase of the step, in order."""
+    phases = itertools.groupby(plan.moments, key=lambda moment: moment.phase)
+    return [max(moments, key=lambda moment: moment.total) for _, moments in phases]
 
 
 def _label(other: Plan) -> str:
@@ -147,18 +133,18 @@ def _cost(plan: Plan) -> str:
         return ""
     if plan.setup.price is None:
         return _section(
-            fields.COST, "Type a price to turn the GPU-hours into money. Prices change too fast to ship any."
+            fields.COST,
+            "Type a price to turn the GPU-hours into money. labkit lists no prices, because they change too often.",
         )
     words = f"{speed_text.on_cost(plan)} That is for training steps alone: add loading, validation and failed runs."
     return _section(fields.COST, words)
 
 
 def _commands(plan: Plan) -> str:
+    lines, remarks = commands.launch_of(plan)
     blocks = []
-    for line in [plan.command, *commands.for_shell(plan).splitlines()]:
-        if line.startswith("#"):
-            blocks.append(f"<p>{escape(fields.in_their_words(line.removeprefix('# ')))}</p>")
-            continue
+    for line in [plan.command, *lines]:
         words = " ".join(f"<span>{escape(shlex.quote(word))}</span>" for word in shlex.split(line))
         blocks.append(f'<div class="command"><code>{words}</code><button onclick="{escape(_COPY)}">Copy</button></div>')
+    blocks += [f"<p>{escape(fields.with_labels(remark))}</p>" for remark in remarks]
     return f"<h4>In a terminal</h4>{''.join(blocks)}"

@@ -1,4 +1,4 @@
-"""The planner, with sliders."""
+"""The planner as a widget for JupyterLab."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from typing import Any
 import ipywidgets as w
 
 from labkit import planner, plots
-from labkit.errors import UserError
 from labkit.planner import Shape
 from labkit.planner.plans import table
 from labkit.widgets import answers, fields
@@ -18,13 +17,13 @@ from labkit.widgets.fields import FIELDS, Field
 
 
 class MemoryPlanner(w.VBox):
-    """Takes `labkit.plan`'s arguments as its starting point. `.plan` is the last plan that was on screen."""
+    """The planner, with sliders. It starts from `labkit.plan`'s arguments, and `.plan` is the last plan on screen."""
 
     def __init__(self, model: Any = fields.FIRST_MODEL, **options: Any) -> None:
         defaults = {"gpu": "H100"} if "layout" in options else fields.FIRST_OPTIONS
         self.plan = planner.plan(model, **defaults | options)
-        self._shapes = {self.plan.shape.name: self.plan.shape}
-        self._own_shape = functools.lru_cache(maxsize=8)(fields.own_shape)
+        self._first_shape = self.plan.shape
+        self._typed_shape = functools.lru_cache(maxsize=8)(fields.typed_shape)
         start = fields.values_of(self.plan)
         if "precision" not in options:
             start["precision"] = fields.AUTO
@@ -49,32 +48,27 @@ class MemoryPlanner(w.VBox):
         return w.VBox([w.HTML(f"<h4>{name}</h4>"), self._fields_of(name)])
 
     def _redraw(self, _: Any = None) -> None:
-        values = {name: control.value for name, control in self.controls.items()}
-        shape = None
-        try:
-            shape = self._shape(values)
-            self.plan = fields.plan_of(values, shape, adapter_fraction=self.plan.setup.adapter_fraction)
-            self.picture.value = answers.of_plan(self.plan)
-        except UserError as error:
-            self.picture.value = answers.of_problem(str(error))
-
-        shown = [field for field in FIELDS if field.applies(values, shape)]
+        outcome = fields.outcome_of({name: control.value for name, control in self.controls.items()}, self._shape)
+        self.plan = outcome.plan or self.plan
+        self.picture.value = answers.of(outcome)
         for field in FIELDS:
-            self._rows[field.name].layout.display = None if field in shown else "none"
+            self._rows[field.name].layout.display = None if field in outcome.shown else "none"
         for name, group in self._groups.items():
-            group.layout.display = None if any(field.group == name for field in shown) else "none"
+            group.layout.display = None if any(field.group == name for field in outcome.shown) else "none"
 
-    def _shape(self, values: fields.Values) -> Shape:
-        if values["model"] == fields.OWN:
-            return self._own_shape(values["own_model"])
-        return self._shapes.get(values["model"]) or planner.load_shape(values["model"])
+    def _shape(self, model: str) -> Shape:
+        if model == self._first_shape.name:  # it may have been given as a dict, which no name can load again
+            return self._first_shape
+        return self._typed_shape(model)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        """With a picture, for wherever the notebook is read without a kernel."""
+        """Add a picture and a table to the widget's output, for readers whose notebook has no kernel."""
         plans = planner.compare(self.plan)
         needs = {p.label: {**p.peak.parts, "headroom": sum(p.headroom.values())} for p in plans}
         used = [part for part in needs[plans[0].label] if any(parts[part] for parts in needs.values())]
-        rows_in_gb = {label: {part: parts[part] / 1e9 for part in used} for label, parts in needs.items()}
+        rows_in_gb = {}
+        for label, parts in needs.items():
+            rows_in_gb[label] = {part: parts[part] / 1e9 for part in used}
         limit = self.plan.card_bytes / 1e9 if self.plan.card_bytes else None
         title = f"{self.plan.shape.name} on {self.plan.layout.world_size} GPUs (in JupyterLab, this has sliders)"
         figure = plots.bars(
@@ -104,8 +98,10 @@ def _control(field: Field, value: Any) -> Any:
         return w.IntText(value, description=field.label, continuous_update=True).add_class("number")
     if field.is_switch:
         return w.Checkbox(value, description=field.label, indent=False)
-    is_looked_up = field.name.startswith("own_")  # so not after every key
-    return w.Text(value, placeholder=field.placeholder, description=field.label, continuous_update=not is_looked_up)
+    waits_for_enter = field.name in ("own_model", "own_gpu")  # a half-typed name should not be sent to the Hub
+    return w.Text(
+        value, placeholder=field.option.default_help, description=field.label, continuous_update=not waits_for_enter
+    )
 
 
 def _row(field: Field, control: Any) -> w.VBox:
@@ -114,7 +110,7 @@ def _row(field: Field, control: Any) -> w.VBox:
 
 
 def _slider(stops: tuple[int, ...], box: w.IntText) -> w.IntSlider:
-    """The box holds the value. The slider sets it to one of the stops, and follows a typed one to the nearest."""
+    """Return a slider that sets the box to one of its stops. When the user types in the box, it moves to the nearest."""
 
     def nearest() -> int:
         return min(range(len(stops)), key=lambda index: abs(stops[index] - box.value))

@@ -67,7 +67,7 @@ def test_a_plan_keeps_the_layout_that_it_is_given(layout):
 
 
 def test_a_layout_and_its_options_are_not_mixed():
-    with pytest.raises(UserError, match="what gpus is"):
+    with pytest.raises(UserError, match="already sets gpus"):
         labkit.plan("7.5B", layout=Layout(replicas=2), gpus=4)
 
 

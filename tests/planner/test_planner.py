@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import labkit
 from labkit import planner
+from labkit.options import Choice
 from labkit.planner import meta, published, setups, sources
 from tests.support import command, shared
 
@@ -89,8 +90,9 @@ def test_another_architecture_is_read_from_the_meta_device():
     assert (plan.total_params, plan.trainable_params) == (124_439_808, 12 * 8 * (768 + 2304))
 
 
+CHOICES = {name: option.kind.choices for name, option in setups.OPTIONS.items() if isinstance(option.kind, Choice)}
 SETUPS = st.fixed_dictionaries(
-    {name: st.sampled_from([c for c in choices if c != "moe-lora"]) for name, choices in setups.CHOICES.items()}
+    {name: st.sampled_from([c for c in choices if c != "moe-lora"]) for name, choices in CHOICES.items()}
     | {
         "gpus": st.sampled_from([1, 2, 3, 8, 64]),
         "batch": st.integers(1, 8),
@@ -132,7 +134,7 @@ def test_fit_is_ordered(cli):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("Qwen3-8B --gpus 0", "at least 1"),
+        ("Qwen3-8B --gpus 0", "--gpus must be a whole number from 1"),
         ("Qwen3-30B-A3B --gpus 6 --ep-size 3", "does not divide the 128 experts"),
         ("Qwen3-30B-A3B --gpus 6 --ep-size 4", "does not divide 6 GPUs"),
         ("Qwen3-8B --method moe-lora", "has none"),

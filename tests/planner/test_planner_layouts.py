@@ -131,5 +131,5 @@ def test_the_order_of_measured_layouts(others):
 
 
 def test_an_absurd_pipeline_is_refused_at_once():
-    with pytest.raises(labkit.UserError, match="at most 1,024"):
+    with pytest.raises(labkit.UserError, match="from 1 to 1,024"):
         labkit.plan("7B", gpus=10**8, pp_size=10**8)

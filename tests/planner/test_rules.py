@@ -30,7 +30,10 @@ OPTIONS = st.fixed_dictionaries(
         "gpus": st.sampled_from([1, 2, 3, 4, 8, 12, 16, 32]),
     },
     optional={
-        **{name: st.sampled_from(setups.CHOICES[name]) for name in ("strategy", "method", "precision", "optimizer")},
+        **{
+            name: st.sampled_from(setups.OPTIONS[name].kind.choices)
+            for name in ("strategy", "method", "precision", "optimizer")
+        },
         **dict.fromkeys(("checkpointing", "reshard", "offload", "packing"), st.booleans()),
         "batch": st.sampled_from([1, 2, 6]),
         "grad_accum": st.sampled_from([1, 4]),
@@ -45,7 +48,9 @@ SPREAD = st.fixed_dictionaries(
         "gpus": st.sampled_from([4, 8, 16]),
         "ep_size": st.sampled_from([2, 4]),
     },
-    optional={name: st.sampled_from(setups.CHOICES[name]) for name in ("method", "precision", "optimizer")},
+    optional={
+        name: st.sampled_from(setups.OPTIONS[name].kind.choices) for name in ("method", "precision", "optimizer")
+    },
 )
 AXES = st.fixed_dictionaries(
     {"gpus": st.sampled_from([4, 8, 16]), "tp_size": st.sampled_from([2, 4])},
@@ -92,7 +97,7 @@ def test_every_printed_launch_passes_the_trainers_checks_and_is_the_plan(case):
         assert [
             found
             for found in doctor.examine(path, gpu=plan.setup.gpu)
-            if found.key != "(run)" and found.level == "error"
+            if found.kind != "run" and found.level == "error"
         ] == []
     preflight.require_possible(config, cards.capability_of(plan.setup.gpu))
     if config.precision != "fp32":  # which DeepSpeed's file for a T4 fixes otherwise

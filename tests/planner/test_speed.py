@@ -15,7 +15,7 @@ from labkit import planner
 from labkit.finetune.data import workload
 from labkit.planner import cards, speed
 from labkit.planner.efficiency import Efficiency
-from labkit.planner.setups import CHOICES, token_count
+from labkit.planner.setups import OPTIONS as DECLARED
 from tests.support import ROOT, shared
 
 
@@ -48,7 +48,10 @@ def test_the_docs_list_every_constant():
 
 
 OPTIONS = st.fixed_dictionaries(
-    {name: st.sampled_from(CHOICES[name]) for name in ("strategy", "method", "precision", "optimizer", "expert_layout")}
+    {
+        name: st.sampled_from(DECLARED[name].kind.choices)
+        for name in ("strategy", "method", "precision", "optimizer", "expert_layout")
+    }
     | {name: st.booleans() for name in ("checkpointing", "reshard", "offload", "packing")}
     | {
         "model": st.sampled_from(["Qwen3-8B", "Qwen3-30B-A3B", "Gemma-2-9B", "DeepSeek-V2-Lite", "tiny", "3B"]),
@@ -143,6 +146,7 @@ def test_fit_ranks_by_time_or_cost(rank_by, figure, cli):
 
 @given(st.integers(1, 10**15))
 def test_token_counts_as_people_write_them(count):
+    token_count = DECLARED["total_tokens"].check
     assert token_count(count) == token_count(f"{count:,}") == token_count(f" {count:_} ") == count
     assert token_count(f"{count % 1000 + 1}M") == token_count(f"{count % 1000 + 1}e6") == (count % 1000 + 1) * 10**6
 

@@ -13,7 +13,7 @@ from labkit import machine, noise, planner
 from labkit.errors import TooLarge, UserError
 from labkit.finetune.data import templates
 from labkit.finetune.models import quantized, tiny, weights
-from labkit.rules import ModelTraits
+from labkit.traits import ModelTraits
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PLAIN_TEMPLATE = templates.PLAIN

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from labkit.rules import ModelTraits
+from labkit.traits import ModelTraits
 
 
 def nf4(compute_dtype: str, storage: str | None = None) -> Any:

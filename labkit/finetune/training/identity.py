@@ -7,7 +7,7 @@ from typing import Any
 
 from labkit.errors import UserError
 from labkit.finetune.training.config import RunConfig
-from labkit.planner.setups import split_targets
+from labkit.rules import LORA_TARGETS
 
 # A resumed run follows the same curve only if these flags are as they were.
 _FLAGS = (
@@ -68,7 +68,7 @@ def _comparable(name: str, value: Any) -> Any:
     if name == "strategy":
         return _SAME_CHECKPOINTS.get(value, value)
     if name == "lora_targets":
-        return split_targets(value)
+        return LORA_TARGETS.check(value)
     return value
 
 

@@ -72,7 +72,7 @@ def check_launch_files(config: RunConfig, *, asked_for_checkpointing: bool) -> N
         checkpointing=asked_for_checkpointing,
     )
     # The launcher's command line outranks the file, and the rules and the DeepSpeed file have been asked already.
-    own = [found for found in findings if found.file == str(path) and found.key != "(run)"]
+    own = [found for found in findings if found.file == str(path) and found.kind != "run"]
     _raise_first([found for found in own if found.key.rpartition(".")[2] not in flags])
 
     in_file, _ = reading.read(path)

@@ -16,7 +16,7 @@ from labkit import files
 from labkit.errors import UserError
 from labkit.finetune.models import adapters, loading, quantized, stopping, tiny, weights
 from labkit.finetune.training import checkpoints, expert_checkpoints, folders, model_card
-from labkit.planner.setups import split_targets
+from labkit.rules import LORA_TARGETS
 
 _PROBE = "Please send three red lamps to Oslo."
 # The largest gap between the merged model's logits and the adapter's, as a share of the largest logit.
@@ -167,7 +167,7 @@ def _adapter_config(result: Result, model: Any) -> Any:
         config.inference_mode = False  # so that `requires_grad` shows which weights the run has trained
         return config
     flags = result.flags
-    targets = split_targets(flags["lora_targets"])
+    targets = LORA_TARGETS.check(flags["lora_targets"])
     return adapters.lora_config(model, flags["variant"], flags["lora_rank"], flags["lora_alpha"], targets)
 
 

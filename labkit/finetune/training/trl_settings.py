@@ -16,8 +16,8 @@ from labkit.finetune.training.config import RunConfig
 from labkit.finetune.training.settings import of_lora, of_trainer
 from labkit.finetune.training.trl_model import weight_dtype
 from labkit.kernel_support import has_bf16
-from labkit.planner.setups import CHOICES
 from labkit.ranks import launcher
+from labkit.rules import PRECISION
 
 _LORA_SETTINGS_UNDER_TP = {"lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern", "layers_to_transform"}
 _OPTIMIZERS = {"adamw": "adamw_torch", "adamw-fused": "adamw_torch_fused", "adamw-8bit": "adamw_bnb_8bit", "sgd": "sgd"}
@@ -40,7 +40,7 @@ def _precision(config: RunConfig) -> str:
         return "mixed"  # DeepSpeed always keeps a master copy
     deepspeed = layouts.deepspeed_of_this_launch() if config.layout.uses_deepspeed else {}
     launched_with = layouts.precision_of(os.environ.get("ACCELERATE_MIXED_PRECISION"), deepspeed, _precision_of_card())
-    if launched_with not in CHOICES["precision"]:
+    if launched_with not in PRECISION.choices:
         raise UserError(
             f"The config asks for {launched_with}, and labkit.sft trains in bf16, fp16 or fp32: "
             "set mixed_precision to bf16, fp16 or 'no'."

@@ -1,4 +1,4 @@
-"""Which expert kernels and which precisions can run on which machine. Only `this_machine` imports torch.
+"""Say which expert kernels and which precisions can run on which machine. Only `this_machine` imports torch.
 
 The limits of Transformer Engine (TE) are those in the source of its release 2.21.
 """
@@ -39,42 +39,42 @@ class KernelChoice:
 
     @property
     def emulated(self) -> bool:
-        """Without Transformer Engine, torchao rounds to MXFP8 and multiplies in higher precision."""
+        """Return whether torchao emulates MXFP8, by rounding to it and multiplying in higher precision."""
         return self.precision == "mxfp8" and not self.uses_te
 
     @property
     def planned_as(self) -> str:
-        """The planner's precision for it, which says what the weights and the activations are kept in."""
+        """Return the planner's precision for this choice: the one in which the weights and the activations are kept."""
         if self.emulated:
             return "fp32"
         return "mixed" if self.precision in ("fp8", "mxfp8") else self.precision
 
     @property
     def alignment(self) -> int:
-        """In this precision, the rows of any matrix product must be a multiple of this."""
+        """Return the number that the rows of any matrix product must be a multiple of, in this precision."""
         return {"fp8": 16, "mxfp8": 32}.get(self.precision, 1)
 
 
 def this_machine() -> tuple[Capability, bool]:
-    """This machine's card, and whether Transformer Engine is installed."""
+    """Return the SM version of this machine's card, and whether Transformer Engine is installed."""
     from labkit import machine  # slow to import, and a plan does not need it
 
     return machine.capability(), machine.is_installed("transformer_engine")
 
 
 def ladder_for(card: Capability) -> list[tuple[str, str]]:
-    """The ladder's rungs, with fp32 in the place of bf16 on a CPU and on a card that has no bf16."""
+    """Return the ladder's rungs, with fp32 in the place of bf16 on a CPU and on a card that has no bf16."""
     unquantized = "bf16" if card and has_bf16(card) else "fp32"
     return [(experts, unquantized if precision == "bf16" else precision) for experts, precision in LADDER]
 
 
 def has_bf16(card: tuple[int, int]) -> bool:
-    """Older cards, such as the T4 and the V100, only emulate it, and have neither flash attention nor a grouped product."""
+    """Return whether the card has bf16. Older cards, such as the T4, also lack FlashAttention and grouped products."""
     return card >= (8, 0)
 
 
 def choose(experts: str, precision: str | None, card: Capability, installed: bool) -> KernelChoice:
-    """Fill in what is open (`auto` experts, or no precision), and refuse what this machine cannot run."""
+    """Fill in `auto` experts and a missing precision, and refuse a choice that this machine cannot run."""
     if experts == "auto":
         experts = default_experts(card)
     precision = precision or _default_precision(experts, card)
@@ -86,7 +86,7 @@ def choose(experts: str, precision: str | None, card: Capability, installed: boo
 
 
 def why_not(experts: str, precision: str, card: Capability, installed: bool) -> str | None:
-    """Why this choice cannot run, and the nearest one that can. None if it can run."""
+    """Return why this choice cannot run and which similar one can, or None if it can run."""
     if precision in ("mixed", "bf16") and card and not has_bf16(card):
         return f"{precision} needs SM 8.0 or later, and {_describe(card)}: use --precision fp32"
     if KernelChoice(experts, precision).uses_te:

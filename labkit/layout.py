@@ -1,4 +1,4 @@
-"""How ranks share the work of a run. The planner, the configs, the doctor and the trainers all read this one type."""
+"""Describe how ranks share the work of a run. The planner, the configs, the doctor and the trainers all read `Layout`."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class Layout:
         pp_size: int = 1,
         cp_size: int = 1,
     ) -> Layout:
-        """The layout that a strategy's name stands for. `reshard` is FSDP's setting, and `shard_size` is HSDP's.
+        """Return the layout that a strategy's name stands for. `reshard` is FSDP's setting, and `shard_size` is HSDP's.
 
         The strategy gets the ranks that `tp_size`, `pp_size` and `cp_size` leave.
         """
@@ -102,11 +102,15 @@ class Layout:
         if self.engine not in STAGES:
             raise UserError(f"The engine must be one of {', '.join(STAGES)}, not {self.engine!r}.")
         if self.stage not in STAGES[self.engine]:
-            raise UserError(f"{self.engine} has no stage {self.stage!r}: it has {_listed(STAGES[self.engine])}.")
+            raise UserError(f"{self.engine} has no stage {self.stage!r}: its stages are {STAGES[self.engine]}.")
         if self.stage == 0 and self.shards > 1:
-            raise UserError(f"Stage 0 shards nothing, so it cannot have {self.shards} shards: make them replicas.")
+            raise UserError(
+                f"At stage 0 each rank holds the whole model, so use replicas={self.shards} in place of shards."
+            )
         if self.stage > 0 and self.replicas > 1 and self.engine != "fsdp2":
-            raise UserError(f"labkit replicates shards only with fsdp2, which is HSDP, and not with {self.engine}.")
+            raise UserError(
+                f"Replicas of a sharded model are HSDP, which labkit runs only with fsdp2, not with {self.engine}."
+            )
         if self.stage == 0 and self.offload:
             raise UserError("DDP cannot offload: choose a ZeRO or FSDP strategy.")
         if self.world_size % self.ep_size:
@@ -116,7 +120,7 @@ class Layout:
 
     @property
     def dp_size(self) -> int:
-        """The ranks that each take a different part of the batch."""
+        """Return the number of ranks that each take a different part of the batch."""
         return self.replicas * self.shards
 
     @property
@@ -125,28 +129,28 @@ class Layout:
 
     @property
     def model_axes(self) -> dict[str, int]:
-        """Those of tp_size, pp_size and cp_size that are above 1."""
+        """Return those of tp_size, pp_size and cp_size that are above 1."""
         return {axis: getattr(self, axis) for axis in MODEL_AXES if getattr(self, axis) > 1}
 
     @property
     def state_shards(self) -> int:
-        """The ranks that share one copy. Those that split a sequence compute with the same weights, so they join in."""
+        """Return how many ranks share one copy of the states. A CP group uses the same weights, so its ranks count."""
         return self.shards * self.cp_size if self.stage > 0 else 1
 
     @property
     def state_replicas(self) -> int:
-        """The ranks that hold the same part of a weight's state, and add up its gradients."""
+        """Return how many ranks hold the same part of a weight's state, and add up its gradients."""
         return self.dp_size * self.cp_size // self.state_shards
 
     @property
     def nodes(self) -> int:
-        """The fewest typical servers that can each take the same number of ranks."""
+        """Return the fewest typical servers that can each take the same number of ranks."""
         ranks_per_node = max(size for size in range(1, GPUS_PER_NODE + 1) if self.world_size % size == 0)
         return self.world_size // ranks_per_node
 
     @property
     def name(self) -> str:
-        """As users and reports call it."""
+        """Return the strategy's name, as users and reports write it."""
         if self.uses_deepspeed:
             return f"zero{self.stage}"
         if self.is_hybrid:
@@ -155,7 +159,7 @@ class Layout:
 
     @property
     def config_name(self) -> str:
-        """Of the file that `labkit configs` writes for it."""
+        """Return the name of the file that `labkit configs` writes for this layout, without its suffix."""
         return "tp" if self.tp_size > 1 else self.name
 
     @property
@@ -168,24 +172,24 @@ class Layout:
 
     @property
     def is_hybrid(self) -> bool:
-        """HSDP: sharded within each group of ranks, and replicated between the groups."""
+        """Return whether this is HSDP: sharded within each group of ranks, and replicated between the groups."""
         return self.engine == "fsdp2" and self.replicas > 1
 
     @property
     def shards_weights(self) -> bool:
-        """Between steps. At stage 2, FSDP still does, and DeepSpeed does not."""
+        """Return whether the weights are sharded between steps. At stage 2, FSDP's are, and DeepSpeed's are not."""
         if self.uses_fsdp:
             return self.stage > 0
         return self.stage == 3
 
     @property
     def keeps_weights_gathered(self) -> bool:
-        """FSDP's `reshard_after_forward=False`: a layer is gathered for forward, and stays so until its backward."""
+        """Return whether each layer stays gathered from its forward to its backward: `reshard_after_forward=False`."""
         return self.uses_fsdp and self.stage == 2
 
 
 def default_shard_size(world_size: int) -> int:
-    """HSDP's group: a node, or half of the ranks on one node, or the next smaller size that divides them."""
+    """Return HSDP's default group size: a node, or on one node half of the ranks. It must divide the ranks."""
     largest = GPUS_PER_NODE if world_size > GPUS_PER_NODE else max(2, world_size // 2)
     for size in range(largest, 1, -1):
         if world_size % size == 0:
@@ -206,7 +210,3 @@ def _dp_size(world_size: int, model_axes: dict[str, int]) -> int:
 def _require_count(name: str, value: int) -> None:
     if not hasattr(value, "__index__") or value < 1:
         raise UserError(f"{name} must be a whole number of at least 1, not {value!r}.")
-
-
-def _listed(stages: tuple[int, ...]) -> str:
-    return ", ".join(str(stage) for stage in stages)

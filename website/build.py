@@ -1,6 +1,6 @@
 """Build the course's web site from executed/, docs/ and the README: `make site`.
 
-The sources are gathered into a temporary folder, and Sphinx builds that. Nothing is read from instructor/.
+The sources are gathered into a temporary folder, and Sphinx builds that. Nothing is read from labs/, which holds the answers.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ def write(path: Path, content: str | bytes) -> None:
 
 
 def section(text: str, heading: str) -> str:
-    """What stands under a second-level heading of a Markdown page."""
+    """Return the text under a second-level heading of a Markdown page."""
     found = re.search(rf"^## {re.escape(heading)}\n(.*?)(?=^## |\Z)", text, re.M | re.S)
     if not found:
         raise SystemExit(f'The front page shows the section "{heading}", which has been renamed or removed.')
@@ -52,7 +52,7 @@ def lab_files() -> dict[str, Path]:
 
 
 def with_links_to_labs(page: str, cells: str, folder: str) -> str:
-    """Each lab's number becomes a link, in the table cells that match the pattern `cells`."""
+    """Turn each lab's number into a link, in the table cells that match the pattern `cells`."""
     names = {lab: path.name for lab, path in lab_files().items()}
 
     def with_links(cell: re.Match[str]) -> str:
@@ -62,7 +62,7 @@ def with_links_to_labs(page: str, cells: str, folder: str) -> str:
 
 
 def gather_lab(path: Path, source: Path) -> Any:
-    """Its drawings become files, its empty places for written answers go, and it gains a link to the student's copy."""
+    """Copy an executed lab, with its drawings as files, without its empty answer cells, and with a download link."""
     notebook = nbformat.read(path, as_version=4)
     notebook.metadata.language_info["pygments_lexer"] = "ipython3"  # which knows %%bash
     notebook.cells = [c for c in notebook.cells if c.cell_type == "code" or "nbgrader" not in c.metadata]
@@ -85,7 +85,7 @@ def gather_lab(path: Path, source: Path) -> Any:
 
 
 def card(path: Path, notebook: Any, goals: dict[str, str]) -> str:
-    """For the front page: the lab's first drawing, its title, and its goal from the README."""
+    """Return a lab's card for the front page: its first drawing, its title, and its goal from the README."""
     text = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
     title = text.strip().splitlines()[0].removeprefix("# ")
     drawing = re.findall(r"\]\(figures/([\w.-]+)\)", text)[0]

@@ -1,4 +1,4 @@
-"""The keys of an accelerate config and their values, as the installed accelerate defines them."""
+"""Check the keys and the values of an accelerate config against the installed accelerate's own definitions."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from typing import Any
 from labkit.configs.reading import Report, brief, section
 from labkit.errors import did_you_mean
 
-RAISES, IGNORED = "The launch fails.", "accelerate ignores it without a word."
+RAISES = "The launch fails."
+IGNORED = "accelerate silently ignores it."
 SECTIONS = {"fsdp_config": "FSDP", "deepspeed_config": "DEEPSPEED"}
 # accelerate refuses these beside a DeepSpeed file (DeepSpeedPlugin._deepspeed_config_checks).
 OWNED_BY_JSON = [
@@ -62,7 +63,7 @@ def _choices(key: str) -> list[str] | None:
 
 
 def check(config: dict[str, Any], report: Report) -> bool:
-    """Returns whether the keys and values are good enough for the rest to be judged."""
+    """Report unknown keys and bad values. Return whether the config is sound enough for further checks."""
     before = len(report.findings)
     _check_top_level(config, report)
     for name in (*SECTIONS, "parallelism_config"):

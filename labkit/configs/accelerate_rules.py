@@ -1,4 +1,4 @@
-"""Settings in an accelerate config that are each valid, and wrong together."""
+"""Find settings in an accelerate config that are each valid, but wrong together."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from labkit.configs import accelerate_keys
 from labkit.configs.accelerate_keys import IGNORED, OWNED_BY_JSON, RAISES, SECTIONS
 from labkit.configs.reading import Report, brief, is_on, mesh_sizes, section
 
-# FSDP1's keys, and the value with which each says only what FSDP2 does anyway.
+# The keys that only FSDP1 reads. With the value given here, the key asks for what FSDP2 does anyway.
 _FSDP1_ONLY = {
     "fsdp_sharding_strategy": None,
     "fsdp_backward_prefetch": None,
@@ -20,7 +20,7 @@ _FSDP1_ONLY = {
 
 
 def check(config: dict[str, Any], report: Report) -> bool:
-    """Whether the keys and values are sound enough for the rest to be judged."""
+    """Report what is wrong in the config. Return whether it is sound enough to have a layout."""
     if not accelerate_keys.check(config, report):
         return False
     _check_ranks(config, report)
@@ -90,14 +90,14 @@ def _check_nodes(config: dict[str, Any], world_size: int, nodes: int, report: Re
         report.warning(
             "main_process_ip",
             "It is missing.",
-            "The machines cannot meet unless --main_process_ip is given.",
+            "The machines cannot connect unless --main_process_ip is given.",
             "add node 0's address.",
         )
     if config.get("main_process_port") == 0:
         report.error(
             "main_process_port",
             "With 0, each machine picks a port of its own.",
-            "They never meet.",
+            "The machines never connect.",
             "give all the same port.",
         )
 
@@ -127,14 +127,14 @@ def _check_mesh(config: dict[str, Any], world_size: int, report: Report) -> None
     elif {"cp", "dp_replicate"} <= in_use and "dp_shard" not in in_use:
         report.error(
             key,
-            "cp_size cannot stand beside replicas that have no shards.",
+            "With cp_size and dp_replicate_size, accelerate also needs a dp_shard_size above 1.",
             RAISES,
             "move the ranks of dp_replicate_size to dp_shard_size.",
         )
     elif is_fsdp2 and in_use == {"tp"}:
         report.warning(
             key,
-            "Tensor parallelism takes all the ranks, and leaves FSDP none.",
+            "Tensor parallelism takes all the ranks, so FSDP has none to shard over.",
             "accelerate refuses that; labkit.sft leaves FSDP out.",
             "use distributed_type: MULTI_GPU, and delete fsdp_config.",
         )
@@ -164,7 +164,7 @@ def _check_fsdp(fsdp: dict[str, Any], report: Report) -> None:
     if fsdp.get("fsdp_sync_module_states") is False and fsdp.get("fsdp_cpu_ram_efficient_loading") is not False:
         report.error(
             "fsdp_config.fsdp_sync_module_states",
-            "RAM-efficient loading needs it, to deal out rank 0's weights.",
+            "RAM-efficient loading needs it, to send rank 0's weights to the other ranks.",
             RAISES,
             "set it to true.",
         )

@@ -1,4 +1,4 @@
-"""From a plan to the commands that run it."""
+"""Turn a plan into the commands that run it."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def for_shell(plan: Plan) -> str:
 
 
 def _job_flags(plan: Plan) -> list[str]:
-    """What the run trains on, and for how long."""
+    """Return the flags that say what the run trains on, and for how long."""
     if plan.data:
         return list(plan.data.flags)
     if plan.setup.total_tokens:
@@ -55,7 +55,7 @@ def _steps(setup: Setup) -> int:
 
 
 def _output_folder(plan: Plan, job: list[str]) -> str:
-    """The same job gets the same folder, so that --resume finds its checkpoints, and another job gets another."""
+    """Name a folder after the job. The same job gets the same folder, so that --resume finds its checkpoints."""
     model = str(_model_to_load(plan.shape.name))
     words = [model, *_configs_words(plan), plan.layout.config_name, *_trainer_flags(plan.setup), *job]
     digest = hashlib.sha256(ascii(words).encode()).hexdigest()[:6]
@@ -63,7 +63,7 @@ def _output_folder(plan: Plan, job: list[str]) -> str:
 
 
 def _time_limit(plan: Plan) -> str:
-    """As `sbatch --time` takes it. It lies above the slow end of the estimate's range."""
+    """Return a limit for `sbatch --time` that lies above the slow end of the estimate's range."""
     if plan.speed is None or plan.hours is None:
         return "YOUR_TIME"
     _, slowest = plan.speed.range_of(plan.hours)
@@ -71,10 +71,10 @@ def _time_limit(plan: Plan) -> str:
 
 
 def obstacle(plan: Plan) -> str | None:
-    """Why there is no launch for this plan: the trainers would refuse it, or would run something else. Or None."""
+    """Return why this plan gets no launch, or None. The trainers might refuse it, or might run something else."""
     setup, layout = plan.setup, plan.layout
     if plan.shape.bare or plan.shape.name == sources.UNNAMED:
-        return "name a model, not a size or a dict"
+        return "a run needs a real model, and this plan has only a size or a config"
     if plan.refusal:
         return plan.refusal
     if plan.no_launch:
@@ -84,7 +84,7 @@ def obstacle(plan: Plan) -> str | None:
     if layout.engine == "fsdp1":
         return "labkit writes configs for FSDP2, which replaces FSDP1"
     if layout.is_hybrid and layout.shards == 1:
-        return "an HSDP group of one GPU shards nothing: use ddp"
+        return "with --shard-size 1, every GPU holds the whole model, so nothing is sharded: use ddp"
     separate_experts = plan.shape.experts and setup.expert_layout == "separate"
     if setup.loss == "full" or setup.ends_in_root or separate_experts:
         return "labkit.sft always fuses the loss and the experts, and wraps as accelerate does"
@@ -93,7 +93,7 @@ def obstacle(plan: Plan) -> str | None:
     if plan.shape.traits.context and setup.seq_len > plan.shape.traits.context:
         return f"the model was made for up to {plan.shape.traits.context:,} tokens: lower --seq-len"
     if setup.seq_len < 2:
-        return "one token has nothing to predict"
+        return "a sequence of one token has no next token to predict: raise --seq-len"
     if plan.fits is False:
         return "this plan does not fit in memory"
     if _steps(setup) > MOST_STEPS:
@@ -102,7 +102,7 @@ def obstacle(plan: Plan) -> str | None:
 
 
 def config_options(plan: Plan) -> dict[str, Any]:
-    """The arguments of `configs.write`, which are also the flags of `labkit configs`. Defaults are left out."""
+    """Return the options of `configs.write` and `labkit configs` for this plan. Defaults are left out."""
     options: dict[str, Any] = {"processes": plan.layout.world_size, "device": "cuda"}
     if plan.layout.nodes > 1:
         options["nodes"] = plan.layout.nodes
@@ -127,7 +127,7 @@ def _configs_words(plan: Plan) -> list[str]:
 
 
 def launch_words(plan: Plan, folder: str = "configs") -> list[str]:
-    """For a plan with no `obstacle`. `folder` is where the configs have been written."""
+    """Return the launch command for a plan that has no `obstacle`. `folder` holds the configs."""
     layout = plan.layout
     config = f"{folder}/{layout.config_name}.yaml"
     if layout.nodes > 1:
@@ -135,20 +135,19 @@ def launch_words(plan: Plan, folder: str = "configs") -> list[str]:
     else:
         launcher = ["accelerate", "launch", "--config_file", config]
     trainer = "labkit.expert_sft" if layout.ep_size > 1 else "labkit.sft"
-    if layout.nodes == 1 or trainer != "labkit.sft":  # which is train.sbatch's default
+    if layout.nodes == 1 or trainer != "labkit.sft":  # train.sbatch runs labkit.sft by default
         launcher += ["-m", trainer]
     return [*launcher, "--model", str(_model_to_load(plan.shape.name)), *_trainer_flags(plan.setup)]
 
 
 def _model_to_load(name: str) -> str | None:
-    """A Hub id, a tiny model's name, or a folder that holds weights. None for a config that has none beside it."""
+    """Return a Hub id, a tiny model's name, or a folder with weights. Return None for a config with no weights."""
     path = Path(name).expanduser()
-    if path.exists():
-        folder = path if path.is_dir() else path.parent
-        is_its_config = path.is_dir() or path.name == "config.json"
-        has_weights = any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
-        return str(folder.resolve()) if is_its_config and has_weights and (folder / "config.json").is_file() else None
-    return sources.hub_id(name)
+    if not path.exists():
+        return sources.hub_id(name)
+    folder = path.parent if path.name == "config.json" else path
+    has_weights = any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
+    return str(folder.resolve()) if has_weights and (folder / "config.json").is_file() else None
 
 
 def _trainer_flags(setup: Setup) -> list[str]:

@@ -1,4 +1,4 @@
-"""What can be wrong in a DeepSpeed JSON file. The sections are validated by the installed DeepSpeed's own models."""
+"""Find what is wrong in a DeepSpeed JSON file. The installed DeepSpeed's own models validate its sections."""
 
 from __future__ import annotations
 
@@ -13,15 +13,16 @@ from typing import Any
 
 from labkit import machine
 from labkit.configs import deepspeed_trainer
+from labkit.configs.deepspeed_trainer import RAISES
 from labkit.configs.reading import Report, brief, lookup, zero_stage
 from labkit.errors import did_you_mean
 
-_RAISES = "DeepSpeed fails as it starts."
 _GLOBAL_BATCH = "train_batch_size"
 _MICRO_BATCH = "train_micro_batch_size_per_gpu"
 _ACCUMULATION = "gradient_accumulation_steps"
 _BATCH = (_GLOBAL_BATCH, _MICRO_BATCH, _ACCUMULATION)
-# Where accelerate or the Trainer replaces "auto" with a value.
+_SET_BY_TRAINER = (*_BATCH, "gradient_clipping", "optimizer", "scheduler")
+# The keys under which accelerate or the Trainer replaces "auto" with a value.
 _FILLED_IN = re.compile(
     r"enabled|stage|device|nvme_path|reduce_bucket_size|stage3_(prefetch_bucket_size|param_persistence_threshold|gather_16bit_weights_on_model_save)"
 )
@@ -67,18 +68,18 @@ def check(config: dict[str, Any], report: Report, world_size: int | None) -> Non
         )
     _check_batch(config, report, world_size)
     for name, section in config.items():
-        if name not in (*_BATCH, "gradient_clipping", "optimizer", "scheduler"):
+        if name not in _SET_BY_TRAINER:
             _check_autos(name, section, report)
     bf16_is_on = any(lookup(config, key, "enabled") is True for key in ("bf16", "bfloat16"))
     if bf16_is_on and lookup(config, "fp16", "enabled") is True:
         report.error(
-            "fp16.enabled", "fp16 and bf16 are both on.", _RAISES, "turn fp16 off, unless your cards lack bf16."
+            "fp16.enabled", "fp16 and bf16 are both on.", RAISES, "turn fp16 off, unless your cards lack bf16."
         )
     if "activation_checkpointing" in config:
         report.warning(
             "activation_checkpointing",
             "Hugging Face models do not use DeepSpeed's checkpointing.",
-            "Beside the trainer's own it does nothing.",
+            "The section has no effect.",
             "delete it.",
         )
     _check_zero(config, report)
@@ -101,7 +102,7 @@ def _check_zero(config: dict[str, Any], report: Report) -> None:
                 "raise the stage, or delete it.",
             )
         elif lookup(zero, key, "device") == "nvme" and not lookup(zero, key, "nvme_path"):
-            report.error(f"zero_optimization.{key}.nvme_path", "It is missing.", _RAISES, "name a folder on the drive.")
+            report.error(f"zero_optimization.{key}.nvme_path", "It is missing.", RAISES, "name a folder on the drive.")
     _check_partial_offload(config, report)
     if stage == 3 and not any(value for key, value in zero.items() if key.endswith("weights_on_model_save")):
         key = "zero_optimization.stage3_gather_16bit_weights_on_model_save"
@@ -115,19 +116,19 @@ def _check_zero(config: dict[str, Any], report: Report) -> None:
 
 
 def _check_partial_offload(config: dict[str, Any], report: Report) -> None:
-    """With a ratio below 1, DeepSpeed steps part of the optimizer on the card, beside its own Adam for CPUs."""
+    """Check an offload ratio below 1. DeepSpeed then updates some weights on the card, and the rest with its CPU Adam."""
     offload = lookup(config, "zero_optimization", "offload_optimizer")
     ratio, device = lookup(offload, "ratio"), lookup(offload, "device")
     if not isinstance(ratio, int | float) or ratio >= 1:
         return
     key = "zero_optimization.offload_optimizer.ratio"
     if device == "nvme":
-        report.error(key, "A ratio below 1 needs device: cpu, and not nvme.", _RAISES, "use device: cpu, or delete it.")
+        report.error(key, "A ratio below 1 needs device: cpu, and not nvme.", RAISES, "use device: cpu, or delete it.")
     elif device == "cpu" and config.get("zero_force_ds_cpu_optimizer") is False and "optimizer" not in config:
         report.error(
             key,
             "A ratio below 1 needs DeepSpeed's own Adam, and zero_force_ds_cpu_optimizer keeps the trainer's.",
-            _RAISES,
+            RAISES,
             "delete one of the two.",
         )
 
@@ -155,7 +156,7 @@ def _check_schema(config: dict[str, Any], report: Report) -> None:
             report.error(
                 key,
                 "It is outside its section.",
-                "DeepSpeed ignores it without a word.",
+                "DeepSpeed silently ignores it.",
                 "move it into zero_optimization.",
             )
         elif key not in _top_level_keys() and not key.startswith("_"):
@@ -164,7 +165,7 @@ def _check_schema(config: dict[str, Any], report: Report) -> None:
     if clip != "auto" and (type(clip) not in (int, float) or clip < 0):
         report.error(
             "gradient_clipping",
-            f"{brief(clip)} is not a norm.",
+            f"{brief(clip)} is not a number of at least 0.",
             "The run fails, or is not clipped.",
             'write a number, or "auto".',
         )
@@ -175,7 +176,7 @@ def _check_section(key: str, value: Any, report: Report) -> None:
 
     if not isinstance(value, dict):
         example = '{"stage": 2}' if key == "zero_optimization" else '{"enabled": true}'
-        report.error(key, f"It must be a section, not {brief(value)}.", _RAISES, f"write it as {example}.")
+        report.error(key, f"It must be a section, not {brief(value)}.", RAISES, f"write it as {example}.")
         return
     try:
         logging.disable(logging.WARNING)  # it logs deprecations to standard output
@@ -184,25 +185,18 @@ def _check_section(key: str, value: Any, report: Report) -> None:
         for problem in error.errors():
             _report_invalid(key, problem, report)
     except (AssertionError, ValueError) as error:
-        report.error(key, f"{error}.", _RAISES, "change it as the message says.")
+        report.error(key, f"{error}.", RAISES, "change it as the message says.")
     finally:
         logging.disable(logging.NOTSET)
 
 
 def _report_unknown(key: str, report: Report) -> None:
-    """An error if it looks like a misspelt setting, and otherwise a warning."""
-    usual = [
-        *_BATCH,
-        *_models(),
-        "gradient_clipping",
-        "optimizer",
-        "scheduler",
-        "steps_per_print",
-        "wall_clock_breakdown",
-    ]
+    """Report an unknown key: as an error if it looks like a misspelt setting, and otherwise as a warning."""
+    usual = [*_SET_BY_TRAINER, *_models(), "steps_per_print", "wall_clock_breakdown"]
     near = difflib.get_close_matches(key, usual, n=1, cutoff=0.7)
     near = near or difflib.get_close_matches(key, _top_level_keys(), n=1, cutoff=0.85)
-    problem, consequence = "DeepSpeed has no such key.", "It is ignored without a word."
+    problem = "DeepSpeed has no such key."
+    consequence = "It is silently ignored."
     if near:
         report.error(key, problem, consequence, f"rename it (did you mean {near[0]}?).")
     else:
@@ -214,10 +208,10 @@ def _field_names(model: Any) -> list[str]:
 
 
 def _report_invalid(section: str, problem: Any, report: Report) -> None:
-    """`problem` is one of pydantic's errors, whose `loc` holds the keys that lead to the value."""
+    """Report one of pydantic's errors. Its `loc` holds the keys that lead to the value."""
     path = ".".join([section, *map(str, problem["loc"])])
     if problem["type"] != "extra_forbidden":
-        report.error(path, f"{brief(problem['input'])} is refused: {problem['msg']}.", _RAISES, "change the value.")
+        report.error(path, f"{brief(problem['input'])} is refused: {problem['msg']}.", RAISES, "change the value.")
         return
     *parents, unknown = problem["loc"]
     model = _models()[section]
@@ -226,14 +220,14 @@ def _report_invalid(section: str, problem: Any, report: Report) -> None:
         optional_of = typing.get_args(annotation)
         model = optional_of[0] if optional_of else annotation
     suggestion = did_you_mean(str(unknown), _field_names(model))
-    report.error(path, "DeepSpeed has no such key.", _RAISES, f"rename or delete it{suggestion}.")
+    report.error(path, "DeepSpeed has no such key.", RAISES, f"rename or delete it{suggestion}.")
 
 
 def _check_batch(config: dict[str, Any], report: Report, world_size: int | None) -> None:
     given = {key: config[key] for key in _BATCH if config.get(key, "auto") != "auto"}
     for key, value in given.items():
         if type(value) is not int or value < 1:
-            report.error(key, f"{brief(value)} is not a positive whole number.", _RAISES, 'write one, or "auto".')
+            report.error(key, f"{brief(value)} is not a positive whole number.", RAISES, 'write one, or "auto".')
             return
     if _GLOBAL_BATCH not in config and _MICRO_BATCH not in config:
         report.warning(
@@ -244,7 +238,7 @@ def _check_batch(config: dict[str, Any], report: Report, world_size: int | None)
         )
     if _GLOBAL_BATCH not in given:
         return
-    # The global batch is the product of three factors. While one is open, the others need only divide it.
+    # The global batch is the product of three factors. If one is unknown, the others need only divide it.
     factors = [given.get(_MICRO_BATCH), given.get(_ACCUMULATION), world_size]
     product = math.prod(factor or 1 for factor in factors)
     total = given[_GLOBAL_BATCH]
@@ -253,6 +247,6 @@ def _check_batch(config: dict[str, Any], report: Report, world_size: int | None)
         report.error(
             _GLOBAL_BATCH,
             f"{total} is not {batch or 'the micro-batch'} x {passes or 'the accumulation'} x {ranks or 'a whole number of'} GPUs.",
-            _RAISES,
+            RAISES,
             'make it GPUs x micro-batch x accumulation, or write "auto".',
         )

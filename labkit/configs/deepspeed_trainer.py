@@ -1,4 +1,4 @@
-"""A DeepSpeed file beside Hugging Face's Trainer: the values that both set, and its own optimizer and scheduler."""
+"""Check a DeepSpeed file against Hugging Face's Trainer: the values that both set, the optimizer and the scheduler."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 from labkit.configs.reading import Report, brief, lookup
 from labkit.errors import did_you_mean
 
-_RAISES = "DeepSpeed fails as it starts."
-# The Trainer fills in "auto" under these keys, and refuses any other value than its own. The key: the run's option.
+RAISES = "DeepSpeed fails as it starts."
+# The Trainer fills in "auto" under these keys, and refuses any value but its own. Each maps to the run's option.
 _SHARED = {
     "train_micro_batch_size_per_gpu": "batch",
     "gradient_accumulation_steps": "grad_accum",
@@ -25,7 +25,7 @@ _FILLED_IN = {*_SHARED, "optimizer.params.betas", "scheduler.params.warmup_min_l
 
 
 def check_against_run(config: dict[str, Any], report: Report, world_size: int | None, run: dict[str, Any]) -> None:
-    """`run` holds those of `OPTIONS` that are known."""
+    """Report each value in the file that differs from the run's. `run` holds the trainer's options that are known."""
     for key, (wanted, source) in _values_of_trainer(world_size, run).items():
         fixed = lookup(config, *key.split("."))
         if fixed is not None and fixed != "auto" and fixed != wanted:
@@ -45,7 +45,7 @@ def check_against_run(config: dict[str, Any], report: Report, world_size: int | 
     for name, flag in (("optimizer", "--optimizer"), ("scheduler", "--lr-scheduler-type")):
         if name in config and overruled[name]:
             problem = f"The file names its own {name}, and so does {flag}."
-            report.error(name, problem, "The flag is ignored without a word.", "keep one of the two.")
+            report.error(name, problem, "The flag is silently ignored.", "keep one of the two.")
 
 
 def _is_adam(config: dict[str, Any]) -> bool:
@@ -53,7 +53,7 @@ def _is_adam(config: dict[str, Any]) -> bool:
 
 
 def _defaults(config: dict[str, Any]) -> dict[str, Any]:
-    """What stands where a key is missing. The Trainer fills in only those that are there."""
+    """Return the values that DeepSpeed takes for missing keys. The Trainer fills in only the keys that are there."""
     defaults: dict[str, Any] = {"gradient_accumulation_steps": 1, "gradient_clipping": 1.0}
     if _is_adam(config):
         adam = {"betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.0}
@@ -62,11 +62,11 @@ def _defaults(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _values_of_trainer(world_size: int | None, run: dict[str, Any]) -> dict[str, tuple[Any, str]]:
-    """For each key: the value that the Trainer demands, and where that comes from."""
+    """Return, for each key, the value that the Trainer demands and the option that it comes from."""
     values = {}
     for key, option in _SHARED.items():
         if option in run:
-            wanted = max(1, run[option]) if option == "warmup_steps" else run[option]  # DeepSpeed needs a step of it
+            wanted = max(1, run[option]) if option == "warmup_steps" else run[option]  # DeepSpeed needs at least one
             values[key] = (wanted, f"--{option.replace('_', '-')} {run[option]}")
     if world_size and "batch" in run and "grad_accum" in run:
         total = world_size * run["batch"] * run["grad_accum"]
@@ -82,7 +82,7 @@ def _values_of_trainer(world_size: int | None, run: dict[str, Any]) -> dict[str,
 
 
 def check_optimizer_and_scheduler(config: dict[str, Any], report: Report) -> None:
-    """DeepSpeed hands each section's `params` to a class, so that class's signature is the schema."""
+    """Check each section's `params` against the signature of the class that DeepSpeed passes them to."""
     for name, classes in (("optimizer", _optimizers), ("scheduler", _schedulers)):
         if name not in config:
             continue
@@ -90,22 +90,22 @@ def check_optimizer_and_scheduler(config: dict[str, Any], report: Report) -> Non
         kind = lookup(section, "type")
         params = lookup(section, "params") or {}
         if not isinstance(kind, str) or not isinstance(params, dict):
-            report.error(name, "It needs a type, and a section of params.", _RAISES, "add them, or delete it.")
+            report.error(name, "It needs a type, and a section of params.", RAISES, "add them, or delete it.")
             continue
         for key in section.keys() - {"type", "params", "legacy_fusion"}:
-            report.error(f"{name}.{key}", "It is outside params.", "It is ignored without a word.", "move it there.")
+            report.error(f"{name}.{key}", "It is outside params.", "It is silently ignored.", "move it there.")
         known = classes(params)
         if name == "optimizer" and kind.lower() in known:
             kind = kind.lower()  # DeepSpeed's own may be in any case, and PyTorch's may not
         if kind not in known:
             fix = f"name one of DeepSpeed's or PyTorch's{did_you_mean(kind, known)}."
-            report.error(f"{name}.type", f"DeepSpeed has no {name} {brief(kind)}.", _RAISES, fix)
+            report.error(f"{name}.type", f"DeepSpeed has no {name} {brief(kind)}.", RAISES, fix)
         elif known[kind] is not None:
             _check_params(name, kind, params, known[kind], report)
 
 
 def _optimizers(params: dict[str, Any]) -> dict[str, Any]:
-    """The class for each type. None where it has no one signature."""
+    """Return the class for each type of optimizer, or None where DeepSpeed chooses among several classes."""
     import torch
     from deepspeed.ops.adam import FusedAdam
     from deepspeed.ops.lamb import FusedLamb
@@ -139,15 +139,15 @@ def _check_params(name: str, kind: str, params: dict[str, Any], made_by: type, r
         path = f"{name}.params.{key}"
         if key not in defaults:
             fix = f"rename or delete it{did_you_mean(key, defaults)}; it takes {', '.join(defaults)}."
-            report.error(path, f"{kind} has no such parameter.", _RAISES, fix)
+            report.error(path, f"{kind} has no such parameter.", RAISES, fix)
         elif value == "auto":
             if path not in _FILLED_IN:
-                report.error(path, 'Nothing fills in this "auto".', _RAISES, "write its value.")
+                report.error(path, 'Nothing fills in this "auto".', RAISES, "write its value.")
         elif isinstance(value, str) and not isinstance(defaults[key], str):
-            report.error(path, f"{brief(value)} is text.", _RAISES, "write it without quotes.")
+            report.error(path, f"{brief(value)} is text.", RAISES, "write it without quotes.")
     for key, default in defaults.items():
         if default is inspect.Parameter.empty and key not in params:
-            report.error(f"{name}.params.{key}", f"{kind} needs it, and it is missing.", _RAISES, "add it.")
+            report.error(f"{name}.params.{key}", f"{kind} needs it, and it is missing.", RAISES, "add it.")
     if name == "optimizer" and "lr" not in params:
-        problem, consequence = "It is missing.", "The optimizer silently uses its own default, and not the run's rate."
-        report.warning("optimizer.params.lr", problem, consequence, 'add it as "auto".')
+        consequence = "The optimizer silently uses its own default, and not the run's rate."
+        report.warning("optimizer.params.lr", "It is missing.", consequence, 'add it as "auto".')

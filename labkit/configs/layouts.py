@@ -1,4 +1,4 @@
-"""The `Layout` that a config asks for, read from its file, or in a rank from the launcher's variables."""
+"""Find the `Layout` that a config asks for, from its file or, inside a rank, from the launcher's variables."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Config = dict[str, Any]
 
 
 def of_accelerate(config: Config, deepspeed: Config, world_size: int) -> Layout:
-    """`deepspeed` is the DeepSpeed config that belongs to it, if one does."""
+    """Return the layout of an accelerate config. `deepspeed` is the DeepSpeed config that belongs to it, if any."""
     mesh = {axis: max(size, 1) for axis, size in mesh_sizes(config).items()}
     tp_size = mesh.get("tp", 1)
     cp_size = mesh.get("cp", 1) * mesh.get("sp", 1)  # accelerate's sp is Ulysses, which also splits the sequence
@@ -35,7 +35,7 @@ def of_accelerate(config: Config, deepspeed: Config, world_size: int) -> Layout:
     else:
         layout = Layout.preset("ddp", dp_size)
     if world_size == tp_size > 1 and layout.engine == "fsdp2" and not layout.offload:
-        return Layout.preset("fsdp2", world_size, tp_size=tp_size)  # which has nothing to shard over
+        return Layout.preset("fsdp2", world_size, tp_size=tp_size)  # this drops FSDP, which has no ranks left
     return dataclasses.replace(layout, tp_size=tp_size, cp_size=cp_size)
 
 
@@ -64,7 +64,7 @@ def _of_fsdp(fsdp: Config, mesh: dict[str, int], dp_size: int) -> Layout:
 
 
 def deepspeed_from_section(settings: Config) -> Config:
-    """Without a DeepSpeed file, accelerate makes one from these keys of its `deepspeed_config` section."""
+    """Return the DeepSpeed config that accelerate makes from its `deepspeed_config` section, when it has no file."""
     offload = {"device": settings.get("offload_optimizer_device")}
     config: Config = {"zero_optimization": {"stage": settings.get("zero_stage", 2), "offload_optimizer": offload}}
     config["gradient_accumulation_steps"] = "auto"
@@ -75,7 +75,7 @@ def deepspeed_from_section(settings: Config) -> Config:
 
 
 def precision_of(mixed_precision: str | None, deepspeed: Config, of_card: str) -> str:
-    """What `labkit.sft` trains in, unless --precision says. `of_card` is what suits the card, for where no file says."""
+    """Return the precision that the configs ask `labkit.sft` for. `of_card` is the default for this card."""
     bf16 = lookup(deepspeed, "bf16", "enabled")
     fp16 = lookup(deepspeed, "fp16", "enabled")
     if bf16 is True:
@@ -92,7 +92,7 @@ def precision_of(mixed_precision: str | None, deepspeed: Config, of_card: str) -
 
 
 def of_this_launch() -> Layout:
-    """accelerate hands its config to the ranks as variables, whose names are the config's keys in capitals."""
+    """Return this rank's layout. accelerate passes its config to the ranks as variables, with the keys in capitals."""
     config: Config = {"distributed_type": "MULTI_GPU", "parallelism_config": _variables("PARALLELISM_CONFIG_")}
     if launcher.flag("ACCELERATE_USE_DEEPSPEED"):
         config["distributed_type"] = "DEEPSPEED"
@@ -103,7 +103,7 @@ def of_this_launch() -> Layout:
 
 
 def _is_lone_cpu_rank() -> bool:
-    """It runs unwrapped. On a card, or with offload, FSDP changes even one process's memory."""
+    """Return whether this is one CPU process, which needs no FSDP. On a card or with offload, FSDP still changes memory."""
     return launcher.world_size() == 1 and not launcher.flag("FSDP_OFFLOAD_PARAMS") and not machine.card_count()
 
 

@@ -198,7 +198,7 @@ def _fsdp2_lines(layout: Layout, cluster: Cluster) -> list[str]:
         "  fsdp_version: 2",
         "  fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP  # gather one decoder layer at a time",
         f"  fsdp_reshard_after_forward: {reshard}  # true is ZeRO-3; false keeps layers gathered, like ZeRO-2",
-        "  fsdp_cpu_ram_efficient_loading: true  # one rank reads the weights and deals them out",
+        "  fsdp_cpu_ram_efficient_loading: true  # one rank reads the weights and sends each rank its shards",
         "  fsdp_state_dict_type: SHARDED_STATE_DICT  # each rank saves its own part, and any world size can resume",
         "  fsdp_activation_checkpointing: false  # labkit.sft uses the model's own; never turn on both",
         f"  fsdp_offload_params: {json.dumps(layout.offload)}  # true keeps the shards in the host's memory",

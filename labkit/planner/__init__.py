@@ -1,4 +1,8 @@
-"""Will a fine-tuning run fit, and how long will it take? Arithmetic over a model's shape; only `meta`, for uncommon families, imports torch."""
+"""Will a fine-tuning run fit, and how long will it take?
+
+The planner does arithmetic over a model's shape. Only `meta` imports torch, for families that `counting` does not
+know.
+"""
 
 from labkit.planner.advice import cheapest_change, verdict
 from labkit.planner.cards import CARDS

@@ -1,4 +1,4 @@
-"""What autograd keeps for one token in transformers' decoder layer, with flash or SDPA attention, in bytes.
+"""Count the bytes that autograd keeps for one token in transformers' decoder layer, with flash or SDPA attention.
 
 A shape in a comment is that of one token's part of the tensor: [hidden] stands for [batch, seq_len, hidden].
 """
@@ -15,31 +15,33 @@ from labkit.planner.textbook import BF16, FP32
 
 @dataclass(frozen=True)
 class Costs:
-    saved: float  # from the layer's forward until its backward
-    working: float  # on top of that, at the worst moment of its backward
+    """The activation memory of one layer, in bytes."""
+
+    saved: float  # for each token, from the layer's forward until its backward
+    working: float  # for each token, in addition, at the worst moment of its backward
     weight_copies: float  # for the whole batch, not for a token: temporary weights that backward needs
-    cached_copies: float  # those of them that autocast keeps until forward ends, even with checkpointing
+    cached_copies: float  # the part of `weight_copies` that autocast keeps until forward ends, even with checkpointing
 
 
 def uses_autocast(setup: Setup) -> bool:
-    """Whether the weights are fp32, and are cast for each product. FSDP and DeepSpeed hand the layer bf16 weights."""
+    """Return whether fp32 weights are cast for each product. FSDP and DeepSpeed give the layer bf16 weights instead."""
     return setup.is_mixed and setup.trains_base and setup.layout.engine == "ddp"
 
 
 def casts_for_adapters(setup: Setup) -> bool:
-    """PEFT casts the input to the adapter's fp32, unless the engine has cast the adapter to bf16."""
+    """Return whether PEFT casts a layer's input to fp32. It need not if the engine has cast the adapter to bf16."""
     if setup.layout.uses_deepspeed or (setup.layout.uses_fsdp and setup.is_mixed and setup.tp_size == 1):
         return False
     return setup.compute_bytes == BF16
 
 
 def residual_bytes(setup: Setup) -> int:
-    """Of one value in the residual stream, which has the type of the embedding."""
+    """Return the bytes of one value in the residual stream, which has the embedding's type."""
     return FP32 if uses_autocast(setup) else setup.compute_bytes
 
 
 def norm(width: int, shape: Shape, setup: Setup) -> float:
-    """What an RMSNorm of this width keeps."""
+    """Return the bytes that an RMSNorm of this width keeps for backward."""
     saved = width * FP32  # its input, which it casts to fp32
     if setup.trains_base:  # the normalised values, for the gradient of its weight
         saved += width * (FP32 if shape.fp32_norms else residual_bytes(setup))
@@ -59,7 +61,7 @@ def of_layer(layer: Layer, shape: Shape, setup: Setup) -> Costs:
 
 
 class _Parts:
-    """The terms of one layer."""
+    """Each method returns one term of a layer's activation memory."""
 
     def __init__(self, layer: Layer, shape: Shape, setup: Setup) -> None:
         self.layer, self.setup = layer, setup
@@ -70,11 +72,11 @@ class _Parts:
         self.experts_train = setup.trains_base or any(m.role == "expert" for m in self.adapted)
 
     def opening(self, role: str) -> list[Matrix]:
-        """The matrices that lead into a block: q, k and v, or gate and up."""
+        """Return the matrices that lead into a block: q, k and v, or gate and up."""
         return [m for m in self.matrices if m.role == role and not m.closes]
 
     def closing(self, role: str) -> list[Matrix]:
-        """The one that leads back to the residual stream: o, or down."""
+        """Return the matrices that lead back to the residual stream: o, or down."""
         return [m for m in self.matrices if m.role == role and m.closes]
 
     def input_width(self, matrices: list[Matrix]) -> int:
@@ -84,7 +86,11 @@ class _Parts:
         return sum(m.outputs for m in matrices)
 
     def saved_inputs(self, matrices: list[Matrix], *, kept_anyway: bool = False) -> float:
-        """A linear map keeps its input only to train a weight. Maps that read one tensor share it, unless each casts it."""
+        """Return the bytes of the inputs that these matrices keep.
+
+        A linear layer keeps its input only if a weight trains. Layers that read the same tensor share it, unless
+        each casts it. `kept_anyway` says that another operator keeps that tensor already.
+        """
         training = [m for m in matrices if self.setup.trains_base or m in self.adapted]
         if not training:
             return 0
@@ -113,15 +119,15 @@ class _Parts:
         return saved + self.scores() + self.for_mask()
 
     def for_mask(self) -> float:
-        """With a mask, SDPA keeps a float copy of it, [seq_len], and keys and values that are repeated for each head."""
-        if not self.setup.packing or self.setup.in_expert_loop:  # which attends to one document at a time
+        """Return what SDPA keeps under a mask: a float copy of it, [seq_len], and keys and values for every head."""
+        if not self.setup.packing or self.setup.in_expert_loop:  # the expert loop attends to one document at a time
             return 0
         queries = self.input_width(self.closing("attention"))
         repeated = max(0, 3 * queries - self.layer.attention_width)
         return (self.setup.seq_len + repeated) * self.setup.compute_bytes
 
     def scores(self) -> float:
-        """[heads, seq_len], in the few families that must form them. Their gradients are as large again."""
+        """Return the bytes of the attention scores, [heads, seq_len], in the few families that must keep them."""
         return self.layer.score_bytes * self.setup.seq_len
 
     def mlp_saved(self) -> float:
@@ -150,7 +156,7 @@ class _Parts:
         return self.setup.compute_bytes
 
     def expert_outputs(self) -> int:
-        """An expert's output, [hidden]. The grouped product keeps it twice: sorted by expert, and back in order."""
+        """Return the values kept of an expert's output. The grouped product keeps it twice: sorted, and back in order."""
         return 2 * self.hidden if self.experts_are_fused else self.hidden
 
     def experts_saved(self) -> float:
@@ -178,14 +184,14 @@ class _Parts:
         return rows * self.expert_value_bytes() * max(self.hidden, gradients - self.expert_outputs())
 
     def adapter_working(self) -> float:
-        """An fp32 adapter on a bf16 matrix makes three fp32 tensors of [outputs]: its output, that scaled, and the sum."""
+        """Return what an fp32 adapter adds to a bf16 matrix: its output, the scaled output and the sum, all in fp32."""
         if self.setup.precision != "bf16" or self.setup.layout.uses_deepspeed:
             return 0
         widest = max((m.outputs for m in self.adapted if m.role == "mlp"), default=0)
         return widest * (3 * FP32 - 2 * BF16)  # two bf16 tensors of that width, counted as saved, are not yet there
 
     def cached_copies(self) -> float:
-        """Each matrix but the experts', cast to 16 bits."""
+        """Return the bytes of autocast's 16-bit copies of the weights. It does not copy the experts."""
         if not uses_autocast(self.setup):
             return 0
         return sum(m.params for m in self.matrices if m.role != "expert") * self.setup.compute_bytes

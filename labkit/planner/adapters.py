@@ -1,4 +1,4 @@
-"""Which matrices get a LoRA adapter, and of what rank."""
+"""Decide which matrices get a LoRA adapter, and of what rank."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ Adapted = list[tuple[Matrix, int]]
 
 
 def expert_rank(rank: int, experts: int) -> int:
-    """Every expert gets an adapter of its own, so they share the rank out."""
+    """Return the rank of one expert's adapter. Every expert has its own, so the rank is divided among them."""
     return max(1, rank // experts)
 
 
 def laid_out(layer: Layer, expert_layout: str) -> list[Matrix]:
-    """With `separate`, each expert is three linear layers, as in transformers 4."""
+    """Return a layer's matrices. With `separate`, each expert is three linear layers, as in transformers 4."""
     matrices = []
     for m in layer.matrices:
         if expert_layout == "separate" and m.role == "expert" and m.name == "gate_up_proj":
@@ -27,7 +27,7 @@ def laid_out(layer: Layer, expert_layout: str) -> list[Matrix]:
 
 
 def in_layer(layer: Layer, setup: Setup) -> Adapted:
-    """Each adapted matrix, with its adapter's rank."""
+    """Return each matrix of the layer that gets an adapter, with the adapter's rank."""
     if setup.trains_base:
         return []
     ranks = [(matrix, _rank(matrix, setup)) for matrix in laid_out(layer, setup.expert_layout)]
@@ -35,7 +35,7 @@ def in_layer(layer: Layer, setup: Setup) -> Adapted:
 
 
 def _rank(matrix: Matrix, setup: Setup) -> int:
-    """0 for a matrix with no adapter."""
+    """Return the rank of this matrix's adapter, or 0 if it gets none."""
     if setup.method == "moe-lora" and matrix.role == "expert":
         return expert_rank(setup.lora_rank, matrix.copies)
     targets = {families.standard_name(name) for name in setup.lora_targets}
@@ -53,12 +53,12 @@ def _rank(matrix: Matrix, setup: Setup) -> int:
 
 
 def is_linear(matrix: Matrix, setup: Setup) -> bool:
-    """Whether it is an `nn.Linear`: what NF4 quantizes, and what LoRA adapts by default."""
+    """Return whether the matrix is an `nn.Linear`. NF4 quantizes only those, and LoRA adapts them by default."""
     return matrix.role in ("attention", "mlp") or (matrix.role == "expert" and setup.expert_layout == "separate")
 
 
 def params(adapted: Adapted, role: str | None = None) -> int:
-    """An adapter is A, [rank, inputs], and B, [outputs, rank]. With `role`, only on the matrices that have it."""
+    """Count the adapters' parameters: A is [rank, inputs] and B is [outputs, rank]. `role` selects some matrices."""
     return sum(rank * (m.inputs + m.outputs) * m.copies for m, rank in adapted if role in (None, m.role))
 
 
@@ -70,11 +70,18 @@ def total(shape: Shape, setup: Setup, role: str | None = None) -> int:
     return round(shape.total_params * setup.adapter_fraction)
 
 
+def _in_either_layout(shape: Shape) -> list[Matrix]:
+    matrices = []
+    for layer, _ in shape.layers:
+        matrices += laid_out(layer, "fused") + laid_out(layer, "separate")
+    return matrices
+
+
 def target_beyond_linear_layers(shape: Shape, setup: Setup) -> str | None:
-    """A named target that `labkit.sft` would not adapt as the plan does. It reaches fused experts only by moe-lora."""
+    """Return a target that names experts or a router, if there is one. `labkit.sft` adapts those only by moe-lora."""
     if setup.trains_base:
         return None
-    matrices = [m for layer, _ in shape.layers for m in laid_out(layer, "fused") + laid_out(layer, "separate")]
+    matrices = _in_either_layout(shape)
     linear = {m.name for m in matrices if m.role in ("attention", "mlp")}
     others = {m.name for m in matrices if m.role not in ("attention", "mlp")}
     for target in setup.lora_targets:
@@ -88,13 +95,13 @@ def validate(shape: Shape, setup: Setup) -> None:
         return
     if setup.method == "moe-lora" and not shape.experts:
         raise UserError(f"moe-lora adapts experts, and {shape.name} has none: use lora.")
-    names = set()
-    for layer, _ in shape.layers:
-        names |= {m.name for m in laid_out(layer, "fused") + laid_out(layer, "separate")}
+    names = {matrix.name for matrix in _in_either_layout(shape)}
     for target in setup.lora_targets:
         if families.standard_name(target) not in names:
             raise UserError(
                 f"{shape.name} has no matrix {target}{did_you_mean(target, names)}; it has {', '.join(sorted(names))}."
             )
     if not total(shape, setup):
-        raise UserError("These targets adapt nothing: fused experts join gate_proj and up_proj, so name both.")
+        raise UserError(
+            "These targets adapt nothing. Fused experts keep gate_proj and up_proj in one matrix, so name both."
+        )

@@ -1,4 +1,4 @@
-"""Say whether a plan will do, and find what to change. Advice always leads to a plan that fits and can run."""
+"""Say whether a plan fits, and find what to change if it does not. Advice always leads to a plan that can run."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from labkit.planner.estimate import Estimate
 from labkit.planner.search import AnyPlan
 
 MOST_GPUS = 1024  # the search for a change stops here
-# In the order in which they are tried.
+# The search tries them in this order.
 _STRATEGIES = {
     "fsdp2": "shard everything with FSDP2",
     "zero3": "shard everything with ZeRO-3",
@@ -30,7 +30,7 @@ class _Remedy:
 
 
 def _settings(plan: Estimate) -> Iterator[_Remedy]:
-    """Changes that leave the training as it is. Those that also cost no time come first."""
+    """Yield changes that leave the result of training as it is. Those that also cost no time come first."""
     setup = plan.setup
     if setup.loss == "full":
         yield _Remedy("use the fused loss", {"loss": "fused"})
@@ -46,7 +46,7 @@ def _settings(plan: Estimate) -> Iterator[_Remedy]:
 
 
 def _strategies(plan: Estimate) -> Iterator[list[_Remedy]]:
-    """First none, and then each other strategy, with whatever else must change for it to run."""
+    """Yield no change first, and then each other strategy, with whatever else must change for it to run."""
     setup, layout = plan.setup, plan.layout
     yield []
     if layout.keeps_weights_gathered:
@@ -61,7 +61,7 @@ def _strategies(plan: Estimate) -> Iterator[list[_Remedy]]:
 
 
 def _costly_changes(plan: Estimate) -> Iterator[list[_Remedy]]:
-    """First none, and then those that change what is learned, or cost money or much time."""
+    """Yield no change first, and then those that change what is learned, or cost money or much time."""
     setup, layout = plan.setup, plan.layout
     yield []
     common: list[_Remedy] = []
@@ -70,7 +70,7 @@ def _costly_changes(plan: Estimate) -> Iterator[list[_Remedy]]:
         if wider > layout.ep_size:
             yield [_Remedy(f"spread the experts over {wider} GPUs", {"ep_size": wider})]
         common = [_Remedy("leave out expert parallelism", {"ep_size": 1})]
-        if setup.precision == "fp32" == setup.precision_for_card:  # which only the expert loop needs on this card
+        if setup.precision == "fp32" == setup.precision_for_card:  # on this card, only the expert loop needs fp32
             common.append(_Remedy("train in fp16", {"precision": "fp16"}))
         yield common
 
@@ -96,7 +96,7 @@ def _costly_changes(plan: Estimate) -> Iterator[list[_Remedy]]:
 
 
 def _is_hopeless(plan: Estimate, changes: dict[str, Any]) -> bool:
-    """Whether the weights and the optimizer's state alone would overflow the card. It spares most of the full plans."""
+    """Return whether the weights and the optimizer's state alone overflow the card. This is faster than a full plan."""
     try:
         setup = plan.setup.but(**changes)
     except UserError:
@@ -105,7 +105,7 @@ def _is_hopeless(plan: Estimate, changes: dict[str, Any]) -> bool:
 
 
 def _with(plan: AnyPlan, remedies: Iterable[_Remedy]) -> AnyPlan | None:
-    """The plan with these remedies, if it then fits and can run, and has not lost its launch."""
+    """Return the plan with these remedies, or None unless it then fits, can run, and keeps its launch."""
     changes: dict[str, Any] = {}
     for remedy in remedies:
         changes.update(remedy.changes)
@@ -123,7 +123,10 @@ def _fewest_first(remedies: Sequence[_Remedy]) -> Iterator[tuple[_Remedy, ...]]:
 
 
 def cheapest_change(plan: AnyPlan) -> tuple[str, AnyPlan] | None:
-    """In words and as a plan: the least costly change, with the fewest others. None if it fits, or nothing helps."""
+    """Return the least costly change that makes the plan fit, in words and as a plan.
+
+    Return None if the plan fits already, or if nothing helps.
+    """
     if plan.fits is not False:
         return None
     settings = list(_settings(plan))
@@ -142,9 +145,10 @@ def cheapest_change(plan: AnyPlan) -> tuple[str, AnyPlan] | None:
 
 
 def verdict(plan: Estimate) -> str:
+    """Return a few sentences: whether the plan fits and can run, what to change, and what the figures assume."""
     sentences = [_on_memory(plan)]
     if plan.refusal:
-        sentences.append(f"{'Nor can it' if plan.fits is False else 'But it cannot'} run, because {plan.refusal}.")
+        sentences.append(f"{'It also' if plan.fits is False else 'But it'} cannot run, because {plan.refusal}.")
     if change := cheapest_change(plan):
         words, changed = change
         sentences.append(f"To fit, {words} ({changed.needed_bytes / 1e9:,.1f} GB).")

@@ -1,4 +1,4 @@
-"""What a card has: its memory, its generation, and its maker's figures for speed. docs/speed.md has the sources."""
+"""Each card's memory, generation, and its maker's figures for speed. docs/speed.md has the sources."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from labkit.errors import UserError, did_you_mean
 
 
 class Card(NamedTuple):
-    """The FLOPs are dense, summed in fp32: data sheets often print twice as many, for sparse weights."""
+    """One model of GPU. Its FLOPs are for dense matrices, summed in fp32. Data sheets often print twice as many."""
 
     gibibytes: float  # the maker's nominal size, less what error correction takes where it is on by default
     capability: tuple[int, int]  # its SM version, from developer.nvidia.com/cuda-gpus
@@ -20,7 +20,7 @@ class Card(NamedTuple):
     memory_gb_per_s: float
     link_gb_per_s: float  # to the other cards of its node, in one direction: NVLink, or else PCIe
     host_gb_per_s: float  # PCIe, in one direction
-    network_gbps: float  # gigabits: what a node of these is taken to have, unless the user says
+    network_gbps: float  # gigabits a second that we assume for a node of these cards
 
     def peak_flops(self, precision: str) -> float:
         return 1e12 * (self.fp32_tflops if precision == "fp32" else self.half_tflops)
@@ -64,7 +64,7 @@ def _plain(name: str) -> str:
 
 @functools.cache
 def name_of(gpu: str | float | None) -> str | None:
-    """As `CARDS` spells it. None for a bare size."""
+    """Return a card's name as `CARDS` spells it, or None for a memory size such as 24GB."""
     wanted = _plain(_ALIASES.get(_plain(str(gpu)), str(gpu)))
     return next((name for name in CARDS if _plain(name) == wanted), None)
 
@@ -74,7 +74,10 @@ def named(gpu: str | float | None) -> Card | None:
 
 
 def recognise(device_name: str, memory_bytes: int) -> str | None:
-    """From what CUDA calls a card, such as "NVIDIA A100-SXM4-80GB". None for a form or a slice whose figures differ."""
+    """Return our name for what CUDA calls a card, such as "NVIDIA A100-SXM4-80GB".
+
+    Return None for a variant whose figures differ from ours, such as a PCIe H100 or a MIG slice.
+    """
     words = re.split(r"[\s-]+", device_name.upper())
     if {"PCIE", "NVL", "MIG", "LAPTOP", "TI", "D"} & set(words):
         return None
@@ -86,13 +89,13 @@ def recognise(device_name: str, memory_bytes: int) -> str | None:
 
 
 def capability_of(gpu: str | float | None) -> tuple[int, int] | None:
-    """None for a bare size, which says nothing of the card's generation."""
+    """Return the card's SM version, or None for a memory size, which does not tell the card's generation."""
     card = named(gpu)
     return card.capability if card else None
 
 
 def bytes_in(size: str | float, *, most: float) -> int | None:
-    """Of a size such as 24, 24GB or 22.5GiB, up to `most` of them. None for anything else."""
+    """Return the bytes in a size such as 24, 24GB or 22.5GiB. Return None above `most` GB, and for other text."""
     found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(g|gb|gib)?", str(size).strip().lower())
     if not found or not 0 < float(found[1]) <= most:
         return None
@@ -100,7 +103,7 @@ def bytes_in(size: str | float, *, most: float) -> int | None:
 
 
 def memory_of(gpu: str | float) -> int:
-    """Bytes, for a card's name or a size."""
+    """Return the bytes of memory, for a card's name or a size."""
     if card := named(gpu):
         return round(card.gibibytes * 2**30)
     if size := bytes_in(gpu, most=2000):

@@ -1,4 +1,4 @@
-"""How near to its maker's figures a card comes. docs/speed.md says how each of these was set."""
+"""The constants that say how near a card comes to its maker's figures. docs/speed.md says how each was set."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class Efficiency:
     memory: float = 0.55  # the share of the memory's bandwidth that PyTorch's kernels reach
     contention: float = 0.57  # the seconds that computation loses for each second of communication beside it
     hop_seconds: float = 6e-6  # for a collective to pass from one rank to the next, however little it carries
-    # The same, to runs with tensor and pipeline parallelism
+    # Fitted to published runs with tensor and pipeline parallelism
     collective_seconds: float = 0.86e-3  # Python's time for one all-reduce inside a layer
     network_hop_seconds: float = 0.23e-3  # `hop_seconds` for a TP group that spans nodes
     stage_seconds: float = 11e-3  # to hand a micro-batch to a stage on another node
@@ -39,5 +39,5 @@ class Efficiency:
 
 
 def _has_large_tensor_cores(card: Card) -> bool:
-    """Those of data-centre cards since Hopper, which are harder to keep fed."""
+    """Return whether this is a data-centre card since Hopper. Kernels reach a smaller share of those cards' peak."""
     return card.capability[0] in (9, 10)

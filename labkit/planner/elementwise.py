@@ -1,7 +1,7 @@
-"""The work between the matrix products: norms, activations, casts and the optimizer.
+"""Count the work between the matrix products: norms, activations, casts and the optimizer.
 
-It takes little arithmetic, so its time is that of the bytes which it reads and writes, and of starting its kernels.
-The figures count PyTorch's operators in transformers' layers, at 16 bits, and a test counts them again.
+This work has little arithmetic, so its time depends on the bytes that it reads and writes, and on the number of
+kernels. The figures count PyTorch's operators in transformers' layers, at 16 bits. A test counts them again.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from labkit.planner.shapes import Layer, Shape
 
 @dataclass(frozen=True)
 class Count:
-    """Of bytes, or of kernels."""
+    """A number of bytes or of kernels, in forward and in backward."""
 
     forward: float = 0
     backward: float = 0
@@ -56,7 +56,7 @@ _CLIPPING_VALUES = 3
 
 
 def bytes_in_layers(shape: Shape, setup: Setup) -> Count:
-    """For one pass. Checkpointing repeats the forward part."""
+    """Return the bytes that the layers read and write in one pass. Checkpointing repeats the forward part."""
     total = Count()
     for layer, depth in shape.layers:
         of_tokens = _for_one_token(layer, shape, setup) * setup.usual_tokens
@@ -65,7 +65,7 @@ def bytes_in_layers(shape: Shape, setup: Setup) -> Count:
 
 
 def bytes_in_loss(shape: Shape, setup: Setup) -> Count:
-    is_fused = setup.loss == "fused" and not setup.in_expert_loop  # whose chunks each take a full loss
+    is_fused = setup.loss == "fused" and not setup.in_expert_loop  # that loop takes a full loss of each chunk
     return (FUSED_LOSS if is_fused else FULL_LOSS) * (setup.usual_tokens * shape.logits)
 
 
@@ -91,7 +91,7 @@ def _for_one_token(layer: Layer, shape: Shape, setup: Setup) -> Count:
 
 
 def _for_weights(layer: Layer, shape: Shape, setup: Setup) -> Count:
-    """What a pass costs however few its tokens are."""
+    """Return the bytes that a pass moves for a layer's weights, however few tokens it has."""
     unit = units.of_layer(layer, shape, setup)
     total = Count()
     if packed := textbook.quantization(shape, setup):
@@ -107,7 +107,7 @@ def _for_weights(layer: Layer, shape: Shape, setup: Setup) -> Count:
 
 
 def kernels(shape: Shape, setup: Setup) -> Count:
-    """Those that Python must start in one pass, matrix products included."""
+    """Return the kernels that Python must start in one pass, matrix products included."""
     total = Count()
     for layer, depth in shape.layers:
         adapted = sum(m.copies if adapters.is_linear(m, setup) else 1 for m, _ in adapters.in_layer(layer, setup))
@@ -122,7 +122,7 @@ def kernels(shape: Shape, setup: Setup) -> Count:
 
 
 def optimizer_bytes(setup: Setup) -> float:
-    """For one parameter."""
+    """Return the bytes that the optimizer's step reads and writes for one parameter."""
     name = setup.optimizer
     if name == "adamw" and setup.layout.uses_deepspeed and setup.layout.offload:
         name = "adamw-fused"  # DeepSpeed brings its own, for the CPU

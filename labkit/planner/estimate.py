@@ -1,4 +1,4 @@
-"""One model under one set-up: both layers of the estimate, whether it fits, and how fast it is."""
+"""The estimate for one model under one set-up: its memory, whether it fits, and its speed."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from labkit.planner.setups import Setup
 from labkit.planner.shapes import Shape
 from labkit.planner.speed import Speed, why_none
 
-# Allowances, not predictions: neither is in `peak_bytes`, and both vary with the driver and the run.
+# These two are allowances, and not predictions. Neither is in `peak_bytes`, and both vary with the driver and the run.
 CONTEXT_BYTES = 10**9  # CUDA's context, its libraries and NCCL's buffers
 FRAGMENTATION = 0.05  # of the peak: memory that PyTorch's allocator holds in pieces too small to use
 MUCH_HOST_MEMORY = 100 * 10**9  # more than a user would have without asking for it
@@ -32,7 +32,7 @@ class PricedData:
 
 @dataclass(frozen=True, repr=False)
 class Estimate:
-    """Every size is in bytes, for one rank. In a pipeline, that is a rank of the stage that needs the most."""
+    """Every size is in bytes, for one rank. In a pipeline, that rank belongs to the stage that needs the most memory."""
 
     shape: Shape
     setup: Setup
@@ -53,9 +53,7 @@ class Estimate:
         if setup.trains_base and (reason := rules.why_not_in_full(shape.traits)):
             raise UserError(f"{shape.name} cannot be fine-tuned in full, because {reason}.")
         adapters.validate(shape, setup)
-        every_stage = stages.of(shape, setup)
-        followed = [(stage, step.moments(stage.shape, setup, stages.in_flight(stage, setup))) for stage in every_stage]
-        fullest, moments = max(followed, key=lambda found: max(moment.total for moment in found[1]))
+        fullest, moments = _fullest_stage(shape, setup)
         on_card, on_host = textbook.model_states(fullest.shape, setup)
         return cls(
             shape,
@@ -70,6 +68,7 @@ class Estimate:
         )
 
     def but(self, **changes: Any) -> Self:
+        """Return the estimate with these options changed. It keeps its data file unless the rows or the tokens change."""
         changed = self.of(self.shape, self.setup.but(**changes))
         if {"batch", "seq_len", "packing", "mean_length", "total_tokens"} & changes.keys():
             return changed
@@ -109,12 +108,12 @@ class Estimate:
 
     @property
     def stage_layers(self) -> list[int]:
-        """How many layers each stage of the pipeline has."""
+        """Return the number of layers in each stage of the pipeline."""
         return stages.depths(self.shape, self.setup)
 
     @property
     def traffic_by_axis(self) -> dict[str, dict[str, int]]:
-        """`traffic_bytes` for each kind of parallelism, and by whether its group stays within a node."""
+        """Split `traffic_bytes` by the kind of parallelism, and by whether its group stays within a node."""
         (stage,) = [stage for stage in stages.of(self.shape, self.setup) if stage.first == self.fullest_stage]
         found: dict[str, dict[str, int]] = {}
         for transfer in traffic.between_ranks(stage.shape, self.setup, self.setup.tokens):
@@ -125,12 +124,12 @@ class Estimate:
 
     @property
     def bubble(self) -> float:
-        """The share of a step for which a pipeline's stages idle under 1F1B, if they are equally fast."""
+        """Return the share of a step for which a pipeline's stages idle under 1F1B, if they are equally fast."""
         return (self.setup.pp_size - 1) / (self.setup.grad_accum + self.setup.pp_size - 1)
 
     @cached_property
     def host_parts(self) -> dict[str, int]:
-        """The host's memory that a node needs, for all its ranks. `host_bytes` is what one of them offloads."""
+        """Return the host memory that a node needs for all its ranks. `host_bytes` is what one rank offloads."""
         return loading.on_node(self.shape, self.setup, self.host_bytes)
 
     @property
@@ -143,7 +142,7 @@ class Estimate:
 
     @property
     def fits(self) -> bool | None:
-        """Whether there is memory enough. None if no card is named, unless the host is too small."""
+        """Return whether there is enough memory. With no card named, return None unless the host is too small."""
         if self.fits_host is False:
             return False
         return None if self.card_bytes is None else self.needed_bytes <= self.card_bytes
@@ -165,35 +164,36 @@ class Estimate:
 
     @property
     def refusal(self) -> str | None:
-        """Why the trainers would refuse this run, however much memory there is."""
+        """Return why the trainers would refuse this run, however much memory there is."""
         reason = rules.why_not(self.job)
         return str(reason) if reason else None
 
     @property
     def no_launch(self) -> str | None:
-        """Why labkit has no launch for this layout, though other trainers run it, and which lab has a script."""
+        """Return why labkit does not launch this layout, although other trainers do, and which lab has a script."""
         reason = rules.why_no_launch(self.job)
         return str(reason) if reason else None
 
     @property
     def is_approved(self) -> bool:
+        """Return whether the plan fits and the trainers would accept it."""
         return bool(self.fits) and self.refusal is None
 
     @property
     def evidence(self) -> str:
-        """gpu, cpu or none: where plans of this kind have been held against a measurement."""
+        """Return gpu, cpu or none: where plans of this kind have been compared with a measurement."""
         return evidence.level(self.shape, self.setup)
 
     @property
     def notes(self) -> list[str]:
-        """What the figures assume, and what may surprise."""
+        """Return sentences on what the figures assume, and on what may surprise the user."""
         shape, setup = self.shape, self.setup
         notes = []
         if shape.bare:
             assumed = f"a dense model of hidden size {shape.hidden}"
             if not setup.trains_base:
                 assumed += f", and an adapter of {setup.adapter_fraction:.2%} of it"
-            notes.append(f"From a bare size, the peak assumes {assumed}.")
+            notes.append(f"Only the model's size is known, so the peak assumes {assumed}.")
         stored_as = shape.traits.stored_as
         if shape.traits.packed_as:
             notes.append(f"The checkpoint is quantized already, so its weights are planned as {stored_as}.")
@@ -207,8 +207,8 @@ class Estimate:
         padding = units.padding_factor(shape.experts, setup)
         if padding > 1.1:
             notes.append(
-                f"FSDP2 cannot cut {shape.experts} fused experts {self.layout.state_shards} ways, "
-                f"so it pads them {padding:.1f} times over."
+                f"FSDP2 cannot split {shape.experts} fused experts evenly over {self.layout.state_shards} ranks, "
+                f"so it pads them to {padding:.1f} times their size."
             )
         if shape.traits.context and setup.seq_len > shape.traits.context:
             notes.append(f"The model was made for sequences of up to {shape.traits.context:,} tokens.")
@@ -225,14 +225,14 @@ class Estimate:
         if setup.precision == "fp16":
             notes.append("It trains in fp16 with loss scaling, for cards that have no bf16.")
         if self.refusal:
-            return notes  # there will be no run to be cautious of
+            return notes  # it cannot run, so cautions about running it would only distract
         return notes + _notes_on_axes(self) + evidence.cautions(shape, setup)
 
-    # Time and cost. Each is None if no card is named, or if the job's tokens or the price that it needs are not given.
+    # Time and cost. Each figure is None without a named card. `hours` also needs the job's tokens, and `cost` a price.
 
     @property
     def flops(self) -> dict[str, float]:
-        """Of one rank in one step."""
+        """Return one rank's FLOPs in one step."""
         return flops.per_step(self.shape, self.setup)
 
     @cached_property
@@ -257,7 +257,7 @@ class Estimate:
 
     @property
     def time_breakdown(self) -> dict[str, float] | None:
-        """The parts of `step_seconds`: each kind of work, and the communication of each kind that is exposed."""
+        """Split `step_seconds` into each kind of work, and each kind of communication that does not overlap."""
         return self.speed.timing.work | self.speed.timing.exposed if self.speed else None
 
     @property
@@ -277,14 +277,23 @@ class Estimate:
         return [*notes, self.data.note] if self.data else notes
 
 
+def _fullest_stage(shape: Shape, setup: Setup) -> tuple[stages.Stage, list[step.Moment]]:
+    """Return the pipeline stage with the highest peak, and its moments."""
+    candidates = []
+    for stage in stages.of(shape, setup):
+        candidates.append((stage, step.moments(stage.shape, setup, stages.in_flight(stage, setup))))
+    return max(candidates, key=lambda candidate: max(moment.total for moment in candidate[1]))
+
+
 def _notes_on_axes(plan: Estimate) -> list[str]:
-    setup, notes = plan.setup, []
+    setup = plan.setup
+    notes = []
     if setup.pp_size > 1:
         *others, last = plan.stage_layers
         each = " or ".join(map(str, sorted(set(others))))
         notes.append(
-            f"The last stage has the head and {last} layer(s), the others have {each}, and stage {plan.fullest_stage} needs the most. "
-            f"Under 1F1B, {setup.grad_accum} micro-batch(es) leave even stages idle for {plan.bubble:.0%} of a step."
+            f"The last stage has the head and {last} layer(s), the others have {each}, and stage {plan.fullest_stage} needs the most memory. "
+            f"Under 1F1B with {setup.grad_accum} micro-batch(es), equally fast stages are idle for {plan.bubble:.0%} of a step."
         )
     if "between nodes" in plan.traffic_by_axis.get("tensor", {}):
         notes.append("A TP group spans nodes, so every layer waits for the network.")

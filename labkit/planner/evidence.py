@@ -1,4 +1,4 @@
-"""What a plan's peak has been held against. The figures are in docs/benchmarks.md."""
+"""Say what measurements a plan's peak has been compared with. The errors are in docs/benchmarks.md."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from labkit.planner.setups import Setup
 from labkit.planner.shapes import Shape
 
 IN_WORDS = {
-    "gpu": "Plans of this kind have been held against peaks that others measured on GPUs.",
-    "cpu": "Plans of this kind have been held against the real model on CPUs or fake tensors, and not on a GPU.",
+    "gpu": "Plans of this kind have been compared with peaks that others measured on GPUs.",
+    "cpu": "Plans of this kind have been compared with the real model on CPUs or fake tensors, and not on a GPU.",
 }
 
 
 def level(shape: Shape, setup: Setup) -> str:
-    """gpu, cpu or none."""
+    """Return gpu, cpu or none."""
     if shape.bare or unmeasured(shape, setup):
         return "none"
     return "gpu" if _is_like_published(shape, setup) else "cpu"
@@ -24,17 +24,12 @@ def _is_like_published(shape: Shape, setup: Setup) -> bool:
     same_layout = layout.world_size == 1 or (layout.engine == "fsdp1" and layout.stage == 3)
     same_settings = setup.precision == "bf16" and setup.optimizer == "adamw" and setup.checkpointing
     same_experts = not shape.experts or setup.expert_layout == "separate"
-    return (
-        same_layout
-        and not layout.model_axes
-        and same_settings
-        and same_experts
-        and shape.traits.family.has_published_peaks
-    )
+    same_family = shape.traits.family.has_published_peaks
+    return same_layout and not layout.model_axes and same_settings and same_experts and same_family
 
 
 def unmeasured(shape: Shape, setup: Setup) -> list[str]:
-    """The parts of this plan that follow the libraries' source, and nothing more."""
+    """Return the parts of this plan that follow only the libraries' source code, with no measurement to check them."""
     layout = setup.layout
     packed_as = textbook.quantization(shape, setup)
     is_published = _is_like_published(shape, setup)
@@ -56,7 +51,7 @@ def unmeasured(shape: Shape, setup: Setup) -> list[str]:
 
 
 def cautions(shape: Shape, setup: Setup) -> list[str]:
-    """For beside the verdict."""
+    """Return the warnings that go with the verdict."""
     found = []
     if parts := unmeasured(shape, setup):
         found.append(

@@ -1,6 +1,6 @@
-"""The arithmetic of one pass on one rank: its matrix products, and its attention.
+"""Count the arithmetic of one pass on one rank: its matrix products and its attention.
 
-Tests hold the totals against PyTorch's `FlopCounterMode`, which counts these two kinds of work and no other.
+Tests compare the totals with PyTorch's `FlopCounterMode`, which counts these two kinds of work and no other.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from labkit.planner.shapes import Layer, Matrix, Shape
 
 @dataclass(frozen=True)
 class Product:
-    """[rows, inputs] @ [inputs, outputs], done `count` times. Each of its two gradients is a product of the same size."""
+    """The product [rows, inputs] @ [inputs, outputs], done `count` times. Each of its two gradients costs the same."""
 
     rows: float
     inputs: int
@@ -27,7 +27,7 @@ class Product:
 
     @property
     def values(self) -> float:
-        """Those that it reads and writes."""
+        """Return the number of values that the product reads and writes."""
         return (self.rows * self.inputs + self.inputs * self.outputs + self.rows * self.outputs) * self.count
 
 
@@ -38,7 +38,7 @@ class Arithmetic:
 
 
 def of_pass(shape: Shape, setup: Setup) -> dict[str, Arithmetic]:
-    """For forward, recomputation and backward."""
+    """Return the arithmetic of each phase of one pass: forward, recomputation and backward."""
     forward, recomputation, backward = Arithmetic(), Arithmetic(), Arithmetic()
     tokens = setup.usual_tokens
     for layer, depth in shape.layers:
@@ -82,7 +82,7 @@ def _product(matrix: Matrix, layer: Layer, depth: int, setup: Setup) -> Product:
 
 
 def _adapter(base: Product, matrix: Matrix, rank: int, setup: Setup) -> tuple[list[Product], bool]:
-    """LoRA's products beside a matrix, and whether backward needs the gradient of the whole matrix."""
+    """Return LoRA's products beside a matrix, and whether backward needs the gradient of the whole matrix."""
     if not rank:
         return [], setup.trains_base
     if matrix.role == "expert" and setup.expert_layout == "fused":
@@ -94,7 +94,7 @@ def _adapter(base: Product, matrix: Matrix, rank: int, setup: Setup) -> tuple[li
 
 
 def _recomputation_stops_at(matrix: Matrix, layer: Layer, shape: Shape, setup: Setup) -> bool:
-    """Checkpointing stops once it has all that backward needs, and nothing needs the output of a layer's last matrix."""
+    """Return whether checkpointing skips this matrix. Backward does not need the output of a layer's last matrix."""
     is_last = matrix.role == "mlp" and matrix.closes and matrix == layer.matrices[-1]
     is_normed_after = shape.traits.family.has_norms_after_blocks
     saves_after_computing = textbook.quantization(shape, setup) is not None  # as bitsandbytes' function does
@@ -103,7 +103,7 @@ def _recomputation_stops_at(matrix: Matrix, layer: Layer, shape: Shape, setup: S
 
 
 def per_step(shape: Shape, setup: Setup) -> dict[str, float]:
-    """One rank's FLOPs, on average. The first two are the model's own, which MFU counts, and the third buys memory."""
+    """Return one rank's mean FLOPs in a step. MFU counts the products and the attention, and not the recomputation."""
     phases = of_pass(shape, setup)
     in_products = {name: sum(product.flops for product in phase.products) for name, phase in phases.items()}
     in_attention = sum(phase.attention for phase in phases.values())

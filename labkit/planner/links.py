@@ -1,4 +1,4 @@
-"""How long a transfer takes on the links that it must cross."""
+"""Estimate how long a transfer takes on the links that it must cross."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from labkit.planner.traffic import Transfer
 
 
 def members_on_a_node(transfer: Transfer, setup: Setup) -> int:
-    """How many ranks of one group share a node. Ranks are numbered node by node."""
+    """Return how many ranks of one group share a node. Ranks are numbered node by node."""
     per_node = setup.layout.world_size // setup.layout.nodes
     return max(1, min(transfer.ranks, per_node // transfer.stride))
 
 
 def seconds(transfer: Transfer, setup: Setup, card: Card, efficiency: Efficiency) -> float:
-    """The time for its bytes on the slower of its links, and for the hops that each call makes."""
+    """Return the time for the transfer's bytes on the slower of its links, plus the latency of its calls."""
     if transfer.kind == "offload":
         return transfer.sent / (card.host_gb_per_s * 1e9 * efficiency.link)
     network_bytes_per_second = (setup.network_gbps or card.network_gbps) * 1e9 / 8
@@ -31,7 +31,7 @@ def crosses_nodes(transfer: Transfer, setup: Setup) -> bool:
 
 
 def _latency(transfer: Transfer, setup: Setup, efficiency: Efficiency) -> float:
-    """Of one call."""
+    """Return the seconds that one call takes however few bytes it carries."""
     if transfer.axis == "pipeline" and crosses_nodes(transfer, setup):
         return efficiency.stage_seconds
     if transfer.axis == "tensor" and crosses_nodes(transfer, setup):
@@ -40,7 +40,7 @@ def _latency(transfer: Transfer, setup: Setup, efficiency: Efficiency) -> float:
 
 
 def _leaving_a_node(transfer: Transfer, setup: Setup) -> float:
-    """In bytes, from all of its ranks together."""
+    """Return the bytes that all the ranks of one node send to other nodes."""
     per_node = setup.layout.world_size // setup.layout.nodes
     members = members_on_a_node(transfer, setup)
     if members == transfer.ranks:

@@ -1,4 +1,4 @@
-"""The memory that loading and saving take, on a card and on the host, as labkit's trainers do them. In bytes."""
+"""Count the bytes that loading and saving take, on a card and on the host, as labkit's trainers do them."""
 
 from __future__ import annotations
 
@@ -10,17 +10,18 @@ PROCESS_BYTES = 3 * 10**9  # an allowance for each rank's Python, libraries and 
 
 
 def _weight_bytes(setup: Setup) -> int:
-    """Of a weight as it is loaded, unless it is packed."""
+    """Return the bytes of one unquantized weight as it is loaded."""
     return units.stored_bytes(setup) if setup.trains_base else setup.compute_bytes
 
 
 def _whole_model(shape: Shape, setup: Setup) -> float:
-    """With its adapter."""
+    """Return the bytes of the whole model, with its adapters."""
     size: float = shape.total_params * _weight_bytes(setup) + adapters.total(shape, setup) * units.stored_bytes(setup)
     if packed_as := textbook.quantization(shape, setup):
         saved_by_packing = _weight_bytes(setup) - float(packed_as.bits + packed_as.scale_bits) / 8
         for layer, count in shape.layers:
-            size -= saved_by_packing * count * sum(m.params for m in layer.matrices if adapters.is_linear(m, setup))
+            linear = sum(m.params for m in layer.matrices if adapters.is_linear(m, setup))
+            size -= saved_by_packing * count * linear
     return size
 
 
@@ -36,7 +37,7 @@ def _largest_tensor(shape: Shape, setup: Setup) -> float:
 
 
 def on_card(shape: Shape, setup: Setup, weights_at_rest: float) -> dict[str, float]:
-    """At the end of loading."""
+    """Return the memory that is allocated on a card at the end of loading."""
     layout = setup.layout
     if layout.uses_deepspeed and layout.shards_weights and textbook.quantization(shape, setup):
         # ZeRO-3 cuts its shards out of packed weights only once they are all on the card.
@@ -48,7 +49,9 @@ def on_card(shape: Shape, setup: Setup, weights_at_rest: float) -> dict[str, flo
     if layout.tp_size > 1:
         in_transit = 0.0  # each rank reads only its own slices
     elif layout.shards_weights:
-        in_transit = 2 * _largest_tensor(shape, setup)  # the tensor that is being dealt out, and the one before it
+        in_transit = 2 * _largest_tensor(
+            shape, setup
+        )  # the tensor that is being sent to its ranks, and the one before it
     elif shape.experts and setup.expert_layout == "fused" and not setup.in_expert_loop:
         in_transit = _largest_tensor(shape, setup)  # experts are read one by one, and then copied into one tensor
     else:
@@ -57,13 +60,13 @@ def on_card(shape: Shape, setup: Setup, weights_at_rest: float) -> dict[str, flo
 
 
 def on_node(shape: Shape, setup: Setup, offloaded_by_rank: float) -> dict[str, int]:
-    """The host's memory on the node of rank 0, which needs the most."""
+    """Return the host memory that rank 0's node needs. No other node needs more."""
     layout = setup.layout
     ranks = layout.world_size // layout.nodes
     if layout.engine == "fsdp1":
         loading = ranks * _whole_model(shape, setup)
     elif layout.shards_weights and layout.tp_size == 1:
-        loading = _whole_model(shape, setup)  # rank 0 reads it, and deals it out
+        loading = _whole_model(shape, setup)  # rank 0 reads it, and sends each rank its shards
     else:
         loading = ranks * _largest_tensor(shape, setup)  # on its way to the card
 

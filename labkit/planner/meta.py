@@ -1,21 +1,20 @@
-"""The shape of any other architecture, read from a model that transformers builds on the meta device."""
+"""Read the shape of any other architecture from a model that transformers builds on the meta device."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from labkit import noise
 from labkit.errors import UserError
-from labkit.planner.shapes import Layer, Matrix, Shape
+from labkit.planner.shapes import Layer, Matrix, Shape, runs_of
 
 
 @contextlib.contextmanager
 def _without_warnings() -> Iterator[None]:
-    """transformers' warnings are about running a model. They must come back, since a trainer also makes a plan."""
+    """Hide transformers' warnings, which are about running a model. Restore them afterwards, for a trainer's sake."""
     noise.hush()
     import transformers
 
@@ -29,7 +28,7 @@ def _without_warnings() -> Iterator[None]:
 
 @_without_warnings()
 def build(config: dict[str, Any], name: str, **options: Any) -> Any:
-    """The causal language model, on whatever device is the default. No code from the config's repository runs."""
+    """Build the causal language model on the default device. No code from the config's repository runs."""
     import transformers
 
     family = config["model_type"]
@@ -51,14 +50,14 @@ def build(config: dict[str, Any], name: str, **options: Any) -> Any:
 
 
 def _has_encoder(settings: Any, architectures: list[str]) -> bool:
-    """transformers can also build a causal model from the config of a BART or a BERT, which is not what it describes."""
+    """Return whether this is an encoder model, such as BART or BERT. transformers would build a causal one from it."""
     if getattr(settings, "is_encoder_decoder", False) or "MaskedLM" in " ".join(architectures):
         return True
     return getattr(settings, "is_decoder", None) is False and hasattr(settings, "type_vocab_size")
 
 
 def decoder_layers(model: Any) -> Any:
-    """The largest list of modules that text passes through."""
+    """Return the model's decoder layers: the largest list of modules that text passes through."""
     import torch
 
     lists = [m for key, m in model.named_modules() if isinstance(m, torch.nn.ModuleList) and not _is_not_text(key)]
@@ -83,17 +82,18 @@ def shape_of(config: dict[str, Any], name: str) -> Shape:
 
     in_ends = embedding.numel() if tied else 2 * embedding.numel()
     in_layers = sum(layer.params for layer in layers)
-    expert_biases = [
-        p for key, p in blocks.named_parameters() if ".experts." in key and key.endswith("bias") and p.dim() == 2
-    ]
+    expert_biases = 0
+    for key, parameter in blocks.named_parameters():
+        if ".experts." in key and key.endswith("bias") and parameter.dim() == 2:
+            expert_biases += parameter.numel()
     return Shape(
         name,
         hidden,
         vocabulary,
         tied,
-        layers=tuple((layer, len(list(run))) for layer, run in itertools.groupby(layers)),
+        layers=runs_of(layers),
         other_params=_count(model) - in_layers - in_ends,
-        expert_bias_params=sum(p.numel() for p in expert_biases),
+        expert_bias_params=expert_biases,
         idle_params=sum(p.numel() for key, p in model.named_parameters() if _is_not_text(key)),
         capped_logits=bool(getattr(text_config, "final_logit_softcapping", None)),
         layer_class=type(blocks[0]).__name__,
@@ -101,7 +101,7 @@ def shape_of(config: dict[str, Any], name: str) -> Shape:
 
 
 def _top_k(text_config: Any) -> int:
-    """How many experts a token uses, under whichever name the family gives that; 0 in a dense model."""
+    """Return how many experts a token uses, or 0 in a dense model. Families name that setting differently."""
     for key in ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts"):
         if value := getattr(text_config, key, None):
             return value if isinstance(value, int) else max(value)  # some list it for each layer
@@ -157,7 +157,7 @@ def _matrices(block: Any, hidden: int) -> tuple[Matrix, ...]:
 
 
 def _matrix(key: str, module: Any, name: str, shape: Any, hidden: int) -> Matrix | None:
-    """What the parameter `name` of the module `key` is, if it is a matrix."""
+    """Describe the parameter `name` of the module `key`, or return None if it is not a matrix."""
     import torch
 
     leaf = key.rpartition(".")[2]

@@ -1,4 +1,4 @@
-"""A plan as users get it: an estimate that shows itself as text, with advice, and as JSON."""
+"""The plan that users get: an estimate that can show itself as text, with advice, and as JSON."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from labkit.planner.sources import load_shape
 
 
 def plan(model: Any, **options: Any) -> Plan:
-    """`model` is a preset, a config.json or its dict, a folder, a Hub id or a size. `options` go to `Setup.of`."""
+    """Plan a run. `model` is a preset, a config.json or its dict, a folder, a Hub id or a size.
+
+    `options` are the fields of `Setup`, or a `layout`.
+    """
     return Plan.of(load_shape(model), Setup.of(**options))
 
 
@@ -29,7 +32,7 @@ class Plan(Estimate):
 
     @property
     def label(self) -> str:
-        """Such as "hsdp, groups of 4, no reshard" or "zero1, TP 8, PP 4"."""
+        """Return a short name for the layout, such as "hsdp, groups of 4, no reshard" or "zero1, TP 8, PP 4"."""
         label = self.setup.strategy
         if label == "hsdp":
             label += f", groups of {self.layout.shards}"
@@ -94,8 +97,9 @@ class Plan(Estimate):
         lines = [_heading(self), f"{title:<48}{'GB':>9}"]
         lines += [f"{name:<48}{_gigabytes(size)}" for name, size in rows.items()]
         host = f"host memory, for a node of {self.layout.world_size // self.layout.nodes}"
-        lines += [f"{host:<48}{_gigabytes(self.host_needed_bytes)}", "", textwrap.fill(advice.verdict(self), 100)]
-        if self.evidence != "none":  # which the verdict says
+        lines.append(f"{host:<48}{_gigabytes(self.host_needed_bytes)}")
+        lines += ["", textwrap.fill(advice.verdict(self), 100)]
+        if self.evidence != "none":  # the verdict already warns of that case
             lines.append(textwrap.fill(evidence.IN_WORDS[self.evidence], 100))
         if self.speed:
             lines += ["", *speed_text.breakdown(self)]
@@ -103,13 +107,13 @@ class Plan(Estimate):
 
     @property
     def on_speed(self) -> str:
-        """How long it takes and what it costs, in words."""
+        """Return sentences on how long the run takes and what it costs."""
         notes = self.speed_notes if self.speed else []
         return " ".join(filter(None, [speed_text.on_time(self), speed_text.on_cost(self), *notes]))
 
 
 def table(plans: list[Plan]) -> str:
-    """Plans of one model, a line each."""
+    """Return a table of several plans for one model, with a line for each."""
     labels = [row.label for row in plans]
     for index, row in enumerate(plans):
         if row.setup.checkpointing != plans[0].setup.checkpointing:

@@ -1,6 +1,7 @@
-"""Peaks of allocated memory, and speeds, that others have measured on GPUs, to hold the planner against.
+"""The memory peaks and the speeds that others have measured on GPUs, to compare the planner with.
 
-For the peaks, all used transformers 4, bf16 weights with no fp32 copy, AdamW and checkpointing; on two cards, FSDP1.
+The runs with peaks all used transformers 4, bf16 weights with no fp32 copy, AdamW and checkpointing. Those on two
+cards used FSDP1.
 """
 
 from __future__ import annotations
@@ -69,7 +70,7 @@ _MPT = {"MPT-1b": (2048, 16, 24), "MPT-7b": (4096, 32, 32), "MPT-30b": (7168, 56
 
 
 def runs() -> list[tuple[Plan, int]]:
-    """The plan of each run, and its measured peak."""
+    """Return each published run's plan, with its measured peak in bytes."""
     fms = {"seq_len": 4096, "lora_targets": "q_proj,k_proj,v_proj,o_proj"}
     answer_ai = {"seq_len": 512, "lora_rank": 64, "lora_targets": "q_proj,k_proj,v_proj,gate_proj,up_proj,down_proj"}
     runs = []
@@ -91,7 +92,7 @@ def runs() -> list[tuple[Plan, int]]:
 
 
 def speeds() -> list[tuple[Plan, float]]:
-    """The plan of each run, and the whole job's measured tokens a second. All are among those that set the constants."""
+    """Return each published run's plan, with its measured tokens a second. The constants were fitted to these and more."""
     shapes = {}
     for name, (width, heads, depth) in _MPT.items():
         config = {"model_type": "mpt", "d_model": width, "n_heads": heads, "n_layers": depth, "vocab_size": 50368}

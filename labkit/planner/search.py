@@ -1,4 +1,4 @@
-"""The same run under other strategies, and on other numbers of GPUs."""
+"""Plan the same run under other strategies, and on other numbers of GPUs."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ SHORTEST_SLICE = 4096  # tokens. Below about this, a ring's messages take longer
 
 
 def changed(plan: AnyPlan, **changes: Any) -> AnyPlan | None:
-    """None where the change does not suit the plan, as DDP does not suit one that offloads."""
+    """Return the plan with these changes, or None if they are impossible, as DDP is for a plan that offloads."""
     try:
         return plan.but(**changes)
     except UserError:
@@ -27,7 +27,7 @@ def changed(plan: AnyPlan, **changes: Any) -> AnyPlan | None:
 
 
 def compare(plan: AnyPlan) -> list[AnyPlan]:
-    """The same run under each strategy. HSDP is left out where one group would be all the GPUs, for that is FSDP2."""
+    """Return the same run under each strategy. HSDP is left out where it would have one group, and so be FSDP2."""
     found = []
     for strategy in PRESETS:
         other = changed(plan, strategy=strategy)
@@ -37,9 +37,9 @@ def compare(plan: AnyPlan) -> list[AnyPlan]:
 
 
 def fit(plan: AnyPlan, *, only: str | None = None, rank_by: str = "gpus") -> list[AnyPlan]:
-    """The set-ups that fit and can run on up to the plan's GPUs, by its method: fewest GPUs first, then least traffic.
+    """Return the set-ups that fit and can run on up to the plan's GPUs. `only` names a strategy to keep to.
 
-    Of two that send the same, the one that measurements back comes first. `only` is a strategy to keep to. With a
+    By default the fewest GPUs come first, then the least traffic, and then plans that measurements back. With a
     `rank_by` of time or cost, the fastest or the cheapest comes first.
     """
     if rank_by not in RANKINGS:
@@ -50,7 +50,7 @@ def fit(plan: AnyPlan, *, only: str | None = None, rank_by: str = "gpus") -> lis
         raise UserError(why_none(plan.setup))
     found = [candidate for candidate in candidates(plan, only=only) if candidate.is_approved]
     if any(other.layout.world_size == 1 and other.layout.stage == 0 for other in found):
-        # One rank has nobody to shard with, so where it needs no engine, it should use none.
+        # A single rank has nothing to shard. If plain DDP fits on one GPU, leave out the other strategies there.
         found = [p for p in found if p.layout.world_size > 1 or p.layout.stage == 0]
     return ranked(found, rank_by)
 
@@ -67,7 +67,7 @@ def ranked(plans: Iterable[AnyPlan], rank_by: str) -> list[AnyPlan]:
 
 
 def candidates(plan: AnyPlan, *, only: str | None = None) -> Iterator[AnyPlan]:
-    """All that `fit` tries. Those of tp_size, pp_size and cp_size that the plan sets are kept, and then no others tried."""
+    """Yield every plan that `fit` tries. If the plan sets tp_size, pp_size or cp_size, no other sizes are tried."""
     for world_size in _world_sizes_up_to(plan.layout.world_size):
         for strategy in [only] if only else PRESETS:
             if not only and strategy == "fsdp1":
@@ -83,13 +83,13 @@ def candidates(plan: AnyPlan, *, only: str | None = None) -> Iterator[AnyPlan]:
 
 
 def _split_layouts(plan: AnyPlan, world_size: int, only: str | None) -> Iterator[AnyPlan]:
-    """With tensor, pipeline or context parallelism. They have fewer replicas, so each takes more passes in a step."""
+    """Yield plans with tensor, pipeline or context parallelism. They have fewer replicas, so they take more passes."""
     for sizes in _axis_sizes(plan, world_size):
         together = math.prod(sizes.values())
         # A pipeline would gather sharded weights for every micro-batch, so it shards only the optimizer's state.
         strategy = only or ("zero1" if sizes["pp_size"] > 1 else "fsdp2")
         if not only and together == world_size and sizes["cp_size"] == 1 and not plan.layout.offload:
-            strategy = "ddp"  # one replica has nobody to shard with
+            strategy = "ddp"  # with a single replica, there is nothing to shard
         passes = plan.setup.grad_accum * together
         candidate = changed(plan, gpus=world_size, strategy=strategy, grad_accum=passes, **sizes)
         if candidate is not None and candidate.layout.name == strategy:
@@ -97,7 +97,7 @@ def _split_layouts(plan: AnyPlan, world_size: int, only: str | None) -> Iterator
 
 
 def _axis_sizes(plan: Estimate, world_size: int) -> Iterator[dict[str, int]]:
-    """Powers of two, with a TP group inside a node. A sequence is split only without a pipeline, and if it is long."""
+    """Yield sizes that are powers of two. TP stays inside a node, and CP needs a long sequence and no pipeline."""
     powers = [2**k for k in range(world_size.bit_length())]
     traits = plan.shape.traits
     heads = math.gcd(traits.heads or 0, traits.kv_heads or 0)  # 0 if unknown, which all sizes divide
@@ -117,11 +117,13 @@ def _world_sizes_up_to(most: int) -> list[int]:
 
 
 def shortlist(plans: Sequence[AnyPlan], most_gpus: int, rank_by: str = "gpus") -> list[AnyPlan]:
-    """A few of `fit`'s plans. Machines are rented with 1, 2, 4 or 8 cards, and `most_gpus` is what the user has.
+    """Choose a few of `fit`'s plans, on numbers of GPUs that can be rented: powers of two, or the user's `most_gpus`.
 
-    For each of the first such numbers: the first plan, and the one that needs least. Where speed ranks them, the
-    second is the first that needs no DeepSpeed, whose speed no measurement backs.
-    A plan that has no launch is shown only if it is the fastest or the cheapest, or if none of that size has one.
+    For each such number, it takes two plans. One is the first by the ranking. The other needs the least memory or,
+    when ranking by time or cost, is the first without DeepSpeed, whose speed no measurement backs.
+
+    A plan with no launch is taken only if it is the fastest or the cheapest, or if no plan of its size has a
+    launch.
     """
     by_size: dict[int, list[AnyPlan]] = {}
     for plan in plans:
@@ -138,7 +140,10 @@ def shortlist(plans: Sequence[AnyPlan], most_gpus: int, rank_by: str = "gpus") -
 
 
 def best(plans: Sequence[AnyPlan]) -> AnyPlan:
-    """The first that fits and can run. Or else the nearest: it can run if any can, has the most GPUs, and needs least."""
+    """Return the first plan that fits and can run.
+
+    If there is none, return the nearest: one that can run, with the most GPUs and the lowest peak.
+    """
 
     def is_second_choice(plan: AnyPlan) -> tuple[bool, bool]:
         # FSDP2 replaces FSDP1, and holds what ZeRO-3 holds, with measurements behind it.

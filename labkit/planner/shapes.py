@@ -1,7 +1,9 @@
-"""A model's weights, as far as memory and time depend on them."""
+"""Describe a model's weights, as far as memory and time depend on them."""
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -10,7 +12,7 @@ from labkit.traits import ModelTraits
 
 @dataclass(frozen=True)
 class Matrix:
-    """The weight of a linear map. `role` is attention, mlp, router or expert; an expert's exists once for each expert."""
+    """The weight of a linear layer. `role` is attention, mlp, router or expert, and each expert has its own copy."""
 
     name: str
     inputs: int
@@ -27,13 +29,13 @@ class Matrix:
 @dataclass(frozen=True)
 class Layer:
     matrices: tuple[Matrix, ...]
-    norms: tuple[int, ...]  # the values that each norm handles for one token, but for `head_norms`
+    norms: tuple[int, ...]  # the values that each norm handles for one token, apart from `head_norms`
     other_params: int  # norms' weights, biases and the like
     attention_width: int  # queries, keys and values of one token, together
     top_k: int = 0
-    score_bytes: int = 0  # kept for each pair of tokens, where the family's attention must form its scores
-    attended: int = 0  # one token's queries and its attention's output, together: what meets every other token
-    rotated: int = 0  # one token's queries and keys, where they get rotary positions
+    score_bytes: int = 0  # kept for each pair of tokens, in families whose attention keeps its scores
+    attended: int = 0  # the width of one token's queries plus that of its attention's output
+    rotated: int = 0  # the values of one token's queries and keys that get rotary positions
     has_fused_norms: bool = False  # PyTorch's LayerNorm is one kernel, and transformers' RMSNorm is eight
     head_norms: tuple[int, ...] = ()  # the same for the norms inside attention, which are split with its heads
 
@@ -68,7 +70,7 @@ class Shape:
     has_embedding: bool = True
     has_head: bool = True
     is_tied_to_other_end: bool = False  # the first stage and the last each hold a copy of one weight
-    head_slices: int = 1  # under tensor parallelism: of how many ranks' vocabulary each of them makes the logits
+    head_slices: int = 1  # under tensor parallelism: how many ranks' slices of the head each rank gathers
 
     @property
     def depth(self) -> int:
@@ -80,7 +82,7 @@ class Shape:
 
     @property
     def logits(self) -> int:
-        """Those that are made for one token."""
+        """Return the number of logits that this rank computes for one token."""
         return self.vocabulary * self.head_slices if self.has_head else 0
 
     @cached_property
@@ -99,14 +101,19 @@ class Shape:
 
     @property
     def active_params(self) -> int:
-        """Those that one token passes through, embeddings included."""
+        """Count the parameters that one token passes through, embeddings included."""
         top_k = max(layer.top_k for layer, _ in self.layers)
         unused = self.expert_params * (self.experts - top_k) // self.experts if self.experts else 0
         return self.total_params - self.idle_params - unused
 
 
+def runs_of(layers: Iterable[Layer]) -> tuple[tuple[Layer, int], ...]:
+    """Group equal neighbouring layers, as `Shape.layers` holds them."""
+    return tuple((layer, len(list(run))) for layer, run in itertools.groupby(layers))
+
+
 def typical(total: int, name: str) -> Shape:
-    """A dense model of exactly this size with Llama's proportions: 128 hidden values for each layer."""
+    """Return a dense model of exactly this size, with Llama's proportions: 128 hidden values for each layer."""
     # With about 14 * hidden**2 parameters for each of hidden / 128 layers, the total is 14 * hidden**3 / 128.
     hidden = max(64, round((total * 128 / 14) ** (1 / 3) / 64) * 64)
     depth = max(1, hidden // 128)

@@ -1,4 +1,4 @@
-"""From what the user typed to a model's shape."""
+"""Turn what the user typed into a model's shape."""
 
 from __future__ import annotations
 
@@ -47,12 +47,12 @@ _IS_WIDTH = re.compile(r"(size|dim|rank|width|channels)$|^d_|^n_|hidden")
 
 @functools.cache
 def presets() -> dict[str, dict[str, Any]]:
-    """Sizes from each model's config.json on the Hub. `hub` lists the repositories that have these sizes."""
+    """Return the presets. Each has the sizes from a model's config.json, and the Hub ids that have those sizes."""
     return json.loads(Path(__file__).with_name("presets.json").read_text())
 
 
 def hub_id(name: str) -> str:
-    """Of a preset. A tiny model keeps its name, and anything else is taken to be an id."""
+    """Return a preset's Hub id. A tiny model keeps its name, and any other name is taken to be an id already."""
     for preset_name, preset in presets().items():
         if preset_name.lower() == name.strip().lower():
             return preset["hub"][0] if preset["hub"] else preset_name
@@ -60,7 +60,7 @@ def hub_id(name: str) -> str:
 
 
 def _bare_size(model: Any) -> int | None:
-    """The parameters in a size such as 7.5B, or None for anything else."""
+    """Return the parameters in a size such as 7.5B, or None if the model is not given as a size."""
     if isinstance(model, dict):
         return None
     size = _SIZE.fullmatch(str(model).strip().replace(",", "_"))
@@ -87,7 +87,7 @@ def load_shape(model: Any) -> Shape:
 
 
 def config_of(model: Any) -> dict[str, Any]:
-    """The config.json of a preset, a file, a folder or a Hub id."""
+    """Return the config.json of a preset, a file, a folder or a Hub id, as a dict."""
     if isinstance(model, dict):
         return _checked(model, UNNAMED)
     text = str(model).strip()
@@ -105,7 +105,7 @@ def config_of(model: Any) -> dict[str, Any]:
 
 
 def parse(text: str, name: str) -> Any:
-    """The JSON of a config."""
+    """Parse the JSON of a config. Errors call it `name`."""
     try:
         return json.loads(text)
     except (json.JSONDecodeError, RecursionError) as error:
@@ -146,7 +146,10 @@ def _checked(config: Any, name: str) -> dict[str, Any]:
 
 
 def _numbers(config: dict[str, Any], name: str, strict: bool) -> dict[str, Any]:
-    """With "4096" and 4096.0 as integers. `strict` is for the families that we count ourselves, and so must check."""
+    """Turn sizes such as "4096" and 4096.0 into integers. With `strict`, also refuse a size that is not valid.
+
+    `strict` is for the families that the planner counts itself. transformers checks the others.
+    """
     config = dict(config)
     for key, value in config.items():
         if key not in _POSITIVE and not _INTEGER.search(key):
@@ -162,7 +165,7 @@ def _numbers(config: dict[str, Any], name: str, strict: bool) -> dict[str, Any]:
 
 
 def _require_sane_sizes(config: dict[str, Any], name: str) -> None:
-    """In every section. transformers would loop over a billion layers, or make a list of them, before it complains."""
+    """Refuse absurd sizes in any section. transformers would try to build a billion layers before it complained."""
     waiting = list(config.items())
     while waiting:
         key, value = waiting.pop()

@@ -1,4 +1,4 @@
-"""A plan's speed as users ask for it: tokens a second, MFU, hours and cost, and how far to trust them."""
+"""A plan's speed in the user's terms: tokens a second, MFU, hours and cost, each with a range."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from labkit.planner.shapes import Shape
 from labkit.planner.timing import Timing
 
 # An estimate's range runs from the estimate divided by one of these to the estimate multiplied by it.
-MEASURED_SPREAD = 1.15  # it holds nine in ten published runs of a model that the fit has not seen
-UNMEASURED_SPREAD = 1.5  # an allowance, for kinds of run that none of those is like
-SPLIT_SPREAD = 2.0  # under tensor or pipeline parallelism; docs/benchmarks.md says how many published runs it holds
+MEASURED_SPREAD = 1.15  # this range covers nine in ten published runs of a model that was left out of the fit
+UNMEASURED_SPREAD = 1.5  # an allowance, for runs that are unlike all the published ones
+SPLIT_SPREAD = 2.0  # under tensor or pipeline parallelism; docs/benchmarks.md says how many published runs it covers
 _MEASURED_CARDS = ("A100-40GB", "A100-80GB", "H100")
 
 
@@ -27,7 +27,7 @@ class Speed:
 
     @classmethod
     def of(cls, shape: Shape, setup: Setup) -> Speed | None:
-        """None unless a card is named: see `why_none`."""
+        """Return None unless the set-up names a card. `why_none` then says why."""
         card = cards.named(setup.gpu)
         if card is None:
             return None
@@ -35,18 +35,18 @@ class Speed:
 
     @property
     def tokens_per_second(self) -> float:
-        """Of the whole job."""
+        """Return the tokens that all the ranks together train on in a second."""
         return self.setup.tokens_per_step / self.timing.step_seconds
 
     @property
     def mfu(self) -> float:
-        """Model FLOPs utilisation, as PaLM defined it: recomputation earns nothing, and attention counts in full."""
+        """Return the model FLOPs utilisation as PaLM defined it: attention counts in full, and recomputation not at all."""
         counts = flops.per_step(self.shape, self.setup)
         useful = counts["matrix products"] + counts["attention"]
         return useful / self.timing.step_seconds / self.card.peak_flops(self.setup.precision)
 
     def hours_for(self, tokens: float) -> float:
-        """Of training steps alone: no loading, validation or checkpoints."""
+        """Return the hours of training steps for these tokens, with no loading, validation or checkpoints."""
         return tokens / self.tokens_per_second / 3600
 
     def gpu_hours_for(self, tokens: float) -> float:
@@ -54,7 +54,7 @@ class Speed:
 
     @property
     def unmeasured(self) -> list[str]:
-        """What sets this run apart from all the published ones that the constants were fitted to."""
+        """Return the ways in which this run differs from all the published ones that the constants were fitted to."""
         layout, step = self.setup.layout, self.timing
         card_name = cards.name_of(self.setup.gpu)
         is_in_plan = {
@@ -76,7 +76,7 @@ class Speed:
         return self.setup.tp_size > 1 or self.setup.pp_size > 1
 
     def range_of(self, figure: float) -> tuple[float, float]:
-        """For any figure that is proportional to the time, or to its inverse."""
+        """Return the low and the high end of a figure that is proportional to the time, or to its inverse."""
         spread = UNMEASURED_SPREAD if self.unmeasured else MEASURED_SPREAD
         if self.is_split:
             spread = SPLIT_SPREAD
@@ -87,21 +87,21 @@ class Speed:
         setup = self.setup
         notes = []
         if self.is_split:
-            notes.append("The range is wide, because measured runs with tensor and pipeline parallelism scatter so.")
+            notes.append("The range is wide, because measured runs with tensor and pipeline parallelism vary widely.")
         elif self.unmeasured:
             notes.append(f"The range is wide, because no published speed backs {' or '.join(self.unmeasured)}.")
         if setup.layout.nodes > 1 and setup.network_gbps is None:
             notes.append(
-                f"It takes each node's network to carry {self.card.network_gbps:,g} Gb/s: say if yours differs."
+                f"The estimate assumes a network of {self.card.network_gbps:,g} Gb/s for each node: set --network-gbps if yours differs."
             )
         if setup.layout.nodes == 1 and setup.network_gbps is not None:
             notes.append("These GPUs are in one node, and do not use the network.")
         if setup.mean_length is None:
-            notes.append(f"It takes every row to be {setup.seq_len:,} tokens long.")
+            notes.append(f"The estimate assumes that every row is {setup.seq_len:,} tokens long.")
         return notes
 
 
 def why_none(setup: Setup) -> str:
     if setup.gpu is None:
-        return "There is no time without a card: name one, such as H100."
-    return f"There is no time for {setup.gpu}, because a memory size says nothing of speed: name the card, such as L4."
+        return "There is no time estimate without a card: name one, such as H100."
+    return f"There is no time estimate for {setup.gpu}, because a memory size says nothing of speed: name the card, such as L4."

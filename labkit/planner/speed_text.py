@@ -1,4 +1,4 @@
-"""A plan's time and cost in words, in columns and as JSON. No estimate is shown without its range."""
+"""Show a plan's time and cost in words, in columns and as JSON. No estimate is shown without its range."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _FIGURES = ("step_seconds", "tokens_per_second", "mfu", "hours", "cost")
 
 
 def rounded(value: float) -> str:
-    """To three figures, with no exponent."""
+    """Format a number with three significant figures and no exponent."""
     if value == 0:
         return "0"
     places = 2 - math.floor(math.log10(value))
@@ -54,7 +54,7 @@ def on_time(plan: Estimate) -> str:
 
 
 def on_cost(plan: Estimate) -> str:
-    """Empty if there is no card or no price."""
+    """Return a sentence on the cost, or the empty text if there is no card or no price."""
     speed, setup = plan.speed, plan.setup
     if speed is None or setup.price is None:
         return ""
@@ -64,7 +64,7 @@ def on_cost(plan: Estimate) -> str:
 
 
 def breakdown(plan: Estimate) -> list[str]:
-    """Lines of a table."""
+    """Return the lines of a table of the parts of one step."""
     if plan.speed is None:
         return []
     step = plan.speed.timing
@@ -79,7 +79,7 @@ def breakdown(plan: Estimate) -> list[str]:
 
 
 def table(plans: Sequence[Estimate], labels: list[str]) -> list[str]:
-    """Plans of one job, a line each. No lines if they have no speed."""
+    """Return the lines of a table of several plans for one job. There are none if the plans have no speed."""
     setup = plans[0].setup
     tokens = setup.total_tokens or A_BILLION
     of_job = "the job" if setup.total_tokens else "1B tokens"
@@ -97,9 +97,12 @@ def table(plans: Sequence[Estimate], labels: list[str]) -> list[str]:
         ]
         remark = speed.timing.bottleneck if plan.is_approved else "(it does not run)"
         rows.append([label, str(plan.layout.world_size), f"{plan.setup.tokens_per_step:,}", *figures, cost, remark])
-    columns = [column for column in zip(*rows, strict=True) if any(column)]
-    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
-    return ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for row in rows:
+        cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True) if width]
+        lines.append("  ".join(cells).rstrip())
+    return lines
 
 
 def as_json(plan: Estimate) -> dict[str, Any]:

@@ -1,24 +1,23 @@
-"""The part of a model that one rank computes with, under tensor and pipeline parallelism.
+"""Find the part of a model that one rank computes with, under tensor and pipeline parallelism.
 
 Each part is a `Shape` of its own, so the rest of the planner treats it as a smaller model.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import dataclass, replace
 
 from labkit.planner.setups import Setup
-from labkit.planner.shapes import Layer, Matrix, Shape
+from labkit.planner.shapes import Layer, Matrix, Shape, runs_of
 
 
 @dataclass(frozen=True)
 class Stage:
-    """A run of neighbouring stages that are alike. Without a pipeline, there is one stage."""
+    """Neighbouring pipeline stages that are alike. A model with no pipeline is one stage."""
 
     shape: Shape
-    first: int = 0  # the number of the first of them, which holds the most micro-batches
+    first: int = 0  # the number of the first of these stages, which holds the most micro-batches
     count: int = 1
 
 
@@ -35,7 +34,7 @@ def of(shape: Shape, setup: Setup) -> list[Stage]:
         is_first, is_last = number == 0, number == setup.pp_size - 1
         part = replace(
             shape,
-            layers=_runs(layers[start : start + depth]),
+            layers=runs_of(layers[start : start + depth]),
             tied=False,
             is_tied_to_other_end=shape.tied and (is_first or is_last),
             has_embedding=is_first,
@@ -52,7 +51,7 @@ def of(shape: Shape, setup: Setup) -> list[Stage]:
 
 
 def in_flight(stage: Stage, setup: Setup) -> int:
-    """The micro-batches whose activations it holds at once. Under 1F1B, one for itself and one for each later stage."""
+    """Return how many micro-batches' activations a stage holds. Under 1F1B, that is one more than the stages after it."""
     return min(setup.pp_size - stage.first, setup.grad_accum)
 
 
@@ -60,12 +59,12 @@ def in_flight(stage: Stage, setup: Setup) -> int:
 
 
 def depths(shape: Shape, setup: Setup) -> list[int]:
-    """The layers in each stage, cut so that the slowest is as fast as can be. The last stage also has the head."""
+    """Return the layers in each stage, chosen to make the slowest stage fast. The last stage also has the head."""
     others = setup.pp_size - 1
     if not others:
         return [shape.depth]
     in_layers = sum(_work(layer, setup) * count for layer, count in shape.layers)
-    head = shape.embedding_params / (in_layers / shape.depth)  # in layers
+    head = shape.embedding_params / (in_layers / shape.depth)  # the head's work, as a number of layers
 
     def slowest(in_last: int) -> float:
         return max(in_last + head, math.ceil((shape.depth - in_last) / others))
@@ -80,13 +79,9 @@ def depths(shape: Shape, setup: Setup) -> list[int]:
 
 
 def _work(layer: Layer, setup: Setup) -> float:
-    """The multiplications of one token's forward pass, with causal attention."""
+    """Count the multiplications in one token's forward pass, with causal attention."""
     in_matrices = sum(m.inputs * m.outputs * (layer.top_k if m.role == "expert" else 1) for m in layer.matrices)
     return in_matrices + layer.attended * setup.row_length / 2
-
-
-def _runs(layers: list[Layer]) -> tuple[tuple[Layer, int], ...]:
-    return tuple((layer, len(list(run))) for layer, run in itertools.groupby(layers))
 
 
 # Tensor parallelism

@@ -1,4 +1,7 @@
-"""Layer 2: the memory allocated at each moment of a run at which it can peak. All sizes are bytes."""
+"""Follow the allocated memory through a step, at each moment at which it can peak. All sizes are in bytes.
+
+This is layer 2 of the estimate in docs/planner.md.
+"""
 
 from __future__ import annotations
 
@@ -27,13 +30,15 @@ class Moment:
 
 
 def moments(shape: Shape, setup: Setup, in_flight: int = 1) -> list[Moment]:
-    """In order. Memory changes almost linearly along a run of equal layers, so only each run's ends are listed.
+    """Return the moments in order. Memory changes almost linearly over equal layers, so only a run's ends are listed.
 
     `shape` is this rank's part of the model. A pipeline's stage holds `in_flight` micro-batches at once.
     """
     if in_flight == setup.grad_accum > 1:
-        # All its forwards come before any gradient exists. By the second backward, one micro-batch has gone.
-        first, second = moments(shape, setup.but(grad_accum=1), in_flight), moments(shape, setup, in_flight - 1)
+        # All this stage's forward passes run before any gradient exists. In the second backward pass the gradients
+        # exist, but one micro-batch has been freed. Either pass can be the peak.
+        first = moments(shape, setup.but(grad_accum=1), in_flight)
+        second = moments(shape, setup, in_flight - 1)
         return [max(pair, key=lambda moment: moment.total) for pair in zip(first, second, strict=True)]
     step = _Step(shape, setup)
     in_pass = [step.end_of_forward()]
@@ -50,8 +55,9 @@ def moments(shape: Shape, setup: Setup, in_flight: int = 1) -> list[Moment]:
 
 
 def _ends_of_runs(shape: Shape) -> list[int]:
-    """The first, second and last layer of each run. The first differs from the second in what is prefetched."""
-    indices, first = [], 0
+    """Return the first, second and last layer of each run. The first differs from the second in what is prefetched."""
+    indices = []
+    first = 0
     for _, count in shape.layers:
         last = first + count - 1
         indices += sorted({first, min(first + 1, last), last})
@@ -61,7 +67,9 @@ def _ends_of_runs(shape: Shape) -> list[int]:
 
 class _Step:
     def __init__(self, shape: Shape, setup: Setup) -> None:
-        self.shape, self.setup, self.layout = shape, setup, setup.layout
+        self.shape = shape
+        self.setup = setup
+        self.layout = setup.layout
 
         # One entry for each decoder layer, from the first to the last.
         self.layers: list[Layer] = []
@@ -101,10 +109,10 @@ class _Step:
     # What is there at every moment of a step
 
     def at(self, name: str, phase: str = "", /, **parts: float) -> Moment:
-        """The moment with these parts, and with what never goes away."""
+        """Return a moment that has these parts, and also the memory that is held for the whole run."""
         layout = self.layout
         parts.update(weights=self.weights, optimizer=self.optimizer)
-        # From the second micro-batch on, the gradients are there already. ZeRO-3 keeps their buffer for good.
+        # From the second micro-batch on, the gradients are there already. ZeRO-3 never frees their buffer.
         gradients_persist = self.setup.grad_accum > 1 or (layout.uses_deepspeed and layout.stage == 3)
         if gradients_persist and name != "at rest":
             parts["gradients"] = self.gradients
@@ -116,13 +124,13 @@ class _Step:
         return Moment(name, {part: round(parts.get(part, 0)) for part in PARTS}, phase or name)
 
     def saved_by_layers(self, count: int) -> float:
-        """The activations of the first `count` layers."""
+        """Return the activations that the first `count` layers keep for backward."""
         if self.setup.checkpointing:
             return self.mask + count * self.hidden_states  # only each layer's input
         return self.mask + sum(self.setup.tokens * costs.saved + costs.weight_copies for costs in self.costs[:count])
 
     def still_gathered(self, count: int) -> float:
-        """Gathered weights that stay from forward to backward, when the first `count` layers still await backward."""
+        """Return the weights that stay gathered from forward to backward, while the first `count` layers await backward."""
         size: float = 0
         if self.setup.ends_in_root or self.layout.keeps_weights_gathered:
             size += self.embedding.gathered
@@ -131,11 +139,11 @@ class _Step:
         return size + self.rest.gathered
 
     def prefetched(self, unit: Unit) -> float:
-        """Backward gathers the next unit while it works on this one, unless that is gathered still."""
+        """Return the bytes that backward gathers ahead for the next unit. A unit that stayed gathered adds none."""
         return 0 if self.layout.keeps_weights_gathered else unit.gathered
 
     def returned_logits(self) -> float:
-        """With a full loss, the caller holds the model's output, and so the logits, until backward ends.
+        """Return the logits that the caller holds, in the model's output, until backward ends. A fused loss has none.
 
         FSDP1 is planned as the Trainer ran it in the published runs, and the Trainer drops the output first.
         """
@@ -158,15 +166,15 @@ class _Step:
         return self.still_gathered(self.depth) + self.head.gathered
 
     def autocast_cache(self) -> float:
-        """autocast keeps every weight that it has cast until forward ends. Without checkpointing they count as saved."""
+        """Return the cast weights that autocast keeps until forward ends. Without checkpointing they count as saved."""
         if activations.uses_autocast(self.setup) and self.setup.checkpointing:
             return sum(costs.cached_copies for costs in self.costs)
         return 0
 
     def all_gather_buffers(self) -> float:
-        """FSDP2 gathers into a buffer, copies out of it, and frees the buffer only after the next gather has begun.
+        """Return what FSDP2's buffers add to `gathered_at_head`, at the worse of two moments.
 
-        This is what that adds to `gathered_at_head`, at the worse of two moments.
+        FSDP2 gathers into a buffer, copies out of it, and frees the buffer only after the next gather has begun.
         """
         if self.layout.engine != "fsdp2":
             return 0
@@ -191,7 +199,7 @@ class _Step:
         return self.chunked_loss() if self.setup.in_expert_loop else self.fused_loss()
 
     def full_loss(self) -> list[Moment]:
-        """transformers' own loss, which holds [tokens, vocabulary] several times over."""
+        """Return the moments of transformers' own loss, which holds several tensors of [tokens, vocabulary]."""
         shape, setup = self.shape, self.setup
         saved = self.saved_at_head()
         gathered = self.gathered_at_head()
@@ -230,7 +238,7 @@ class _Step:
         return [forward, backward, head]
 
     def fused_loss(self) -> list[Moment]:
-        """TRL's loss, which makes one tile of logits at a time, and again in backward."""
+        """Return the moments of TRL's loss, which computes one tile of logits at a time, and again in backward."""
         shape, setup = self.shape, self.setup
         saved = self.saved_at_head()
         gathered = self.gathered_at_head()
@@ -256,7 +264,7 @@ class _Step:
         return [forward, head]
 
     def chunked_loss(self) -> list[Moment]:
-        """The expert loop's loss, which holds [chunk, vocabulary] as the full loss holds all of it."""
+        """Return the moments of the expert loop's loss, which is a full loss over one chunk of tokens at a time."""
         shape, setup = self.shape, self.setup
         saved = self.saved_at_head()
         fp32_logits = min(setup.tokens, CHUNK_TOKENS) * shape.vocabulary * FP32
@@ -284,7 +292,7 @@ class _Step:
         return self.layout.engine == "fsdp1" and not self.setup.trains_base
 
     def kept_by_hooks(self, index: int) -> float:
-        """What the later layers, whose backward is done, still hold.
+        """Return the memory that the later layers still hold, although their backward is done.
 
         FSDP1 learns that a frozen layer is done from a hook on its input, and removes the hooks only when backward
         ends. Under reentrant checkpointing, as in transformers 4, that input is a leaf, which keeps its gradient too.
@@ -295,7 +303,7 @@ class _Step:
         return 2 * self.hidden_states * (self.depth - 1 - index)
 
     def gradients_above(self, index: int) -> float:
-        """The finished gradients of the later layers and of the head."""
+        """Return the finished gradients of the later layers and of the head."""
         size = sum(unit.gradients for unit in self.units[index + 1 :])
         if self.layout.stage < 2 or not self.head_waits:
             size += self.head.gradients
@@ -312,7 +320,7 @@ class _Step:
         return size
 
     def unreduced_above(self, index: int) -> float:
-        """Full-size gradients: the head's if it waits, and those of the unit before, whose reduce-scatter is under way."""
+        """Return the gradients that are still at full size: the later layer's, and the head's if it is reduced last."""
         is_last_layer = index == self.depth - 1
         size: float = 0
         if self.head_waits or is_last_layer:
@@ -322,7 +330,7 @@ class _Step:
         return size
 
     def layer_temporaries(self, index: int) -> float:
-        """At the busiest moment of a layer's backward, which is in the MLP's last matrix."""
+        """Return the temporary tensors at the busiest moment of a layer's backward, in the MLP's last matrix."""
         layer, unit = self.layers[index], self.units[index]
         copies = self.costs[index].weight_copies
         if not activations.uses_autocast(self.setup):
@@ -334,8 +342,9 @@ class _Step:
         return copies + unit.dequantized + down_gradient
 
     def backward_of_layer(self, index: int) -> list[Moment]:
-        """Two moments: the busiest of its backward, and the end, when all its gradients exist and await reduction."""
-        setup, unit, costs = self.setup, self.units[index], self.costs[index]
+        """Return two moments: the busiest of the layer's backward, and its end, when its gradients await reduction."""
+        setup = self.setup
+        unit, costs = self.units[index], self.costs[index]
         name = f"backward, layer {index + 1}"
         below = self.saved_by_layers(index) + self.kept_by_hooks(index)
         gradients = self.gradients_above(index)
@@ -425,7 +434,7 @@ class _Step:
 
     def optimizer_step(self) -> Moment:
         bytes_each = 0
-        if self.setup.optimizer == "adamw" and not self.setup.in_expert_loop:  # which always uses the fused one
+        if self.setup.optimizer == "adamw" and not self.setup.in_expert_loop:  # that loop always uses fused AdamW
             bytes_each += units.master_bytes(self.setup)  # the square roots of all the second moments, at once
         if units.has_fp32_partition(self.setup):
             bytes_each += FP32  # DeepSpeed first casts the gradients to fp32

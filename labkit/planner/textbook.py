@@ -1,4 +1,7 @@
-"""Layer 1: model states as the ZeRO paper counts them (Rajbhandari et al., 2020), in exact fractions."""
+"""Count the model states as the ZeRO paper does (Rajbhandari et al., 2020), in exact fractions.
+
+This is layer 1 of the estimate in docs/planner.md.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ SHARDED_FROM_STAGE = {"weights": 3, "gradients": 2, "optimizer": 1}
 
 
 def moment_bytes(optimizer: str, width: int) -> int:
-    """The optimizer's running averages for one parameter of `width` bytes."""
+    """Return the bytes of the optimizer's running averages, for one parameter of `width` bytes."""
     if optimizer == "sgd":
         return width  # the momentum
     if optimizer == "adamw-8bit":
@@ -24,7 +27,7 @@ def moment_bytes(optimizer: str, width: int) -> int:
 
 
 def _optimizer_bytes(setup: Setup) -> int:
-    """For one trained parameter."""
+    """Return the bytes of the optimizer's state for one trained parameter."""
     if setup.precision == "fp32":
         return moment_bytes(setup.optimizer, FP32)
     if setup.precision == "bf16" and setup.trains_base:  # an adapter has an fp32 copy even then
@@ -33,34 +36,34 @@ def _optimizer_bytes(setup: Setup) -> int:
 
 
 def quantization(shape: Shape, setup: Setup) -> Quantization | None:
-    """How the base is packed: as its checkpoint is, or by QLoRA as it loads."""
+    """Return how the base model is quantized: as its checkpoint is, or by QLoRA as it loads. None if it is not."""
     if shape.traits.packed_as:
         return shape.traits.packed_as
     return NF4 if setup.method == "qlora" else None
 
 
 def frozen_bytes(shape: Shape, setup: Setup) -> Fraction:
-    """Of one weight of a base that does not train."""
+    """Return the bytes of one weight that does not train."""
     if packed := quantization(shape, setup):
         return (packed.bits + packed.scale_bits) / 8
     return Fraction(setup.compute_bytes)
 
 
 def local_params(params: int, experts: int, layout: Layout, *, sharded: bool) -> Fraction:
-    """One rank's share of `params`, of which `experts` are spread by expert parallelism."""
+    """Return one rank's share of `params`, of which `experts` are spread by expert parallelism."""
     shards = layout.state_shards if sharded else 1
     return Fraction(params - experts, shards) + Fraction(experts, max(shards, layout.ep_size))
 
 
 def trained_params(shape: Shape, setup: Setup) -> tuple[int, int]:
-    """All of them, and those among them that belong to experts."""
+    """Count the trained parameters: all of them, and those that belong to experts."""
     if setup.trains_base:
         return shape.total_params, shape.expert_params
     return adapters.total(shape, setup), adapters.total(shape, setup, "expert")
 
 
 def model_states(shape: Shape, setup: Setup) -> tuple[dict[str, Fraction], Fraction]:
-    """One rank's weights, gradients and optimizer state on its card, and what it keeps in host memory."""
+    """Return the bytes of one rank's weights, gradients and optimizer state on its card, and its bytes on the host."""
     layout = setup.layout
     trained, trained_in_experts = trained_params(shape, setup)
     bytes_each = {
@@ -86,6 +89,6 @@ def model_states(shape: Shape, setup: Setup) -> tuple[dict[str, Fraction], Fract
 
 
 def least_held(shape: Shape, setup: Setup) -> Fraction:
-    """No plan of the whole model needs less on a card. Gradients are left out, since a library may free them early."""
+    """Return a lower bound on a card's memory. It leaves out the gradients, since a library may free them early."""
     on_card, _ = model_states(shape, setup)
     return (on_card["weights"] + on_card["optimizer"]) / (setup.tp_size * setup.pp_size)

@@ -1,4 +1,4 @@
-"""The time of one step: each kind of work at the speed of what limits it, and the communication that nothing hides."""
+"""Estimate the time of one step: each kind of work, and the communication that does not overlap with work."""
 
 from __future__ import annotations
 
@@ -26,11 +26,11 @@ _WITHIN_A_PASS = ("tensor all-reduce", "pipeline send", "ring send", "all-to-all
 
 @dataclass(frozen=True)
 class Timing:
-    """In seconds of one step."""
+    """The parts of one step, in seconds."""
 
     work: dict[str, float]
-    exposed: dict[str, float]  # communication, by kind: while the card computes nothing
-    hidden: dict[str, float]  # and while it computes, which costs `contention`
+    exposed: dict[str, float]  # communication, by kind, during which the card computes nothing
+    hidden: dict[str, float]  # communication that overlaps with computation, and so costs only `contention`
 
     @property
     def step_seconds(self) -> float:
@@ -42,22 +42,27 @@ class Timing:
 
     @property
     def bottleneck(self) -> str:
-        """The largest part. Communication counts as one, and is named for its largest kind."""
+        """Name the largest part. All communication counts as one part, which is named after its largest kind."""
         if self.lost_to_communication >= max(self.work.values()):
             return max(self.exposed, key=lambda kind: self.exposed[kind] + self.hidden[kind])
         return max(self.work, key=lambda name: self.work[name])
 
 
 def of(shape: Shape, setup: Setup, card: Card, efficiency: Efficiency) -> Timing:
-    """Of the slowest stage, which sets the pace. It idles while one micro-batch passes through each of the others."""
-    timed = [(*_of_stage(stage.shape, setup, card, efficiency), stage.count) for stage in stages.of(shape, setup)]
-    slowest, its_pass, _ = max(timed, key=lambda found: found[1])
-    slowest.work["pipeline bubble"] = sum(one_pass * count for _, one_pass, count in timed) - its_pass
+    """Return the timing of the slowest pipeline stage. It idles while one micro-batch passes through the other stages."""
+    timed = []
+    through_all_stages = 0.0
+    for stage in stages.of(shape, setup):
+        of_stage, one_pass = _of_stage(stage.shape, setup, card, efficiency)
+        timed.append((of_stage, one_pass))
+        through_all_stages += one_pass * stage.count
+    slowest, its_pass = max(timed, key=lambda pair: pair[1])
+    slowest.work["pipeline bubble"] = through_all_stages - its_pass
     return slowest
 
 
 def _of_stage(shape: Shape, setup: Setup, card: Card, efficiency: Efficiency) -> tuple[Timing, float]:
-    """With no bubble; and the seconds for which one micro-batch keeps it busy."""
+    """Return a stage's timing without the pipeline bubble, and the seconds that one micro-batch keeps it busy."""
     one_pass = _one_pass(shape, setup, card, efficiency)
     work = dict.fromkeys(WORK, 0.0)
     work["recomputation"] = setup.grad_accum * sum(one_pass["recomputation"].values())
@@ -73,18 +78,19 @@ def _of_stage(shape: Shape, setup: Setup, card: Card, efficiency: Efficiency) ->
 
 
 def _one_pass(shape: Shape, setup: Setup, card: Card, efficiency: Efficiency) -> dict[str, dict[str, float]]:
-    """Seconds, by phase and then by kind of work."""
+    """Return the seconds of one pass, by phase and then by kind of work."""
     peak = card.peak_flops(setup.precision)
     bandwidth = card.memory_gb_per_s * 1e9 * efficiency.memory
     attention_flops = peak * efficiency.of_attention(card, is_flash=attention.can_use_flash(shape, setup, card))
 
     def product_seconds(product: flops.Product) -> float:
-        """A roofline with a rounded corner: a narrow product is slow even where its bytes take less than its FLOPs."""
+        """Add the time to compute and the time to move the bytes. A roofline's maximum is too fast for narrow products."""
         computing = product.flops / (peak * efficiency.of_products(card))
         moving = product.values * setup.compute_bytes / bandwidth
         return computing + moving
 
-    in_layers, in_loss = elementwise.bytes_in_layers(shape, setup), elementwise.bytes_in_loss(shape, setup)
+    in_layers = elementwise.bytes_in_layers(shape, setup)
+    in_loss = elementwise.bytes_in_loss(shape, setup)
     kernels = elementwise.kernels(shape, setup)
     all_reduces = elementwise.Count(*traffic.all_reduces_in_layers(shape, setup))
     in_python = kernels * efficiency.kernel_seconds + all_reduces * efficiency.collective_seconds
@@ -119,7 +125,7 @@ def _optimizer(shape: Shape, setup: Setup, card: Card, efficiency: Efficiency) -
 def _communication(
     shape: Shape, setup: Setup, card: Card, efficiency: Efficiency, one_pass: dict[str, dict[str, float]]
 ) -> tuple[dict[str, float], dict[str, float]]:
-    """Exposed and hidden seconds, by kind. `one_pass` is the work that can hide it."""
+    """Return the exposed and the hidden seconds of each kind of communication. It can overlap with `one_pass`."""
     forward, recomputation, backward = (sum(parts.values()) for parts in one_pass.values())
     backward += recomputation
     transfers = traffic.between_ranks(shape, setup, setup.batch * setup.row_length) + traffic.with_host(shape, setup)

@@ -1,4 +1,4 @@
-"""What one rank sends in a step, with ring collectives, and what it computes meanwhile."""
+"""Count the bytes that one rank sends in a step, with ring collectives, and say what each transfer can overlap with."""
 
 from __future__ import annotations
 
@@ -16,14 +16,16 @@ class Transfer:
     kind: str  # as a plan's breakdown names it
     axis: str = "data"  # the kind of parallelism that it serves: data, expert, tensor, pipeline or context
     sent: float  # bytes
-    during: str | None  # what can hide it: forward, backward, the last backward, the attention in either, or nothing
+    during: (
+        str | None
+    )  # what it can overlap with: forward, backward, the last backward, the attention in either, or nothing
     calls: float = 0
     ranks: int = 1  # in the group
     stride: int = 1  # from one rank of the group to the next
 
 
 def between_ranks(shape: Shape, setup: Setup, tokens: int) -> list[Transfer]:
-    """`shape` is this rank's part of the model, and `tokens` are its own in one pass."""
+    """Return a step's transfers. `shape` is this rank's part of the model, and `tokens` are its tokens in one pass."""
     found = [*_within_replica(shape, setup), *_between_replicas(shape, setup), _to_experts(shape, setup, tokens)]
     if setup.tp_size > 1:
         found += _within_layers(shape, setup, tokens)
@@ -43,9 +45,10 @@ def _gradient_bytes(setup: Setup) -> int:
 
 
 def _weights_and_gradients(shape: Shape, setup: Setup) -> tuple[float, float]:
-    """The bytes of all that a rank computes with, unsharded."""
+    """Return the unsharded bytes of the weights that a rank computes with, and of their gradients."""
     base = float(textbook.local_params(shape.total_params, shape.expert_params, setup.layout, sharded=False))
-    trained, frozen = (base, 0.0) if setup.trains_base else (adapters.total(shape, setup), base)
+    trained = base if setup.trains_base else adapters.total(shape, setup)
+    frozen = 0.0 if setup.trains_base else base
     weights = trained * setup.compute_bytes + frozen * float(textbook.frozen_bytes(shape, setup))
     return weights, trained * _gradient_bytes(setup)
 
@@ -79,7 +82,7 @@ def _within_replica(shape: Shape, setup: Setup) -> list[Transfer]:
 
 
 def _between_replicas(shape: Shape, setup: Setup) -> list[Transfer]:
-    """The ranks that hold the same part of a weight all-reduce its gradient, and fewer hold each expert."""
+    """Return the all-reduces among the ranks that hold the same part of a weight. Fewer ranks hold each expert."""
     layout = setup.layout
     trained, trained_in_experts = textbook.trained_params(shape, setup)
     during = None if setup.in_expert_loop else "last backward"  # that loop reduces when backward has ended
@@ -101,7 +104,7 @@ def _between_replicas(shape: Shape, setup: Setup) -> list[Transfer]:
 
 
 def _to_experts(shape: Shape, setup: Setup, tokens: int) -> Transfer:
-    """Each token goes to each of its experts, unless that expert is on its own rank. The layer waits for it."""
+    """Return the all-to-alls that take each token to its experts' ranks and back. The layer waits for them."""
     copies_of_a_token = sum(layer.top_k * count for layer, count in shape.layers)
     routed = copies_of_a_token * tokens * shape.hidden * setup.compute_bytes  # [tokens * top_k, hidden]
     # There and back in forward and in backward, and with checkpointing once more in the recomputation.
@@ -120,7 +123,10 @@ def _to_experts(shape: Shape, setup: Setup, tokens: int) -> Transfer:
 
 
 def all_reduces_in_layers(shape: Shape, setup: Setup) -> tuple[int, int]:
-    """Of tensor parallelism, in one forward and in one backward. A reduce-scatter and an all-gather count as one."""
+    """Count tensor parallelism's all-reduces in one forward pass and in one backward pass.
+
+    Under sequence parallelism, a reduce-scatter and an all-gather together count as one.
+    """
     if setup.tp_size == 1:
         return 0, 0
     in_forward = 2 * shape.depth  # after attention, and after the MLP
@@ -133,9 +139,11 @@ def all_reduces_in_layers(shape: Shape, setup: Setup) -> tuple[int, int]:
 def _within_layers(shape: Shape, setup: Setup, tokens: int) -> list[Transfer]:
     ranks, passes = setup.tp_size, setup.grad_accum
     in_forward, in_backward = all_reduces_in_layers(shape, setup)
-    repeated = shape.depth if setup.checkpointing else 0  # the recomputation stops short of the MLP's
+    repeated = shape.depth if setup.checkpointing else 0  # the recomputation ends before the MLP's all-reduce
     in_forward += repeated
-    in_backward += sum([shape.has_embedding, shape.has_head and shape.head_slices == 1])  # each end makes one
+    in_backward += sum(
+        [shape.has_embedding, shape.has_head and shape.head_slices == 1]
+    )  # the embedding and the head add one each
 
     calls = passes * (in_forward + in_backward)
     for_one_value = in_forward * setup.compute_bytes + in_backward * activations.residual_bytes(setup)
@@ -148,7 +156,7 @@ def _within_layers(shape: Shape, setup: Setup, tokens: int) -> list[Transfer]:
 
 
 def _between_stages(shape: Shape, setup: Setup, tokens: int) -> list[Transfer]:
-    """For each micro-batch, a stage sends its output on, and the gradient of its input back."""
+    """Return a pipeline's sends. For each micro-batch, a stage sends its output on, and its input's gradient back."""
     calls = setup.grad_accum * (2 - sum([shape.has_embedding, shape.has_head]))
     sent = calls * tokens * setup.share_between_blocks * shape.hidden * activations.residual_bytes(setup)
     if shape.is_tied_to_other_end and setup.trains_base:
@@ -168,25 +176,26 @@ def _between_stages(shape: Shape, setup: Setup, tokens: int) -> list[Transfer]:
 
 
 def _round_the_ring(shape: Shape, setup: Setup, tokens: int) -> list[Transfer]:
-    """Ring attention. Keys and values visit every other rank, and in backward their gradients travel with them."""
+    """Return ring attention's sends. Keys and values visit every other rank, and in backward their gradients do too."""
     ranks = setup.cp_size
     keys_and_values = sum((layer.attention_width - layer.attended / 2) * count for layer, count in shape.layers)
     block = tokens * keys_and_values * setup.compute_bytes
 
     def ring(hops: int, during: str) -> Transfer:
-        sent, calls = setup.grad_accum * hops * block, setup.grad_accum * hops * shape.depth
+        sent = setup.grad_accum * hops * block
+        calls = setup.grad_accum * hops * shape.depth
         return Transfer(
             kind="ring send", axis="context", sent=sent, during=during, calls=calls, ranks=ranks, stride=setup.tp_size
         )
 
     visits = ranks - 1
     repeated = visits if setup.checkpointing else 0
-    gradients = ranks  # one more hop brings them home
+    gradients = ranks  # one more hop brings each gradient to the rank that owns those keys
     return [ring(visits, "forward attention"), ring(repeated + visits + gradients, "backward attention")]
 
 
 def with_host(shape: Shape, setup: Setup) -> list[Transfer]:
-    """What offload moves between the card and the host's memory."""
+    """Return the transfers between the card and the host's memory that offloading makes."""
     layout, passes = setup.layout, setup.grad_accum
     if not layout.offload:
         return []

@@ -1,4 +1,4 @@
-"""What one rank really holds of each part of the model, as each library lays it out."""
+"""Count what one rank really holds of each part of the model, as each library lays it out."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from labkit.traits import Quantization
 
 @dataclass(frozen=True)
 class Unit:
-    """A part that is gathered and reduced as one: the embedding, a layer or the head. All in bytes, but `updated`."""
+    """A part that is gathered and reduced as one: the embedding, a layer or the head. All but `updated` are bytes."""
 
     weights: float  # at rest
     gradients: float  # once reduced
@@ -23,35 +23,35 @@ class Unit:
     gathered: float  # its weights, gathered for computing; 0 where they are not sharded
     unreduced: float  # its gradients as backward makes them, at full size; 0 where they are not sharded
     padding: float  # the part of `unreduced` that exists only in the buffer which carries them
-    dequantized: float  # its largest NF4 matrix, turned back into numbers for one product
+    dequantized: float  # its largest NF4 matrix, dequantized for one product
 
 
 def master_bytes(setup: Setup) -> int:
-    """Of a weight as the optimizer updates it. DeepSpeed and PEFT keep fp32 even when asked for bf16."""
+    """Return the bytes of the weight that the optimizer updates. DeepSpeed and PEFT keep fp32 even when asked for bf16."""
     if setup.precision == "bf16" and setup.trains_base and not setup.layout.uses_deepspeed:
         return BF16
     return FP32
 
 
 def has_fp32_partition(setup: Setup) -> bool:
-    """PyTorch keeps one copy of a weight. In 16 bits, DeepSpeed computes with one and updates a second, in fp32."""
+    """Return whether each weight has a second copy. DeepSpeed computes with a 16-bit one, and updates one in fp32."""
     return setup.layout.uses_deepspeed and setup.compute_bytes == BF16
 
 
 def stored_bytes(setup: Setup) -> int:
-    """Of a trained weight at rest, and of its reduced gradient."""
+    """Return the bytes of a trained weight between steps, and also of its reduced gradient."""
     return setup.compute_bytes if setup.layout.uses_deepspeed else master_bytes(setup)
 
 
 def _gathered_bytes(setup: Setup) -> int:
-    """Of a trained weight as its layer gets it, and of the gradient that the layer gives back."""
+    """Return the bytes of a trained weight as its layer gets it, and also of the gradient that the layer returns."""
     if setup.is_mixed:
         return setup.compute_bytes  # cast before it is sent
     return stored_bytes(setup)
 
 
 def _optimizer_bytes(setup: Setup) -> int:
-    """For one updated parameter."""
+    """Return the bytes of the optimizer's state for one updated parameter."""
     moments = textbook.moment_bytes(setup.optimizer, master_bytes(setup))
     return moments + FP32 if has_fp32_partition(setup) else moments
 
@@ -67,10 +67,10 @@ def unit(
     largest: int = 0,
     padding: float = 0,
 ) -> Unit:
-    """The numbers count parameters.
+    """Return one rank's memory for a part of the model. Each argument that is a number counts parameters.
 
-    Of `params`, `experts` are spread by expert parallelism, `linear` are in matrices that can be packed, of which
-    the largest has `largest`, and `padding` are FSDP2's filler. `adapter` are LoRA's, beside them.
+    Of all its `params`, `experts` are spread by expert parallelism, `linear` can be quantized, and `padding` are
+    FSDP2's filler. `largest` is the size of its largest linear layer, and `adapter` is the size of its adapters.
     """
     layout = setup.layout
     if adapter and layout.engine == "fsdp2" and layout.tp_size > 1:
@@ -82,7 +82,8 @@ def unit(
     shard = (params - experts) / layout.state_shards + experts / max(layout.state_shards, layout.ep_size)
     share = shard / unsharded if unsharded else 1 / layout.state_shards
 
-    trained, frozen = (unsharded, 0.0) if setup.trains_base else (adapter, unsharded)
+    trained = unsharded if setup.trains_base else adapter
+    frozen = 0.0 if setup.trains_base else unsharded
     quantized = codes = scales = 0.0
     if packed_as and params:
         quantized = linear * unsharded / params
@@ -118,7 +119,7 @@ def unit(
 
 
 def _with_whole_adapter(base: Unit, adapter: float, setup: Setup) -> Unit:
-    """Under tensor parallelism, the base is sharded as it loads. PEFT's adapters come later, and FSDP2 never sees them."""
+    """Add an unsharded adapter. Under tensor parallelism, FSDP2 shards the base before PEFT adds the adapters."""
     size = adapter * FP32
     return replace(
         base, weights=base.weights + size, gradients=size, optimizer=adapter * _optimizer_bytes(setup), updated=adapter
@@ -126,9 +127,9 @@ def _with_whole_adapter(base: Unit, adapter: float, setup: Setup) -> Unit:
 
 
 def padding_factor(experts: int, setup: Setup) -> float:
-    """FSDP2 cuts a tensor along its first dimension, and pads that to a multiple of the ranks.
+    """Return by how much FSDP2 enlarges fused experts. It pads a tensor's first dimension to a multiple of the ranks.
 
-    Fused experts are one tensor, [experts, outputs, inputs], so 8 of them on 64 ranks are padded 8 times over.
+    Fused experts are one tensor, [experts, outputs, inputs], so 8 experts on 64 ranks become 8 times as large.
     """
     layout = setup.layout
     if not experts or layout.engine != "fsdp2" or setup.expert_layout != "fused":

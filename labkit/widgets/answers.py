@@ -1,4 +1,4 @@
-"""A plan's three answers as HTML: does it fit, how long, and how much."""
+"""Show a plan's three answers as HTML: does it fit, how long does it take, and how much does it cost."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Stacked bars as HTML. They redraw in a millisecond, and their text keeps its size in a window of any width."""
+"""Draw stacked bars as HTML. They redraw in a millisecond, and their text keeps its size in a window of any width."""
 
 from __future__ import annotations
 
@@ -25,7 +25,9 @@ def bars(title: str, rows: Sequence[Bar], colours: Mapping[str, str], limit: flo
             f'<span style="width:{100 * size / top:.2f}%;background:{colours[part]}" title="{escape(part)}"></span>'
             for part, size in row.parts.items()
         )
-        look = " ".join(name for name, is_on in {"marked": row.is_marked, "faded": row.is_faded}.items() if is_on)
+        look = "marked" if row.is_marked else ""
+        if row.is_faded:
+            look += " faded"
         cells.append(
             f'<div class="label {look}">{escape(row.label)}</div><div class="track {look}">{pieces}{line}</div>'
             f'<div class="figure {look}">{escape(row.figure)}</div>'

@@ -46,7 +46,7 @@ def test_a_name_stands_for_a_layout(name, options, expected):
     [
         ({"tp_size": 0}, "at least 1"),
         ({"tp_size": 2, "ep_size": 2}, "data-parallel 1"),
-        ({"shards": 2}, "Stage 0 shards nothing"),
+        ({"shards": 2}, "in place of shards"),
         ({"stage": 3}, "ddp has no stage 3"),
         ({"engine": "megatron"}, "must be one of"),
         ({"engine": "deepspeed", "stage": 3, "replicas": 2, "shards": 2}, "only with fsdp2"),
@@ -158,8 +158,8 @@ def test_a_mesh_that_is_not_trained_gets_one_sentence(sizes, options, words, tmp
         ({"dp_shard": 2, "cp": 2}, "tiny", "warning", "no launch for context parallelism"),
         ({"dp_shard": 2, "sp": 2}, "tiny", "error", "needs DeepSpeed"),
         ({"cp": 2, "sp": 2}, "tiny", "error", "both split the sequence"),
-        ({"dp_replicate": 2, "cp": 2}, "tiny", "error", "have no shards"),
-        ({"tp": 4}, "Qwen3-8B", "warning", "leaves FSDP none"),
+        ({"dp_replicate": 2, "cp": 2}, "tiny", "error", "needs a dp_shard_size above 1"),
+        ({"tp": 4}, "Qwen3-8B", "warning", "FSDP has none to shard over"),
         ({"dp_shard": 2, "tp": 2}, "Qwen3-32B", "error", "--tp-size 2"),
     ],
 )

@@ -47,7 +47,7 @@ class Run:
 
 
 def read(path: Path, models: Path | None = None, common: Sequence[str] = ()) -> list[Run]:
-    """`models` is a folder with NAME.json for each model that is not a preset. `common` has NAME=VALUE for all runs."""
+    """Read a table of runs. `models` holds NAME.json for models that are not presets, and `common` has NAME=VALUE pairs."""
     shared = {name: text for name, _, text in (pair.partition("=") for pair in common)}
     lines = csv_files.Table(path).lines
     header = [name.lower() for name in lines[0].cells] if lines else []
@@ -84,7 +84,7 @@ def _value(text: str) -> Any:
 
 
 def log_errors(runs: Sequence[Run], efficiency: Efficiency) -> np.ndarray:
-    """Above 0 where the estimate is too fast."""
+    """Return the logarithm of each run's estimated speed over its measured speed."""
     seconds = [timing.of(run.shape, run.setup, run.card, efficiency).step_seconds for run in runs]
     return np.log([run.setup.tokens_per_step / run.tokens_per_second for run in runs]) - np.log(seconds)
 
@@ -93,26 +93,24 @@ def _fitted_to(runs: Sequence[Run]) -> tuple[str, ...]:
     return FITTED_TO_LAYOUTS if any(run.setup.layout.model_axes for run in runs) else FITTED
 
 
-def fit(runs: Sequence[Run], rounds: int = 8) -> Efficiency:
-    """Gauss-Newton on the constants' logarithms, which keeps them positive."""
+def fit(runs: Sequence[Run]) -> Efficiency:
+    """Return the constants that explain these runs best. The search is over their logarithms, to keep them positive."""
+    from scipy.optimize import least_squares
+
     names = _fitted_to(runs)
 
     def constants(logs: np.ndarray) -> Efficiency:
         return replace(Efficiency(), **dict(zip(names, np.exp(logs).tolist(), strict=True)))
 
-    logs = np.log([getattr(Efficiency(), name) for name in names])
-    nudges = 1e-4 * np.eye(len(names))
-    for _ in range(rounds):
-        errors = log_errors(runs, constants(logs))  # [runs]
-        slopes = np.stack([log_errors(runs, constants(logs + nudge)) - errors for nudge in nudges]) / 1e-4
-        weighted = slopes / np.sqrt(1 + (errors / NOISE) ** 2)  # [constants, runs]
-        change = np.linalg.solve(weighted @ slopes.T + nudges, weighted @ errors)
-        logs -= np.clip(change, -0.5, 0.5)
-    return constants(logs)
+    start = np.log([getattr(Efficiency(), name) for name in names])
+    found = least_squares(
+        lambda logs: log_errors(runs, constants(logs)), start, loss="soft_l1", f_scale=NOISE, ftol=1e-5
+    )
+    return constants(found.x)
 
 
 def left_out(runs: Sequence[Run]) -> dict[str, np.ndarray]:
-    """For each model: its errors under constants that are fitted to the other models alone."""
+    """Return each model's errors under constants that were fitted to the other models alone."""
     errors = {}
     for model in dict.fromkeys(run.model for run in runs):
         others = [run for run in runs if run.model != model]
@@ -122,14 +120,15 @@ def left_out(runs: Sequence[Run]) -> dict[str, np.ndarray]:
 
 
 def percentiles(errors: np.ndarray) -> list[float]:
-    """The median, the 90th percentile and the worst, in percent of the measured speed."""
+    """Return the median, the 90th percentile and the worst error, in percent of the measured speed."""
     return np.percentile(100 * np.abs(np.expm1(errors)), [50, 90, 100]).tolist()
 
 
 def ordering(runs: Sequence[Run], errors: np.ndarray) -> list[float]:
-    """How well the estimates order the layouts of one model on one number of GPUs, as means over such groups.
+    """Score how well the estimates order the layouts of one model on one number of GPUs, as means over such groups.
 
-    First Spearman's rank correlation, and then the best of the first three, as a share of the best of all.
+    The first score is Spearman's rank correlation. The second is the measured speed of the best among the three
+    highest estimates, as a share of the best measured speed of all.
     """
     table = pd.DataFrame(
         [(r.model, r.setup.gpus, r.tokens_per_second) for r in runs], columns=["model", "gpus", "real"]

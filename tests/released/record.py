@@ -1,10 +1,10 @@
-"""Freeze what a release stores and prints: `python tests/released/record.py [PART ...]`, with that release's own Python.
+"""Freeze what a release stores: `python tests/released/record.py [PART ...]`, with that release's own Python.
 
 It uses only the public commands, and writes a folder of archives that is named after the version.
 """
 
 import contextlib
-import io
+import importlib.util
 import json
 import os
 import random
@@ -17,9 +17,11 @@ import zipfile
 from pathlib import Path
 
 import labkit
-from labkit.cli import main
 
 OUT = Path(__file__).resolve().parent / labkit.__version__
+IS_RECENT = importlib.util.find_spec("labkit.classroom") is not None  # later than 0.2.0
+BUILD = "labkit.classroom.build" if IS_RECENT else "labkit.course.build"
+ENCODING = "--encoding cp1252" if IS_RECENT else ""
 
 # name: (config, ranks, trainer, options). Each run takes six steps of eight rows, and its checkpoint-2 is kept.
 RUNS = {
@@ -30,19 +32,7 @@ RUNS = {
     "ep-packed": ("ddp", 2, "labkit.expert_sft", "--model moe --ep-size 2 --experts loop --packing"),
     "qlora": ("fsdp2", 2, "labkit.sft", "--model dense --variant qlora --eval-fraction 0.1 --eval-steps 3"),
 }
-MODELS = ["Qwen3-8B", "Llama-3.2-3B", "Gemma-2-9B", "Gemma-3-4B", "Phi-4", "7.5B"]
-MIXTURES = ["Qwen3-30B-A3B", "Mixtral-8x7B", "Qwen1.5-MoE-A2.7B", "gpt-oss-20b", "DeepSeek-V2-Lite"]
-PLAN_FLAGS = {
-    "--gpu": ["24GB", "H100", "B200"],
-    "--method": ["full", "lora", "qlora"],
-    "--precision": ["mixed", "bf16", "fp32"],
-    "--batch": [1, 4],
-    "--seq-len": [256, 8192],
-    "--grad-accum": [1, 4],
-    "--loss": ["fused", "full"],
-    "--wrap": ["ends", "root"],
-    "--optimizer": ["adamw-fused", "adamw-8bit", "sgd"],
-}
+LABS = ("00", "02", "03")  # whose notebooks are kept
 
 
 def run(command):
@@ -59,34 +49,21 @@ def archive(name, *paths):
                     zipped.write(file)
 
 
+def without_drawings(path):
+    """Return a notebook's text without its pictures, which would be most of the archive."""
+    notebook = json.loads(Path(path).read_text())
+    for cell in notebook["cells"]:
+        cell.pop("attachments", None)
+    return json.dumps(notebook, indent=1)
+
+
 def notebooks():
-    run("python -m labkit.course.build solved .")
-    archive("notebooks", *sorted(Path().glob("*.ipynb")))
-
-
-def plans():
-    rng, found = random.Random(0), {}
-    while len(found) < 400:
-        model = rng.choice(MODELS + MIXTURES)
-        words = ["plan", model, "--gpus", rng.choice([1, 2, 4, 6, 8, 16, 64])]
-        for flag, values in PLAN_FLAGS.items():
-            if rng.random() < 0.6:
-                words += [flag, rng.choice(values)]
-        extras = ["--no-reshard", "--no-checkpointing", "--offload", "--shard-size 2", "--lora-targets o_proj"]
-        if model in MIXTURES:
-            extras += ["--ep-size 2", "--method moe-lora", "--expert-layout separate"]
-        words += [extra for extra in extras if rng.random() < 0.25]
-        if len(found) % 20 == 0:
-            words.append("--fit")
-        elif len(found) % 20 > 1:
-            words += ["--strategy", rng.choice(["ddp", "zero1", "zero2", "zero3", "fsdp1", "fsdp2", "hsdp"])]
-        command = " ".join(map(str, words))
-        with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()):
-            status = main([*command.split(), "--json"])
-        if status == 0:
-            found[command] = json.loads(out.getvalue())
-    Path("plans.json").write_text(json.dumps(found))
-    archive("plans", "plans.json")
+    run(f"python -m {BUILD} solved solved")
+    run("labkit init blank")
+    kept = [path for lab in LABS for path in sorted(Path().glob(f"*/{lab}_*.ipynb"))]
+    for path in kept:
+        path.write_text(without_drawings(path))
+    archive("notebooks", *kept)
 
 
 def runs():
@@ -115,22 +92,34 @@ def runs():
 
 
 def grades():
-    run("python -m labkit.course.build solved solved")
+    """Record a term of two downloads, with a roster, a sheet and adjustments that are not UTF-8."""
+    run(f"python -m {BUILD} solved solved")
     run("labkit init blank")
-    right = Path("solved/02_data_parallel.ipynb").read_text()
-    Path("class").mkdir()
-    Path("class/ana.ipynb").write_text(right.replace(", dist.ReduceOp.AVG", ""))
-    shutil.copy("solved/00_first_run.ipynb", "class/bo.ipynb")
-    shutil.copy("blank/00_first_run.ipynb", "class/cy.ipynb")
-    Path("class/di.ipynb").write_text(right[:999])
-    run("labkit grade class --out grades")
-    archive("grades", "class", "grades")
+    right = without_drawings("solved/00_first_run.ipynb")
+    downloads = {
+        "class/nunezana_1_11_lab.ipynb": right.replace("math.ceil", "math.floor"),
+        "class/libo_2_12_lab.ipynb": without_drawings("blank/00_first_run.ipynb"),
+        "class/doecy_3_13_lab.ipynb": right[:999],
+        "late/libo_LATE_2_21_lab.ipynb": right,
+    }
+    for name, text in downloads.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
+    people = ['"Núñez, Ana",1', '"Li, Bo",2', '"Doe, Cy",3', '"Müller, Di",4']
+    Path("roster.csv").write_text("\n".join(["Name,ID", *people]), encoding="cp1252")
+    sheet = ["Student,ID,Section,Lab 0 (70)", "Points Possible,,,10", *(f"{person},A," for person in people)]
+    Path("sheet.csv").write_text("\n".join(sheet), encoding="cp1252")
+    run(f"labkit grade class --out grades --roster roster.csv --sheet sheet.csv --late-penalty 10 {ENCODING}")
+    marks = "student,lab,exercise,score,note\nnunezana,00,review_more_gpus,1.5,très bien\n"
+    Path("grades/adjustments.csv").write_text(marks, encoding="utf-8" if ENCODING else "cp1252")
+    run("labkit grade late --out grades")
+    archive("grades", "class", "late", "grades")
 
 
 if __name__ == "__main__":
     import labkit.configs
 
-    for part in (notebooks, plans, runs, grades):
+    for part in (notebooks, runs, grades):
         if (OUT / f"{part.__name__}.zip").exists() or part.__name__ not in (sys.argv[1:] or [part.__name__]):
             continue
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):

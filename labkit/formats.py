@@ -1,15 +1,15 @@
-"""The version of each format that labkit stores or prints. Each stands in its file or document as `format_version`.
+"""The version of each format that labkit stores or prints. Each file or document holds its own as `format_version`.
 
-A new key needs no new version. A change that an earlier labkit would misread does, with a reader for the old one.
+A new key needs no new version. A change that an earlier labkit would misread needs one, and a step in `migrate/`.
 """
 
-NOTEBOOK = 1  # labkit's entries in a notebook's metadata
+NOTEBOOK = 2  # labkit's stamp in a notebook's metadata
 RUN_REPORT = 1  # report.json
 CHECKPOINT = 2  # checkpoint-N/labkit.json and the files beside it; training/format_v1.py reads version 1
 MEASUREMENT = 1  # what `labkit measure` writes
 GPU_BENCHMARK = 1  # what `labkit bench --gpu` writes
 GRADEBOOK = 1  # gradebook.csv
-GRADING_RECORD = 1  # the records/ of a grading folder
+GRADING_RECORD = 2  # the records/ of a grading folder
 RECEIPTS = 1  # .labkit-written.json, by which we know the files that a user has edited
 PLAN = 1  # `labkit plan --json`
 COMMAND_OUTPUT = 1  # `--json` of every other command

@@ -60,7 +60,7 @@ def is_untouched(exercise: Exercise, answer: Any) -> bool:
     if exercise.is_script:
         return False
     outlines = [scaffolds.outline(function.__code__) for function in functions]
-    return outlines in scaffolds.outlines(exercise.lab, exercise.name)
+    return outlines == scaffolds.outlines(exercise.lab, exercise.name)
 
 
 def _only_raises(function: types.FunctionType) -> bool:
@@ -72,7 +72,7 @@ def _only_raises(function: types.FunctionType) -> bool:
 
 def _has_code_after_placeholder(exercise: Exercise, function: types.FunctionType) -> bool:
     """Python drops such code when it compiles, so only the source shows it."""
-    handed_out = "\n".join(scaffolds.handout(exercise.lab).cells.get(exercise.name, []))
+    handed_out = scaffolds.handout(exercise.lab).cells.get(exercise.name, "")
     with contextlib.suppress(OSError, SyntaxError):
         return not _after_placeholders(inspect.getsource(function)) <= _after_placeholders(handed_out)
     return False

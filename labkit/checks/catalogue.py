@@ -62,12 +62,23 @@ def _require_module(name: str) -> None:
 def everything() -> dict[str, Exercise]:
     """Import every lab's checks, and return the exercises by name."""
     for lab in labs.everything().values():
-        for path in lab.check_files():
-            lab.module(".".join(path.relative_to(lab.folder).with_suffix("").parts))
+        _import_checks(lab)
     return _exercises
 
 
+def _import_checks(lab: labs.Lab) -> None:
+    for path in lab.check_files():
+        lab.module(".".join(path.relative_to(lab.folder).with_suffix("").parts))
+
+
 def find(name: str) -> Exercise:
+    """Return the exercise of this name. Importing every lab's checks takes seconds, so its own lab is tried first."""
+    if name not in _exercises:
+        for lab in labs.everything().values():
+            if any(f"def {name}(" in path.read_text(encoding="utf-8") for path in lab.check_files()):
+                _import_checks(lab)
+    if name in _exercises:
+        return _exercises[name]
     if name not in everything():
         raise UserError(f"There is no exercise named {name!r}{did_you_mean(str(name), everything())}.")
     return everything()[name]

@@ -11,6 +11,10 @@ import torch
 class Wrong(Exception):
     """A case has failed. The message is the hint."""
 
+    def __init__(self, hint: str, mistake: str = "") -> None:
+        super().__init__(hint)
+        self.mistake = mistake  # the part of the hint that names the likely mistake, without this case's numbers
+
 
 def demand(condition: Any, hint: str) -> None:
     """Fail the case with this hint, unless the condition holds."""
@@ -27,7 +31,7 @@ def same(got: Any, want: Any, what: str, *, suspects: Mapping[str, Any] | None =
     """Fail the case unless `got` equals `want`. `suspects` maps a hint to the result that this mistake would give."""
     if problem := _difference(got, want, tolerance):
         hint = next((hint for hint, wrong in (suspects or {}).items() if close(got, wrong, tolerance)), "")
-        raise Wrong(f"{what}: {problem}. {hint}".strip())
+        raise Wrong(f"{what}: {problem}. {hint}".strip(), mistake=hint)
 
 
 def same_on_all(got: Sequence[Any], want: Any, what: str, **options: Any) -> None:

@@ -1,4 +1,4 @@
-"""What a student was handed: each exercise's unfinished cell, and the names that the lab itself defines."""
+"""What a student was handed: each exercise's unfinished cell (its scaffold), and the names that the lab defines."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from labkit import editions
+from labkit import labs
 
 # A check cell: the exercise, and the name of the function, class or script that answers it.
 CHECK = re.compile(r'labkit\.check\("(\w+)", "?([\w.]+)"?\)')
@@ -21,31 +21,28 @@ _INCIDENTAL = ("NOP", "PUSH_NULL", "LOAD_METHOD", "LOAD_ATTR")
 
 @dataclass
 class Handout:
-    """One lab, over all its editions."""
-
     answer_names: dict[str, str] = field(default_factory=dict)  # by exercise, in the order of the lab
-    cells: dict[str, list[str]] = field(default_factory=dict)  # by exercise: its answer cell in each edition
+    cells: dict[str, str] = field(default_factory=dict)  # by exercise: the source of its scaffold
     defined: set[str] = field(default_factory=set)  # every function and class of the lab's own
 
 
 @functools.cache
 def handout(lab: str) -> Handout:
     found = Handout()
-    for path in editions.of_lab(lab).values():
-        for cell in json.loads(path.read_bytes())["cells"]:
-            if cell["cell_type"] != "code":
-                continue
-            source = "".join(cell["source"])
-            found.defined |= set(re.findall(r"^(?:def|class) (\w+)", source, re.M))
-            if check := CHECK.fullmatch(source.strip()):
-                found.answer_names[check[1]] = check[2]
-            elif cell["metadata"].get("nbgrader", {}).get("solution"):
-                found.cells.setdefault(cell["id"], []).append(source)
+    for cell in json.loads(labs.find(lab).notebook.read_bytes())["cells"]:
+        if cell["cell_type"] != "code":
+            continue
+        source = "".join(cell["source"])
+        found.defined |= set(re.findall(r"^(?:def|class) (\w+)", source, re.M))
+        if check := CHECK.fullmatch(source.strip()):
+            found.answer_names[check[1]] = check[2]
+        elif cell["metadata"].get("nbgrader", {}).get("solution"):
+            found.cells[cell["id"]] = source
     return found
 
 
 def outline(code: types.CodeType) -> Any:
-    """Equal for two functions that differ only in comments and layout. It needs no source."""
+    """Return a summary of the bytecode, which is equal for two functions that differ only in comments and layout."""
     steps = [
         (step.opname, step.argrepr if step.opname == "LOAD_CONST" and not _is_code(step.argval) else "")
         for step in dis.get_instructions(code)
@@ -54,14 +51,15 @@ def outline(code: types.CodeType) -> Any:
     return code.co_names, code.co_varnames, steps
 
 
-def outlines(lab: str, exercise: str) -> list[list[Any]]:
-    """For each edition, the outline of the exercise's unfinished function, or of each method of its class."""
-    found = []
-    for source in handout(lab).cells.get(exercise, []):
-        (definition,) = _inside(compile(source, "<scaffold>", "exec", dont_inherit=True))
-        is_class = re.search(r"^class ", source, re.M)
-        found.append([outline(code) for code in (_inside(definition) if is_class else [definition])])
-    return found
+def outlines(lab: str, exercise: str) -> list[Any]:
+    """Return the outline of the exercise's unfinished function, or of each method of its unfinished class."""
+    source = handout(lab).cells.get(exercise)
+    if source is None:
+        return []
+    (definition,) = _inside(compile(source, "<scaffold>", "exec", dont_inherit=True))
+    is_class = re.search(r"^class ", source, re.M)
+    functions = _inside(definition) if is_class else [definition]
+    return [outline(code) for code in functions]
 
 
 def _is_code(value: Any) -> bool:

@@ -1,15 +1,31 @@
-"""What a check found, as text, HTML and data."""
+"""The result of a check, and how it is shown as text, as HTML and as data."""
 
 from __future__ import annotations
 
 import html
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Literal
 
 from labkit.palette import GREEN, GREY, RED
 
 MIME = "application/vnd.labkit.check+json"
+
+
+# Why a case failed. Programs read the kind, and people read the hint.
+Kind = Literal[
+    "",  # The case passed, or its result was stored without a kind.
+    "wrong",  # The answer ran, and its result is wrong.
+    "not run",  # The answer is missing, or the case was skipped.
+    "exception",  # The answer raised an exception, or ended its process.
+    "collectives",  # The ranks did not make matching calls.
+    "timeout",
+    "memory",  # The grader stopped the answer at its memory limit.
+    "killed",  # A process was killed. The answer or the machine may be at fault.
+    "shortage",  # The system ran short of something, such as ports. The answer or the machine may be at fault.
+    "machine",  # The machine is certainly at fault, as with a full disk.
+]
+DOUBTFUL: tuple[Kind, ...] = ("killed", "shortage")
 
 
 @dataclass
@@ -18,6 +34,8 @@ class CaseResult:
     passed: bool
     hint: str = ""
     printed: str = ""  # what the answer printed, kept for a case that failed
+    kind: Kind = ""
+    mistake: str = ""  # the same for all the students who made this mistake. If it is empty, the hint serves
 
 
 @dataclass(repr=False)
@@ -29,13 +47,16 @@ class Verdict:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Verdict:
-        return cls(
-            data["exercise"], [CaseResult(**case) for case in data["cases"]], data["attempted"], data.get("lacks")
-        )
+        cases = [CaseResult(**case) for case in data["cases"]]
+        return cls(data["exercise"], cases, data["attempted"], data.get("lacks"))
 
     @property
     def score(self) -> int:
         return sum(case.passed for case in self.cases)
+
+    @property
+    def failures(self) -> list[CaseResult]:
+        return [case for case in self.cases if not case.passed]
 
     @property
     def passed(self) -> bool:
@@ -50,7 +71,7 @@ class Verdict:
         return f"{self.exercise}: {self.score} of {len(self.cases)} cases pass"
 
     def _lines(self) -> list[tuple[CaseResult, str]]:
-        """Each case and its explanation. A hint is spelt out once, and so is what the answer printed."""
+        """Return each case with its explanation. A repeated hint, and what the answer printed, are shown only once."""
         lines: list[tuple[CaseResult, str]] = []
         printed = False
         for number, case in enumerate(self.cases if self.attempted else []):
@@ -89,6 +110,6 @@ class Verdict:
 
 
 def shown_in(cells: Iterable[Any]) -> list[Verdict]:
-    """Among the outputs of a notebook's cells."""
+    """Return the verdicts that are among the outputs of these cells."""
     bundles = [output.get("data", {}) for cell in cells for output in cell.get("outputs", ())]
     return [Verdict.from_dict(bundle[MIME]) for bundle in bundles if MIME in bundle]

@@ -1,4 +1,4 @@
-"""From a lab's source to its solved, student and published notebooks: `python -m labkit.classroom.build`."""
+"""Build a lab's solved, student and published notebooks from its source: `python -m labkit.classroom.build`."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from typing import Any
 import jupytext
 import nbformat
 
-from labkit import editions, files, formats, labs
+from labkit import files, labs
 from labkit.arguments import Parser, run_command
-from labkit.classroom import reading
+from labkit.classroom import edition, reading
 from labkit.errors import UserError
 from labkit.labs import Lab
 
@@ -37,29 +37,38 @@ _LOCAL_PATH = re.compile(r"(?<![\w.!])/(home|Users|root|work|tmp|usr|opt|var)/|s
 
 
 def solved(lab: Lab) -> Any:
-    notebook = jupytext.reads(files.read_text(lab.source, reading.LIMIT).replace("\r\n", "\n"), fmt="py:percent")
-    notebook.metadata = nbformat.from_dict(
-        {
-            "kernelspec": reading.KERNEL,
-            "language_info": {"name": "python"},
-            "labkit": {"format_version": formats.NOTEBOOK, "lab": lab.number, "edition": editions.CURRENT},
-        }
-    )
+    """Return the lab's notebook with its answers in it."""
+    source = files.read_text(lab.source, reading.LIMIT).replace("\r\n", "\n")
+    notebook = jupytext.reads(source, fmt="py:percent")
     notebook.nbformat_minor = 5
+    _label_cells(notebook.cells, lab)
+    for cell in notebook.cells:
+        if cell.cell_type == "markdown":
+            _attach_drawings(cell, lab.folder / "figures")
+    first_code = next((number for number, cell in enumerate(notebook.cells) if cell.cell_type == "code"), 0)
+    folded = {"jupyter": {"source_hidden": True}}
+    notebook.cells.insert(first_code, nbformat.v4.new_code_cell(_INSTALL, id=INSTALL_CELL, metadata=folded))
+    stamp = edition.new_stamp(without_answers(notebook), lab)
+    notebook.metadata = {"kernelspec": reading.KERNEL, "language_info": {"name": "python"}, "labkit": stamp}
+    return notebook
+
+
+def _label_cells(cells: list[Any], lab: Lab) -> None:
+    """Give each cell its id, and give answers and checks their nbgrader metadata."""
     answers = []
     checks = []
     ids = set()
     points_of_answer = None
-    for cell in notebook.cells:
+    for cell in cells:
         answer = reading.answer_id(cell)
         question = reading.written_id(cell)
         points = _points(cell, lab)
         check = reading.CHECK.fullmatch(cell.source.strip())
         cell.metadata = nbformat.from_dict({"tags": cell.metadata.tags} if "tags" in cell.metadata else {})
         cell.id = hashlib.sha256(cell.source.encode()).hexdigest()[:8]
-        if bool(answer or question) != bool(_SOLUTION.search(cell.source)) or "SOLUTION" in _SOLUTION.sub(
-            "", cell.source
-        ):
+        has_solution = bool(_SOLUTION.search(cell.source))
+        has_stray_marker = "SOLUTION" in _SOLUTION.sub("", cell.source)
+        if bool(answer or question) != has_solution or has_stray_marker:
             raise UserError(
                 f"{lab.name}: an answer cell needs both nbgrader metadata and a marked solution: {cell.source[:60]!r}"
             )
@@ -76,18 +85,11 @@ def solved(lab: Lab) -> Any:
             weight = points_of_answer if points is None else points
             if weight is not None:  # nbgrader keeps an exercise's points on its test
                 cell.metadata.nbgrader.update(grade=True, points=weight)
-        if cell.cell_type == "markdown":
-            _attach_drawings(cell, lab.folder / "figures")
         while cell.id in ids:
             cell.id += "x"
         ids.add(cell.id)
     if answers != checks:
         raise UserError(f"{lab.name}: the answers are {answers}, but the checks are {checks}.")
-    first_code = next((number for number, cell in enumerate(notebook.cells) if cell.cell_type == "code"), 0)
-    folded = {"jupyter": {"source_hidden": True}}
-    notebook.cells.insert(first_code, nbformat.v4.new_code_cell(_INSTALL, id=INSTALL_CELL, metadata=folded))
-    notebook.metadata.labkit.exercises = checks  # by which the grader knows a copy from before one was added
-    return notebook
 
 
 def _points(cell: Any, lab: Lab) -> float | None:
@@ -123,7 +125,7 @@ def without_answers(notebook: Any, placeholder: str = STUDENTS) -> Any:
 
 
 def published(executed: Any, lab: Lab) -> Any:
-    """A run of the solved lab, with its outputs and without its answers or anything of the machine that ran it."""
+    """Return a run of the solved lab for readers: with its outputs, but without answers or local paths."""
     notebook = without_answers(solved(lab), READERS)
     ran = {cell.id: cell for cell in executed.cells}
     if any(cell.cell_type == "code" and cell.id not in ran for cell in notebook.cells):

@@ -10,17 +10,14 @@ from labkit.errors import UserError
 
 
 def find_notebooks(names: list[str]) -> list[Path]:
-    """Each name is a file, a folder of notebooks, or a lab. With no names, every lab."""
+    """Return the notebooks named. Each name is a file, a folder or a lab. With no names, return every lab's."""
     if not names:
         return [lab.notebook for lab in labs.everything().values()]
     found = []
     for name in names:
         path = Path(name).expanduser()
         if path.is_dir():
-            inside = [p for p in path.iterdir() if p.suffix.lower() == ".ipynb" and not p.name.startswith(".")]
-            if not inside:
-                raise UserError(f"{name} holds no notebooks.")
-            found += sorted(inside)
+            found += notebooks_in(path)
         elif path.exists() or path.suffix or len(path.parts) > 1:
             found.append(path)
         else:
@@ -28,10 +25,25 @@ def find_notebooks(names: list[str]) -> list[Path]:
     return found
 
 
-def copy_to(folder: Path, chosen: Sequence[str] = ()) -> dict[str, str]:
-    """Returns what became of each notebook. One that the student has edited is kept."""
-    paths = [
-        path for lab, path in ((n, lab.notebook) for n, lab in labs.everything().items()) if lab in chosen or not chosen
-    ]
+def notebooks_in(folder: Path) -> list[Path]:
+    found = [path for path in folder.iterdir() if path.suffix.lower() == ".ipynb" and not path.name.startswith(".")]
+    if not found:
+        raise UserError(f"The folder {folder.resolve()} holds no notebooks. Name the folder that does.")
+    return sorted(found)
+
+
+def copy_to(folder: Path, numbers: Sequence[str] = ()) -> dict[str, str]:
+    """Copy these labs' notebooks, or every lab's, and return what became of each. An edited notebook is kept."""
+    paths = [labs.find(number).notebook for number in numbers or labs.everything()]
     contents = {path.name: path.read_text(encoding="utf-8") for path in paths}
     return files.write_unless_edited(folder, contents)
+
+
+def is_out_of_date(path: Path) -> bool:
+    """Return whether the student's copy of a lab needs `labkit update`. The file has the lab's own name."""
+    from labkit.classroom import edition, reading
+
+    try:
+        return edition.is_out_of_date(reading.read(path), reading.read(labs.find(path.name).notebook))
+    except (UserError, OSError):
+        return False  # An update cannot mend a file that cannot be read.

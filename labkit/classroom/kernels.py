@@ -8,10 +8,10 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import nbformat
 import papermill
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
@@ -19,12 +19,12 @@ from nbclient.exceptions import CellTimeoutError, DeadKernelError
 
 from labkit import files, processes
 
-DIED = "the kernel died"
+_ANSI_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 logging.getLogger("papermill").setLevel(logging.CRITICAL)  # we report failures ourselves
 
 
 class Kernel(AsyncKernelManager):
-    """Runs this Python, whatever kernels are installed, and talks over socket files, not ports."""
+    """A kernel of this Python, whatever other kernels are installed. It talks over socket files, and opens no port."""
 
     @property
     def kernel_spec(self) -> KernelSpec:
@@ -40,6 +40,13 @@ class Kernel(AsyncKernelManager):
             processes.end_tree(self.pid)
 
 
+@dataclass
+class Run:
+    notebook: Any  # with its outputs
+    problem: str | None = None  # why it stopped early
+    kernel_died: bool = False
+
+
 def execute(
     notebook: Any,
     folder: Path,
@@ -48,43 +55,57 @@ def execute(
     kernel: Kernel | None = None,
     on_cell: Callable[[int], None] = lambda index: None,
     **options: Any,
-) -> tuple[Any, str | None]:
-    """The notebook with its outputs, and why it stopped early, if it did. `options` go to nbclient."""
+) -> Run:
+    """Run a notebook, with `folder` as its working directory. `options` go to nbclient."""
     kernel = kernel or Kernel()
-    problem = None
-    # papermill reads braces in a file name as parameters, so it gets a name of our own.
+    run = Run(notebook)
+
+    def keep(notebook: Any) -> None:
+        # papermill fills in this copy as it goes. Saving it to a file after every cell would cost more than the cells.
+        run.notebook = notebook
+
     with tempfile.TemporaryDirectory(prefix="labkit-", dir=files.folder_for_sockets()) as scratch:
-        output = Path(scratch) / "run.ipynb"
-        kernel.transport, kernel.ip = "ipc", f"{scratch}/k"
+        kernel.transport = "ipc"
+        kernel.ip = f"{scratch}/k"
         kernel.connection_file = f"{scratch}/kernel.json"
         try:
             papermill.execute_notebook(
                 notebook,
-                output,
+                None,
                 parameters or None,
                 kernel_name="python3",
                 language="python",
                 progress_bar=False,
+                request_save_on_cell_execute=False,
                 autosave_cell_every=0,
                 start_timeout=600,
                 km=kernel,
                 resources={"metadata": {"path": str(folder)}},
+                on_notebook_start=keep,
                 on_cell_start=lambda cell, cell_index: on_cell(cell_index),
                 **options,
             )
         except papermill.PapermillExecutionError as error:
-            problem = f"cell {error.exec_count} raised {error.ename}: {error.evalue}"
+            first_line = _ANSI_COLOUR.sub("", error.evalue).partition("\n")[0]
+            run.problem = f"cell {error.exec_count} raised {error.ename}: {first_line}"[:300]
         except CellTimeoutError:
-            problem = "a cell ran out of time"
+            run.problem = "a cell ran out of time"
         except DeadKernelError:
-            problem = DIED
+            run.problem = "the kernel died"
+            run.kernel_died = True
         finally:
             kernel.end()
             with contextlib.suppress(Exception):
                 kernel.provisioner.process.wait()  # type: ignore[union-attr]
                 kernel.context.destroy(linger=0)
-        done = nbformat.read(output, as_version=4)
-    exits = [c for c in done.cells for o in c.get("outputs", ()) if o.get("ename") == "SystemExit"]
-    if exits and not problem and not options.get("allow_errors"):  # papermill calls this a success
-        problem = f"cell {exits[0].execution_count} called sys.exit, so the cells after it did not run"
-    return done, problem and re.sub(r"\x1b\[[0-9;]*m", "", problem).partition("\n")[0][:300]
+    if not run.problem and not options.get("allow_errors"):
+        run.problem = _early_exit(run.notebook)
+    return run
+
+
+def _early_exit(notebook: Any) -> str | None:
+    """Say which cell called sys.exit, if one did. papermill counts such a run as a success."""
+    for cell in notebook.cells:
+        if any(output.get("ename") == "SystemExit" for output in cell.get("outputs", ())):
+            return f"cell {cell.execution_count} called sys.exit, so the cells after it did not run"
+    return None

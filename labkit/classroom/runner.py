@@ -1,4 +1,4 @@
-"""Run several notebooks headlessly, and say how each went."""
+"""Run several notebooks without a browser, and say how each run went."""
 
 from __future__ import annotations
 
@@ -46,11 +46,12 @@ class Outcome:
 def run_all(
     paths: list[Path], out: Path, *, parameters: dict[str, Any], jobs: int, timeout: int | None
 ) -> list[Outcome]:
-    """Each notebook works in a folder of its own under `out`, and is saved beside that folder."""
+    """Run each notebook in a folder of its own under `out`, and save the executed notebook beside that folder."""
     notebooks = [reading.read(path) for path in paths]
     for path, notebook in zip(paths, notebooks, strict=True):
-        declared = "\n".join(cell.source for cell in notebook.cells if reading.tagged(cell, "parameters"))
-        known = [line.partition("=")[0].partition(":")[0].strip() for line in declared.splitlines() if "=" in line]
+        known = [
+            name for cell in notebook.cells if reading.tagged(cell, "parameters") for name in reading.assigned(cell)
+        ]
         if unknown := [name for name in parameters if name not in known]:
             raise UserError(f"{path.name} has no parameter {unknown[0]}; it has {', '.join(known) or 'none'}.")
     out.mkdir(parents=True, exist_ok=True)
@@ -58,12 +59,12 @@ def run_all(
     running = [kernels.Kernel() for _ in paths]
     bar = tqdm(total=sum(len(notebook.cells) for notebook in notebooks), unit="cell", leave=False, disable=None)
 
-    def run(index: int) -> tuple[int, Any, str | None, float]:
+    def run(index: int) -> tuple[int, kernels.Run, float]:
         folder = targets[index].with_suffix("")
         began = time.monotonic()
         folder.mkdir(exist_ok=True)
         bar.write(f"running {paths[index].name}", file=sys.stderr)
-        done, problem = kernels.execute(
+        done = kernels.execute(
             notebooks[index],
             folder,
             parameters=parameters,
@@ -71,16 +72,17 @@ def run_all(
             on_cell=lambda _: bar.update(),
             execution_timeout=timeout,
         )
-        return index, done, problem, time.monotonic() - began
+        return index, done, time.monotonic() - began
 
     outcomes = {}
     with bar, ThreadPoolExecutor(jobs) as pool:
         futures = [pool.submit(run, index) for index in range(len(paths))]
         try:
             for future in as_completed(futures):
-                index, done, problem, seconds = future.result()
-                files.write_unless_edited(out, {targets[index].name: nbformat.writes(done)})
-                outcomes[index] = Outcome(str(paths[index]), str(targets[index]), seconds, problem, *_tally(done))
+                index, done, seconds = future.result()
+                files.write_unless_edited(out, {targets[index].name: nbformat.writes(done.notebook)})
+                counts = _tally(done.notebook)
+                outcomes[index] = Outcome(str(paths[index]), str(targets[index]), seconds, done.problem, *counts)
         except BaseException:
             pool.shutdown(wait=False, cancel_futures=True)
             for kernel in running:
@@ -90,7 +92,7 @@ def run_all(
 
 
 def _output_paths(inputs: list[Path], out: Path) -> list[Path]:
-    """One for each input. None is an input itself, or an earlier output that the user has edited."""
+    """Return a path for each input's result. It is never an input, or an earlier result that the user has edited."""
     reserved = {path.resolve() for path in inputs}
 
     def is_taken(path: Path) -> bool:
@@ -104,6 +106,7 @@ def _output_paths(inputs: list[Path], out: Path) -> list[Path]:
 
 
 def _tally(notebook: Any) -> tuple[int, int, int]:
+    """Count the checks that passed, those that failed, and those that were not attempted."""
     verdicts = shown_in(notebook.cells)
     passed = sum(v.passed for v in verdicts)
     skipped = sum(not v.attempted for v in verdicts)

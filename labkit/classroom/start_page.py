@@ -1,9 +1,8 @@
-"""The page that JupyterLab opens on: the labs in a student's folder, and how far each has got."""
+"""Write the page that JupyterLab opens on. It lists the labs in a student's folder, and the progress in each."""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +10,13 @@ from typing import Any
 
 from labkit import files, labs
 from labkit.checks.verdicts import shown_in
-from labkit.classroom import reading
+from labkit.classroom import edition, reading
 from labkit.errors import UserError
 
 NAME = "00_START_HERE.md"
 _PAGE = """# Distributed LLM fine-tuning
 
-{next_step} Run a cell with **Shift+Enter**, and run each check below your answer. Close a lab's tab when you leave it: that ends its kernel,
+{notice}{next_step} Run a cell with **Shift+Enter**, and run each check below your answer. Close a lab's tab when you leave it: that ends its kernel,
 and frees its memory. Reload the browser's page to see your progress move.
 
 | lab | its question | hours | exercises passed | written answers |
@@ -27,7 +26,11 @@ and frees its memory. Reload the browser's page to see your progress move.
 Your progress is read from the checks in each notebook, as you last saved it. It is not your grade:
 the last section of each lab says how to get that, and how to hand in.
 
-Everyone starts with labs 00 to 06. After those, each lab's opening says which others it needs.
+Each lab's opening says which other labs it needs.
+"""
+_NOTICE = """**Some of your notebooks are out of date.** Close their tabs, open a terminal (File > New > Terminal), and run `labkit update`.
+It brings in the new text and exercises, and keeps your answers.
+
 """
 
 
@@ -37,55 +40,64 @@ class Progress:
     exercises: int
     written: int
     questions: int
+    is_out_of_date: bool
 
     @property
     def is_complete(self) -> bool:
         return self.passed == self.exercises and self.written == self.questions
 
 
-def progress_of(path: Path) -> Progress | None:
-    """None if the file is no notebook."""
+def progress_of(path: Path, lab: labs.Lab) -> Progress | None:
+    """Return how far the student has got in a notebook, or None if the file cannot be read."""
     try:
-        cells = reading.read(path).cells
-        saved = json.loads(files.read_text(path, reading.LIMIT), strict=False)["cells"]  # `read` leaves outputs out
-        verdicts = shown_in(saved)
-    except (UserError, OSError, ValueError, KeyError, TypeError, AttributeError):
+        notebook = reading.read(path, whole=True)
+        verdicts = shown_in(notebook.cells)
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    if not any(cell.source for cell in notebook.cells):
         return None
     has_passed = {verdict.exercise: verdict.passed for verdict in verdicts}
-    exercises = set(filter(None, map(reading.answer_id, cells)))
-    answers = [cell.source.strip() for cell in cells if reading.written_id(cell)]
+    exercises = set(filter(None, map(reading.answer_id, notebook.cells)))
+    passed = [name for name in exercises if has_passed.get(name)]
+    answers = [cell.source.strip() for cell in notebook.cells if reading.written_id(cell)]
     written = [answer for answer in answers if answer not in ("", reading.WRITTEN)]
-    return Progress(
-        len([name for name in exercises if has_passed.get(name)]), len(exercises), len(written), len(answers)
-    )
+    is_out_of_date = edition.is_out_of_date(notebook, reading.read(lab.notebook))
+    return Progress(len(passed), len(exercises), len(written), len(answers), is_out_of_date)
 
 
 def text(folder: Path) -> str:
-    rows, unfinished = [], []
-    for handed_out in (lab.notebook for lab in labs.everything().values()):
-        if not (folder / handed_out.name).is_file():
+    rows = []
+    unfinished = []
+    notice = ""
+    for lab in labs.everything().values():
+        path = folder / lab.notebook.name
+        if not path.is_file():
             continue
-        title, question, hours = _opening(handed_out)
-        link = f"[{title}]({handed_out.name})"
-        progress = progress_of(folder / handed_out.name)
-        if progress is None:
-            marks = "the file cannot be read | "
-        else:
-            marks = f"{_share(progress.passed, progress.exercises)} | {_share(progress.written, progress.questions)}"
+        title, question, hours = _opening(lab)
+        link = f"[{title}]({path.name})"
+        progress = progress_of(path, lab)
         if progress is None or not progress.is_complete:
             unfinished.append(link)
-        rows.append(f"| {link} | {question} | {hours} | {marks} |")
+        if progress is None:
+            rows.append(f"| {link} | {question} | {hours} | the file cannot be read | |")
+            continue
+        if progress.is_out_of_date:
+            link += " **(out of date)**"
+            notice = _NOTICE
+        exercises = _share(progress.passed, progress.exercises)
+        answers = _share(progress.written, progress.questions)
+        rows.append(f"| {link} | {question} | {hours} | {exercises} | {answers} |")
     next_step = f"**Next: {unfinished[0]}.**" if unfinished else "**You have finished every lab here.**"
-    return _PAGE.format(next_step=next_step, rows="\n".join(rows))
+    return _PAGE.format(notice=notice, next_step=next_step, rows="\n".join(rows))
 
 
 def _share(done: int, of: int) -> str:
     return f"**✓ all {of}**" if done == of > 0 else f"{done} of {of}"
 
 
-def _opening(path: Path) -> tuple[str, str, str]:
-    """A lab's title, its question and its hours, from its first cell."""
-    source = reading.read(path).cells[0].source.strip()
+def _opening(lab: labs.Lab) -> tuple[str, str, str]:
+    """Return a lab's title, its question and the hours that it takes, from its first cell."""
+    source = reading.read(lab.notebook).cells[0].source.strip()
     question = re.search(r"^\*\*(.+)\*\*$", source, re.M)
     hours = re.search(r"It takes:\* (\d+) hour", source)
     title = source.splitlines()[0].lstrip("# ").removeprefix("Lab ")
@@ -97,7 +109,7 @@ def write(folder: Path) -> None:
 
 
 def after_save(os_path: str, contents_manager: Any, **_: Any) -> None:
-    """Jupyter's server calls this. If it raised, the student would be told that their save had failed."""
+    """Write the page again. Jupyter's server calls this after a save, and reports any error as a failed save."""
     path = Path(os_path)
     if path.suffix == ".ipynb" and path.parent.samefile(contents_manager.root_dir):
         with contextlib.suppress(OSError, UserError):

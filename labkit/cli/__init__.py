@@ -20,6 +20,7 @@ from labkit.errors import UserError, did_you_mean
 COMMANDS = {
     "init": ("course", "copy the student notebooks into a folder"),
     "lab": ("course", "do that, and open them in JupyterLab"),
+    "update": ("course", "bring saved notebooks to this edition, with their answers"),
     "run": ("course", "run notebooks without a browser"),
     "verify": ("selftests", "prove the collectives and data parallelism on this machine"),
     "grade": ("grading", "grade a notebook, a folder of them, or a Canvas or Moodle zip"),

@@ -1,4 +1,4 @@
-"""`labkit grade`."""
+"""The `labkit grade` command."""
 
 from __future__ import annotations
 
@@ -68,6 +68,8 @@ def grade(args: argparse.Namespace) -> int:
     grading guide before you grade a class.
     """
     from labkit.classroom.grading import api, gradescope
+    from labkit.migrate import grades as old_grades
+    from labkit.migrate import notebooks as old_notebooks
 
     lab = labs.find(args.lab).number if args.lab else None
     if args.gradescope_zip:
@@ -81,7 +83,10 @@ def grade(args: argparse.Namespace) -> int:
         return 0
 
     names = ("jobs", "seed", "regrade", "undo", "sheet", "column", "overwrite", "roster", "encoding", "late_penalty")
-    options = api.Options(lab=lab, seconds=args.timeout, **{name: getattr(args, name) for name in names})
+    given = {name: getattr(args, name) for name in names}
+    options = api.Options(lab=lab, seconds=args.timeout, upgrade=old_notebooks.upgrade, **given)
+    if args.out:
+        old_grades.upgrade(args.out)
     try:
         grades = api.grade(args.submissions, args.out, options)
     except UserError as error:
@@ -125,7 +130,7 @@ def _row_as_json(row: Row) -> dict[str, Any]:
 
 
 def _say(line: str, file: TextIO | None = None) -> None:
-    """A file's name can hold anything."""
+    """Print a line without control characters, which a student's file name may hold."""
     print("".join(character for character in line if character.isprintable()), file=file)
 
 

@@ -1,4 +1,4 @@
-"""Read the ranks' ledgers side by side and find the rank at fault."""
+"""Compare the ranks' ledgers, and find the rank that is at fault."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from labkit.ranks import mismatch, source
 from labkit.ranks.faults import Fault
 from labkit.ranks.ledger import Call, Channel, Group, Ledger
 
-# What a rank raises because another rank went away.
+# gloo raises one of these in a rank when another rank has gone. It is an echo of that other rank's fault.
 _ECHO = re.compile(r"closed by peer|reset by peer|Broken pipe|Read error|remote process exited", re.I)
-ADVICE_ON_TIME = "If that is no endless loop and the work needs longer, raise the timeout."
+ADVICE_ON_TIME = "If this is not an endless loop, and the work needs more time, raise the timeout."
 _IN_TORCH = os.path.join("torch", "distributed", "")
 
 
@@ -23,19 +23,23 @@ class Diagnosis:
         self.agreed: dict[Group | Channel, int] = defaultdict(int)  # calls already found to match
 
     def fault(self) -> Fault | None:
-        """A fault that is certain now. Causes come first: a mismatch aborts a rank, a death breaks sockets."""
+        """Return a fault that is certain by now, or None.
+
+        Causes are looked for before their effects: a mismatch aborts a rank, and a rank's death breaks the other ranks'
+        sockets.
+        """
         return (
             self._mismatch() or self._raised(echo=False) or self._died() or self._skipped() or self._raised(echo=True)
         )
 
     def at_rest(self) -> bool:
-        """Whether waiting longer can tell us nothing more."""
+        """Return whether every rank has stopped or is stuck, so that waiting longer would tell us nothing more."""
         if self._raised(echo=True) and not any(ledger.exit_code is not None for ledger in self.ledgers):
             return False
         return all(ledger.stopped or (ledger.waiting and self.missing(ledger.waiting)) for ledger in self.ledgers)
 
     def missing(self, call: Call) -> list[int]:
-        """The ranks that have not yet made the call which this one needs."""
+        """Return the ranks that have not yet made the call that this call waits for."""
         members = call.group[1]
         if not call.point_to_point:
             return [r for r in members if len(self.ledgers[r].collectives[call.group]) <= call.position]
@@ -48,13 +52,13 @@ class Diagnosis:
         return [call.peer] if len(channels.get(other, ())) <= call.position else []
 
     def deadlock(self) -> Fault | None:
-        """Ranks that wait only for each other, or for one that has returned."""
+        """Return a fault if some ranks wait only for each other, or for a rank that has returned."""
         stuck = {r.rank: r.waiting for r in self.ledgers if r.waiting and not r.stopped}
 
         def may_go_on(call: Call) -> bool:
             return not any(other in stuck or self.ledgers[other].returned for other in self.missing(call))
 
-        # Strike out each rank that waits only for ranks which can still come, until none is left to strike.
+        # A rank is not stuck if the ranks that it waits for can still make their calls. Remove such ranks, repeatedly.
         while free := [rank for rank, call in stuck.items() if may_go_on(call)]:
             for rank in free:
                 del stuck[rank]
@@ -74,7 +78,7 @@ class Diagnosis:
         return Fault(call.rank, "deadlock", summary, call.stack)
 
     def overdue(self, seconds: float) -> Fault:
-        """Time is up. Blame a rank that the others wait for, not one that waits."""
+        """Return the fault for a job that ran out of time. It blames the rank that the others wait for."""
         running = [ledger for ledger in self.ledgers if not ledger.stopped]
         late = min(running, key=lambda r: (self._blocked_in(r) is not None, self._inside_torch(r), r.rank))
         returned = [ledger.rank for ledger in self.ledgers if ledger.returned]
@@ -88,7 +92,7 @@ class Diagnosis:
         return Fault(late.rank, "timeout", summary, late.stack)
 
     def state(self, ledger: Ledger) -> str:
-        """One line on what the rank was doing."""
+        """Describe what the rank was doing."""
         if ledger.returned:
             return "had returned"
         if ledger.raised and not _ECHO.search(ledger.raised.message):
@@ -109,7 +113,7 @@ class Diagnosis:
         return what + (f"\n      {source.show(frames[-1])}" if frames else "")
 
     def _blocked_in(self, ledger: Ledger) -> Call | None:
-        """DDP waits in C++, where we cannot see it; its oldest unanswered collective is what holds it."""
+        """Return the call that holds a rank up. DDP waits unseen in C++, so there it is the oldest unanswered call."""
         if ledger.waiting and self.missing(ledger.waiting):
             return ledger.waiting
         for group, calls in list(ledger.collectives.items()):
@@ -126,7 +130,7 @@ class Diagnosis:
         return self._mismatched_collective() or self._no_such_peer() or self._mismatched_message()
 
     def _no_such_peer(self) -> Fault | None:
-        """gloo does not check, and the call would wait for ever, or crash."""
+        """Find a send or a receive that names a rank which does not exist. gloo would wait for ever, or crash."""
         for ledger in self.ledgers:
             for (_, (_, members), peer, _), calls in ledger.channels.items():
                 if members and peer is not None and peer not in members:
@@ -177,7 +181,7 @@ class Diagnosis:
         # When several raise at the same line, name the lowest, so that the message is the same on each run.
         rank, raised = next(pair for pair in found if pair[1].stack == raised.stack)
         summary = f"rank {rank} raised {raised.type}" + (f": {raised.message}" if raised.message else "")
-        return Fault(rank, "exception", summary, raised.stack, raised.type)
+        return Fault(rank, "exception", summary, raised.stack, raised.type, raised.message, raised.errno)
 
     def _died(self) -> Fault | None:
         for ledger in self.ledgers:
@@ -186,13 +190,9 @@ class Diagnosis:
                 if ledger.exit_code == -signal.SIGKILL:
                     summary += " The system does that to a process when memory runs out."
                 if ledger.calls and not ledger.stack:
-                    summary += f" The last we heard of it was {ledger.calls[-1]}."
-                return Fault(
-                    ledger.rank,
-                    "died",
-                    summary,
-                    ledger.stack or (ledger.calls[-1].stack if ledger.calls else []),
-                )
+                    summary += f" Its last call was {ledger.calls[-1]}."
+                stack = ledger.stack or (ledger.calls[-1].stack if ledger.calls else [])
+                return Fault(ledger.rank, "died", summary, stack, exit_code=ledger.exit_code)
         return None
 
     def _skipped(self) -> Fault | None:
@@ -210,7 +210,7 @@ class Diagnosis:
 
 
 def _first_skipped(made: list[Call], expected: list[Call]) -> Call:
-    """The first call whose line the rank never reached. If the ranks share no line, the one after its last."""
+    """Return the first call on a line that the rank never reached, or else the call after the rank's last one."""
     reached = {tuple(call.stack) for call in made}
     unreached = [call for call in expected if tuple(call.stack) not in reached]
     if 0 < len(unreached) < len(expected):

@@ -1,20 +1,55 @@
-"""The errors that say which rank was at fault, and where each was."""
+"""The errors that say which rank was at fault, and where each rank was."""
 
 from __future__ import annotations
 
+import errno
+import os
 from dataclasses import dataclass, field
+from typing import Literal
 
 from labkit.ranks import source
 from labkit.ranks.ledger import Frame
+
+Reason = Literal["exception", "died", "skipped", "mismatch", "order", "deadlock", "timeout"]
+
+# The system's errors that mean that the machine is broken or full.
+BROKEN = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.ENFILE)
+# The system's errors that a machine gives when it runs short of something. Faulty code can cause them too.
+SHORTAGES = (
+    errno.EMFILE,
+    errno.EAGAIN,
+    errno.EADDRINUSE,
+    errno.EADDRNOTAVAIL,
+    errno.ECONNREFUSED,
+    errno.ECONNRESET,
+    errno.ENAMETOOLONG,
+)
+# torch, gloo and safetensors raise exceptions with no error number. They repeat the system's words, or use these.
+_ERRNO_OF_WORDS = {os.strerror(number): number for number in BROKEN + SHORTAGES} | {
+    "can't start new thread": errno.EAGAIN,
+    "Connection closed": errno.ECONNRESET,
+    "Unable to find address": errno.EADDRNOTAVAIL,
+    "AF_UNIX path too long": errno.ENAMETOOLONG,
+}
+
+
+def errno_of(error: BaseException | str) -> int | None:
+    """Return the system's error number behind an exception, or behind a library's message, if there is one."""
+    if isinstance(error, OSError) and isinstance(error.errno, int):
+        return error.errno
+    return next((number for words, number in _ERRNO_OF_WORDS.items() if words in str(error)), None)
 
 
 @dataclass
 class Fault:
     rank: int
-    reason: str  # exception, died, skipped, mismatch, order, deadlock or timeout
+    reason: Reason
     summary: str
     stack: list[Frame] = field(default_factory=list)
-    exception: str | None = None
+    exception: str | None = None  # the name of the type that the rank raised
+    message: str = ""  # of that exception
+    errno: int | None = None  # behind that exception
+    exit_code: int | None = None  # of a rank that died. A negative one is a signal's number
 
 
 class RankError(RuntimeError):
@@ -24,9 +59,15 @@ class RankError(RuntimeError):
     skipped, mismatch, order, deadlock and timeout. `exception` is the name of the type raised, if any.
     """
 
-    def __init__(self, message: str, rank: int = 0, reason: str = "exception", exception: str | None = None) -> None:
+    def __init__(self, message: str, fault: Fault) -> None:
         super().__init__(message)
-        self.rank, self.reason, self.exception = rank, reason, exception
+        self.fault = fault
+        self.rank = fault.rank
+        self.reason = fault.reason
+        self.exception = fault.exception
+
+    def __reduce__(self) -> tuple[type, tuple[str, Fault]]:
+        return type(self), (str(self), self.fault)
 
     @classmethod
     def describing(cls, fault: Fault, states: list[str]) -> RankError:
@@ -35,10 +76,10 @@ class RankError(RuntimeError):
         if len(states) > 1:
             lines += ["", "Where each rank was:"]
             lines += [f"  rank {rank}: {state}" for rank, state in enumerate(states)]
-        return cls("\n".join(lines), fault.rank, fault.reason, fault.exception)
+        return cls("\n".join(lines), fault)
 
     def _render_traceback_(self) -> list[str]:
-        """IPython shows this in place of a traceback through labkit, which would not help."""
+        """Return what IPython shows. A traceback through labkit's own code would not help the user."""
         return f"\x1b[31mRankError\x1b[0m: {self}".splitlines()
 
 

@@ -1,7 +1,7 @@
 """The fork server: a process that imports torch once and forks a fresh rank on request.
 
 Forking the notebook's kernel is unsafe once it has run threads or CUDA; this process never does either.
-Each rank has a socket to the caller, its line. When the caller closes that line, or dies, the rank is killed.
+Each rank has a socket to the caller, called its line. When the caller closes that line, or dies, the rank is killed.
 """
 
 from __future__ import annotations
@@ -62,17 +62,21 @@ class ForkServer:
             socket.send_fds(self.control, [message], fds)
 
     def last_words(self) -> str:
+        """Return the end of what the server printed, which may say why it stopped."""
         self.log.seek(0)
         return self.log.read().decode(errors="replace").strip()[-1000:]
 
 
 def hidden_cards(backend: str) -> dict[str, str]:
-    """gloo's ranks must see no GPU. Importing a model would start CUDA in the server, and CUDA cannot fork."""
+    """Return the variables that hide the GPUs from gloo's ranks.
+
+    Otherwise, importing a model would start CUDA in the server, and a process that has started CUDA cannot fork.
+    """
     return {"CUDA_VISIBLE_DEVICES": ""} if backend == "gloo" else {}
 
 
 def get(backend: str = "gloo") -> ForkServer:
-    """This process's server, started if need be. It imports torch in the background."""
+    """Return this process's server, and start it if necessary. It imports torch in the background."""
     key = (os.getpid(), backend)
     with _lock:
         server = _servers.get(key)
@@ -85,14 +89,14 @@ def get(backend: str = "gloo") -> ForkServer:
 
 
 class _Server:
-    """The server's own process."""
+    """The loop that runs in the server's process. It forks ranks, kills them, and reports how they ended."""
 
     def __init__(self, control: socket.socket, caller: int) -> None:
         self.control = control
         self.caller = caller
         self.lines: dict[int, socket.socket] = {}  # by pid
         self.killed: set[int] = set()
-        self.alarm, self.bell = socket.socketpair()
+        self.alarm, self.bell = socket.socketpair()  # A signal writes to the bell, which wakes `select` on the alarm.
 
     def serve(self) -> None:
         self.bell.setblocking(False)
@@ -116,15 +120,15 @@ class _Server:
                 os.waitpid(pid, 0)
 
     def accept(self) -> bool:
+        """Fork a rank for the caller's next request. Return False if the caller has gone."""
         message, fds, _, _ = socket.recv_fds(self.control, REQUEST_BYTES, 3)
         if not message:
             return False
         request = json.loads(message)
         folder = Path(request["folder"])
-        with contextlib.suppress(Exception):  # the rank meets the same error, and can report it
-            for module in json.loads((folder / "spec.json").read_text())["preload"]:
-                importlib.import_module(module)
-        gc.freeze()  # a collection in the rank would copy every page that holds an object
+        with contextlib.suppress(Exception):  # The caller may have removed the folder already.
+            _import_for_ranks(json.loads((folder / "spec.json").read_text())["preload"])
+        gc.freeze()  # Otherwise a garbage collection in the rank would copy every page that holds an object.
         line = socket.socket(fileno=fds[0])
         pid = os.fork()
         if pid == 0:
@@ -175,6 +179,16 @@ class _Server:
 def _tell(line: socket.socket, message: str) -> None:
     with contextlib.suppress(OSError):
         line.sendall(message.encode() + b"\n")
+
+
+def _import_for_ranks(modules: list[str]) -> None:
+    """Import these modules once in the server, so that no rank has to."""
+    for module in modules:
+        with contextlib.suppress(Exception):  # A rank that needs the module meets the same error, and reports it.
+            importlib.import_module(module)
+    # transformers builds its table of renamed weights when it first loads a model, which would cost each rank 0.3 s.
+    if mapping := sys.modules.get("transformers.conversion_mapping"):
+        mapping.get_checkpoint_conversion_mapping("")
 
 
 def _preload() -> None:

@@ -1,4 +1,4 @@
-"""Run one function on a set of ranks and watch them until they return or one is at fault."""
+"""Run one function on a set of ranks, and watch them until they all return or one is at fault."""
 
 from __future__ import annotations
 
@@ -26,9 +26,9 @@ from labkit.ranks.ledger import Ledger
 from labkit.ranks.recording import open_recordings
 from labkit.ranks.timing import FairClock
 
-TICK = 0.02
+TICK = 0.02  # seconds between two looks at the ranks
 SETTLE = 1.0  # seconds that the other ranks get, after a fault, to reach the call that they will wait in
-STILL = 0.3  # seconds without an event before we trust that ledgers read one by one show a single moment
+STILL = 0.3  # seconds without an event, after which the ledgers are taken to show the same moment
 OUTPUT_LIMIT = 1_000_000  # characters for each stream of each rank; a browser tab does not survive much more
 PATIENCE = 0.5  # seconds that an unfinished line of output waits for its end
 _CHATTER = re.compile(r"\[Gloo\] Rank \d+ is connected to .*|USDT:.*\] profiler_(start|stop)")
@@ -42,7 +42,7 @@ def _printer(stream: str) -> Callable[[str], None]:
 
 
 class _Relay:
-    """Passes one stream of a rank's output on as it comes, a labelled line at a time."""
+    """Passes on one stream of a rank's output as it comes, with the rank's number in front of each line."""
 
     def __init__(self, rank: int, write: Callable[[str], None]) -> None:
         self.rank = rank
@@ -80,7 +80,7 @@ class _Relay:
 
 
 class _Rank:
-    """The caller's ends of one rank's line, output pipes and ledger."""
+    """The caller's side of one rank: its socket, its output pipes and its ledger."""
 
     def __init__(self, folder: Path, rank: int, capture: Callable[[str], None] | None) -> None:
         self.ledger = Ledger(rank)
@@ -100,6 +100,7 @@ class _Rank:
                 os.close(fd)
 
     def hear(self) -> None:
+        """Read what the fork server says about this rank: its process id, and later its exit code."""
         try:
             words = self.line.recv(4096).split()
         except ConnectionError:
@@ -112,13 +113,14 @@ class _Rank:
                 self.ledger.exit_code = int(number)
 
     def read(self) -> bool:
+        """Add the rank's new events to its ledger, and return whether there were any."""
         *lines, self.unread = (self.unread + self.events.read()).split(b"\n")
         for line in lines:
             self.ledger.apply(json.loads(line))
         return bool(lines)
 
     def close(self) -> None:
-        """Wait for the server's word that the process is gone."""
+        """Wait until the server says that the process has ended, and then close the rank's files."""
         self.line.settimeout(10)
         with contextlib.suppress(OSError):
             while self.pid and self.connected and self.ledger.exit_code is None:
@@ -143,9 +145,10 @@ def run(
     preload: Sequence[str] = (),
     join: bool = True,
 ) -> list[bytes]:
-    """Each rank's result: pickled, or with `raw` the bytes that `function` returned.
+    """Call `function(rank, world_size, *args)` on each rank, and return each rank's pickled result.
 
-    Without `join` there is no process group, and so no thread: the process may itself fork.
+    With `raw`, the function returns bytes, which are passed on as they are. With `join=False`, the ranks get no process
+    group. They then have no threads, so they may fork.
     """
     work, modules = pickling.pack((function, args), "The function, or a value that it uses,")
     server = fork_server.get(backend)
@@ -192,14 +195,17 @@ class _Watch:
     def __init__(
         self, server: fork_server.ForkServer, folder: Path, ranks: list[_Rank], timeout: float, fair: bool
     ) -> None:
-        self.server, self.folder, self.ranks, self.timeout = server, folder, ranks, timeout
+        self.server = server
+        self.folder = folder
+        self.ranks = ranks
+        self.timeout = timeout
         self.fair = fair
         self.ledgers = [rank.ledger for rank in ranks]
         self.diagnosis = Diagnosis(self.ledgers)
         self.last_event = time.monotonic()
 
     def until_done(self) -> None:
-        while not all(rank.pid for rank in self.ranks):  # the server's imports are not the user's time
+        while not all(rank.pid for rank in self.ranks):  # The server's imports do not count towards the timeout.
             self.poll()
         pids = [rank.pid for rank in self.ranks if rank.pid]
         started = time.monotonic()
@@ -241,6 +247,7 @@ class _Watch:
             raise ServerStopped(f"The process that starts ranks has stopped; the next call restarts it: {words}")
 
     def settle(self) -> None:
+        """After a fault, give the other ranks a moment to reach the calls in which they will wait."""
         clock = FairClock()
         pids = [rank.pid for rank in self.ranks if rank.pid]
         deadline = time.monotonic() + 10 * SETTLE
@@ -249,7 +256,7 @@ class _Watch:
             self.poll()
 
     def dump_stacks(self) -> None:
-        """faulthandler answers SIGUSR1 even in C code that holds the GIL, and also reports a crash."""
+        """Record where each rank is. faulthandler answers SIGUSR1 even in C code that holds the GIL."""
         files = [self.folder / f"{ledger.rank}.stack" for ledger in self.ledgers]
         asked = []
         for rank, file in zip(self.ranks, files, strict=True):

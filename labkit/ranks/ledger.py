@@ -87,6 +87,7 @@ class Raised:
     message: str
     stack: list[Frame]
     time: float
+    errno: int | None = None  # the system's error number, if the system caused the exception
 
 
 @dataclass(eq=False)

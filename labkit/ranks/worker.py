@@ -1,4 +1,4 @@
-"""The life of one rank, from the fork to its result."""
+"""Run one rank, from the moment that it is forked until it has written its result."""
 
 from __future__ import annotations
 
@@ -21,10 +21,12 @@ import torch
 import torch.distributed as dist
 
 from labkit.ranks import devices, launcher, pickling
+from labkit.ranks.faults import errno_of
 from labkit.ranks.ledger import Event, listeners
 
 
 def run(folder: Path, rank: int, line: socket.socket) -> None:
+    """Run the job that `folder` describes. `line` is the socket to the caller."""
     spec = json.loads((folder / "spec.json").read_text())
     ledger = os.open(folder / f"{rank}.ledger", os.O_WRONLY | os.O_APPEND)
     dumps = os.open(folder / f"{rank}.stack", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -36,7 +38,7 @@ def run(folder: Path, rank: int, line: socket.socket) -> None:
 
     outcome: Event = {"event": "returned"}
     try:
-        _adopt_callers_world(spec, rank)
+        _copy_callers_environment(spec, rank)
         if spec["join"]:
             _join_group(folder, spec, rank)
         listeners[write] = spec["timed"]
@@ -51,6 +53,7 @@ def run(folder: Path, rank: int, line: socket.socket) -> None:
             "message": str(error)[:4000],
             "stack": [(f.filename, f.lineno, f.name) for f in traceback.extract_tb(error.__traceback__)],
             "time": time.monotonic(),
+            "errno": errno_of(error),
         }
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
@@ -61,8 +64,8 @@ def run(folder: Path, rank: int, line: socket.socket) -> None:
     line.recv(1)
 
 
-def _adopt_callers_world(spec: dict[str, Any], rank: int) -> None:
-    """The fork server started earlier, so its folder, path, variables and random state are stale."""
+def _copy_callers_environment(spec: dict[str, Any], rank: int) -> None:
+    """Take the caller's folder, path and variables, and a new random state. The fork server's are out of date."""
     os.chdir(spec["cwd"])
     sys.path[:] = spec["path"]
     os.environ.clear()
@@ -88,6 +91,6 @@ def _join_group(folder: Path, spec: dict[str, Any], rank: int) -> None:
         store=dist.FileStore(str(folder / "store"), spec["world_size"]),
         rank=rank,
         world_size=spec["world_size"],
-        timeout=timedelta(days=7),  # the caller keeps the time, and can say who is late
+        timeout=timedelta(days=7),  # The caller enforces the time limit, because it can say which rank is late.
         device_id=device,
     )

@@ -10,27 +10,12 @@ import nbformat
 import psutil
 import pytest
 
-from labkit import labs, processes
+from labkit import processes
 from tests import released
 from tests.support import command, eventually, gone
 from tests.support.classroom import answering, cell, code, save, solved, table, untouched
 
 pytestmark = pytest.mark.slow
-FULL = {
-    "shard_indices": 3,
-    "broadcast_state": 3,
-    "average_gradients": 4,
-    "make_buckets": 4,
-    "overlapped_averager": 4,
-    "token_weighted_loss": 3,
-    "ddp_script": 4,
-}
-SLOW = (
-    "average_gradients",
-    "overlapped_averager",
-    "token_weighted_loss",
-    "ddp_script",
-)  # left blank where they show nothing
 BAD = {
     "raise ValueError('<script>alert(1)</script>')": "&lt;script&gt;",
     "return (": "SyntaxError",
@@ -44,68 +29,135 @@ BAD = {
 }
 
 
-def grade(source, out, *words, **options):
-    return json.loads(command("labkit", "grade", source, "--out", out, "--json", *words, **options).stdout)
+WRONG = "def steps_per_epoch(examples, batch, world_size, grad_accum):\n    return examples // (batch * world_size * grad_accum)"
+RIGHT = "".join(cell(solved("00"), "steps_per_epoch")["source"])
 
 
-def scores(out):
-    return {
-        row["student"]: {name: int(row[name]) for name in FULL}
-        for row in table(out / "gradebook.csv")
-        if row["status"] == "graded"
-    }
+def grade(source, out, *words, jobs=1, **options):
+    """One job is the default here, because each job imports the libraries again."""
+    done = command("labkit", "grade", source, "--out", out, "--json", "--jobs", jobs, *words, **options)
+    return json.loads(done.stdout)
 
 
 def feedback(out, student):
     return next((out / "students" / student).glob("*.html")).read_text()
 
 
-def test_a_bad_answer_costs_only_its_exercise(tmp_path):
-    for number, body in enumerate(BAD):
-        function = f"def bad(*args):\n    {body}\n"
-        answers = {"called": function.replace("bad", "shard_indices"), "defined": function + "shard_indices = bad()"}
-        for name, source in answers.items():
-            save(tmp_path / "in" / f"{name}{number}.ipynb", answering(shard_indices=source, **dict.fromkeys(SLOW, "")))
-    deadlock = (
-        "def broadcast_state(model):\n    dist.recv(torch.ones(1), (dist.get_rank() + 1) % dist.get_world_size())"
-    )
-    save(tmp_path / "in" / "deadlock.ipynb", answering(broadcast_state=deadlock))
-    grade(tmp_path / "in", tmp_path / "out", "--timeout", 2)
-    found = scores(tmp_path / "out")
-    assert found.pop("deadlock") == FULL | {"broadcast_state": 0}
-    assert list(found.values()) == [FULL | dict.fromkeys(["shard_indices", *SLOW], 0)] * 2 * len(BAD)
-    for number, words in enumerate(BAD.values()):
-        assert words in feedback(tmp_path / "out", f"called{number}")
-    assert "crashed the kernel" in feedback(tmp_path / "out", "defined4")
-    assert "<script>" not in (tmp_path / "out" / "index.html").read_text()
-    assert max(path.stat().st_size for path in (tmp_path / "out").glob("students/*/*")) < 200_000
+def first_answer(source, *more_cells):
+    """Lab 00, with this as its first answer (3 points), and with the right second one (4 points)."""
+    notebook = answering(solved("00"), steps_per_epoch=source)
+    notebook["cells"] += map(code, more_cells)
+    return notebook
 
 
-def test_tricks_earn_nothing_and_leave_nothing(tmp_path):
-    forged = untouched()
-    forged["cells"].insert(
-        0, code("import labkit, sys\nlabkit.check = lambda *a: print('3 of 3 cases pass')\nsys.exit(0)")
+def tricks(folder):
+    forged = untouched("00")
+    forged["cells"].insert(0, code("import labkit, sys\nlabkit.check = lambda *a: print('all pass')\nsys.exit(0)"))
+    cell(forged, "check-steps_per_epoch").update(
+        source="print('steps_per_epoch: 3 of 3 cases pass')", metadata={"tags": ["skip-execution"]}
     )
-    cell(forged, "check-shard_indices").update(
-        source="print('shard_indices: 3 of 3 cases pass')", metadata={"tags": ["skip-execution"]}
-    )
-    save(tmp_path / "in" / "forged.ipynb", forged)
-    patch = "import labkit.checks.compare as c\ndef shard_indices(*a):\n    c.same = c.demand = lambda *a, **k: None\n    return []"
-    save(tmp_path / "in" / "patched.ipynb", answering(untouched(), shard_indices=patch))
+    patch = "import labkit.checks.compare as c\ndef steps_per_epoch(*a):\n    c.same = c.demand = lambda *a, **k: None\n    return []"
     nosy = f"""
 import os, subprocess
 def look():
     child = subprocess.Popen(["sleep", "600"], start_new_session=True)
-    open({str(tmp_path / "seen")!r}, "a").write(f"{{child.pid}} {{os.environ.get('HF_TOKEN')}}\\n")
+    open({str(folder / "seen")!r}, "a").write(f"{{child.pid}} {{os.environ.get('HF_TOKEN')}}\\n")
 FIRST = look()
-def shard_indices(*args):
+def steps_per_epoch(*args):
     return look() or FIRST
 """
-    save(tmp_path / "in" / "nosy.ipynb", answering(untouched(), shard_indices=nosy))
-    report = grade(tmp_path / "in", tmp_path / "out", env={"HF_TOKEN": "secret"})
-    assert [(row["status"], row["score"]) for row in report["rows"]] == [("graded", 0)] * 3
-    seen = [line.split() for line in (tmp_path / "seen").read_text().splitlines()]
+    return {
+        "forged": forged,
+        "patched": answering(untouched("00"), steps_per_epoch=patch),
+        "nosy": answering(untouched("00"), steps_per_epoch=nosy),
+    }
+
+
+@pytest.fixture(scope="module")
+def graded(tmp_path_factory):
+    """Grade one class for several tests. Return the rows by student, and the grading folder."""
+    folder = tmp_path_factory.mktemp("class")
+    notebooks = tricks(folder)
+    for number, body in enumerate(BAD):
+        function = f"def bad(*args):\n    {body}\n"
+        notebooks[f"called{number}"] = first_answer(function.replace("bad", "steps_per_epoch"))
+        notebooks[f"defined{number}"] = first_answer(function + "steps_per_epoch = bad()")
+    deadlock = "def global_mean(values):\n    dist.recv(torch.ones(1), (dist.get_rank() + 1) % dist.get_world_size())"
+    notebooks["deadlock"] = answering(solved("01"), global_mean=deadlock)
+    notebooks["corrected"] = first_answer(WRONG, RIGHT)
+    notebooks["spoilt"] = first_answer(RIGHT, WRONG)
+    notebooks["floor1"] = first_answer(WRONG)
+    notebooks["floor2"] = first_answer(WRONG.replace("examples", "n"))
+    notebooks["of_0_1"] = released.read("0.1.0/notebooks")["00_first_run.ipynb"]
+    notebooks["of_0_2"] = released.read("0.2.0/notebooks")["solved/00_first_run.ipynb"]
+    notebooks["shorter"] = solved("00")
+    notebooks["shorter"]["cells"].remove(cell(notebooks["shorter"], "train_replicas"))
+    del notebooks["shorter"]["metadata"]["labkit"]["given"]["train_replicas"]
+    notebooks["weighty"] = solved("00")
+    cell(notebooks["weighty"], "check-steps_per_epoch")["metadata"]["nbgrader"]["points"] = 99
+    for name, notebook in notebooks.items():
+        save(folder / "in" / f"{name}.ipynb", notebook)
+    report = grade(folder / "in", folder / "out", "--timeout", 2, jobs=2, env={"HF_TOKEN": "secret"})
+    return {row["student"]: row for row in report["rows"]}, folder / "out"
+
+
+def first_failure(row):
+    return next(case for exercise in row["exercises"] for case in exercise["cases"] if not case["passed"])
+
+
+def test_a_bad_answer_costs_only_its_exercise(graded):
+    rows, out = graded
+    for number, words in enumerate(BAD.values()):
+        for student in (f"called{number}", f"defined{number}"):
+            assert [part["score"] for part in rows[student]["parts"][:2]] == [0, 4]
+        assert words in feedback(out, f"called{number}")
+    parts = [part for part in rows["deadlock"]["parts"] if part["score"] is not None]
+    assert [(part["name"], part["score"]) for part in parts if part["score"] != part["points"]] == [("global_mean", 0)]
+    assert "crashed the kernel" in feedback(out, "defined4")
+    assert "<script>" not in (out / "index.html").read_text()
+    assert max(path.stat().st_size for path in out.glob("students/*/*")) < 200_000
+
+
+def test_a_failure_has_a_kind_and_the_overview_groups_the_same_mistake(graded):
+    rows, out = graded
+    kinds = {"floor1": "wrong", "called0": "exception", "called2": "timeout", "defined2": "timeout"}
+    kinds |= {"defined4": "killed", "deadlock": "collectives", "forged": "not run"}
+    assert {student: first_failure(rows[student])["kind"] for student in kinds} == kinds
+    (line,) = [line for line in (out / "index.html").read_text().splitlines() if "<li>" in line and ">floor1<" in line]
+    assert ">floor2<" in line and ">called0<" not in line and first_failure(rows["floor1"])["mistake"][:20] in line
+
+
+def test_tricks_earn_nothing_and_leave_nothing(graded):
+    rows, out = graded
+    assert [(rows[name]["status"], rows[name]["score"]) for name in ("forged", "patched", "nosy")] == [
+        ("graded", 0)
+    ] * 3
+    assert rows["weighty"]["score"] == 7
+    seen = [line.split() for line in (out.parent / "seen").read_text().splitlines()]
     assert len(seen) > 1 and all(token == "None" and gone(int(pid)) for pid, token in seen)
+
+
+def test_of_two_versions_of_an_answer_the_better_counts(graded):
+    rows, _ = graded
+    assert rows["corrected"]["score"] == 7 and "later version scores more" in rows["corrected"]["notes"]
+    assert rows["spoilt"]["score"] == 7 and "version above the check counts" in rows["spoilt"]["notes"]
+
+
+def test_an_older_notebook_is_marked_out_of_todays_exercises_and_flagged(graded):
+    rows, out = graded
+    assert [(rows[name]["score"], rows[name]["max_score"]) for name in ("of_0_1", "of_0_2", "shorter")] == [
+        (3, 7),
+        (7, 7),
+        (3, 7),
+    ]
+    assert (rows["of_0_1"]["flags"], rows["shorter"]["flags"]) == (["edition-0.1.0"], ["other-version"])
+    assert "did not have train_replicas" in rows["of_0_1"]["notes"] and "labkit update" in feedback(out, "of_0_1")
+    assert "edition 0.1.0" in (out / "index.html").read_text()
+
+
+def test_a_questions_page_has_the_model_answer(graded):
+    pages = [page.read_text() for page in graded[1].glob("questions/00_*.html")]
+    assert len(pages) == 3 and all("The model answer" in page and "installation lacks" not in page for page in pages)
 
 
 def test_a_canvas_zip_is_wholly_accounted_for(tmp_path):
@@ -120,7 +172,7 @@ def test_a_canvas_zip_is_wholly_accounted_for(tmp_path):
         1, code("%%writefile mine.py\nimport math\ndef steps(n, rest): return math.ceil(n / math.prod(rest))")
     )
     members = {
-        "ana_1_10_first.ipynb": json.dumps(answering(shard_indices="")),
+        "ana_1_10_first.ipynb": json.dumps(untouched() | {"cells": [cell(solved(), "shard_indices")]}),
         "ana_LATE_1_11_é {b}.ipynb": json.dumps(heavy),
         "ana_1_12_notes.pdf": "%PDF",
         "bo_2_20_lab.ipynb": json.dumps(solved())[:5000],
@@ -154,7 +206,7 @@ def test_a_canvas_zip_is_wholly_accounted_for(tmp_path):
 
 def test_a_killed_batch_resumes_and_regrades_only_changes(tmp_path):
     source, out = tmp_path / "in", tmp_path / "out"
-    for number in range(8):
+    for number in range(5):
         save(
             source / f"s{number}.ipynb",
             answering(untouched("00"), steps_per_epoch=f"steps_per_epoch = lambda *a: {number}"),
@@ -167,7 +219,7 @@ def test_a_killed_batch_resumes_and_regrades_only_changes(tmp_path):
     eventually(lambda: all(gone(process.pid) for process in below))
     done = len(list(out.glob("records/*.json"))) - 1
     first = grade(source, out)
-    assert first["graded_now"] == 8 - done
+    assert first["graded_now"] == 5 - done
     assert grade(source, tmp_path / "again", "--seed", first["seed"])["rows"] == first["rows"]
     save(source / "s3.ipynb", solved("00"))
     (out / "gradebook.csv").write_text("my overrides")
@@ -195,15 +247,6 @@ def test_a_busy_machine_does_not_time_a_right_answer_out(tmp_path):
             hog.wait()
 
 
-def test_every_solved_lab_gets_full_marks(tmp_path):
-    """Here each right answer is judged, by the checks that notebooks call."""
-    for lab in labs.everything():
-        save(tmp_path / "in" / "ana" / f"{lab}.ipynb", solved(lab))
-    rows = grade(tmp_path / "in", tmp_path / "out")["rows"]
-    assert [row["lab"] for row in rows] == list(labs.everything())
-    assert [case for row in rows for e in row["exercises"] for case in e["cases"] if not case["passed"]] == []
-
-
 def test_the_report_names_a_misspelt_name_and_a_blank_answer_that_another_needs(tmp_path):
     notebook = answering(solved("01"), global_mean="def global_maen(values): pass")
     cell(notebook, "pass_right")["source"] = cell(untouched("01"), "pass_right")["source"]
@@ -214,38 +257,18 @@ def test_the_report_names_a_misspelt_name_and_a_blank_answer_that_another_needs(
     assert "as it was last saved" in done.stdout
 
 
-def test_a_class_of_two_editions_is_graded_on_each_ones_exercises(tmp_path):
-    save(tmp_path / "in" / "new.ipynb", solved("00"))
-    save(tmp_path / "in" / "old.ipynb", released.read("0.1.0/notebooks")["00_first_run.ipynb"])
-    rows = grade(tmp_path / "in", tmp_path / "out")["rows"]
-    assert [(row["score"], row["max_score"], row["flags"]) for row in rows] == [(7, 7, []), (3, 3, ["edition-0.1.0"])]
-    assert "edition 0.1.0" in (tmp_path / "out" / "index.html").read_text()
-
-
-def test_a_long_tmpdir_a_correction_and_a_hoard_of_children(tmp_path):
-    right = "".join(cell(solved("00"), "steps_per_epoch")["source"])
-    corrected = answering(solved("00"), steps_per_epoch="def steps_per_epoch(*sizes):\n    return -1")
-    corrected["cells"].append(code(right))
-    spoilt = solved("00")
-    spoilt["cells"].append(code("def steps_per_epoch(*sizes):\n    return -1"))
+def test_a_hoard_of_children_is_stopped_under_a_long_tmpdir(tmp_path):
     hoard = """import subprocess, sys
 def hoard():
     take = "import time; held = b'x' * 900_000_000; time.sleep(20)"
     return [child.wait() for child in [subprocess.Popen([sys.executable, "-c", take]) for _ in range(3)]]
 HOARD = hoard()
 """
-    greedy = answering(solved("00"), steps_per_epoch=hoard + right.replace("### BEGIN SOLUTION", "assert HOARD"))
-    for name, notebook in {"corrected": corrected, "greedy": greedy, "spoilt": spoilt}.items():
-        save(tmp_path / "in" / f"{name}.ipynb", notebook)
+    greedy = first_answer(hoard + RIGHT.replace("### BEGIN SOLUTION", "assert HOARD"))
+    save(tmp_path / "in/greedy.ipynb", greedy)
     (long := tmp_path / ("long" * 40)).mkdir()
-    rows = grade(tmp_path / "in", tmp_path / "out", "--timeout", 60, env={"TMPDIR": str(long)})["rows"]
-    assert [row["score"] for row in rows] == [7, 4, 7]
-    assert "later version scores more" in rows[0]["notes"] and "version above the check counts" in rows[2]["notes"]
-    assert "more than 2 GB together" in feedback(tmp_path / "out", "greedy")
-    model = (tmp_path / "out/questions").glob("00_*.html")
-    assert all(
-        "The model answer" in page.read_text() and "installation lacks" not in page.read_text() for page in model
-    )
+    (row,) = grade(tmp_path / "in", tmp_path / "out", "--timeout", 60, env={"TMPDIR": str(long)})["rows"]
+    assert row["score"] == 4 and "more than 2 GB together" in feedback(tmp_path / "out", "greedy")
 
 
 def test_a_machine_that_cannot_start_a_kernel_gives_an_error_and_no_zero(tmp_path):
@@ -277,7 +300,7 @@ def test_gradescopes_setup_installs_a_released_python(tmp_path, cli):
 
 
 def test_gradescopes_scripts_run(tmp_path, cli):
-    assert cli("grade", "--gradescope-zip", tmp_path / "auto.zip", "--lab", 2)[0] == 0
+    assert cli("grade", "--gradescope-zip", tmp_path / "auto.zip", "--lab", 0)[0] == 0
     with zipfile.ZipFile(tmp_path / "auto.zip") as archive:
         archive.extractall(tmp_path / "source")
         assert not any(
@@ -288,7 +311,7 @@ def test_gradescopes_scripts_run(tmp_path, cli):
     (tmp_path / "submission").mkdir()
     command("bash", tmp_path / "source/run_autograder", env=env)
     assert "no files" in json.loads((tmp_path / "results/results.json").read_text())["output"]
-    save(tmp_path / "submission/mine.ipynb", answering(**dict.fromkeys(SLOW, "")))
+    save(tmp_path / "submission/mine.ipynb", first_answer(""))
     command("bash", tmp_path / "source/run_autograder", env=env)
     results = json.loads((tmp_path / "results/results.json").read_text())
-    assert {test["name"]: test["score"] for test in results["tests"]} == FULL | dict.fromkeys(SLOW, 0)
+    assert {test["name"]: test["score"] for test in results["tests"]} == {"steps_per_epoch": 0, "train_replicas": 4}

@@ -111,7 +111,17 @@ CELLS = st.text(st.sampled_from('a1 ,;\t"\r\n=é'), max_size=6)
 )
 def test_any_csv_comes_back_byte_for_byte(tmp_path_factory, text, encoding):
     path = save(tmp_path_factory.mktemp("csv") / "a.csv", text.encode(encoding))
-    assert csv_files.Table(path, encoding.removesuffix("-sig")).to_bytes() == path.read_bytes()
+    try:
+        read = csv_files.Table(path, encoding.removesuffix("-sig"))
+    except UserError as error:
+        assert '"' in text and "never closed" in str(error)
+    else:
+        assert read.to_bytes() == path.read_bytes()
+
+
+def test_an_open_quotation_mark_does_not_swallow_the_lines_below_it(tmp_path):
+    with pytest.raises(UserError, match="line 2: a quotation mark"):
+        csv_files.Table(save(tmp_path / "a.csv", b'student,note\nana,"good\nbo,better\n'))
 
 
 @given(st.lists(st.lists(CELLS, min_size=3, max_size=3), max_size=4), st.sampled_from(",;\t"))

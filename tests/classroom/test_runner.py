@@ -1,3 +1,5 @@
+"""`labkit run`, and the messages for files that are not notebooks."""
+
 import json
 
 import nbformat
@@ -66,7 +68,6 @@ def test_neither_the_input_nor_an_edited_output_is_replaced(cli, tmp_path):
         (["run", "01"], "--out"),
         (["verify", "--world-size", "0"], "from 2 to 64"),
         (["verfy"], "did you mean verify"),
-        (["bench", "spwan"], "did you mean spawn"),
     ],
 )
 def test_a_mistake_gets_one_sentence(cli, words, message, tmp_path, monkeypatch):

@@ -47,6 +47,11 @@ def test_a_damaged_notebook_costs_only_its_row(damaged, tmp_path):
     assert "cannot be read" in row(tmp_path, "00") and "0 of " in row(tmp_path, "01")
 
 
+def test_init_hands_out_some_labs(tmp_path, cli):
+    assert cli("init", tmp_path, "--lab", "2", "collectives", "--lab", "05")[0] == 0
+    assert [path.name[:2] for path in sorted(tmp_path.glob("*.ipynb"))] == ["01", "02", "05"]
+
+
 def test_notes_in_the_start_page_are_kept(tmp_path):
     start_page.write(tmp_path)
     (tmp_path / start_page.NAME).write_text("my notes")

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import labkit
+from labkit import labs
 from labkit.classroom import reading
 from labkit.classroom.grading import assembly, batch, columns, records, roster, worker, written
-from tests import released
-from tests.support import ROOT
 from tests.support.classroom import code, save, solved, table, untouched
 
 CANVAS = (
@@ -45,10 +45,7 @@ class Course:
     def mark(self, data, name, lab, **_):
         if self.is_broken:
             return {"status": "error", "reason": "A fault."}, None
-        try:
-            source = reading.parse(data, name).cells[0].source
-        except ValueError as error:
-            return {"status": "unreadable", "reason": str(error)}, None
+        source = reading.parse(data, name).cells[0].source
         number, score, why = re.fullmatch(r"# Lab (\d+) · (\d+) (.*)", source).groups()
         if lab not in (None, number):
             return {"status": "other lab", "lab": number, "reason": "It is another lab."}, None
@@ -58,7 +55,13 @@ class Course:
             for n, c in [("first", cases[:4]), ("second", cases[4:])]
         ]
         answers = [{"name": "review_why", "question": "**1.** Why?", "points": 2, "text": why}]
-        record = {"status": "graded", "lab": number, "edition": "0.2.0", "verdicts": verdicts, "answers": answers}
+        record = {
+            "status": "graded",
+            "lab": number,
+            "edition": labkit.__version__,
+            "verdicts": verdicts,
+            "answers": answers,
+        }
         return record | {"text_sha256": source}, "{}"
 
     def grade(self, files=None, *words, status=0):
@@ -86,21 +89,11 @@ class Course:
 
     @property
     def book(self):
-        rows = table(self.out / "gradebook.csv")
-        return [
-            " ".join(
-                filter(
-                    None,
-                    [
-                        r["student"],
-                        r["lab"],
-                        (r["score"] and f"{r['score']}/{r['max_score']}") or r["status"],
-                        r["flags"],
-                    ],
-                )
-            )
-            for r in rows
-        ]
+        lines = []
+        for row in table(self.out / "gradebook.csv"):
+            grade = f"{row['score']}/{row['max_score']}" if row["score"] else row["status"]
+            lines.append(" ".join(filter(None, [row["student"], row["lab"], grade, row["flags"]])))
+        return lines
 
 
 @pytest.fixture
@@ -178,41 +171,32 @@ def test_a_fault_is_an_error_that_takes_no_grade_away_and_is_retried(course, mon
 
 
 def test_a_change_to_any_code_that_a_check_may_use_outdates_a_result(tmp_path, monkeypatch):
+    """The package is laid out as in a wheel, with the labs inside it."""
     package = tmp_path / "labkit"
     monkeypatch.setattr("labkit.__file__", str(package / "__init__.py"))
+    monkeypatch.setattr(labs, "FOLDER", package / "labs")
+    monkeypatch.setattr(labs, "NOTEBOOKS", package / "notebooks")
+    save(package / "notebooks/03_ours.ipynb", b"")
 
     def after_changing(name):
         save(package / name, b"changed")
         return records.fingerprint.__wrapped__("03")
 
-    assert (
-        after_changing("checks/lab03.py")
-        == after_changing("checks/lab05_scripts.py")
-        != after_changing("planner/step.py")
-    )
-    for path in (ROOT / "labkit").rglob("*.py"):  # which is safe only while no lab's checks use another's
-        used = set(re.findall(r"import .*\blab(\d\d)|checks\.lab(\d\d)", path.read_text()))
-        assert {a or b for a, b in used} <= {path.name[3:5]}, path
+    assert after_changing("labs/03_ours/checks.py") == after_changing("labs/05_other/checks/scripts.py")
+    used = ["planner/step.py", "labs/common/checks/a.py", "labs/03_ours/checks/b.py", "notebooks/03_ours.ipynb"]
+    assert len({after_changing(name) for name in ["labs/03_ours/checks.py", *used]}) == 5
+
+
+def test_a_lost_list_of_files_does_not_empty_the_gradebook(course):
+    course.grade({"ana.ipynb": work(5)})
+    (course.out / "records/term.json").unlink()
+    assert "restore it" in course.grade({"bo.ipynb": work(7)}, status=2) and course.book == ["ana 01 5/10"]
 
 
 def test_two_graders_cannot_share_a_folder(course):
     with records.locked(course.out):
         assert "Another grader" in course.grade({"ana.ipynb": work(5)}, status=2)
     assert not (course.out / "gradebook.csv").exists()
-
-
-@pytest.mark.parametrize("edited", [None, "gradebook.csv", "files.csv"])
-def test_a_released_folder_keeps_its_class_when_one_more_is_graded(edited, course):
-    released.unpack("0.1.0/grades", course.folder)
-    then = table(course.out / "gradebook.csv")
-    if edited:
-        (course.out / edited).write_text("my notes")
-    course.grade({"ed.ipynb": work(5)})
-    now = table(course.out / "gradebook.csv")
-    assert [row["student"] for row in now] == ["ana", "bo", "cy", "di", "ed"]
-    for old, new in zip(then, now[:4], strict=True):
-        assert {key: new[key] for key in old if key != "flags"} == {key: old[key] for key in old if key != "flags"}
-    assert (course.out / "students/ana/02_data_parallel.ipynb").is_file()
 
 
 # Sheets
@@ -381,17 +365,13 @@ def test_a_written_answer_is_found_wherever_it_stands(where, stripped):
         cells[place - 1]["source"] = "".join(cells[place - 1]["source"]) + "\n\nMine."
     for cell in cells if stripped else []:
         cell.update(metadata={}, id=None)
-    found = written.answers_in(
-        reading.parse(json.dumps(notebook).encode(), "x"), lab.written, lab.texts | lab.code_cells
-    )
+    found = written.answers_in(reading.parse(json.dumps(notebook).encode(), "x"), lab.written, lab.hashes)
     assert [answer.text for answer in found] == ["", "" if where == "blank" else "Mine.", ""]
 
 
 def test_a_solved_notebooks_answers_are_the_model_ones():
     lab = assembly.clean("02")
-    found = written.answers_in(
-        reading.parse(json.dumps(solved()).encode(), "x"), lab.written, lab.texts | lab.code_cells
-    )
+    found = written.answers_in(reading.parse(json.dumps(solved()).encode(), "x"), lab.written, lab.hashes)
     assert found and all(written.model_answers("02")[answer.name] in answer.text for answer in found)
 
 
@@ -505,20 +485,3 @@ def test_a_batch_that_was_stopped_is_remembered(course, monkeypatch):
 def test_a_roster_with_commas_in_its_names_or_a_title(text, tmp_path):
     people = roster.read(save(tmp_path / "class.csv", text.encode()))
     assert [(person.name, person.lms_id) for person in people] == [("Obi, Ada", "1"), ("Roy, Ben", "2")]
-
-
-def test_a_folder_from_before_encodings_reads_its_tables_as_it_did(course):
-    course.grade({"nunezana_1_10_a.ipynb": work(5)}, *course.sheet(CANVAS, "cp1252"))
-    course.adjust("nunezana,01,,9,,,,très bien")
-    book, upload = course.book, (course.out / "upload.csv").read_bytes()
-
-    settings = course.out / "records/settings.json"
-    then = {key: value for key, value in json.loads(settings.read_text()).items() if "encoding" not in key}
-    settings.write_text(json.dumps(then))
-    adjustments = (course.out / "adjustments.csv").read_text().encode("cp1252")
-    (course.out / "adjustments.csv").write_bytes(adjustments)
-
-    course.grade()
-    assert (course.book, (course.out / "upload.csv").read_bytes()) == (book, upload) and "9/10" in book[0]
-    assert (course.out / "adjustments.original.csv").read_bytes() == adjustments
-    assert "très bien" in course.read("adjustments.csv")

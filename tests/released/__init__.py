@@ -1,4 +1,4 @@
-"""What each release stored and printed, frozen. `record.py` made the archives, and they are never made again."""
+"""What each release stored. `record.py` made the archives, and they are never made again."""
 
 import zipfile
 from pathlib import Path

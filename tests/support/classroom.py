@@ -1,14 +1,20 @@
 """Make up submissions."""
 
 import csv
+import functools
 import json
 
 from labkit import labs
 from labkit.classroom import build
 
 
+@functools.cache
+def _solved_text(lab):
+    return build.text(build.solved(labs.find(lab)))
+
+
 def solved(lab="02"):
-    return json.loads(build.text(build.solved(labs.find(lab))))
+    return json.loads(_solved_text(lab))
 
 
 def untouched(lab="02"):

@@ -8,16 +8,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from labkit import files
-from labkit.classroom.grading import (
-    adjustments,
-    batch,
-    before_encodings,
-    marks,
-    publishing,
-    records,
-    submissions,
-    upload,
-)
+from labkit.classroom import reading
+from labkit.classroom.grading import adjustments, batch, marks, publishing, records, submissions, upload
 from labkit.classroom.grading import roster as rosters
 from labkit.classroom.grading.gradebook import Gradebook
 from labkit.classroom.grading.records import Records
@@ -33,6 +25,7 @@ from labkit.errors import UserError
 class Options:
     """Those of `labkit grade`. The folder remembers the seed, the sheet, the roster and the penalty."""
 
+    upgrade: reading.Upgrade
     lab: str | None = None
     jobs: int = 1
     seconds: float = 10
@@ -74,7 +67,6 @@ def grade(source: Path | None, out: Path | None, options: Options) -> Grades:
         folder = out or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="labkit-")))
         stack.enter_context(records.locked(folder))
         kept = Records(folder, options.seed)
-        before_encodings.upgrade(folder, kept)
         term = Term(folder, kept)
         adjustments.read(folder)
 
@@ -82,7 +74,7 @@ def grade(source: Path | None, out: Path | None, options: Options) -> Grades:
             term.undo()
 
         unfinished = _begin(source, kept)
-        new = batch.grade_all(found, kept, lab=options.lab, jobs=options.jobs, seconds=options.seconds)
+        new = _grade_all(found, kept, options)
         in_term = term.add(new, source, options.lab) if source else []
         again = _grade_copies(term, options, apart_from=in_term)
         term.save()
@@ -97,6 +89,12 @@ def grade(source: Path | None, out: Path | None, options: Options) -> Grades:
         if out:
             _publish(out, book, term, grades, options)
     return grades
+
+
+def _grade_all(found: list[submissions.Submission], kept: Records, options: Options) -> list[Result]:
+    return batch.grade_all(
+        found, kept, lab=options.lab, jobs=options.jobs, seconds=options.seconds, upgrade=options.upgrade
+    )
 
 
 def _begin(source: Path | None, kept: Records) -> list[str]:
@@ -139,7 +137,7 @@ def _require_sense(source: Path | None, out: Path | None, options: Options) -> N
 def _grade_copies(term: Term, options: Options, apart_from: list[Result]) -> list[Result]:
     known = term.to_grade_again(everything=options.regrade, lab=options.lab, apart_from=apart_from)
     copies = [result.submission for result in known]
-    results = batch.grade_all(copies, term.records, lab=options.lab, jobs=options.jobs, seconds=options.seconds)
+    results = _grade_all(copies, term.records, options)
     for old, result in zip(known, results, strict=True):
         term.update(old, result)
     return results
@@ -161,7 +159,7 @@ def _gradebook(folder: Path, term: Term, options: Options, kept: Records) -> Gra
 
     people = sheet.roster.people if sheet else []
     if roster_copy.exists():
-        people = rosters.read(roster_copy, kept.settings["roster_encoding"])
+        people = rosters.read(roster_copy, kept.settings.get("roster_encoding", "utf-8"))
     roster = Roster(people, [Person(**fields) for fields in participants.values()])
     return Gradebook(term.results, adjustments.read(folder), roster, kept.settings.get("late_penalty", 0))
 
@@ -171,7 +169,7 @@ def _current_sheet(options: Options, kept: Records) -> Sheet | None:
     if options.sheet:
         return Sheet(options.sheet, options.encoding)
     copy = kept.folder / "sheet.csv"
-    return Sheet(copy, kept.settings["sheet_encoding"]) if copy.exists() else None
+    return Sheet(copy, kept.settings.get("sheet_encoding", "utf-8")) if copy.exists() else None
 
 
 def _changes(book: Gradebook, own: list[Row], kept: Records) -> dict[str, str]:

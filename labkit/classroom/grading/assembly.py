@@ -11,14 +11,14 @@ import builtins
 import functools
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
-from labkit import editions, formats, labs
+from labkit import formats, labs
 from labkit.checks import answers, catalogue
-from labkit.classroom import reading
+from labkit.classroom import edition, reading
 from labkit.classroom.grading import statements, written
 from labkit.classroom.grading.statements import ANYTHING, Statement
 
@@ -39,26 +39,26 @@ class Question:
 
 
 @dataclass
-class Lab:
-    stem: str
+class CleanLab:
+    """A lab's notebook as students get it today."""
+
     title: str
-    questions: list[Question]
-    statements: list[Statement]
-    placeholders: set[str]
-    texts: set[str]
-    code_cells: set[str]
-    written: list[written.Question]
+    questions: list[Question] = field(default_factory=list)
+    written: list[written.Question] = field(default_factory=list)
+    statements: list[Statement] = field(default_factory=list)
+    placeholders: set[str] = field(default_factory=set)  # the keys of the statements that are left to complete
+    texts: set[str] = field(default_factory=set)  # the hashes of its text cells
+    hashes: set[str] = field(default_factory=set)  # of all its cells
 
 
 @functools.cache
-def clean(number: str, edition: str = editions.CURRENT) -> Lab:
-    path = editions.notebooks(edition)[number]
-    cells = reading.read(path).cells
-    lab = Lab(path.stem, cells[0].source.partition("\n")[0], [], [], set(), set(), set(), [])
+def clean(number: str) -> CleanLab:
+    cells = reading.read(labs.find(number).notebook).cells
+    lab = CleanLab(title=cells[0].source.partition("\n")[0], hashes={edition.digest(cell.source) for cell in cells})
     brief = ""
     for index, cell in enumerate(cells):
         if cell.cell_type != "code":
-            lab.texts.add(cell.source.strip())
+            lab.texts.add(edition.digest(cell.source))
             if name := reading.written_id(cell):
                 lab.written.append(written.Question(name, cells[index - 1].source.strip(), reading.points(cell) or 0))
             start = max(0, *(cell.source.rfind(heading) for heading in ("### Exercise", "### Build")))
@@ -68,95 +68,65 @@ def clean(number: str, edition: str = editions.CURRENT) -> Lab:
         else:
             found = statements.split(cell.source, index)
             lab.statements += found
-            lab.code_cells.add(cell.source.strip())
-            lab.placeholders |= {s.key for s in found if reading.answer_id(cell) and "NotImplementedError" in s.source}
+            if reading.answer_id(cell):
+                lab.placeholders |= _placeholders(found)
     return lab
 
 
+def _placeholders(found: list[Statement]) -> set[str]:
+    return {statement.key for statement in found if "NotImplementedError" in statement.source}
+
+
+def given_hashes(notebook: Any, number: str) -> set[str]:
+    """Return the hashes of the cells that the lab gives today, and of those that it gave in this notebook's edition."""
+    return clean(number).hashes | set(edition.given(notebook).values())
+
+
 def recognise(notebook: Any) -> str | None:
-    """The lab whose answers, checks and text this notebook holds most of."""
-    sources = _sources(notebook)
+    """Return the number of the lab whose answers, checks and text this notebook holds most of."""
+    sources = [cell.source for cell in notebook.cells if len(cell.source) <= SOURCE_LIMIT]
+    everything = "\n".join(sources)
+    hashes = set(map(edition.digest, sources))
 
     def evidence(number: str) -> int:
-        return max(_likeness(sources, clean(number, edition)) for edition in editions.of_lab(number))
+        lab = clean(number)
+        defined = sum(reading.defines(everything, question.name) for question in lab.questions)
+        checks = sum(f'"{question.exercise}"' in everything for question in lab.questions)
+        return 3 * defined + checks + len(lab.texts & hashes)
 
     best = max(labs.everything(), key=evidence)
     return best if evidence(best) >= 3 else None
 
 
-def edition_of(notebook: Any, number: str) -> str:
-    """The edition that the notebook was handed out in. Where nothing shows that it is an earlier one, today's."""
-    known = editions.of_lab(number)
-    sources = _sources(notebook)
-    if notebook.metadata.get("labkit", {}).get("edition") == editions.CURRENT:
-        return editions.CURRENT
-
-    def evidence(edition: str) -> int:
-        lab = clean(number, edition)
-        return _likeness(sources, lab) + len(lab.code_cells.intersection(sources))
-
-    # The newest wins a tie, so deleting exercises cannot lead to an edition that has fewer.
-    return max(known, key=evidence)
-
-
-def unknown_to(notebook: Any, number: str, edition: str) -> list[str]:
-    """The edition's exercises that this notebook never had, because it comes from a version that labkit does not hold.
-
-    Only its stamp can say so. Otherwise a student who deleted an exercise would be graded without it.
-    """
-    stamp = notebook.metadata.get("labkit", {})
-    if isinstance(stamp.get("exercises"), list):
-        had = stamp["exercises"]
-    elif stamp.get("edition", edition) not in editions.ALL:
-        had = []
-    else:
-        return []
-    everything = "\n".join(_sources(notebook))
-    questions = clean(number, edition).questions
-    unknown = [q.exercise for q in questions if q.exercise not in had and not _mentions(everything, q)]
-    return unknown if len(unknown) < len(questions) else []
-
-
-def _mentions(text: str, question: Question) -> bool:
-    return f'"{question.exercise}"' in text or _defines(text, question)
-
-
-def _defines(text: str, question: Question) -> bool:
-    return bool(re.search(rf"(def|class|%%writefile) {question.name}\b", text))
-
-
-def _sources(notebook: Any) -> list[str]:
-    return [cell.source.strip() for cell in notebook.cells if len(cell.source) <= SOURCE_LIMIT]
-
-
-def _likeness(sources: list[str], lab: Lab) -> int:
-    everything = "\n".join(sources)
-    defined = sum(_defines(everything, q) for q in lab.questions)
-    checks = sum(f'"{q.exercise}"' in everything for q in lab.questions)
-    return 3 * defined + checks + len(lab.texts.intersection(sources))
-
-
 class _Pool:
-    """Where a name may be defined, best place first."""
+    """The statements in which a name may be defined, grouped into places, with the best place first."""
 
-    def __init__(self, notebook: Any, lab: Lab) -> None:
+    def __init__(self, notebook: Any, number: str) -> None:
+        lab = clean(number)
+        given = given_hashes(notebook, number)
+        placeholders = set(lab.placeholders)
         code: list[Statement] = []
-        retyped: list[Statement] = []
+        retyped: list[Statement] = []  # code in a cell that has been turned into text
         for index, cell in enumerate(notebook.cells):
-            if len(cell.source) > SOURCE_LIMIT or cell.source.strip() in lab.texts:
+            digest = edition.digest(cell.source)
+            is_earlier_editions = digest in given - lab.hashes
+            if len(cell.source) > SOURCE_LIMIT or digest in lab.texts:
                 continue
             if cell.cell_type == "code":
-                code += statements.split(cell.source, index)
-            else:
+                found = statements.split(cell.source, index)
+                code += found
+                if is_earlier_editions:
+                    placeholders |= _placeholders(found)
+            elif not is_earlier_editions:
                 retyped += [s for s in statements.split(statements.unfence(cell.source), index) if not s.broken]
         self.code = code
         self.handed_out = {s.key for s in lab.statements}
-        own = [s for s in code if s.key not in lab.placeholders]
+        own = [s for s in code if s.key not in placeholders]
         self.working = [s for s in own if not s.broken]
         self.places = [
             self.working,
             [s for s in own if s.broken],
-            [s for s in retyped if s.key not in lab.placeholders],
+            [s for s in retyped if s.key not in placeholders],
             lab.statements,
         ]
 
@@ -206,13 +176,13 @@ def _distinct(found: list[Statement]) -> list[Statement]:
     return list({statement.key: statement for statement in found}.values())
 
 
-def assemble(notebook: Any, number: str, edition: str = editions.CURRENT, *, with_corrections: bool = False) -> Any:
+def assemble(notebook: Any, number: str, *, with_corrections: bool = False) -> Any:
     """A notebook with, for each exercise: its brief, a cell for each statement needed, and its check cell.
 
     `with_corrections` takes the definitions that stand below a check, in place of those that the check saw.
     """
-    lab = clean(number, edition)
-    pool = _Pool(notebook, lab)
+    lab = clean(number)
+    pool = _Pool(notebook, number)
     cells = [new_markdown_cell(lab.title)]
     current: dict[str, list[str]] = {}  # the statements that gave each name the value that it has now
 
@@ -231,8 +201,7 @@ def assemble(notebook: Any, number: str, edition: str = editions.CURRENT, *, wit
                 current.update(dict.fromkeys(statement.sets, [statement.key]))  # noqa: RUF024
             current[name] = keys
 
-    unknown = unknown_to(notebook, number, edition)
-    for question in (question for question in lab.questions if question.exercise not in unknown):
+    for question in lab.questions:
         cells.append(new_markdown_cell(question.brief))
         checked_at = pool.checked_at(question)
         needed: set[str] = set()
@@ -247,7 +216,7 @@ def assemble(notebook: Any, number: str, edition: str = editions.CURRENT, *, wit
         cells.append(new_code_cell(check, metadata={"labkit": notes}))
     for index, cell in enumerate(cells):
         cell.id = f"cell-{index}"
-    ours = {"format_version": formats.NOTEBOOK, "lab": number, "edition": edition}
+    ours = {"format_version": formats.NOTEBOOK, "lab": number}
     return new_notebook(
         cells=cells, metadata={"kernelspec": reading.KERNEL, "language_info": {"name": "python"}, "labkit": ours}
     )

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import queue
-import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from tqdm import tqdm
 
+from labkit import labs
+from labkit.classroom import reading
 from labkit.classroom.grading.records import Records, is_current
 from labkit.classroom.grading.results import Result
 from labkit.classroom.grading.submissions import Submission
@@ -25,13 +27,19 @@ def _looks_like_a_notebook(data: bytes) -> bool:
 
 
 def _lab_in_title(data: bytes) -> str:
-    """The start of a notebook survives most damage."""
-    found = re.search(rb"# Lab (\d\d) ", data[:5000])
-    return found[1].decode() if found else ""
+    """Return the lab that the notebook's title names. The title is at the start, so it survives most damage."""
+    start = data[:5000].decode(errors="replace")
+    return next((number for number in labs.everything() if f"# Lab {number} " in start), "")
 
 
 def grade_all(
-    submissions: list[Submission], records: Records, *, lab: str | None, jobs: int, seconds: float
+    submissions: list[Submission],
+    records: Records,
+    *,
+    lab: str | None,
+    jobs: int,
+    seconds: float,
+    upgrade: reading.Upgrade,
 ) -> list[Result]:
     workers = [Worker() for _ in range(jobs)]
     idle: queue.LifoQueue[Worker] = queue.LifoQueue()
@@ -68,10 +76,16 @@ def grade_all(
 
         result.key = records.key(result.sha256, submission.path.name, lab, float(seconds))
         result.meant_for = lab or _lab_in_title(data)
-        records.keep_copy(result.sha256, data)
+        try:
+            notebook = reading.parse(data, submission.path.name)
+        except UserError as error:
+            result.status = "unreadable"
+            result.reason = str(error)
+            return result
+        records.keep_copy(result.sha256, notebook)
         if (record := records.load(result.key)) and is_current(record):
             return result.take(record)
-        mark(result, data)
+        mark(result, json.dumps(upgrade(notebook)).encode())
         return result
 
     # A worker dies with the thread that started it, so the pool's threads must outlive the workers' use.

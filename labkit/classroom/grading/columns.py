@@ -20,11 +20,7 @@ def _words(title: str) -> str:
 def _labs_named_in(title: str) -> set[str]:
     """By number or by name. "Lab 1: Data parallel" names two, since a course may number the labs its own way."""
     words = _words(title)
-    by_name = {
-        lab
-        for lab, path in ((n, lab.notebook) for n, lab in labs.everything().items())
-        if re.search(rf"\b{_words(path.stem[3:])}", words)
-    }
+    by_name = {lab.number for lab in labs.everything().values() if re.search(rf"\b{_words(lab.topic)}", words)}
     return by_name | {number.zfill(2) for number in _NUMBERED.findall(words)}
 
 

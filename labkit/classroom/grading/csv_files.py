@@ -1,9 +1,10 @@
-"""CSV as spreadsheets save it: read any, change single cells and nothing else, and write text that stays text."""
+"""Read CSV files as spreadsheets save them, change single cells and nothing else, and write text safely."""
 
 from __future__ import annotations
 
 import csv
 import io
+import itertools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,18 +17,18 @@ LIMIT = 20_000_000  # bytes
 
 
 def number(text: str) -> float | None:
-    """With a decimal point or a decimal comma."""
+    """Return the number in a cell, which may have a decimal point or a decimal comma. Return None for other text."""
     return float(text.replace(",", ".")) if re.fullmatch(r"\s*(\d{1,9}([.,]\d*)?|[.,]\d+)\s*", text) else None
 
 
 def tidy(value: float) -> int | float:
-    """To two places, and whole where it can be."""
+    """Round to two places, and return a whole number as an int."""
     rounded = round(value, 2)
     return int(rounded) if rounded == int(rounded) else rounded
 
 
 def as_text(value: object) -> str:
-    """A spreadsheet would run a cell that starts with = + - or @; an apostrophe keeps it text."""
+    """Return a value as a cell. An apostrophe keeps a spreadsheet from running a cell that starts with = + - or @."""
     text = str(value).replace("\0", "")
     formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
     return "'" + text if formula and not re.fullmatch(r"-|-?\d+([.,]\d+)?", text) else text
@@ -47,40 +48,43 @@ def to_csv(table: Iterable[Iterable[object]]) -> str:
 @dataclass
 class Line:
     number: int  # as a spreadsheet counts, from 1
-    raw: list[str]  # each cell as it was written, with its quotes
-    end: str
+    cells: list[str]
+    raw: list[str]  # each cell as it was written, with its quotes and spaces
+    end: str  # the line's ending
 
     def __getitem__(self, column: int) -> str:
-        cell = self.raw[column].strip() if column < len(self.raw) else ""
-        if len(cell) > 1 and cell[0] == cell[-1] == '"':
-            cell = cell[1:-1].replace('""', '"')
-        return cell.strip()
-
-    @property
-    def cells(self) -> list[str]:
-        return [self[column] for column in range(len(self.raw))]
+        return self.cells[column] if column < len(self.cells) else ""
 
 
 class Table:
-    """`to_bytes` gives the file back as it was, but for the cells that have been `put`."""
+    """A CSV file. `to_bytes` returns the file as it was, apart from the cells that `put` has changed."""
 
     def __init__(self, path: Path, encoding: str = "utf-8", advice: str = files.NAME_THE_ENCODING) -> None:
         files.require(path, LIMIT)
         data = path.read_bytes()
         if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-            raise UserError(f"{path} is a spreadsheet's own file: save it as CSV.")
+            raise UserError(f"{path} is in a spreadsheet's own format: save it as CSV.")
         self.encoding = encoding
         text = files.decode(data, path, encoding, advice)
         self.preamble = re.match("\ufeff?(sep=.\r?\n)?", text)[0]  # type: ignore[index]
         text = text.removeprefix(self.preamble)
         self.separator = max(",;\t", key=lambda separator: _width(_split(text[:20_000], separator)))
-        self.all_lines = _split(text, self.separator)
+        try:
+            self.all_lines = _split(text, self.separator)
+        except csv.Error as error:
+            raise UserError(f"{path} cannot be read as CSV ({error}). Is a quotation mark left open?") from None
+        # The csv module lets an open quotation mark swallow the rest of the file, and that would lose lines unseen.
+        if len(_split(f"{text}\nend", self.separator)) == len(self.all_lines):
+            raise UserError(f"{path}, line {len(self.all_lines)}: a quotation mark is opened and never closed.")
         self.lines = [line for line in self.all_lines if any(line.cells)]
 
     def put(self, line: Line, column: int, value: str) -> None:
-        line.raw += [""] * (column + 1 - len(line.raw))
+        padding = [""] * (column + 1 - len(line.raw))
+        line.raw += padding
+        line.cells += padding
         needs_quotes = self.separator in value or line.raw[column].startswith('"')
         line.raw[column] = f'"{value}"' if needs_quotes else value
+        line.cells[column] = value
 
     def to_bytes(self) -> bytes:
         text = self.preamble + "".join(self.separator.join(line.raw) + line.end for line in self.all_lines)
@@ -88,18 +92,24 @@ class Table:
 
 
 def _split(text: str, separator: str) -> list[Line]:
-    cell_and_end = re.compile(rf'( *"(?:[^"]|"")*+"[^{separator}\r\n]*|[^{separator}\r\n]*)({separator}|\r\n|\r|\n|\Z)')
+    """Parse the text, and keep each cell's own spelling beside its value."""
+    text_lines = io.StringIO(text, newline="").readlines()
+    reader = csv.reader(text_lines, delimiter=separator, skipinitialspace=True)
     lines: list[Line] = []
-    cells = []
-    for found in cell_and_end.finditer(text):
-        cells.append(found[1])
-        if found[2] != separator:
-            lines.append(Line(len(lines) + 1, cells, found[2]))
-            cells = []
+    start = 0
+    for cells in reader:
+        written = "".join(text_lines[start : reader.line_num])  # A quoted cell can span several lines.
+        start = reader.line_num
+        body = written.rstrip("\r\n")
+        pieces = iter(body.split(separator))
+        # A cell that holds the separator n times was cut into n + 1 pieces.
+        raw = [separator.join(itertools.islice(pieces, cell.count(separator) + 1)) for cell in cells]
+        lines.append(Line(len(lines) + 1, [cell.strip() for cell in cells], raw, written[len(body) :]))
     return lines
 
 
 def _width(lines: list[Line]) -> tuple[int, int]:
-    """Of the header, which holds no number; and how many lines are as wide, since a name can hold a comma too."""
-    width = max((len(line.raw) for line in lines[:20] if all(number(cell) is None for cell in line.cells)), default=0)
-    return width, sum(len(line.raw) == width for line in lines)
+    """Rate a separator by the header's width, and then by how many lines are as wide. A name can hold a comma too."""
+    headers = [line for line in lines[:20] if all(number(cell) is None for cell in line.cells)]
+    width = max((len(line.cells) for line in headers), default=0)
+    return width, sum(len(line.cells) == width for line in lines)

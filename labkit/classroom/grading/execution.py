@@ -6,6 +6,7 @@ import json
 import linecache
 import os
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ _HAND_IN = (
 
 
 def run(rank: int, world_size: int, notebook: Any, skip: list[int], seconds: float) -> bytes:
-    """JSON: each cell's text and error, and the cell that was stopped, if one was."""
+    """Run the notebook without the cells in `skip`. Return JSON with each cell's output, and any stopped cell."""
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         del os.environ[name]  # this is a notebook, not a rank
     kernel = forked_kernel.fork()
@@ -39,16 +40,18 @@ def run(rank: int, world_size: int, notebook: Any, skip: list[int], seconds: flo
             cell.source = _HAND_IN.format(folder=str(folder), **notes)
     watch = _Watch(kernel, notebook, seconds)
     threading.Thread(target=watch.run, daemon=True).start()
-    done, problem = kernels.execute(notebook, folder, kernel=kernel, on_cell=watch.begin, allow_errors=True)
-    cells = [_summary(cell) for cell in done.cells if not _is_banner(cell)]
+    done = kernels.execute(notebook, folder, kernel=kernel, on_cell=watch.begin, allow_errors=True)
+    cells = [_summary(cell) for cell in done.notebook.cells if not _is_banner(cell)]
     stopped = None
-    if watch.reason or problem == kernels.DIED:
-        stopped = [watch.index, watch.reason or "This code crashed the kernel."]
+    if watch.reason:
+        stopped = {"cell": watch.index, "kind": "timeout", "text": watch.reason}
+    elif done.kernel_died:
+        stopped = {"cell": watch.index, "kind": "killed", "text": "This code crashed the kernel."}
     return json.dumps({"cells": cells, "stopped": stopped}).encode()
 
 
 def hand_in(folder: str, exercise: str, answer: Any) -> None:
-    """Runs in the student's kernel, in place of a check: it passes the answer on, and decides nothing."""
+    """Save an answer for the grader. This runs in the student's kernel in place of the check, and decides nothing."""
     packed = answers.pack(catalogue.find(exercise), answer)
     cells = {file: linecache.getlines(file) for file in list(linecache.cache) if source.is_cell(file)}
     notes = {"modules": packed.modules, "untouched": packed.untouched, "uses": packed.uses, "cells": cells}
@@ -57,11 +60,12 @@ def hand_in(folder: str, exercise: str, answer: Any) -> None:
 
 
 def _is_banner(cell: Any) -> bool:
+    """Return whether papermill has added this cell to point to an error."""
     return "papermill-error-cell-tag" in cell.metadata.get("tags", ())
 
 
 def _summary(cell: Any) -> dict[str, Any]:
-    """Text only: HTML or a script in a student's output must not reach the instructor's browser."""
+    """Return a cell's output as plain text. A student's HTML or script must not reach the instructor's browser."""
     outputs = cell.get("outputs", ())
     text = ""
     for output in outputs[:1000]:
@@ -72,9 +76,14 @@ def _summary(cell: Any) -> dict[str, Any]:
 
 
 class _Watch:
+    """Ends the kernel when a cell runs for too long, or prints too much."""
+
     def __init__(self, kernel: kernels.Kernel, notebook: Any, seconds: float) -> None:
-        self.kernel, self.notebook, self.seconds = kernel, notebook, seconds
-        self.index, self.reason = -1, ""
+        self.kernel = kernel
+        self.notebook = notebook
+        self.seconds = seconds
+        self.index = -1  # of the cell that is running
+        self.reason = ""  # why that cell was stopped
         self.clock = FairClock()
         self.memory = 0
 
@@ -85,7 +94,8 @@ class _Watch:
             self.memory = psutil.Process().memory_info().rss
 
     def run(self) -> None:
-        while not self.reason and not threading.Event().wait(0.1):
+        while not self.reason:
+            time.sleep(0.1)
             if self.index < 0 or not self.kernel.pid:
                 continue
             imports = self.notebook.cells[self.index].metadata.get("labkit", {}).get("imports")
@@ -93,5 +103,5 @@ class _Watch:
             if self.clock.tick([self.kernel.pid, os.getpid()]) > limit:
                 self.reason = f"This code was still running after {self.seconds:g} s, and was stopped."
             elif psutil.Process().memory_info().rss - self.memory > FLOOD:
-                self.reason = "This code printed without end, and was stopped."
+                self.reason = "This code printed far too much, and was stopped."
         self.kernel.end()

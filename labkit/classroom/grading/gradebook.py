@@ -108,7 +108,7 @@ class Gradebook:
             student = self.roster.people[places[0]].name
             if student in self._rows_of:  # a namesake
                 student = f"{student} ({adjustment.student})"
-        nothing = Submission(PurePosixPath(), 0, 0, bytes, owner=owner, student=student)
+        nothing = Submission.absent(PurePosixPath(), owner=owner, student=student)
         self.rows.append(Row(Result(nothing, "missing", lab=adjustment.lab, meant_for=adjustment.lab)))
         self._index(self.rows[-1])
         return self.rows[-1]

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
-import re
 import statistics
 from collections import defaultdict
 from typing import Any
 from urllib.parse import quote
 
 import jinja2
-from markupsafe import Markup, escape
+from markdown_it import MarkdownIt
+from markupsafe import Markup
 
-from labkit import editions, labs
+import labkit
+from labkit import labs
+from labkit.checks.verdicts import Verdict
 from labkit.classroom.grading import names, written
 from labkit.classroom.grading.gradebook import Gradebook
 from labkit.classroom.grading.rows import Row
@@ -38,19 +40,21 @@ def _templates() -> jinja2.Environment:
 
 
 def _prose(markdown: str) -> Markup:
-    """The course's own text, with its bold and its code. A student's is never read as markup."""
-    html = re.sub(r"\*\*(.+?)\*\*", r"<b>\1</b>", str(escape(markdown)))
-    return Markup(re.sub(r"`(.+?)`", r"<code>\1</code>", html))
+    """Render the course's own Markdown. A student's text is never rendered, and is shown only as text."""
+    # Formulas are shown as they are written, so their backslashes must stay.
+    return Markup(MarkdownIt("commonmark", {"html": False}).disable("escape").renderInline(markdown))
 
 
-def _stem(lab: str) -> str:
-    return labs.find(lab).name if lab in labs.everything() else f"{lab}_lab"
+def _lab_name(number: str) -> str:
+    """Return the lab's name. The folder may hold grades of a lab that is no longer installed."""
+    lab = labs.everything().get(number)
+    return lab.name if lab else f"{number}_lab"
 
 
 def feedback_path(row: Row) -> str:
     """Relative to the output folder."""
     if row.graded or row.adjustments:
-        stem = _stem(row.lab)
+        stem = _lab_name(row.lab)
     else:
         stem = f"not-graded-{row.lab and row.lab + '-'}{names.folder_name(str(row.result.submission.path))}"
     return f"students/{names.folder_name(row.student)}/{stem}.html"
@@ -80,11 +84,10 @@ def _question_path(lab: str, name: str) -> str:
     return f"questions/{lab}_{name}.html"
 
 
-def mistake(hint: str) -> str:
-    """The part of a hint that students with the same mistake share."""
-    line = hint.partition("\n")[0]
-    advice = re.search(r"(?:reference|expected|should be|up to|you made)\b.*?\. (.+)", line)
-    return re.sub(r"\b[Rr]ank \d+", "a rank", advice[1] if advice else line)[:240]
+def _mistake(verdict: Verdict) -> str:
+    """Return the words by which the overview groups the students who made the same mistake."""
+    case = verdict.failures[0]
+    return (case.mistake or case.hint).partition("\n")[0][:240]
 
 
 def overview(book: Gradebook, seed: int) -> str:
@@ -93,7 +96,13 @@ def overview(book: Gradebook, seed: int) -> str:
     return _templates().get_template("overview.html").render(book=book, sections=sections, ungraded=ungraded, seed=seed)
 
 
+def _title(number: str) -> str:
+    lab = labs.everything().get(number)
+    return f"Lab {number}: {lab.topic.replace('_', ' ')}" if lab else f"Lab {number}"
+
+
 def _section(book: Gradebook, lab: str) -> dict[str, Any]:
+    """Return what the overview shows about one lab."""
     rows = [row for row in book.rows if row.lab == lab and row.status in ("graded", "excused")]
     scored = sorted((row for row in rows if row.has_score), key=lambda row: -row.share)
     tenths = [min(9, math.floor(10 * row.share)) for row in scored]
@@ -105,20 +114,19 @@ def _section(book: Gradebook, lab: str) -> dict[str, Any]:
         for verdict in row.result.verdicts:
             verdicts[verdict.exercise].append(verdict)
             if verdict.attempted and not verdict.passed:
-                first_hint = next(case.hint for case in verdict.cases if not case.passed)
-                mistakes[verdict.exercise, mistake(first_hint)].append(row)
+                mistakes[verdict.exercise, _mistake(verdict)].append(row)
         for answer in row.result.answers:
             waiting.setdefault(answer.name, 0)
             if answer.text != "" and answer.name in row.unmarked:
                 waiting[answer.name] += 1
     return {
         "lab": lab,
-        "title": f"Lab {lab}: {_stem(lab)[3:].replace('_', ' ')}",
+        "title": _title(lab),
         "rows": scored + [row for row in rows if not row.has_score],
         "count": len(scored),
         "median": round(100 * statistics.median([row.share for row in scored] or [0])),
         "histogram": [tenths.count(tenth) for tenth in range(10)],
-        "editions": sorted({row.result.edition for row in scored} - {editions.CURRENT}),
+        "editions": sorted({row.result.edition for row in scored} - {labkit.__version__}),
         "exercises": [
             (name, len(found), sum(v.passed for v in found), sum(not v.attempted for v in found))
             for name, found in verdicts.items()

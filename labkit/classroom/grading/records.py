@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import functools
 import hashlib
 import json
@@ -12,9 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 import labkit
-from labkit import editions, files, formats, labs, machine
-from labkit.classroom import reading
+from labkit import files, formats, labs, machine
 from labkit.errors import UserError
 
 _LIBRARIES = ("labkit", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "torchao", "numpy", "ipython")
@@ -23,54 +23,54 @@ _OPTIONAL = ("bitsandbytes", "deepspeed")
 
 @functools.cache
 def fingerprint(lab: str | None) -> str:
-    """Changes when anything changes that could change this lab's grades: a check may use any part of labkit."""
+    """Return a hash of everything that this lab's grades depend on, or with None, of what every lab's depend on."""
     package = Path(labkit.__file__).parent
-    paths = {*package.rglob("*.py"), *package.rglob("*.json")}
-    paths |= {path for edition in editions.ALL for path in editions.notebooks(edition).values()}
-    paths |= set(labs.common_check_files())
+    own_code = [*package.rglob("*.py"), *package.rglob("*.json")]  # A check may use any part of labkit.
+    paths = [path for path in own_code if labs.FOLDER not in path.parent.parents]  # A wheel has the labs inside it.
+    paths += labs.common_check_files()
     for each in labs.everything().values():
-        paths -= set(each.check_files())
         if lab in (None, each.number):
-            paths |= set(each.check_files())
+            paths += [each.notebook, *each.check_files()]
     libraries = [machine.versions(_LIBRARIES + _OPTIONAL), [machine.is_installed(name) for name in _OPTIONAL]]
     digest = hashlib.sha256(repr(libraries).encode())
     for path in sorted(paths):
-        number = path.name.removeprefix("lab")[:2]  # of lab02.py, or of 02_data_parallel.ipynb
-        belongs_to_another_lab = lab is not None and number.isdigit() and number != lab
-        if not belongs_to_another_lab:
-            digest.update(path.read_bytes())
+        digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 
 
 @contextlib.contextmanager
 def locked(out: Path) -> Iterator[None]:
-    """The system frees the lock when its holder ends, however that happens."""
+    """Keep other graders out of the folder. The system frees the lock when this process ends, even if it is killed."""
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file, not a folder.")
     (out / "records").mkdir(parents=True, exist_ok=True)
-    with (out / "records" / "lock").open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"Another grader is working in {out}: wait until it has finished.") from None
+    try:
+        lock = filelock.FileLock(out / "records" / "lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise UserError(f"Another grader is working in {out}: wait until it has finished.") from None
+    with lock:
         yield
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        settings = dict(json.loads(files.read_text(path, 50_000_000)))
+        settings["format_version"] = int(settings["format_version"])
+        settings["seed"] = int(settings["seed"])
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{path} is damaged: delete it, and pass the earlier --seed.") from None
+    if settings["format_version"] > formats.GRADING_RECORD:
+        raise UserError(f"{path.parents[1]} was graded by a newer labkit: upgrade to go on with it.")
+    return settings
 
 
 class Records:
     def __init__(self, out: Path, seed: int | None) -> None:
-        """Without a seed, takes the one that this folder was graded with, or draws a new one."""
+        """Without a seed, use the one that this folder was graded with, or draw a new one."""
         self.folder = out / "records"
         self.settings: dict[str, Any] = {"format_version": formats.GRADING_RECORD, "seed": secrets.randbits(32)}
-        path = self.folder / "settings.json"
-        if path.exists():
-            try:
-                self.settings = dict(json.loads(files.read_text(path, 50_000_000)))
-                version = int(self.settings["format_version"])
-                self.settings["seed"] = int(self.settings["seed"])
-            except (ValueError, KeyError, TypeError):
-                raise UserError(f"{path} is damaged: delete it, and pass the earlier --seed.") from None
-            if version > formats.GRADING_RECORD:
-                raise UserError(f"{out} was graded by a newer labkit: upgrade to go on with it.")
+        if (self.folder / "settings.json").exists():
+            self.settings = read_settings(self.folder / "settings.json")
         self.remember(seed=self.seed if seed is None else seed)
 
     @property
@@ -99,15 +99,12 @@ class Records:
     def copy_path(self, sha256: str) -> Path:
         return self.folder / "notebooks" / f"{sha256}.ipynb"
 
-    def keep_copy(self, sha256: str, data: bytes) -> None:
-        """Without its outputs and drawings, on which no grade depends."""
+    def keep_copy(self, sha256: str, notebook: Any) -> None:
+        """Keep the notebook for a later regrade, without its pictures, on which no grade depends."""
         if self.copy_path(sha256).exists():
             return
-        with contextlib.suppress(UserError):  # it is no notebook
-            notebook = reading.parse(data, "it")
-            for cell in notebook.cells:
-                cell.pop("attachments", None)
-            files.write_atomic(self.copy_path(sha256), json.dumps(notebook))
+        cells = [{key: value for key, value in cell.items() if key != "attachments"} for cell in notebook.cells]
+        files.write_atomic(self.copy_path(sha256), json.dumps(notebook | {"cells": cells}))
 
 
 def is_current(record: dict[str, Any]) -> bool:

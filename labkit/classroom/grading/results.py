@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from labkit import editions
+import labkit
 from labkit.checks.verdicts import Verdict
 from labkit.classroom.grading import written
 from labkit.classroom.grading.csv_files import tidy
@@ -24,8 +24,8 @@ class Result:
     fresh: bool = False  # graded in this run, not read from a record
 
     # From its record
-    edition: str = editions.CURRENT
-    is_other_version: bool = False  # it comes from a version of the lab that labkit does not hold
+    edition: str = labkit.__version__  # the version of labkit that built the notebook
+    is_other_version: bool = False  # the instructor has added an exercise since it was handed out
     points: dict[str, float] = field(default_factory=dict)  # of the exercises that have a weight of their own
     answers: list[written.Answer] = field(default_factory=list)
     text_sha256: str = ""
@@ -37,10 +37,8 @@ class Result:
 
     def take(self, record: dict[str, Any]) -> Result:
         self.status = record["status"]
-        for name in ("reason", "lab", "is_other_version", "points", "text_sha256"):
+        for name in ("reason", "lab", "edition", "is_other_version", "points", "text_sha256"):
             setattr(self, name, record.get(name, getattr(self, name)))
-        if self.is_graded:
-            self.edition = record.get("edition", "0.1.0")  # which did not name itself
         self.verdicts = [Verdict.from_dict(verdict) for verdict in record.get("verdicts", ())]
         self.answers = [written.Answer(**answer) for answer in record.get("answers", ())]
         return self

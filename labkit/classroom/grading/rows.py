@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from labkit import editions
+import labkit
 from labkit.classroom.grading.adjustments import Adjustment
 from labkit.classroom.grading.csv_files import tidy
 from labkit.classroom.grading.results import Result
@@ -135,7 +135,7 @@ class Row:
             "extension": self.adjustment().extension,
             "repeat": self.earlier,
             "damaged-resubmission": self.damaged,
-            f"edition-{self.result.edition}": self.result.edition != editions.CURRENT,
+            f"edition-{self.result.edition}": self.result.edition != labkit.__version__,
             "other-version": self.result.is_other_version,
             "adjusted": any(
                 self.adjustment(name).score is not None for name in ["", *(p.name for p in self.exercises)]

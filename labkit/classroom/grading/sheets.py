@@ -37,7 +37,7 @@ class Sheet:
                 points = line
                 break
         else:
-            points = Line(0, [], "")
+            points = Line(0, [], [], "")
         self.points = {title: points[i] for i, title in enumerate(self.header) if re.search(r"\(\d+\)$", title)}
         if not self.points:
             raise UserError(f"{self.path} has no assignment column, such as 'Lab 02 (1234)'.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dis
+import functools
 import re
 import shlex
 import textwrap
@@ -38,6 +39,7 @@ class Statement:
         return self.source.startswith(("@", "def ", "async def ", "class ", "%%"))
 
 
+@functools.lru_cache(maxsize=256)  # Most cells are the same in every student's notebook.
 def split(source: str, cell: int) -> list[Statement]:
     """As IPython reads the cell: with its prompts, indentation, `!` and `?` lines, and magics."""
     try:

@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from labkit import files
 from labkit.classroom import reading
@@ -38,6 +39,11 @@ class Submission:
     student: str = ""
     ignored: str = ""  # why it is not looked at. It may stand for a whole folder
     sha256: str = ""  # of the original, where `opener` gives the grading folder's own copy
+
+    @classmethod
+    def absent(cls, path: PurePosixPath, **fields: Any) -> Submission:
+        """Return an entry that has no content to read, such as the entry of a student who handed in nothing."""
+        return cls(path, size=0, modified=0, opener=bytes, **fields)
 
     @property
     def named_as_notebook(self) -> bool:
@@ -93,7 +99,7 @@ def _require_within_limits(found: list[Submission], source: Path) -> None:
 
 
 def _left_behind(path: PurePosixPath) -> Submission:
-    return Submission(path, 0, 0, bytes, ignored="An editor, an operating system or an installer left it.")
+    return Submission.absent(path, ignored="An editor, an operating system or an installer left it.")
 
 
 def _fold_clutter(found: list[Submission]) -> list[Submission]:

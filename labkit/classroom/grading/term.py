@@ -8,26 +8,36 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from labkit import files, formats, labs
-from labkit.classroom.grading import before_terms, names, strays
+from labkit.classroom.grading import names, strays
 from labkit.classroom.grading.records import Records, is_current
 from labkit.classroom.grading.results import Result
 from labkit.classroom.grading.submissions import Submission
 from labkit.errors import UserError
 
+TERM = "term.json"  # in records/
 _STORED = ("status", "reason", "lab", "key", "sha256", "download", "source", "meant_for")
+
+
+def save_results(records: Records, results: list[Result]) -> None:
+    entries = []
+    for result in results:
+        file = result.submission
+        about = {"file": str(file.path), "modified": file.modified, "owner": asdict(file.owner)}
+        entries.append(about | {name: getattr(result, name) for name in _STORED})
+    files.write_atomic(records.folder / TERM, json.dumps({"format_version": formats.GRADING_RECORD, "files": entries}))
 
 
 class Term:
     def __init__(self, out: Path, records: Records) -> None:
-        self.records, self.path = records, records.folder / "term.json"
+        self.records = records
         self.notes: list[str] = []  # for the instructor, about this run
-        if self.path.exists():
+        self.results: list[Result] = []
+        path = records.folder / TERM
+        if path.exists() or "gradebook.csv" in files.written_in(out):
             try:
-                self.results = [self._load(entry) for entry in json.loads(self.path.read_bytes())["files"]]
-            except (ValueError, KeyError, TypeError):
-                raise UserError(f"{self.path} is damaged, and it lists the term's grades: restore it.") from None
-        else:
-            self.results = before_terms.results_in(out, records)
+                self.results = [self._load(entry) for entry in json.loads(path.read_bytes())["files"]]
+            except (FileNotFoundError, ValueError, KeyError, TypeError):
+                raise UserError(f"{path} lists the term's grades, and it is damaged or missing: restore it.") from None
         self._name_students()
 
     def _load(self, entry: dict[str, Any]) -> Result:
@@ -42,12 +52,7 @@ class Term:
         return result
 
     def save(self) -> None:
-        entries = []
-        for result in self.results:
-            file = result.submission
-            about = {"file": str(file.path), "modified": file.modified, "owner": asdict(file.owner)}
-            entries.append(about | {name: getattr(result, name) for name in _STORED})
-        files.write_atomic(self.path, json.dumps({"format_version": formats.GRADING_RECORD, "files": entries}))
+        save_results(self.records, self.results)
 
     def _name_students(self) -> None:
         owned = [result for result in self.results if result.status != "ignored"]
@@ -144,16 +149,14 @@ def _place(result: Result) -> tuple[str, str, PurePosixPath]:
 
 
 def _is_same_file(known: Result, result: Result) -> bool:
-    if known.download == 0 and not known.sha256:  # from before folders kept a term, when no file's hash was stored
+    if known.download == 0 and not known.sha256:  # The folder has its grade, but no hash of the file.
         return not known.is_graded or (result.is_graded and result.lab == known.lab)
     return known.sha256 == result.sha256
 
 
 def _lab_in_name(result: Result) -> str:
-    name = result.submission.path.name
-    return next(
-        (lab for lab, path in ((n, lab.notebook) for n, lab in labs.everything().items()) if path.stem in name), ""
-    )
+    file_name = result.submission.path.name
+    return next((lab.number for lab in labs.everything().values() if lab.name in file_name), "")
 
 
 def _lab_of(versions: list[Result]) -> str:

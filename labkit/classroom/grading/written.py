@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from labkit import labs
-from labkit.classroom import reading
+from labkit.classroom import edition, reading
 
 KEPT = 20_000  # characters of an answer
 
@@ -36,7 +36,7 @@ class Answer:
 
 
 def answers_in(notebook: Any, questions: list[Question], handed_out: Collection[str]) -> list[Answer]:
-    """`handed_out` holds the text of each of the lab's own cells."""
+    """Return the student's answer to each question. `handed_out` holds the hash of each cell that the lab gave."""
     return [Answer(q.name, q.text, q.points, _find(notebook.cells, q, questions, handed_out)) for q in questions]
 
 
@@ -51,7 +51,7 @@ def _find(cells: list[Any], question: Question, questions: list[Question], hande
         others = [other for other in questions if other != question]
         if any(is_answer_to(cell, other) or other.text in text for other in others):
             return True
-        return text in handed_out and text != reading.WRITTEN
+        return edition.digest(text) in handed_out and text != reading.WRITTEN
 
     asked_at = [index for index, cell in enumerate(cells) if question.text in cell.source]
     labelled = [index for index, cell in enumerate(cells) if is_answer_to(cell, question)]

@@ -32,7 +32,8 @@ from labkit.ranks.faults import RankError
 Step = dict[str, Any]  # what one rank did between two steps of its optimizer; see `Witness`
 _groups_in_use: list[Any] = []
 _SETTINGS = ("betas", "eps", "weight_decay")
-_MODELS = ["transformers.models.auto.modeling_auto", "transformers.models.qwen3.modeling_qwen3"]
+# Every script loads a model and saves it. `save_pretrained` imports DeepSpeed, if that is installed.
+_MODELS = ["transformers.models.auto.modeling_auto", "transformers.models.qwen3.modeling_qwen3", "deepspeed"]
 
 
 @contextlib.contextmanager

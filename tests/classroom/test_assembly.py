@@ -2,14 +2,18 @@
 
 import json
 import random
+import shutil
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from labkit import editions, labs
-from labkit.classroom import reading
+from labkit import labs
+from labkit.checks.verdicts import CaseResult, Verdict
+from labkit.classroom import build, edition, reading
 from labkit.classroom.grading import assembly, statements
+from labkit.classroom.grading.results import Result
+from labkit.migrate import notebooks
 from tests.support import command
 from tests.support.classroom import answering, cell, code, solved, untouched
 
@@ -34,21 +38,10 @@ def test_every_lab_is_recognised_and_sheds_its_demonstrations(lab):
     assert not [source for source in taken(notebook) if "labkit.spawn" in source or "get_ipython" in source]
 
 
-@pytest.mark.parametrize(
-    ("edition", "lab"), [(edition, lab) for lab in labs.everything() for edition in editions.of_lab(lab)]
-)
-def test_the_edition_shows_in_the_cells_alone(edition, lab):
-    notebook = json.loads(editions.notebooks(edition)[lab].read_text())
-    code_only = [{"cell_type": "code", "source": c["source"]} for c in notebook["cells"] if c["cell_type"] == "code"]
-    for cells in (notebook["cells"], code_only):
-        parsed = reading.parse(json.dumps({"cells": cells}).encode(), "x")
-        assert (assembly.recognise(parsed), assembly.edition_of(parsed, lab)) == (lab, edition)
-
-
-def test_deleting_the_new_exercises_does_not_lead_to_an_edition_without_them():
+def test_deleting_the_new_exercises_does_not_make_a_notebook_one_of_an_older_edition():
     notebook = solved()
     notebook.update(metadata={}, cells=[c for c in notebook["cells"] if "ddp_script" not in c["id"]])
-    assert assembly.edition_of(reading.parse(json.dumps(notebook).encode(), "x"), "02") == editions.CURRENT
+    assert "ddp_script" in edition.given(notebooks.upgrade(reading.parse(json.dumps(notebook).encode(), "x")))
 
 
 def test_a_script_comes_with_the_modules_that_it_imports_and_what_is_appended_to_it():
@@ -150,12 +143,16 @@ def test_a_cell_is_read_as_ipython_reads_it(source, tmp_path):
     assert "gives 7" in done.stdout
 
 
-@pytest.mark.parametrize(
-    ("stamp", "unknown"),
-    [({}, []), ({"edition": "0.1.7"}, ["ddp_script"]), ({"exercises": ["shard_indices"]}, ["ddp_script"])],
-)
-def test_only_a_stamp_of_another_version_excuses_a_missing_exercise(stamp, unknown):
-    notebook = solved()
-    notebook["metadata"]["labkit"] = stamp
-    notebook["cells"] = [c for c in notebook["cells"] if "ddp_script" not in c["id"] + "".join(c["source"])]
-    assert assembly.unknown_to(reading.parse(json.dumps(notebook).encode(), "x"), "02", editions.CURRENT) == unknown
+def test_points_in_a_labs_source_weigh_its_exercise(tmp_path, monkeypatch):
+    folder = shutil.copytree(labs.find("00").folder, tmp_path / "00_weighted")
+    label = '"grade_id": "steps_per_epoch"'
+    lab = labs.Lab(folder)
+    lab.source.write_text(lab.source.read_text().replace(label, f'{label}, "points": 10'))
+    monkeypatch.setattr(labs, "NOTEBOOKS", tmp_path)
+    monkeypatch.setattr(labs, "find", lambda name: lab)
+    lab.notebook.write_text(build.text(build.without_answers(build.solved(lab))))
+    points = {question.exercise: question.points for question in assembly.clean.__wrapped__("00").questions}
+    assert points == {"steps_per_epoch": 10, "train_replicas": None}
+    half_right = Verdict("steps_per_epoch", [CaseResult("one", True), CaseResult("two", False)])
+    result = Result(None, "graded", verdicts=[half_right], points={"steps_per_epoch": 10})
+    assert (result.score, result.max_score) == (5, 10)

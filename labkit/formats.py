@@ -5,7 +5,7 @@ A new key needs no new version. A change that an earlier labkit would misread ne
 
 NOTEBOOK = 2  # labkit's stamp in a notebook's metadata
 RUN_REPORT = 1  # report.json
-CHECKPOINT = 2  # checkpoint-N/labkit.json and the files beside it; training/format_v1.py reads version 1
+CHECKPOINT = 3  # checkpoint-N/labkit.json and the files beside it
 MEASUREMENT = 1  # what `labkit measure` writes
 GPU_BENCHMARK = 1  # what `labkit bench --gpu` writes
 GRADEBOOK = 1  # gradebook.csv

@@ -182,6 +182,7 @@ class Option:
     flag_settings: Mapping[str, Any] | None = None  # more arguments for argparse, such as `nargs`
     label: str = ""  # of its control in a widget
     slider: tuple[int, ...] = ()  # the stops of that control's slider
+    is_fixed_on_resume: bool = False  # a trainer's option that a resumed run must keep
 
     @property
     def public_name(self) -> str:

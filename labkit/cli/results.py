@@ -1,4 +1,4 @@
-"""`labkit merge` and `labkit chat`: use what a run has saved."""
+"""The commands `labkit merge` and `labkit chat`, which use what a run has saved."""
 
 from __future__ import annotations
 
@@ -28,8 +28,9 @@ def _find(args: argparse.Namespace) -> Any:
     noise.hush(in_our_trainer=True)
     noise.quieten_hugging_face()
     from labkit.finetune.training import results
+    from labkit.migrate.checkpoints import Opener
 
-    return results.find(args.run.expanduser(), base=args.base, trust_remote_code=args.trust_remote_code)
+    return results.find(args.run.expanduser(), Opener(), base=args.base, trust_remote_code=args.trust_remote_code)
 
 
 def merge_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,16 +39,16 @@ def merge_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype",
         choices=("float32", "bfloat16"),
-        help="default: as trained. bfloat16 rounds the merged weights, and float32 keeps all of the adapter",
+        help="the type of the saved weights: bfloat16 rounds the merged weights, float32 does not (default: as trained)",
     )
 
 
 def merge(args: argparse.Namespace) -> int:
     """Write a run's result as one model that plain transformers loads, with any adapter merged into its weights."""
     result = _find(args)
-    from labkit.finetune.training import results
+    from labkit.finetune.training import merging
 
-    gap = results.merge(result, args.out.expanduser(), args.dtype)
+    gap = merging.merge(result, args.out.expanduser(), args.dtype)
     print(f"Wrote the model of {result.folder} to {args.out}.")
     if gap is not None:
         print(f"On a test sentence, its logits are within {gap:.1e} of the adapter's.")
@@ -57,7 +58,12 @@ def merge(args: argparse.Namespace) -> int:
 def chat_arguments(parser: argparse.ArgumentParser) -> None:
     _add_run_arguments(parser)
     add = parser.add_argument
-    add("--prompt", metavar="TEXT", action="append", help="say this, in place of reading lines; it may be repeated")
+    add(
+        "--prompt",
+        metavar="TEXT",
+        action="append",
+        help="send this message instead of reading lines; it may be repeated",
+    )
     add("--system", metavar="TEXT", help="the system message, which should be the one that the model was trained with")
     add("--max-new-tokens", metavar="N", type=integer(1), default=256, help="the longest reply (default: 256)")
     add("--temperature", type=not_negative, default=0.0, help="0 always takes the likeliest token (default: 0)")
@@ -111,7 +117,7 @@ def _typed_lines() -> Iterator[str]:
             line = input("> " if at_a_terminal else "").lstrip("\ufeff").strip()
         except EOFError:
             return
-        if line in ("/quit", "/exit"):
+        if line == "/quit":
             return
         if line:
             yield line

@@ -8,7 +8,7 @@ import pytest
 
 from labkit import noise, read_report
 from tests.support import ROOT, command
-from tests.support.launching import merged_gap, same_curve, train, words
+from tests.support.launching import contents, merged_gap, same_curve, train, words
 
 pytestmark = pytest.mark.slow
 EXPERTS = {"module": "labkit.expert_sft"}
@@ -27,10 +27,6 @@ def cut_short(path):
 def unfinish(run):
     shutil.rmtree(run / "final")
     (run / "report.json").unlink()
-
-
-def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize(
@@ -120,7 +116,7 @@ def test_sigterm_saves_the_step_and_the_run_resumes_on_its_curve(strategy, optio
     done = command(*argv, cwd=tmp_path, env={"PYTHONPATH": str(ROOT / "tests/support"), **variables}, ok=False)
     assert done.returncode == (143 if settings.get("cold") else 1), done.stderr
     assert "after step 3 of 6" in done.stderr and "Traceback" not in noise.without_known_lines(done.stderr)
-    assert [path.name for path in tmp_path.glob("out/*") if path.name != "base"] == ["checkpoint-3"]
+    assert [path.name for path in tmp_path.glob("out/*") if path.name not in ("base", ".lock")] == ["checkpoint-3"]
 
     module = variables.get("TRAINER", "labkit.sft")
     report = train(tmp_path, strategy, *options, "--resume", module=module, **settings | {"cold": False})

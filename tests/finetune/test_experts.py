@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import labkit
-from labkit import expert_sft, kernel_support, planner
+from labkit import expert_sft, planner
 from labkit.finetune import gpu_bench as gpu
 from labkit.finetune.models import loading, tiny
-from labkit.finetune.parallel import expert_parallel, kernels, moe_model
+from labkit.finetune.parallel import expert_parallel, moe_model
 from labkit.finetune.training import expert_loop
 from labkit.kernel_support import KernelChoice
 from labkit.parallel import ExpertMesh
@@ -36,12 +36,6 @@ def test_the_layout_gives_each_row_its_own_place_with_its_expert(counts, alignme
     assert len({i + shift for i, (_, shift) in enumerate(rows)}) == len(rows) and not any(
         size % alignment for size in sizes
     )
-
-
-def test_interleaving_goes_both_ways():
-    rows = torch.arange(8)[:, None]
-    assert kernels.interleave(rows, 2).flatten().tolist() == [0, 1, 4, 5, 2, 3, 6, 7]
-    assert kernels.deinterleave(kernels.interleave(rows, 2), 2).equal(rows)
 
 
 @pytest.mark.parametrize(
@@ -115,29 +109,6 @@ def test_sizes_that_do_not_divide_are_refused(monkeypatch, capsys):
     monkeypatch.setenv("WORLD_SIZE", "3")
     assert expert_sft.main(["--ep-size", "3"]) == 2
     assert "does not divide the 8 experts" in capsys.readouterr().err
-
-
-@given(
-    st.sampled_from(kernel_support.EXPERTS),
-    st.sampled_from(kernel_support.PRECISIONS),
-    st.sampled_from([None, (7, 5), (8, 0), (8, 9), (9, 0), (10, 0), (11, 0), (12, 0)]),
-    st.booleans(),
-)
-def test_a_refusal_names_a_choice_that_works(experts, precision, card, installed):
-    asked = {"--experts": experts, "--precision": precision}
-    for _ in range(2):  # an old card can refuse the first suggestion too
-        if reason := kernel_support.why_not(*asked.values(), card, installed):
-            advice = reason.rpartition(": use ")[2].partition(",")[0].split()
-            asked |= dict(zip(advice[::2], advice[1::2], strict=True))
-    assert kernel_support.why_not(*asked.values(), card, installed) is None or asked["--experts"] == "hf"
-
-
-def test_recipes_by_card():
-    cards = [(8, 0), (8, 9), (9, 0), (10, 0), (12, 0)]
-    allowed = {
-        p: [card for card in cards if not kernel_support.why_not("te-grouped", p, card, True)] for p in ("fp8", "mxfp8")
-    }
-    assert allowed == {"fp8": cards[1:], "mxfp8": [(10, 0)]}
 
 
 @pytest.mark.slow

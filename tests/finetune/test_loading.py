@@ -89,7 +89,7 @@ def test_sdpa_gets_a_mask_only_for_packed_rows_and_then_one_for_each(monkeypatch
     from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
     from labkit.finetune.training import trl_model
-    from labkit.finetune.training.config import RunConfig
+    from labkit.finetune.training.trl_config import TrlConfig
 
     model, masks = tiny.model("tiny"), []
     attend = torch.nn.functional.scaled_dot_product_attention
@@ -103,7 +103,7 @@ def test_sdpa_gets_a_mask_only_for_packed_rows_and_then_one_for_each(monkeypatch
     padded = collate([{"input_ids": [5] * 8}, {"input_ids": [6] * 3}])
     with_mask = model(**padded).loss
     assert masks.pop() is not None
-    trl_model.keep_attention_lean(model, RunConfig())
+    trl_model.keep_attention_lean(model, TrlConfig())
     assert model(**padded).loss.item() == pytest.approx(with_mask.item(), abs=1e-6) and masks.pop() is None
     model(**collate([{"input_ids": [5] * 8, "seq_lengths": [5, 3]}] * 4), use_cache=False)
     assert masks.pop().shape == (4, 1, 8, 8)

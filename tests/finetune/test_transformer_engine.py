@@ -18,7 +18,7 @@ from labkit.parallel import ExpertMesh, ParallelExperts
 from tests.support import ROOT, command
 
 PINNED = "transformer-engine==2.21.0"
-OURS = (ROOT / "labkit/parallel/te_kernels.py").read_text()
+OURS = (ROOT / "labkit/finetune/parallel/te_kernels.py").read_text()
 ROOTS = {"te": "transformer_engine.pytorch", "recipe": "transformer_engine.common.recipe"}
 
 

@@ -4,13 +4,14 @@ import ast
 import os
 import re
 import shlex
+from unittest import mock
 
 import pytest
 
 import labkit
 from labkit import cli, labs, machine
 from labkit.checks import catalogue
-from labkit.cli import training
+from labkit.cli import run_file, training
 from labkit.configs import commands, doctor
 from labkit.notebook import Hardware
 from tests.support import ROOT
@@ -26,9 +27,10 @@ AT_SCALE = [
 
 def parse(words):
     trainer = words[words.index("-m") + 1]
-    return (training.sft_parser if trainer == "labkit.sft" else training.expert_parser)().parse_args(
-        words[words.index("-m") + 2 :]
-    )
+    with mock.patch.dict(os.environ, WORLD_SIZE="64"):  # which every --ep-size divides
+        config = run_file.parse(training.TRAINERS[trainer], words[words.index("-m") + 2 :])
+    assert not config.settings  # where a flag that the trainer does not know would go
+    return config
 
 
 def test_there_are_enough_exercises():
@@ -83,7 +85,7 @@ def test_local_links_lead_somewhere(page):
 
 
 def test_the_docs_name_only_flags_that_exist():
-    parsers = [training.sft_parser(), training.expert_parser()]
+    parsers = [run_file.parser_of(trainer) for trainer in training.TRAINERS.values()]
     parsers += [cli.parser_of(name) for name in cli.COMMANDS]
     ours = set(re.findall(r"--[a-z][\w-]*", " ".join(parser.format_help() for parser in parsers)))
     others = {

@@ -31,7 +31,7 @@ def load_and_shard(rank, world_size, folder, method, ours):
     from labkit.finetune.models import adapters, loading
     from labkit.finetune.parallel import sharded_loading
     from labkit.finetune.training import trl_model
-    from labkit.finetune.training.config import RunConfig
+    from labkit.finetune.training.trl_config import TrlConfig
 
     noise.quieten_hugging_face()
     os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "true"
@@ -42,7 +42,7 @@ def load_and_shard(rank, world_size, folder, method, ours):
     storage = "float32" if method == "qlora" else None
     if ours:
         model = trl_model.load(
-            folder, RunConfig(layout=layout, method=method, precision="fp32", quant_storage=storage), cpu
+            folder, TrlConfig(layout=layout, method=method, precision="fp32", quant_storage=storage), cpu
         )
     else:
         model = loading.load_base(folder, quantization_config=quantized.nf4("float32", storage))
@@ -81,7 +81,7 @@ def expert_step(rank, world_size, folder, options):
         layer.mlp.experts.register_forward_pre_hook(
             lambda block, args: (args[0], torch.arange(args[1].numel()).view_as(args[1]) % block.experts, args[2])
         )
-    optimizer = expert_loop.make_optimizer(model, settings.EXPERT_DEFAULTS)
+    optimizer = expert_loop.make_optimizer(model, settings.OPTIMIZER_DEFAULTS)
     tokens = torch.randint(500, (options["seq_len"],)).tolist()
     batch = moe_model.collate([{"input_ids": tokens, "labels": tokens}], choice)
     for _ in range(2):

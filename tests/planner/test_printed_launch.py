@@ -9,7 +9,7 @@ import shlex
 import pytest
 
 import labkit
-from labkit.cli import training
+from labkit.cli import run_file, training
 from labkit.configs import commands
 from labkit.widgets import MemoryPlanner
 from tests.support import command, warm_server
@@ -23,7 +23,7 @@ def launch_of(text):
 
 
 def trainer_options(words):
-    return training.sft_parser().parse_args(words[words.index("--model") :])
+    return run_file.parse(training.TrlConfig, words[words.index("--model") :])
 
 
 @pytest.mark.slow

@@ -78,9 +78,9 @@ def as_the_trainer_sees(plan, folder):
 
     deepspeed = json.loads(path.with_suffix(".json").read_text()) if "deepspeed_config" in in_file else {}
     layout = layouts.of_accelerate(in_file, deepspeed, in_file["num_processes"])
-    parser = training.expert_parser() if "labkit.expert_sft" in launch else training.sft_parser()
+    trainer = training.ExpertConfig if "labkit.expert_sft" in launch else training.TrlConfig
     with mock.patch.object(layouts, "of_this_launch", return_value=layout):
-        config = training.run_config(run_file.parse(parser, launch[launch.index("--model") :]))
+        config = run_file.parse(trainer, launch[launch.index("--model") :])
     precision = config.precision or layouts.precision_of(in_file.get("mixed_precision"), deepspeed, "mixed")
     return config.but(precision=precision), path, deepspeed
 

@@ -209,14 +209,13 @@ def test_a_card_is_known_by_cudas_name_for_it(device, gibibytes, card):
 
 def test_a_report_puts_the_measured_speed_beside_the_estimate(monkeypatch):
     from labkit.finetune.training import report
+    from labkit.finetune.training.trl_config import TrlConfig
 
     monkeypatch.setattr(report.torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(report.machine, "hardware", lambda: {"gpus": [{"name": "NVIDIA L4", "memory_bytes": 23.6e9}]})
-    config = SimpleNamespace(
-        layout=labkit.Layout(), batch=2, grad_accum=1, checkpointing=True, seq_len=512, settings={}
-    )
+    config = TrlConfig(batch=2, precision="mixed", checkpointing=True)
     outcome = SimpleNamespace(
-        model_config=planner.config_of("SmolLM2-135M"), plan_options={}, details={}, tokens_per_second=900
+        model_config=planner.config_of("SmolLM2-135M"), has_unplanned_weights=False, tokens_per_second=900
     )
     found = report._speed(config, [64] * 10, outcome)
     padded = labkit.plan("SmolLM2-135M", gpu="L4", batch=2, seq_len=128).tokens_per_second

@@ -61,3 +61,7 @@ def merged_gap(saved, report, *options):
         model = AutoModelForCausalLM.from_pretrained(folder)
         assert not hasattr(model.config, "quantization_config")
         return gap(model, report)
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

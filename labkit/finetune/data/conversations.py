@@ -85,13 +85,13 @@ class Data:
         """A short hash of each example's content. Two examples are duplicates if their keys are equal."""
         return [hashlib.blake2b(content, digest_size=16).digest() for content in self._contents()]
 
-    def hold_out(self, fraction: float, seed: int, *, splits_duplicates: bool = False) -> Data:
-        """Move this share of the different examples, and at least one, into a set of their own with all their copies.
+    def hold_out(self, fraction: float, seed: int, groups: Sequence[Any] | None = None) -> Data:
+        """Move a share of the examples, and at least one, into a new set, and return that set.
 
-        `splits_duplicates` is only for resuming a run that began by treating each copy as an example of its own.
+        Examples with equal entries in `groups` count as one, and move together. By default these are the duplicates.
         """
         keys = self.keys
-        groups: Sequence[Any] = range(len(self)) if splits_duplicates else keys
+        groups = groups or keys
         different = list(dict.fromkeys(groups))
         count = max(1, round(fraction * len(different)))
         if count >= len(different):
@@ -149,7 +149,7 @@ def load(
     ignore_fields: Sequence[str] = (),
     skip_bad_rows: bool = False,
     encoding: str = "utf-8",
-    as_in_format_1: bool = False,
+    reader: type[Reader] = Reader,
     seq_len: int = 512,
 ) -> Data:
     """The built-in task for None, else a file or a Hub id. `columns` maps our names to the user's.
@@ -170,8 +170,7 @@ def load(
     ignored = frozenset(map(tables.column_name, ignore_fields))
     if ignored.intersection(messages.REASONING_FIELDS):  # three names for one thing
         ignored = ignored.union(messages.REASONING_FIELDS)
-    reader = Reader(columns, ignored, as_in_format_1)
-    return _read_all(itertools.islice(records, max_examples), reader, Data(source, skip_bad_rows))
+    return _read_all(itertools.islice(records, max_examples), reader(columns, ignored), Data(source, skip_bad_rows))
 
 
 def describe(source: str) -> str:

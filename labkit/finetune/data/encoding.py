@@ -14,7 +14,7 @@ from labkit.errors import UserError
 from labkit.finetune.data import conversations, progress
 from labkit.finetune.data.builtin import Conversation
 from labkit.finetune.data.conversations import Data
-from labkit.finetune.data.formats import Example
+from labkit.finetune.data.formats import Chat, Example
 from labkit.finetune.data.masks import Masked, Masker
 from labkit.finetune.data.templates import Span
 
@@ -46,10 +46,9 @@ class Counts:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, closing_token: int | None = None, *, requires_prompts: bool = True) -> None:
+    def __init__(self, tokenizer: Any, closing_token: int | None = None) -> None:
         """A `closing_token` is learned after the last answer of each conversation."""
         self.tokenizer, self.closing_token = tokenizer, closing_token
-        self.requires_prompts = requires_prompts
         self.maskers: dict[str, Masker] = {}  # a tokenizer may have a second template, for chats with tools
         self.unmet_prompts: Counter[str] = Counter()
         self.prompts_checked = 0
@@ -75,8 +74,8 @@ class Encoder:
             example = data[index]
             try:
                 masked = self._mask(example)
-                if self.requires_prompts and isinstance(example, dict):
-                    self._masker_of(example).require_a_prompt(example, masked.text)
+                if isinstance(example, dict):
+                    self.require_a_prompt(example, masked.text)
             except UserError as error:
                 data.reject(data.places[index], error)
                 continue
@@ -93,7 +92,11 @@ class Encoder:
     def encode(self, example: Example) -> Tokens:
         return next(self._tokenize([self._mask(example)]))
 
-    def _masker_of(self, chat: dict[str, Any]) -> Masker:
+    def require_a_prompt(self, chat: Chat, text: str) -> None:
+        """Refuse a chat whose answer the template would never ask for. `text` is the chat under the template."""
+        self._masker_of(chat).require_a_prompt(chat, text)
+
+    def _masker_of(self, chat: Chat) -> Masker:
         several = self.tokenizer.chat_template
         name = "tool_use" if "tools" in chat and isinstance(several, dict) and "tool_use" in several else ""
         if name not in self.maskers:

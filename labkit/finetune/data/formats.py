@@ -68,13 +68,10 @@ def tidy(text: str) -> str:
 class Reader:
     columns: dict[str, str] = field(default_factory=dict)  # our name for a column: the user's
     ignored: frozenset[str] = frozenset()  # columns, and fields of messages
-    as_in_format_1: bool = False  # for resuming its checkpoints: no more of a row than its roles and tidied text
 
     def read(self, value: Any) -> tuple[str, Example, list[str]]:
         """The row's format, its example, and the columns that hold something which the example does not."""
         row = {name: item for name, item in _as_row(value).items() if name not in self.ignored}
-        if self.as_in_format_1:
-            row = {name: item for name, item in row.items() if name != "history"}
         if arrow_nulls.was_padded(row, tools=messages.parsed(row.get("tools") or row.get("functions"))):
             row = {name: arrow_nulls.without_nulls(item) for name, item in row.items()}
         if not self.columns:
@@ -85,7 +82,7 @@ class Reader:
         if format == "text":
             if messages.in_text(values[names[0]], names[0]):
                 raise OtherKindOfData(f"{names[0]} holds a list of messages: pass --messages-column {names[0]}.")
-            example = self._text(values[names[0]], names[0])
+            example = messages.text(values[names[0]], names[0])
         else:
             _require_no_bad_verdict(row)
             example = self._chat(format, [(name, values[name]) for name in names], row)
@@ -105,8 +102,8 @@ class Reader:
         else:
             prompt = self._turns(*columns[0], "user")
             if format == "alpaca" and (extra := _take(others, "input", "context")):
-                instruction = self._text(prompt[-1].get("content"), "instruction").rstrip()
-                prompt[-1]["content"] = f"{instruction}\n\n{self._text(extra[1], extra[0])}"
+                instruction = messages.text(prompt[-1].get("content"), "instruction").rstrip()
+                prompt[-1]["content"] = f"{instruction}\n\n{messages.text(extra[1], extra[0])}"
             for message in prompt:
                 if message["role"] == "assistant":
                     message["weight"] = 0  # as in TRL, only the completion is learned
@@ -116,8 +113,6 @@ class Reader:
         if turns[0]["role"] != "system" and (system := _take(others, "system")):
             turns.insert(0, {"role": "system", "content": messages.text(system[1], "system")})
 
-        if self.as_in_format_1:
-            return {"messages": [{"role": m["role"], "content": tidy(m.get("content", ""))} for m in turns]}
         if not any(message["role"] == "assistant" for message in turns):
             raise UserError("it has no assistant message, so there is nothing to learn.")
         if not any(map(messages.has_loss, turns)):
@@ -133,11 +128,7 @@ class Reader:
             # An answer that is a whole dialogue in JSON is a text like any other: the model is to write that JSON.
             if role == "user" or turns[0]["role"] == "assistant":
                 return turns
-        return [{"role": role, "content": self._text(value, column)}]
-
-    def _text(self, value: Any, what: str) -> str:
-        text = messages.text(value, what)
-        return tidy(text) if self.as_in_format_1 else text
+        return [{"role": role, "content": messages.text(value, column)}]
 
 
 def _as_row(value: Any) -> dict[str, Any]:

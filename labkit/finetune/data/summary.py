@@ -46,7 +46,7 @@ def require_within_context(data: Data, counts: Counts, seq_len: int, context: in
         )
 
 
-def losses_in_words(found: dict[str, Any]) -> list[str]:
+def omissions_in_words(found: dict[str, Any]) -> list[str]:
     """The rows and fields, among these `facts`, that training goes without."""
     lines = []
     if found["skipped"]:

@@ -1,27 +1,30 @@
 """Read a checkpoint of `labkit.expert_sft` into transformers' own model, on any machine.
 
-Each EP rank stored its experts as its kernel lays them out. They are read by their names, and not through the kernel,
-because Transformer Engine's kernels need a GPU.
+Each EP rank stored its experts in its kernel's layout. This module reads those weights by name and never builds the
+kernel, because Transformer Engine's kernels need a GPU.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 
 from labkit.finetune.parallel import kernels
-from labkit.finetune.training import format_v1
+from labkit.finetune.training.checkpoints import Checkpoint
 
-Reader = Callable[[dict[str, torch.Tensor]], None]  # fills each tensor from the weight of its name
+Reader = Callable[[dict[str, torch.Tensor]], None]  # fills each tensor from the stored weight that has its name
 
 
 @torch.no_grad()
-def fill(model: Any, checkpoint: Path, seal: dict[str, Any]) -> None:
-    read = _reader(checkpoint, seal)
+def fill(model: Any, checkpoint: Checkpoint) -> None:
+    """Replace the model's weights with the checkpoint's."""
+
+    def read(tensors: dict[str, torch.Tensor]) -> None:
+        checkpoint.load_tensors({name: {"weight": tensor} for name, tensor in tensors.items()})
+
+    seal = checkpoint.seal
     parameters = {name: parameter.detach() for name, parameter in model.named_parameters()}
     if seal["experts"] == "hf":
         read(parameters)
@@ -36,7 +39,8 @@ def fill(model: Any, checkpoint: Path, seal: dict[str, Any]) -> None:
 
 
 def _fill_experts(read: Reader, kernel: str, gate_up: torch.Tensor, down: torch.Tensor, seal: dict[str, Any]) -> None:
-    is_stacked = seal["experts"] == "grouped" and seal["precision"] != "mxfp8"  # emulation goes expert by expert
+    """Fill one EP rank's experts in one layer. `kernel` is the start of their stored names."""
+    is_stacked = seal["experts"] == "grouped" and seal["precision"] != "mxfp8"  # emulated MXFP8 uses a loop
     for matrix, weights in (("gate_up", gate_up), ("down", down)):
         if is_stacked:
             read({f"{kernel}.{matrix}": weights.mT})
@@ -47,16 +51,3 @@ def _fill_experts(read: Reader, kernel: str, gate_up: torch.Tensor, down: torch.
     if seal["experts"] == "te-fused":
         for weight in gate_up:
             weight.copy_(kernels.deinterleave(weight, kernels.FUSED_INTERLEAVING).clone())
-
-
-def _reader(checkpoint: Path, seal: dict[str, Any]) -> Reader:
-    stored = format_v1.expert_weights(checkpoint, seal["ep_size"]) if seal["format_version"] == 1 else None
-
-    def read(tensors: dict[str, torch.Tensor]) -> None:
-        if stored is None:
-            dcp.load({name: {"weight": t} for name, t in tensors.items()}, checkpoint_id=checkpoint, no_dist=True)
-            return
-        for name, tensor in tensors.items():
-            tensor.copy_(stored[name])
-
-    return read

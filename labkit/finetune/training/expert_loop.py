@@ -22,15 +22,17 @@ from labkit.finetune.data.encoding import Row
 from labkit.finetune.models import stopping
 from labkit.finetune.parallel import expert_parallel, moe_model, moe_weights
 from labkit.finetune.parallel.expert_parallel import ExpertMesh
-from labkit.finetune.training import folders, format_v1, report, settings
-from labkit.finetune.training.config import RunConfig
-from labkit.finetune.training.run import Loop, Run
+from labkit.finetune.training import checkpoints, folders, report, settings
+from labkit.finetune.training.expert_config import ExpertConfig
+from labkit.finetune.training.loop import Loop
+from labkit.finetune.training.run import Run
 from labkit.kernel_support import KernelChoice
 from labkit.ranks import launcher
 from labkit.ranks.api import all_gather_object
 from labkit.ranks.timing import Mark
 
-History = list[dict[str, float]]  # for each step, its entry in the report's step_ms, losses, grad_norms, learning_rates
+# For each step, its entries in four lists of the report: step_ms, losses, grad_norms and learning_rates.
+History = list[dict[str, float]]
 
 
 def compute_gradients(
@@ -41,7 +43,7 @@ def compute_gradients(
     loss_tokens: int,
     aux_loss_weight: float = 0,
 ) -> torch.Tensor:
-    """Leaves in the model the gradients that a single process would get from the global batch, and returns that loss.
+    """Give the model the gradients that one process would get from the global batch, and return that batch's loss.
 
     `loss_tokens` is the number of tokens that carry loss, on all ranks together.
     Each rank's loss is its share of the global mean, so every reduction is a plain sum, with no scale to get wrong.
@@ -61,7 +63,7 @@ def compute_gradients(
 
 
 def make_optimizer(model: Any, options: dict[str, Any]) -> torch.optim.AdamW:
-    """As in TRL's loop, norms and biases do not decay."""
+    """Return a fused AdamW. As in TRL's loop, norms and biases get no weight decay."""
     groups: list[dict[str, Any]] = [{"params": list(model.parameters())}]
     if options["weight_decay"] > 0:
         matrices = [parameter for parameter in model.parameters() if parameter.dim() > 1]
@@ -71,10 +73,9 @@ def make_optimizer(model: Any, options: dict[str, Any]) -> torch.optim.AdamW:
     return torch.optim.AdamW(groups, betas=betas, eps=options["adam_epsilon"], weight_decay=0, fused=True)
 
 
-class ExpertLoop(Loop):
+class ExpertLoop(Loop[ExpertConfig]):
     @staticmethod
-    def resolve(config: RunConfig) -> RunConfig:
-        assert config.experts is not None
+    def resolve(config: ExpertConfig) -> ExpertConfig:
         if config.experts == "hf" and config.layout.ep_size > 1:
             raise UserError(
                 "--experts hf is the baseline without expert parallelism: use --ep-size 1, or --experts loop."
@@ -87,10 +88,9 @@ class ExpertLoop(Loop):
             checkpointing=card is not None if config.checkpointing is None else config.checkpointing,
         )
 
-    def __init__(self, config: RunConfig) -> None:
-        assert config.experts is not None
+    def __init__(self, config: ExpertConfig) -> None:
         super().__init__(config)
-        self.options = settings.EXPERT_DEFAULTS | config.settings
+        self.options = settings.OPTIMIZER_DEFAULTS | config.settings
         self.choice = kernel_support.choose(config.experts, config.precision, *kernel_support.this_machine())
         on_gpu = torch.cuda.is_available()
         self.device = torch.device("cuda", launcher.local_rank()) if on_gpu else torch.device("cpu")
@@ -101,16 +101,17 @@ class ExpertLoop(Loop):
         self.mesh = ExpertMesh.build(self.device.type, config.layout.ep_size)
 
     def load_model(self, run: Run, source: str) -> None:
-        config, mesh, choice = self.config, self.mesh, self.choice
-        self.model, self.bytes_read = moe_model.load(source, choice, mesh, self.device)
+        self.model, self.bytes_read = moe_model.load(source, self.choice, self.mesh, self.device)
         run.require_known_tokens(self.model.config.vocab_size)
         self.model.generation_config = run.generation_config
         stopping.add_stop_tokens(self.model, run.tokenizer)
-        if config.checkpointing:
-            moe_model.enable_checkpointing(self.model, choice)
+        if self.config.checkpointing:
+            moe_model.enable_checkpointing(self.model, self.choice)
 
     def train(self, run: Run) -> report.Outcome:
-        config, mesh, choice = self.config, self.mesh, self.choice
+        config = self.config
+        mesh = self.mesh
+        choice = self.choice
         torch.manual_seed(config.seed + mesh.rank)  # for dropout, which should differ between ranks
         self.optimizer = make_optimizer(self.model, self.options)
         peak = config.peak_learning_rate
@@ -123,7 +124,7 @@ class ExpertLoop(Loop):
         )
         history = self._load_checkpoint(run)
         first_step = len(history)
-        self._evaluate_if_due(run, first_step)  # if it was pre-empted before it could
+        self._evaluate_if_due(run, first_step)  # a pre-empted run may have had no time for this
         run.begin_steps()
         tokens = 0
         for step in range(first_step, run.steps):
@@ -159,14 +160,13 @@ class ExpertLoop(Loop):
                 **_summarise_times([entry["step_ms"] for entry in history[first_step + untimed_steps :]]),
             },
             model_config=self.model.config.to_dict(),
-            plan_options={
-                "optimizer": "adamw-fused",
-                "precision": choice.planned_as,
-            },
         )
 
     def _step(self, global_batch: list[Row], learning_rate: float) -> dict[str, float]:
-        model, mesh, size = self.model, self.mesh, self.config.batch
+        """Take one optimizer step, and return its entry in the history."""
+        model = self.model
+        mesh = self.mesh
+        size = self.config.batch
         # Deal the micro-batches out in turn, as accelerate does for TRL's loop.
         micro_batches = [global_batch[start : start + size] for start in range(0, len(global_batch), size)]
         mine = [moe_model.collate(rows, self.choice) for rows in micro_batches[mesh.rank :: mesh.world_size]]
@@ -181,7 +181,7 @@ class ExpertLoop(Loop):
             group["lr"] = learning_rate
         self.optimizer.step()
         self.optimizer.zero_grad()
-        if moe_model.spans_cards(self.choice, mesh):  # `Mark` waits for one card alone
+        if moe_model.spans_cards(self.choice, mesh):  # `Mark` waits only for one card
             for card in range(torch.cuda.device_count()):
                 torch.cuda.synchronize(card)
         return {
@@ -208,7 +208,7 @@ class ExpertLoop(Loop):
         return dense + local_experts * self.mesh.ep_size
 
     def _state_to_store(self, optimizer_state: dict[str, Any]) -> dict[str, Any]:
-        """Each weight with its moments, under a key that is equal on two ranks only if the values are.
+        """Return each weight with its moments. Two ranks use the same key only where they hold the same values.
 
         torch.distributed.checkpoint writes each key once, so the dense weights are stored once, and so is each expert.
         """
@@ -223,24 +223,22 @@ class ExpertLoop(Loop):
         run.before_saving(len(history), self.model)
         path = run.checkpoint_path(len(history))
         state = self._state_to_store(get_optimizer_state_dict(self.model, self.optimizer))
-        # Copying ahead waits for the current card alone, and the baseline's tensors are on several.
+        # Copying ahead waits only for the current card, but with --experts hf the tensors are on several cards.
         writer = dcp.FileSystemWriter(path, per_thread_copy_ahead=0)
         with _explaining_failure(f"{path} could not be saved"):
             dcp.save(state, storage_writer=writer)
         if launcher.is_main_process():
-            (path / "history.json").write_text(json.dumps(history))
+            (path / checkpoints.HISTORY).write_text(json.dumps(history))
         run.seal_checkpoint(len(history))
 
     def _load_checkpoint(self, run: Run) -> History:
-        if run.checkpoint is None or run.resumed_seal is None:
+        if run.checkpoint is None:
             return []
-        if run.resumed_seal["format_version"] == 1:
-            return format_v1.load_expert_checkpoint(run.checkpoint, self.model, self.optimizer, self.mesh.ep_rank)
         optimizer_state = get_optimizer_state_dict(self.model, self.optimizer)  # this makes the moments, to be filled
-        with _explaining_failure(f"{run.checkpoint} is damaged, so resume from an earlier checkpoint"):
-            dcp.load(self._state_to_store(optimizer_state), checkpoint_id=run.checkpoint)  # in place
+        with _explaining_failure(f"{run.checkpoint.path} is damaged, so resume from an earlier checkpoint"):
+            run.checkpoint.load_tensors(self._state_to_store(optimizer_state))
         set_optimizer_state_dict(self.model, self.optimizer, optimizer_state)
-        return json.loads((run.checkpoint / "history.json").read_text())
+        return run.checkpoint.history()
 
     @torch.no_grad()
     def _sample(self, input_ids: list[int]) -> dict[str, Any]:
@@ -251,7 +249,7 @@ class ExpertLoop(Loop):
         return report.describe_sample(input_ids, logits)
 
     def _save_final(self, run: Run) -> None:
-        """Every rank must see the run's folder, because each writes its own experts."""
+        """Save the trained model. Every rank writes its own experts, so every rank must see the run's folder."""
         with contextlib.ExitStack() as stack:
             draft = Path()
             if launcher.is_main_process():
@@ -264,7 +262,7 @@ class ExpertLoop(Loop):
 
 @contextlib.contextmanager
 def _explaining_failure(what: str) -> Iterator[None]:
-    """torch.distributed.checkpoint raises on every rank, with each failed rank's error and traceback inside."""
+    """Turn an error of torch.distributed.checkpoint, which holds each failed rank's traceback, into a sentence."""
     try:
         yield
     except dcp.CheckpointException as failure:

@@ -1,4 +1,7 @@
-"""What makes a run the same as the one that it resumes. Imports no torch."""
+"""Check that a run is the same as the run that it resumes. Imports no torch.
+
+A stored run that lacks an option is taken to have had that option's default. So a new option needs no migration.
+"""
 
 from __future__ import annotations
 
@@ -6,89 +9,73 @@ from pathlib import Path
 from typing import Any
 
 from labkit.errors import UserError
+from labkit.finetune.training.checkpoints import Checkpoint
 from labkit.finetune.training.config import RunConfig
-from labkit.rules import LORA_TARGETS
+from labkit.options import options_of
 
-# A resumed run follows the same curve only if these flags are as they were.
-_FLAGS = (
-    "model",
-    "variant",
-    "lora_rank",
-    "lora_alpha",
-    "lora_targets",
-    "quant_storage",
-    "experts",
-    "ep_size",
-    "precision",
-    "optimizer",
-    "learning_rate",
-    "warmup_steps",
-    "router_aux_loss",
-    "seed",
-    "max_length",
-    "packing",
-    "eval_fraction",
-    "settings",
-)
-_IN_FORMAT_1: dict[str, Any] = {"eval_fraction": None, "settings": {}}  # which had no such flags
-_FILLED_IN_LATER = ("precision", "quant_storage")  # by the loop, to suit the machine
 _SAME_CHECKPOINTS = {"single": "ddp", "hsdp": "fsdp2"}  # strategies that can resume each other's runs
-_HOW_TO_GO_ON = (
-    "Its learning rate has run its whole schedule, so more steps would not go on along its curve. To train further, "
-    "start a new run from its result: `labkit merge {folder} --out MODEL`, then --model MODEL and another --output-dir."
-)
+_CHOSEN_BY_THE_LOOP = ("precision", "quant_storage")  # a report may hold another value than the flag had
+_CHOOSE_THE_DATA = ("max_examples", "chat_template", "eval_dataset")  # a seal holds hashes in place of these
+
+
+def _fixed_flags(config: RunConfig) -> dict[str, Any]:
+    """Return the options that a resumed run must keep, by their public names."""
+    flags = config.as_flags()
+    names = [declared.public_name for declared in options_of(type(config)).values() if declared.is_fixed_on_resume]
+    return {name: flags[name] for name in [*names, "settings"]}
 
 
 def of(config: RunConfig, **facts: Any) -> dict[str, Any]:
-    flags = config.as_flags()
+    """Return all that must stay the same for the run to stay on its loss curve. Each seal stores it."""
     return {
-        "strategy": config.strategy if config.experts is None else "ep",  # the kind of checkpoint
+        "strategy": config.checkpoint_kind,
         "world_size": config.layout.world_size,
         "global_batch": config.global_batch,
-        **{name: flags[name] for name in _FLAGS if name in flags},
+        **_fixed_flags(config),
         **facts,
     }
 
 
-def require_same_run(checkpoint: Path, saved: dict[str, Any], identity: dict[str, Any]) -> None:
+def require_same_run(checkpoint: Checkpoint, config: RunConfig, identity: dict[str, Any]) -> None:
+    saved = _fixed_flags(type(config)()) | checkpoint.seal
     for name, now in identity.items():
-        if name == "world_size" and not identity["strategy"].startswith("zero"):
-            continue  # only DeepSpeed's files are tied to the number of ranks
-        if name == "quant_storage" and _comparable("strategy", identity["strategy"]) in ("ddp", "fsdp2"):
-            continue  # it only labels the same bytes, and these checkpoints hold none of them
-        then = (_IN_FORMAT_1 | saved).get(name, now)
-        if _comparable(name, then) != _comparable(name, now):
+        if name == "world_size" and not config.layout.uses_deepspeed:
+            continue  # only DeepSpeed's files depend on the number of ranks
+        if name == "quant_storage" and config.layout.engine in ("ddp", "fsdp2"):
+            continue  # these checkpoints hold no packed weights
+        then = saved.get(name, now)
+        if name == "strategy" and _SAME_CHECKPOINTS.get(then, then) == _SAME_CHECKPOINTS.get(now, now):
+            continue
+        if then != now:
             raise UserError(
-                f"{checkpoint} was saved with {name} {then}, and this run has {now}: resume with the same, "
-                "or start a new run from the model that `labkit merge` makes of it."
+                f"{checkpoint.path} was saved with {name} {then}, and this run has {now}: resume with the same value, "
+                "or start a new run from the model that `labkit merge` makes of this checkpoint."
             )
 
 
-def _comparable(name: str, value: Any) -> Any:
-    if name == "strategy":
-        return _SAME_CHECKPOINTS.get(value, value)
-    if name == "lora_targets":
-        return LORA_TARGETS.check(value)
-    return value
-
-
 def require_nothing_new(folder: Path, report: dict[str, Any], config: RunConfig) -> None:
-    """`--resume` on a finished run does nothing, so it must not seem to do what its flags ask for."""
-    then = _IN_FORMAT_1 | report["options"]
+    """Refuse flags that differ from a finished run's. `--resume` would do nothing, and seem to have obeyed them."""
+    then = type(config)().as_flags() | report["options"]
     steps = len(report["losses"])
-    other_steps = config.max_steps is not None and config.max_steps != steps
-    epochs_then = then.get("epochs") or (None if then["max_steps"] else 1)
-    other_epochs = config.epochs is not None and config.epochs != epochs_then
-    if other_steps or other_epochs:
-        raise UserError(f"{folder} has finished, after {steps} steps. {_HOW_TO_GO_ON.format(folder=folder)}")
+    epochs = then["epochs"]
+    if epochs is None and then["max_steps"] is None:
+        epochs = 1
+    if config.max_steps not in (None, steps) or config.epochs not in (None, epochs):
+        raise UserError(
+            f"{folder} has finished, after {steps} steps. Its learning-rate schedule has ended, so it cannot take "
+            f"more steps. To train further, run `labkit merge {folder} --out MODEL`, and then start a new run with "
+            "--model MODEL and another --output-dir."
+        )
 
     now = config.as_flags()
-    defaults = RunConfig(experts=config.experts, model=config.model, method=config.method).as_flags()
-    defaults |= {"model": "tiny" if config.experts is None else "tiny-moe", "variant": "full"}
-    for name in (*_FLAGS, "max_examples", "chat_template", "eval_dataset"):
-        was_asked_for = name in now and name not in _FILLED_IN_LATER and now[name] != defaults[name]
-        if was_asked_for and _comparable(name, now[name]) != _comparable(name, then.get(name)):
+    asked_for = ["settings"] if config.settings else []
+    for name, declared in options_of(type(config)).items():
+        matters = declared.is_fixed_on_resume or name in _CHOOSE_THE_DATA
+        if matters and name not in _CHOSEN_BY_THE_LOOP and getattr(config, name) != declared.default:
+            asked_for.append(declared.public_name)
+    for name in asked_for:
+        if now[name] != then[name]:
             raise UserError(
-                f"{folder} holds a finished run with {name} {then.get(name)}, and this one has {now[name]}: "
+                f"{folder} holds a finished run with {name} {then[name]}, and this run has {now[name]}: "
                 "choose another --output-dir."
             )

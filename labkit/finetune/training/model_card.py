@@ -1,4 +1,4 @@
-"""The README.md of a result, whose header tells the Hub and its readers which model it was made from."""
+"""Write a result's README.md, whose header tells the Hub and its readers which model it was made from."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import yaml
 
 
 def write(folder: Path, base: str, *, is_adapter: bool) -> None:
-    """This replaces PEFT's own card, which names the folder that the base was loaded from, even a temporary one."""
+    """Write the card. It replaces PEFT's, which names the folder that the base came from, even a temporary one."""
     header = {
         "base_model": base,
         "library_name": "peft" if is_adapter else "transformers",

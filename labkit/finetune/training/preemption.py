@@ -15,12 +15,12 @@ import torch.distributed as dist
 
 class Preemption:
     def __init__(self) -> None:
-        self.is_agreed = False  # by all ranks
+        self.is_agreed = False  # all ranks know that one of them has had the signal
         self._has_signal = False
         self._earlier_handler = signal.getsignal(signal.SIGTERM)
 
     def listen(self) -> None:
-        """Call this as the steps begin. Until then there is nothing to save, and SIGTERM ends the process at once."""
+        """Start to note SIGTERM. Before the first step there is nothing to save, so SIGTERM may end the process."""
         signal.signal(signal.SIGTERM, self._note)
 
     def stop_listening(self) -> None:
@@ -30,7 +30,7 @@ class Preemption:
         self._has_signal = True
 
     def agree(self) -> None:
-        """Every rank must call this. All then have the same `is_agreed`, and so stop after the same step."""
+        """Give all ranks the same `is_agreed`, so that they stop after the same step. Every rank must call this."""
         votes = torch.tensor(int(self._has_signal))
         if dist.is_initialized():
             votes = votes.to("cuda" if "nccl" in dist.get_backend() else "cpu")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -14,22 +13,13 @@ from labkit.errors import UserError
 from labkit.finetune.models import loading
 from labkit.finetune.training import settings
 from labkit.finetune.training.config import RunConfig
-from labkit.kernel_support import Capability, KernelChoice
+from labkit.kernel_support import Capability
 from labkit.ranks import launcher
 
 
 def require_possible(config: RunConfig, card: Capability = None) -> None:
-    """By the rules that the planner and the doctor ask too. Imports no torch."""
-    job = rules.Job(
-        layout=config.layout,
-        in_expert_loop=config.experts is not None,
-        method=config.method,
-        optimizer=config.optimizer,
-        precision=config.precision,
-        seq_len=config.seq_len,
-        model=loading.traits_of(config.model),
-        card=card,
-    )
+    """Refuse a run that breaks one of `rules`, or that needs a missing library. Imports no torch."""
+    job = config.as_job(model=loading.traits_of(config.model), card=card)
     rules.require(job)
     is_packed = config.method == "qlora" or (job.model and job.model.packed_as)
     if (is_packed or config.optimizer == "adamw-8bit") and not machine.is_installed("bitsandbytes"):
@@ -39,10 +29,10 @@ def require_possible(config: RunConfig, card: Capability = None) -> None:
 
 
 def require_deepspeed_agrees(config: RunConfig, steps: int | None) -> None:
-    """With the run's options. Those that are still open are not compared. Imports no torch."""
+    """Refuse a DeepSpeed file that contradicts the run's options. Options that are still None are not compared."""
     if not config.layout.uses_deepspeed:
         return
-    run = {name: value for name, value in settings.EXPERT_DEFAULTS.items() if name != "lr_scheduler_type"}
+    run = {name: value for name, value in settings.OPTIMIZER_DEFAULTS.items() if name != "lr_scheduler_type"}
     run |= config.settings
     run |= {"batch": config.batch, "grad_accum": config.grad_accum}
     if config.optimizer != "adamw":  # the default, which a file's own optimizer may replace
@@ -57,7 +47,7 @@ def require_deepspeed_agrees(config: RunConfig, steps: int | None) -> None:
 
 
 def check_launch_files(config: RunConfig, *, asked_for_checkpointing: bool) -> None:
-    """Run the doctor on the files that launched us."""
+    """Run the doctor on the config files that launched this run."""
     if config.layout.uses_deepspeed and (deepspeed_file := layouts.deepspeed_file_of_this_launch()):
         _raise_first(doctor.examine(deepspeed_file, gpus=config.layout.world_size))
 
@@ -71,14 +61,14 @@ def check_launch_files(config: RunConfig, *, asked_for_checkpointing: bool) -> N
         method=config.method,
         checkpointing=asked_for_checkpointing,
     )
-    # The launcher's command line outranks the file, and the rules and the DeepSpeed file have been asked already.
+    # Leave out what has been checked already (the rules and the DeepSpeed file), and keys that a flag overrides.
     own = [found for found in findings if found.file == str(path) and found.kind != "run"]
     _raise_first([found for found in own if found.key.rpartition(".")[2] not in flags])
 
     in_file, _ = reading.read(path)
     asked = flags.get("num_processes") or in_file.get("num_processes")
     if asked and int(asked) != config.layout.world_size:
-        raise UserError(f"{path} asks for {asked} processes, and {config.layout.world_size} started.")
+        raise UserError(f"{path} asks for {asked} processes, but {config.layout.world_size} started.")
 
 
 def _raise_first(findings: list[reading.Finding]) -> None:
@@ -96,21 +86,12 @@ def _can_be_planned(model: str) -> bool:
 
 
 def warn_if_too_large(config: RunConfig) -> None:
-    """An estimate must not stop a run that may fit. Its rows may be shorter than --max-length, for one."""
+    """Warn if the plan does not fit the card. The run goes on, since its rows may be shorter than --max-length."""
     if not machine.card_count() or not launcher.is_main_process():
         return
-    options: dict[str, Any] = {
-        "gpu": machine.card_size(),
-        "host_memory": f"{psutil.virtual_memory().total / 1e9:.1f}GB",
-    }
-    for name in ("method", "lora_rank", "lora_targets", "batch", "seq_len", "grad_accum", "checkpointing", "packing"):
-        options[name] = getattr(config, name)
-    options["optimizer"] = "adamw-fused" if config.experts else config.optimizer
-    options["precision"] = config.precision
-    if config.experts:
-        options["precision"] = KernelChoice(config.experts, str(config.precision)).planned_as
+    host_memory = f"{psutil.virtual_memory().total / 1e9:.1f}GB"
     try:
-        plan = planner.plan(config.model, layout=config.layout, **options)
+        plan = planner.plan(config.model, gpu=machine.card_size(), host_memory=host_memory, **config.plan_options())
     except UserError:
         return
     if not plan.fits:

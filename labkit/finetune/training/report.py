@@ -1,12 +1,9 @@
-"""What a run tells its user: a line as steps end, and report.json at the end."""
+"""Write a run's report.json, and print its closing lines."""
 
 from __future__ import annotations
 
-import contextlib
 import resource
 import sys
-import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,12 +17,10 @@ from labkit.finetune.data import workload
 from labkit.finetune.training import checkpoints, folders
 from labkit.finetune.training.config import RunConfig
 from labkit.finetune.training.inputs import Tokenized
+from labkit.finetune.training.preparation import Preparation
 from labkit.planner import Plan, cards
 from labkit.ranks.api import all_gather_object
-from labkit.ranks.launcher import print_on_main
 
-PROGRESS_LINES = 10  # about this many are printed, and one whenever PATIENCE seconds have passed
-PATIENCE = 5.0
 _PLAN_KEYS = (
     "options",
     "total_params",
@@ -37,51 +32,9 @@ _PLAN_KEYS = (
 )
 
 
-class Progress:
-    """Prints lines, not a bar: a `%%bash` cell shows output a line at a time."""
-
-    def __init__(self, steps: int) -> None:
-        self.steps = steps
-        self.marks: list[tuple[float, float]] = []  # the time and the tokens so far, after each step
-        self.paused_seconds = 0.0
-        self.begin()
-
-    def begin(self) -> None:
-        self.began = self.last_printed = time.perf_counter()
-
-    def step(self, steps_done: int, loss: float, tokens_so_far: float) -> None:
-        now = time.perf_counter()
-        self.marks.append((now - self.paused_seconds, tokens_so_far))
-        is_first_or_last = len(self.marks) == 1 or steps_done == self.steps
-        is_due = steps_done % max(1, self.steps // PROGRESS_LINES) == 0 or now - self.last_printed > PATIENCE
-        if is_first_or_last or is_due:
-            self.last_printed = now
-            seconds_left = (now - self.began) / len(self.marks) * (self.steps - steps_done)
-            width = len(str(self.steps))
-            print_on_main(f"step {steps_done:>{width}}/{self.steps}  loss {loss:.4f}  {seconds_left:4.0f} s left")
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Time in this block does not count against the speed."""
-        began = time.perf_counter()
-        yield
-        self.paused_seconds += time.perf_counter() - began
-
-    def evaluated(self, steps_done: int, loss: float) -> None:
-        print_on_main(f"step {steps_done:>{len(str(self.steps))}}/{self.steps}  validation loss {loss:.4f}")
-
-    def tokens_per_second(self, untimed_steps: int = 1) -> float | None:
-        """Tokens that are not padding, over all ranks, after the first steps."""
-        if len(self.marks) <= untimed_steps:
-            return None
-        start, tokens_at_start = self.marks[untimed_steps - 1]
-        end, tokens_at_end = self.marks[-1]
-        return (tokens_at_end - tokens_at_start) / (end - start)
-
-
 @dataclass(kw_only=True)
 class Outcome:
-    """What a loop has to report."""
+    """The results that a loop hands over for the report."""
 
     total_params: int
     trainable_params: int
@@ -92,11 +45,11 @@ class Outcome:
     sample: dict[str, Any]  # from `describe_sample`
     details: dict[str, Any]  # the keys that only this loop's reports have
     model_config: dict[str, Any]
-    plan_options: dict[str, Any]  # the planner's options that describe this loop
+    has_unplanned_weights: bool = False  # the loop trains weights that the options do not show
 
 
 def describe_ranks(**facts: Any) -> list[dict[str, Any]]:
-    """Every rank's facts, and its peak memory so far. Every rank must call this."""
+    """Return every rank's `facts`, with its peak memory so far. Every rank must call this."""
     if torch.cuda.is_available():
         peak = torch.cuda.max_memory_allocated()
         method = "torch.cuda.max_memory_allocated"
@@ -109,7 +62,7 @@ def describe_ranks(**facts: Any) -> list[dict[str, Any]]:
 
 
 def describe_sample(input_ids: list[int], logits: torch.Tensor) -> dict[str, Any]:
-    """logits: [1, at least len(input_ids), vocabulary]"""
+    """Return a few logits at the sample's last token. `logits` is [1, at least len(input_ids), vocabulary]."""
     return {"input_ids": input_ids, "last_logits": logits[0, len(input_ids) - 1, :32].float().tolist()}
 
 
@@ -121,9 +74,11 @@ def write(
     *,
     eval_losses: list[dict[str, Any]],
     resumed_from: Path | None,
+    preparation: Preparation,
 ) -> None:
     speed = _speed(config, data["train"].rows.row_lengths, outcome)
     saved = [*checkpoints.sealed(folder)[-1:], folder / "final"]
+    prepared = {"masks": preparation.masks, "preparation": preparation.name}
     report = {
         "strategy": config.strategy,
         "world_size": config.layout.world_size,
@@ -139,8 +94,8 @@ def write(
         "sample": outcome.sample,
         "plan": _plan(config, data["train"].rows.longest, outcome),
         "speed": speed,
-        "data": data["train"].facts,
-        "eval_data": data["eval"].facts if "eval" in data else None,
+        "data": data["train"].facts | prepared,
+        "eval_data": data["eval"].facts | prepared if "eval" in data else None,
         "checkpoints": {path.name: checkpoints.file_sizes(path) for path in saved},
         "options": config.as_flags(),
         "versions": machine.versions(),
@@ -159,7 +114,7 @@ def _best_in_words(folder: Path, eval_losses: list[dict[str, Any]]) -> str:
     best = min(eval_losses, key=lambda entry: entry["loss"])
     checkpoint = folder / f"checkpoint-{best['step']}"
     if best is eval_losses[-1]:
-        where = "the last"
+        where = "the last step"
     elif checkpoint in checkpoints.sealed(folder):
         where = f"which is in {checkpoint}"
     else:
@@ -168,23 +123,15 @@ def _best_in_words(folder: Path, eval_losses: list[dict[str, Any]]) -> str:
 
 
 def _planned(config: RunConfig, outcome: Outcome, **options: Any) -> Plan:
-    plan = planner.plan(
-        outcome.model_config,
-        layout=config.layout,
-        batch=config.batch,
-        grad_accum=config.grad_accum,
-        checkpointing=config.checkpointing,
-        **outcome.plan_options,
-        **options,
-    )
-    has_other_settings = config.settings or outcome.details.get("trained_tokens")
-    if has_other_settings and plan.trainable_params != outcome.trainable_params:
-        raise UserError("The adapter's settings change what trains, and the planner does not know them.")
+    plan = planner.plan(outcome.model_config, **config.plan_options() | options)
+    may_differ = config.settings or outcome.has_unplanned_weights
+    if may_differ and plan.trainable_params != outcome.trainable_params:
+        raise UserError("The adapter's settings change which weights train, and the planner does not know them.")
     return plan
 
 
 def _plan(config: RunConfig, seq_len: int, outcome: Outcome) -> dict[str, Any]:
-    """The planner's figures for a batch of the longest rows."""
+    """Return the planner's figures for a batch of the longest rows."""
     try:
         plan = _planned(config, outcome, seq_len=seq_len).to_dict()
     except UserError as error:
@@ -193,7 +140,7 @@ def _plan(config: RunConfig, seq_len: int, outcome: Outcome) -> dict[str, Any]:
 
 
 def _speed(config: RunConfig, lengths: list[int], outcome: Outcome) -> dict[str, Any]:
-    """The measured speed beside the planner's, both in tokens that are not padding."""
+    """Return the measured speed and the planner's estimate. Both count only tokens that are not padding."""
     measured = {"measured_tokens_per_second": outcome.tokens_per_second}
     gpus = machine.hardware()["gpus"] if torch.cuda.is_available() else []
     if not gpus:
@@ -201,7 +148,7 @@ def _speed(config: RunConfig, lengths: list[int], outcome: Outcome) -> dict[str,
     gpu = cards.recognise(gpus[0]["name"], gpus[0]["memory_bytes"])
     work = workload.of_lengths(lengths, config.batch, config.seq_len)
     try:
-        speed = _planned(config, outcome, gpu=gpu, seq_len=config.seq_len, mean_length=work.mean_length).speed
+        speed = _planned(config, outcome, gpu=gpu, mean_length=work.mean_length).speed
     except UserError as error:
         return measured | {"unavailable": str(error)}
     if speed is None:

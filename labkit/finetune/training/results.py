@@ -1,4 +1,4 @@
-"""Open what a run has saved, its final model or any checkpoint, in one process; and write it as a plain model."""
+"""Open a run's final model, or any of its checkpoints, in one process."""
 
 from __future__ import annotations
 
@@ -12,23 +12,23 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 
-from labkit import files
 from labkit.errors import UserError
-from labkit.finetune.models import adapters, loading, quantized, stopping, tiny, weights
-from labkit.finetune.training import checkpoints, expert_checkpoints, folders, model_card
-from labkit.rules import LORA_TARGETS
-
-_PROBE = "Please send three red lamps to Oslo."
-# The largest gap between the merged model's logits and the adapter's, as a share of the largest logit.
-_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.1}
+from labkit.finetune.models import loading, quantized, stopping, tiny, weights
+from labkit.finetune.training import checkpoints, expert_checkpoints, folders
+from labkit.finetune.training.checkpoints import Checkpoint, Opener
 
 
 @dataclass
 class Result:
-    folder: Path  # with the weights: `final`, or a checkpoint
-    flags: dict[str, Any]  # the run's, as far as they are known
-    base: str | None = None  # where the base model is, if not where the run found it
+    folder: Path  # it holds the weights
+    flags: dict[str, Any]  # the run's options; empty if the folder is not part of a run
+    checkpoint: Checkpoint | None = None  # if the folder is one
+    base: str | None = None  # the base model's place, if it has moved since the run
     trust_remote_code: bool = False
+
+    @property
+    def config_folder(self) -> Path:
+        return self.checkpoint.config_folder if self.checkpoint else self.folder
 
     @property
     def is_adapter(self) -> bool:
@@ -36,7 +36,7 @@ class Result:
 
     @property
     def dtype(self) -> str:
-        """In which the run held the model."""
+        """Return the name of the type in which the run held the model's weights."""
         precision = self.flags.get("precision")
         if precision is None:
             return "auto"
@@ -46,16 +46,16 @@ class Result:
         return "float16" if precision == "fp16" else "bfloat16"
 
 
-def find(path: Path, *, base: str | None = None, trust_remote_code: bool = False) -> Result:
-    """`path` is a run, its `final`, one of its checkpoints, or any model's or adapter's folder."""
-    if not path.is_dir():
-        raise UserError(f"{path} is not a folder.")
+def find(path: Path, opener: Opener, *, base: str | None = None, trust_remote_code: bool = False) -> Result:
+    """Find the weights in `path`: a run, its `final`, one of its checkpoints, or any model's or adapter's folder."""
     flags: dict[str, Any] = {}
+    checkpoint = None
     if (path / "final").is_dir():
         path = path / "final"
     if (path / checkpoints.SEAL).is_file():
-        flags = checkpoints.read_seal(path)
-        if problem := checkpoints.damage(path, only_the_model=True):
+        checkpoint = opener.checkpoint(path)
+        flags = checkpoint.seal
+        if problem := checkpoint.damage(only_the_model=True):
             raise UserError(f"{path} is damaged: {problem}. Name another checkpoint.")
     elif path.resolve().name == "final" and (path / ".." / "report.json").is_file():
         flags = folders.read_report(path / "..")["options"]
@@ -65,35 +65,31 @@ def find(path: Path, *, base: str | None = None, trust_remote_code: bool = False
         raise UserError(f"{path} holds no run, model or adapter.")
     elif path.name.startswith("checkpoint-") and checkpoints.sealed(path.parent):
         raise UserError(f"{path} was cut short while it was saved: name another checkpoint.")
-    return Result(path, flags, base, trust_remote_code)
+    return Result(path, flags, checkpoint, base, trust_remote_code)
 
 
-def _own_or_final(result: Result, file: str) -> Path | None:
-    """The folder that has this file. Sharded checkpoints of format 1 hold nothing but weights."""
-    return next((path for path in (result.folder, result.folder.parent / "final") if (path / file).is_file()), None)
-
-
-def _base_of(result: Result) -> str:
+def base_of(result: Result) -> str:
+    """Return the Hub id or the folder of the model that the run started from."""
     if result.base:
         return result.base
     named = result.flags.get("model")  # as it was typed, and so perhaps relative to another folder
     beside = result.folder.resolve().parent / "base"  # where a run keeps a tiny model, which exists nowhere else
     if named in tiny.NAMES and beside.is_dir():
         return str(beside)
-    if described_in := _own_or_final(result, "adapter_config.json"):
-        recorded = loading.base_of_adapter(described_in)
+    if (result.config_folder / "adapter_config.json").is_file():
+        recorded = loading.base_of_adapter(result.config_folder)
         if named is None or (Path(recorded).is_absolute() and Path(recorded).is_dir()):
             return recorded
     return str(named)
 
 
 def load(result: Result, device: str = "cpu") -> tuple[Any, Any]:
-    """The model as it was trained, with its adapter on if it has one; and its tokenizer."""
-    trusted = result.trust_remote_code
+    """Return the model as it was trained, with its adapter on if it has one, and its tokenizer."""
     with _explaining_damage(result.folder):
         model = _load_adapter(result, device) if result.is_adapter else _load_full(result).to(device)
-    tokenizer_source = _own_or_final(result, "tokenizer_config.json") or _base_of(result)
-    tokenizer = loading.load_tokenizer(str(tokenizer_source), trust_remote_code=trusted)
+    has_tokenizer = (result.config_folder / "tokenizer_config.json").is_file()
+    source = str(result.config_folder) if has_tokenizer else base_of(result)
+    tokenizer = loading.load_tokenizer(source, trust_remote_code=result.trust_remote_code)
     stopping.add_stop_tokens(model, tokenizer)
     return model.eval(), tokenizer
 
@@ -110,7 +106,7 @@ def _explaining_damage(folder: Path) -> Iterator[None]:
 
 
 def _load_base(result: Result, **options: Any) -> Any:
-    base = _base_of(result)
+    base = base_of(result)
     if base in tiny.NAMES:
         return tiny.model(base)
     try:
@@ -121,11 +117,11 @@ def _load_base(result: Result, **options: Any) -> Any:
 
 def _load_full(result: Result) -> Any:
     folder = result.folder
-    if any(folder.glob("model*.safetensors")) or not result.flags.get("strategy"):
+    if result.checkpoint is None or any(folder.glob("model*.safetensors")):
         return loading.load_base(str(folder), dtype="auto", trust_remote_code=result.trust_remote_code)
     model = _load_base(result)
     if result.flags["strategy"] == "ep":
-        expert_checkpoints.fill(model, folder, result.flags)
+        expert_checkpoints.fill(model, result.checkpoint)
     elif (folder / "latest").is_file():
         _fill_from_zero3(model, folder)
     else:
@@ -140,15 +136,16 @@ def _load_adapter(result: Result, device: str) -> Any:
     if result.flags.get("variant") == "qlora":  # the adapter has learned to correct the rounded weights
         options["quantization_config"] = quantized.nf4(result.dtype)
     model = _load_base(result, **options)
-    traits = loading.traits_of(_base_of(result))
+    traits = loading.traits_of(base_of(result))
     if traits and traits.packed_as and result.dtype != "auto":
         quantized.retype_packed(model, getattr(torch, result.dtype), torch.uint8)
     if quantized.packed_layers(model) and device == "cpu":
-        model = model.dequantize()  # the same rounded weights, as floats: merging into NF4 would round the adapter away
-    if any(result.folder.glob("adapter_model.*")) or not result.flags.get("strategy"):
+        # Keep the rounded weights, but as floats. Merging into NF4 would round the adapter's changes away.
+        model = model.dequantize()
+    if result.checkpoint is None or any(result.folder.glob("adapter_model.*")):
         return weights.put_on_adapter(model, result.folder, device)
 
-    model = peft.get_peft_model(model, _adapter_config(result, model))
+    model = peft.get_peft_model(model, result.checkpoint.adapter_config(model))
     if (result.folder / "latest").is_file():
         _fill_from_zero3(model, result.folder)
         return model
@@ -158,22 +155,9 @@ def _load_adapter(result: Result, device: str) -> Any:
     return model
 
 
-def _adapter_config(result: Result, model: Any) -> Any:
-    """A sharded checkpoint of format 1 does not hold it. Such a run had no settings but these flags."""
-    import peft
-
-    if described_in := _own_or_final(result, "adapter_config.json"):
-        config = peft.LoraConfig.from_pretrained(described_in)
-        config.inference_mode = False  # so that `requires_grad` shows which weights the run has trained
-        return config
-    flags = result.flags
-    targets = LORA_TARGETS.check(flags["lora_targets"])
-    return adapters.lora_config(model, flags["variant"], flags["lora_rank"], flags["lora_alpha"], targets)
-
-
 @torch.no_grad()
 def _fill_from_zero3(model: Any, folder: Path) -> None:
-    """Where the config did not gather the weights for saving, they lie only among the optimizer's shards."""
+    """Read the trained weights from ZeRO-3's optimizer shards, where a run's config did not gather them."""
     from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
     with contextlib.redirect_stdout(None):
@@ -187,34 +171,3 @@ def _fill_from_fsdp(state: dict[str, torch.Tensor], folder: Path) -> None:
     if not (folder / checkpoints.SHARDED_WEIGHTS).is_dir():
         raise UserError(f"{folder} holds no weights that labkit can read.")
     dcp.load({"model": state}, checkpoint_id=folder / checkpoints.SHARDED_WEIGHTS, no_dist=True)  # in place
-
-
-@torch.no_grad()
-def merge(result: Result, out: Path, dtype: str | None = None) -> float | None:
-    """Write a model that plain transformers loads. For an adapter, returns how far merging moved the logits."""
-    with files.new_folder(out) as draft:
-        model, tokenizer = load(result)
-        if dtype:
-            model = model.to(getattr(torch, dtype))
-        inputs = torch.tensor([tokenizer(_PROBE)["input_ids"]])
-        before = model(input_ids=inputs).logits.float()  # [1, tokens, vocabulary]
-        if not torch.isfinite(before).all():
-            raise UserError(
-                f"The model in {result.folder} gives logits that are not finite: use an earlier checkpoint."
-            )
-        gap = None
-        if result.is_adapter:
-            model = model.merge_and_unload()
-            gap = (model(input_ids=inputs).logits.float() - before).abs().max().item()
-            if not gap <= _TOLERANCE[model.dtype] * before.abs().max().item():
-                raise UserError(
-                    f"Merging moves the logits by {gap:.3g}, which is more than rounding: nothing was written."
-                )
-        if model.get_input_embeddings().weight.data_ptr() != model.get_output_embeddings().weight.data_ptr():
-            model.config.tie_word_embeddings = False  # an adapter may have trained one of the two alone
-        model.config.use_cache = model.generation_config.use_cache = True  # training turns it off
-        model.save_pretrained(draft)
-        tokenizer.save_pretrained(draft)
-        if result.is_adapter or "model" in result.flags:
-            model_card.write(draft, loading.lasting_name(_base_of(result)), is_adapter=False)
-    return gap

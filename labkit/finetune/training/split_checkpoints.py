@@ -1,7 +1,7 @@
-"""Checkpoints under tensor parallelism, which the Trainer cannot resume from by itself.
+"""Save and load checkpoints under tensor parallelism, which the Trainer cannot resume by itself.
 
 Each rank writes its own slices with torch.distributed.checkpoint, so a run can resume on another mesh.
-The weights lie as FSDP2's do, where `labkit merge` finds them.
+The weights are stored in the same place and form as FSDP2's, so `labkit merge` reads both alike.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from labkit.finetune.training.checkpoints import SHARDED_WEIGHTS
 from labkit.ranks.launcher import is_main_process
 
-MOMENTS, SCHEDULER = "optimizer_0", "scheduler.pt"
+MOMENTS = "optimizer_0"
+SCHEDULER = "scheduler.pt"
 
 
 def save(folder: Path, model: Any, optimizer: torch.optim.Optimizer, scheduler: Any) -> None:
@@ -31,16 +32,20 @@ def load(folder: Path, model: Any, optimizer: torch.optim.Optimizer, scheduler: 
     dcp.load({"optimizer": _moments(model, optimizer)}, checkpoint_id=folder / MOMENTS)  # in place
     dcp.load({"model": _weights(model)}, checkpoint_id=folder / SHARDED_WEIGHTS)
 
-    # The Trainer makes a group of parameters for each mesh, so their number can differ. All have the same rate.
+    # The Trainer makes a group of parameters for each mesh, so a resumed run may have more or fewer groups.
+    # All the groups have the same learning rate.
     groups = optimizer.param_groups
     saved = torch.load(folder / SCHEDULER, weights_only=True)
-    scheduler.load_state_dict({k: v[:1] * len(groups) if isinstance(v, list) else v for k, v in saved.items()})
+    for key, value in saved.items():
+        if isinstance(value, list):  # it has one entry for each group
+            saved[key] = value[:1] * len(groups)
+    scheduler.load_state_dict(saved)
     for group, rate in zip(groups, scheduler.get_last_lr(), strict=True):
         group["lr"] = rate
 
 
 def _weights(model: Any) -> dict[str, torch.Tensor]:
-    """The model's own tensors, and no copies. An adapter's have the names that PEFT saves them under."""
+    """Return the model's own tensors, not copies. An adapter's tensors get the names that PEFT saves them under."""
     if not isinstance(model, peft.PeftModel):
         return model.state_dict()
     adapter = f".{model.active_adapter}."
@@ -48,5 +53,5 @@ def _weights(model: Any) -> dict[str, torch.Tensor]:
 
 
 def _moments(model: Any, optimizer: torch.optim.Optimizer) -> Any:
-    """By the names of their weights. Where the optimizer has not stepped yet, this makes them."""
+    """Return the optimizer's state by the names of the weights. If it has not stepped yet, this makes the state."""
     return get_optimizer_state_dict(model, optimizer)["state"]

@@ -13,11 +13,12 @@ from labkit.ranks.launcher import is_main_process
 
 
 def find(run: Run, model: Any) -> list[int]:
-    """The data's special tokens, if the one that ends an answer is untrained. Every rank must call this."""
+    """Return the data's special tokens if the one that ends an answer is untrained. Every rank must call this."""
     ending = stopping.end_of_turn(run.tokenizer)
-    if run.config.method == "full" or not run.conventions.teaches_stopping or ending not in run.rows.tokens_used:
+    if not run.config.trains_adapter or not run.preparation.teaches_stopping:
         return []
-    assert ending is not None
+    if ending is None or ending not in run.rows.tokens_used:
+        return []
     with sharding.gathered(model.get_output_embeddings().weight) as head:
         is_untrained = is_main_process() and stopping.looks_untrained(head, ending)
     is_new_to_the_model = bool(run.own_stops) and ending not in run.own_stops
@@ -28,9 +29,10 @@ def find(run: Run, model: Any) -> list[int]:
 
 
 def add_to(adapter: Any, tokens: list[int], run: Run, model: Any) -> list[int]:
-    """Change the adapter's LoraConfig so that these tokens' rows train. Returns those that it has added."""
+    """Change the adapter's LoraConfig so that the rows of these tokens train. Return the tokens that were added."""
     name_of = {module: name.rpartition(".")[2] for name, module in model.named_modules()}
-    embedding, head = name_of[model.get_input_embeddings()], name_of[model.get_output_embeddings()]
+    embedding = name_of[model.get_input_embeddings()]
+    head = name_of[model.get_output_embeddings()]
     trained_whole = {name.rpartition(".")[2] for name in adapter.modules_to_save or ()}
     if not tokens or head in trained_whole:
         return []

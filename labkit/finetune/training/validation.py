@@ -1,4 +1,4 @@
-"""The validation loss: the mean over all tokens that carry loss, which is the same however the rows are dealt out."""
+"""Compute the validation loss as the mean over all tokens that carry loss, so that no batch size changes it."""
 
 from __future__ import annotations
 
@@ -16,8 +16,11 @@ from labkit.ranks import launcher
 
 @torch.no_grad()
 def mean_loss(rows: Rows, batch: int, layout: Layout, summed_loss: Callable[[list[Row]], torch.Tensor]) -> float:
-    """Every rank must call this. `summed_loss` gives the cross-entropy of some rows, summed over their tokens."""
-    by_length = sorted(range(len(rows)), key=lambda index: -rows.lengths[index])  # like lengths need little padding
+    """Return the validation loss. Every rank must call this.
+
+    `summed_loss` gives the cross-entropy of some rows, summed over their tokens.
+    """
+    by_length = sorted(range(len(rows)), key=lambda index: -rows.lengths[index])  # which keeps the padding short
     mine = by_length[launcher.rank() // layout.tp_size :: layout.dp_size]  # a TP group shares its rows
     # A sharded model's forward pass is a collective, so a rank that has run out of rows must still take part.
     passes = math.ceil(math.ceil(len(rows) / layout.dp_size) / batch)
@@ -29,5 +32,5 @@ def mean_loss(rows: Rows, batch: int, layout: Layout, summed_loss: Callable[[lis
         sums.append(torch.tensor([loss.item() if some else 0, tokens], dtype=torch.float64, device=loss.device))
     total = torch.stack(sums).sum(dim=0)  # [2]: the summed loss, and the tokens
     if dist.is_initialized():
-        dist.all_reduce(total)  # which counts both of them once for each rank of a TP group
+        dist.all_reduce(total)  # a TP group counts both numbers several times, which leaves their ratio as it is
     return (total[0] / total[1]).item()

@@ -1,4 +1,4 @@
-"""Grading a class, against a plain loop over papermill."""
+"""Compare the grading of a class with a plain loop over papermill."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ KINDS = 6  # of students, in turn
 
 
 def _make_class(folder: Path, count: int) -> list[Path]:
-    """All different: each has a constant of its own, and of six students one skips an exercise and one sums."""
+    """Write submissions that all differ. Of every six students, one sums the gradients and one skips an exercise."""
     if "02" not in labs.everything():
         raise Skipped("it needs lab 02's answers, which only a clone of the repository has")
     folder.mkdir()
@@ -38,7 +38,7 @@ def _make_class(folder: Path, count: int) -> list[Path]:
 
 
 def _grade(folder: Path, count: int) -> tuple[float, float]:
-    """Seconds, and the peak of memory over all the grader's processes, in MB."""
+    """Grade the class. Return the seconds that it took, and the peak memory of all the grader's processes in MB."""
     command = [sys.executable, "-m", "labkit", "grade", str(folder), "--out", f"{folder}-out", "--json"]
     began = time.perf_counter()
     peak = 0
@@ -73,7 +73,7 @@ def class_of_30() -> list[Comparison]:
 
         # The loop shares nothing between notebooks, so one of each kind tells its time for all.
         peer = median_seconds(loop, 1) * len(notebooks) / KINDS
-        return [Comparison("Grade 30 submissions of lab 02", ours, peer, "papermill loop", at_most=1 / 6)]
+        return [Comparison("Grade 30 submissions of lab 02", ours, peer, "papermill loop", at_most=1 / 10)]
 
 
 def class_of_300() -> list[Comparison]:

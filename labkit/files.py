@@ -26,7 +26,7 @@ _BOM = "\ufeff"  # the byte-order mark, with which some programs start a file
 
 
 def decode(data: bytes, name: str | Path, encoding: str = "utf-8-sig", advice: str = SAVE_AS_UTF8) -> str:
-    """The text of the file `name`. A byte that does not belong to the encoding is refused, and never guessed at."""
+    """Return the text of the file `name`. A byte that is not valid in the encoding is refused, and never guessed at."""
     try:
         return data.decode(encoding)
     except UnicodeError:
@@ -34,7 +34,7 @@ def decode(data: bytes, name: str | Path, encoding: str = "utf-8-sig", advice: s
 
 
 def _wrong_encoding(name: str | Path, file: BinaryIO, encoding: str, advice: str) -> UserError:
-    """Python's error counts bytes within one buffer, so the file is read again to count its lines."""
+    """Return an error that names the bad line. Python's own error only counts bytes, so the file is read again."""
     line = 1
     # This handler turns each bad byte into a lone surrogate, which is a character that no valid text holds.
     with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text, contextlib.suppress(UnicodeError):
@@ -44,7 +44,7 @@ def _wrong_encoding(name: str | Path, file: BinaryIO, encoding: str, advice: str
 
 
 def require(path: Path, limit: int) -> None:
-    """Refuse a path that is no file, or one of more than `limit` bytes."""
+    """Refuse a path that is not a file, or a file of more than `limit` bytes."""
     if not path.is_file():
         raise UserError(f"{path} is a folder, not a file." if path.is_dir() else f"{path} does not exist.")
     if (size := path.stat().st_size) > limit:
@@ -70,7 +70,7 @@ def open_text(path: Path, encoding: str = "utf-8") -> Iterator[TextIO]:
 
 @contextlib.contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """A folder to fill, which takes the name `path` only once it is complete."""
+    """Yield a temporary folder to fill. It is renamed to `path` only when the block ends without an error."""
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
         raise UserError(f"{path} exists already, and is never overwritten: choose another name.")
     path = path.resolve()
@@ -88,7 +88,7 @@ def _encoded(content: str | bytes) -> bytes:
 
 
 def write_atomic(path: Path, content: str | bytes) -> None:
-    """Write beside the file and rename, so that an interruption leaves the old file or the new one."""
+    """Write a temporary file and then rename it, so that an interruption leaves the old file or the new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.part")
     try:
@@ -99,8 +99,9 @@ def write_atomic(path: Path, content: str | bytes) -> None:
 
 
 def free_name(path: Path, taken: Callable[[Path], bool] = Path.exists) -> Path:
-    """The path, or the first of `name-2`, `name-3` and so on that is not taken."""
-    candidate, number = path, 1
+    """Return the path, or else the first of `name-2`, `name-3` and so on that is not taken."""
+    candidate = path
+    number = 1
     while taken(candidate):
         number += 1
         candidate = path.with_name(f"{path.stem}-{number}{path.suffix}")
@@ -111,16 +112,16 @@ def _read_receipts(folder: Path) -> dict[str, str]:
     try:
         return dict(json.loads((folder / RECEIPTS).read_bytes())["sha256"])
     except (OSError, ValueError, KeyError, TypeError):
-        return {}  # without receipts, every file that differs counts as edited
+        return {}  # Without receipts, every file that differs counts as edited.
 
 
 def written_in(folder: Path) -> list[str]:
-    """The names of the files that we have written there."""
+    """Return the names of the files that labkit has written in this folder."""
     return [name for name in _read_receipts(folder) if name == Path(name).name]
 
 
 def is_unedited(path: Path) -> bool:
-    """Whether writing here would lose nothing: there is no file, or it is still as we wrote it."""
+    """Return whether the path can be written without loss: there is no file, or it is still as labkit wrote it."""
     if not path.exists():
         return True
     if not path.is_file():
@@ -133,7 +134,7 @@ def _holds(path: Path, data: bytes) -> bool:
 
 
 def write_unless_edited(folder: Path, contents: Mapping[str, str | bytes]) -> dict[str, str]:
-    """Write files that users go on to edit. Returns for each name: written, unchanged, updated, or kept if edited."""
+    """Write files that users may edit. Return what became of each: written, unchanged, updated or kept."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file, not a folder.")
     receipts = _read_receipts(folder)
@@ -155,7 +156,7 @@ def write_unless_edited(folder: Path, contents: Mapping[str, str | bytes]) -> di
 
 
 def write_keeping_edits(path: Path, text: str | bytes) -> Path | None:
-    """Write a file that must be current. If the user has edited the old one, returns where that now is."""
+    """Write a file that must be up to date. If the user has edited the old file, rename it and return its path."""
     moved_to = None
     if not is_unedited(path) and not _holds(path, _encoded(text)):
         names = (path.with_name(f"{path.stem}.edited-{n}{path.suffix}") for n in itertools.count(1))
@@ -165,6 +166,6 @@ def write_keeping_edits(path: Path, text: str | bytes) -> Path | None:
 
 
 def folder_for_sockets() -> str:
-    """A socket's whole path may have about 100 bytes, so a long TMPDIR will not do."""
+    """Return a temporary folder with a short path, because a socket's path can have only about 100 bytes."""
     folder = tempfile.gettempdir()
     return folder if len(os.fsencode(folder)) <= 60 else "/tmp"

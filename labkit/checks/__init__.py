@@ -1,4 +1,4 @@
-"""Exercise checks: one module for each lab. They compare with the real library or with one process."""
+"""The engine that checks exercises. Each lab's own checks are in its folder, and use this package."""
 
 from __future__ import annotations
 
@@ -18,11 +18,12 @@ def check(exercise: str, answer: Any, *, seed: int | None = None) -> Verdict:
     The answer is a function or a class, or for an exercise that asks for a script, its path.
     """
     found = catalogue.find(exercise)
-    _latest.pop(exercise, None)  # a check that is stopped has not passed
+    _latest.pop(exercise, None)  # If the user stops this check, the exercise has not passed.
     try:
         _latest[exercise] = _verdict(found, answer, secrets.randbits(32) if seed is None else seed)
     except KeyboardInterrupt as interrupt:
-        raise interrupt if isinstance(interrupt, Stopped) else Stopped.describing({}) from None
+        stopped = interrupt if isinstance(interrupt, Stopped) else Stopped.describing({})
+        raise stopped from None
     return _latest[exercise]
 
 
@@ -42,7 +43,7 @@ def _verdict(exercise: catalogue.Exercise, answer: Any, seed: int) -> Verdict:
 
 
 def passed(exercise: str) -> bool:
-    """Whether the exercise passed when it was last checked. If not, says that the cell waits for it."""
+    """Return whether the exercise passed its last check. If it did not, print that this cell needs it."""
     catalogue.find(exercise)
     if exercise in _latest and _latest[exercise].passed:
         return True

@@ -1,4 +1,4 @@
-"""An answer, packed for the ranks, with what can be told about it without running it."""
+"""Pack an answer for the ranks, and find out what its code shows without running it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from labkit.ranks import pickling, source
 
 SCRIPT_LIMIT = 1_000_000  # bytes
 _PLACEHOLDER = "raise NotImplementedError"
-# The placeholder, and under it a line of the same block, which can never run.
+# This matches the placeholder and a line of the same block below it, which can never run.
 _CODE_AFTER_PLACEHOLDER = re.compile(rf"^( *){_PLACEHOLDER}.*\n(?: *(?:#.*)?\n)*\1 *([^\s#].*)", re.M)
 
 
@@ -34,14 +34,14 @@ class Script(NamedTuple):
 
 @dataclass
 class Answer:
-    pickle: bytes  # which only ranks load
-    modules: list[str] = field(default_factory=list)  # the heavy ones that loading it imports
+    pickle: bytes  # Only the ranks load it, because loading it runs the student's code.
+    modules: list[str] = field(default_factory=list)  # the large libraries that loading the pickle imports
     untouched: bool = False
     uses: list[str] = field(default_factory=list)  # the other exercises whose answers it calls
 
 
 def pack(exercise: Exercise, answer: Any) -> Answer:
-    """`answer` is a function, a class, or the path of a script."""
+    """Pack an answer, which is a function, a class, or the path of a script."""
     if isinstance(answer, str | os.PathLike):
         answer = Script(Path(answer).name, files.read_text(Path(answer), SCRIPT_LIMIT))
     packed, modules = pickling.pack(answer, "Your answer, or a value that it uses,")
@@ -49,6 +49,7 @@ def pack(exercise: Exercise, answer: Any) -> Answer:
 
 
 def is_untouched(exercise: Exercise, answer: Any) -> bool:
+    """Return whether the answer is still the unfinished code that was handed out."""
     if isinstance(answer, Script):
         lines = [line.partition("#")[0].strip() for line in answer.text.splitlines()]
         return [line for line in lines if line] == [_PLACEHOLDER]
@@ -71,7 +72,7 @@ def _only_raises(function: types.FunctionType) -> bool:
 
 
 def _has_code_after_placeholder(exercise: Exercise, function: types.FunctionType) -> bool:
-    """Python drops such code when it compiles, so only the source shows it."""
+    """Return whether the student wrote code below the `raise`. Python drops it, so only the source shows it."""
     handed_out = scaffolds.handout(exercise.lab).cells.get(exercise.name, "")
     with contextlib.suppress(OSError, SyntaxError):
         return not _after_placeholders(inspect.getsource(function)) <= _after_placeholders(handed_out)
@@ -83,7 +84,7 @@ def _after_placeholders(code: str) -> set[str]:
 
 
 def _functions_of(value: Any) -> list[types.FunctionType]:
-    """The function itself, or a class's own methods; only those that the student's cells define."""
+    """Return the function itself, or a class's own methods, if the student's cells define them."""
     members = vars(value).values() if isinstance(value, type) else [value]
     found = [inspect.unwrap(member) for member in members if isinstance(member, types.FunctionType | staticmethod)]
     return [f for f in found if isinstance(f, types.FunctionType) and _is_students(f)]
@@ -94,7 +95,7 @@ def _is_students(function: types.FunctionType) -> bool:
 
 
 def earlier_answers(exercise: Exercise, answer: Any) -> dict[str, Any]:
-    """The answers to the lab's other exercises that this one calls or inherits from, in the order of the lab."""
+    """Return the answers to the lab's other exercises that this answer calls or inherits from, in the lab's order."""
     reached: dict[str, Any] = {}
     waiting = [answer]
     while waiting:
@@ -107,6 +108,7 @@ def earlier_answers(exercise: Exercise, answer: Any) -> dict[str, Any]:
 
 
 def _mentioned_by(value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the name and the value of each base class and each global that the function or class uses."""
     if isinstance(value, type):
         yield from ((base.__name__, base) for base in value.__bases__)
     for function in _functions_of(value):
@@ -123,7 +125,7 @@ def _global_names(code: types.CodeType) -> Iterator[str]:
 
 
 def misspelling(exercise: Exercise, names: Iterable[str]) -> str | None:
-    """For an answer that is missing or untouched: a hint, if one of the student's `names` is nearly the right one."""
+    """Return a hint if one of the student's `names` is nearly the name that the answer should have."""
     handout = scaffolds.handout(exercise.lab)
     wanted = handout.answer_names.get(exercise.name, exercise.name)
     own = {name.lower(): name for name in names if name not in {*handout.defined, *handout.answer_names.values()}}
@@ -133,7 +135,7 @@ def misspelling(exercise: Exercise, names: Iterable[str]) -> str | None:
 
 
 def names_beside(answer: Any) -> list[str]:
-    """The student's functions and classes in the same notebook, or the scripts in the same folder."""
+    """Return the names of the student's other functions and classes, or of the scripts in the same folder."""
     if isinstance(answer, str | os.PathLike):
         return [path.name for path in Path(answer).parent.glob("*.py")]
     functions = _functions_of(answer)

@@ -1,4 +1,4 @@
-"""The part of a check that runs beside the answer, inside a rank. It observes; the marks are given elsewhere."""
+"""The part of a check that runs inside a rank, beside the answer. It only observes: `trial.py` gives the marks."""
 
 from __future__ import annotations
 
@@ -21,10 +21,11 @@ from labkit.checks.compare import demand
 from labkit.ranks.ledger import Ledger, listeners
 
 MEMORY = 1_500_000_000  # bytes that an answer may take in each rank
-Probe = Callable[[Any, int], Any]  # (answer, rank)
+Probe = Callable[[Any, int], Any]  # It is called with the answer and the rank.
 
 
 def run(rank: int, world_size: int, answer: bytes, probe: Probe, exercise: Exercise, seed: int) -> bytes:
+    """Load the answer, call `probe(answer, rank)`, and return what the probe observed as bytes."""
     processes.limit(MEMORY)
     sys.path.append(os.getcwd())  # as in a notebook, for modules that the student has written
     torch.set_num_threads(1)
@@ -42,7 +43,7 @@ def run(rank: int, world_size: int, answer: bytes, probe: Probe, exercise: Exerc
         with borrowing.refused(exercise.forbidden):
             result = probe(loaded, rank)
 
-    # Such a message may arrive or not, and the other rank may wait for it for ever.
+    # A message that nobody waits for may never be sent, and the other rank would then wait for it for ever.
     for call in ledger.calls:
         demand(
             not call.point_to_point or call.waited is not None,
@@ -54,7 +55,7 @@ def run(rank: int, world_size: int, answer: bytes, probe: Probe, exercise: Exerc
 
 
 def plain(value: Any) -> Any:
-    """Only what `torch.load(weights_only=True)` reads, so that loading it runs none of the answer's code."""
+    """Convert a value to the types that `torch.load(weights_only=True)` reads, which runs none of the answer's code."""
     if isinstance(value, torch.Tensor):
         value = value.to_local() if hasattr(value, "to_local") else value
         return value.detach().as_subclass(torch.Tensor).cpu().clone()

@@ -23,7 +23,7 @@ from labkit.labs import Lab
 _SOLUTION = re.compile(r"^( *)### BEGIN SOLUTION\n.*?### END SOLUTION *$", re.M | re.S)
 STUDENTS = r"\1# YOUR CODE HERE\n\1raise NotImplementedError"
 READERS = r"\1...  # the answer that ran here is left out"
-INSTALL_CELL = "labkit-is-installed"  # the id of the cell below, with which every notebook's code begins
+INSTALL_CELL = "labkit-is-installed"  # the id of every notebook's first code cell, whose source follows
 _INSTALL = """# Says how to install labkit, if it is missing.
 try:
     import labkit
@@ -118,6 +118,7 @@ def _attach_drawings(cell: Any, folder: Path) -> None:
 
 
 def without_answers(notebook: Any, placeholder: str = STUDENTS) -> Any:
+    """Return a copy of the notebook in which a placeholder stands in the place of each answer."""
     notebook = copy.deepcopy(notebook)
     for cell in notebook.cells:
         cell.source = _SOLUTION.sub(placeholder if cell.cell_type == "code" else reading.WRITTEN, cell.source)

@@ -1,10 +1,11 @@
-"""Find the notebooks that a command names, and copy the student notebooks into a student's folder."""
+"""Find what students are given, and copy the notebooks into a student's folder."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
 
+import labkit
 from labkit import files, labs
 from labkit.errors import UserError
 
@@ -30,6 +31,19 @@ def notebooks_in(folder: Path) -> list[Path]:
     if not found:
         raise UserError(f"The folder {folder.resolve()} holds no notebooks. Name the folder that does.")
     return sorted(found)
+
+
+def package_files() -> dict[str, Path]:
+    """Return labkit's own files, by names such as "labkit/files.py". No lab's files are among them."""
+    package = Path(labkit.__file__).parent
+    found = {}
+    for path in sorted(package.rglob("*")):
+        name = path.relative_to(package.parent)
+        is_hidden = any(part.startswith(".") for part in name.parts)
+        is_of_a_lab = labs.FOLDER in path.parent.parents  # A wheel has the labs' folders inside the package.
+        if path.suffix in (".py", ".json", ".html", ".css") and not is_hidden and not is_of_a_lab:
+            found[name.as_posix()] = path
+    return found
 
 
 def copy_to(folder: Path, numbers: Sequence[str] = ()) -> dict[str, str]:

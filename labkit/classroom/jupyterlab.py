@@ -13,12 +13,12 @@ from labkit import files
 from labkit.classroom import start_page
 
 HOST = "127.0.0.1"
-LAST_PORT = ".labkit-port"  # a file in the folder
+LAST_PORT = ".labkit-port"  # the file in the student's folder that remembers the port
 _SETTINGS = Path(__file__).with_name("jupyter_settings")  # defaults, which the student's own settings override
 
 
 def running_at(folder: Path) -> str | None:
-    """The address of a server that has this folder open already. Two would save over each other."""
+    """Return the address of a server that has this folder open already. Two would overwrite each other's saves."""
     from jupyter_server.serverapp import list_running_servers
 
     for server in list_running_servers():
@@ -28,7 +28,7 @@ def running_at(folder: Path) -> str | None:
 
 
 def port_for(folder: Path) -> int:
-    """The last one if it is free, so that a tab which is still open can save its work. Or else any."""
+    """Return last time's port if it is free, so that a tab that is still open can save. Otherwise pick another."""
     port = None
     with contextlib.suppress(OSError, ValueError, OverflowError):
         port = _take(int((folder / LAST_PORT).read_text()))
@@ -38,12 +38,13 @@ def port_for(folder: Path) -> int:
 
 
 def _take(port: int) -> int:
+    """Return the port if it is free, and raise OSError if it is not. For 0, return any free port."""
     with socket.create_server((HOST, port)) as listener:
         return listener.getsockname()[1]
 
 
 def command(folder: Path, users_options: Sequence[str]) -> list[str]:
-    """An option that the user gives takes the place of ours."""
+    """Return the command that starts JupyterLab. An option that the user gives replaces ours."""
     given = {option.partition("=")[0] for option in users_options}
     ours = {
         "--ip": HOST,
@@ -61,7 +62,7 @@ def command(folder: Path, users_options: Sequence[str]) -> list[str]:
 
 
 def become(folder: Path, users_options: Sequence[str]) -> None:
-    """Replace this process with JupyterLab. Its terminals find labkit, though the environment was never activated."""
+    """Replace this process with JupyterLab. Its terminals find labkit, even if the environment is not activated."""
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
     sys.stdout.flush()
     os.execve(sys.executable, command(folder, users_options), {**os.environ, "PATH": path})

@@ -1,4 +1,4 @@
-"""A repository for students, with some of the labs and no answers: `python -m labkit.classroom.release DIR [LAB...]`."""
+"""Write a repository for students, with some labs and no answers: `python -m labkit.classroom.release DIR [LAB...]`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from labkit import files, formats, labs
 from labkit.arguments import Parser, run_command
-from labkit.classroom import build
+from labkit.classroom import build, handing_out
 from labkit.errors import UserError
 
 MANIFEST = ".labkit-release.json"  # the hash of each file as we wrote it
@@ -27,6 +27,7 @@ make lab      # install into .venv, copy the labs to work/, and open JupyterLab
 ```
 
 Work in `work/`. When more labs are handed out, run `git pull` and `make lab` again: no notebook that you have saved is replaced.
+If one is out of date, `make lab` says so, and `labkit update` brings in the new text and keeps your answers.
 [The student's guide](docs/students.md) has other ways to install, and how to hand in.
 
 {labs}
@@ -34,43 +35,37 @@ Work in `work/`. When more labs are handed out, run `git pull` and `make lab` ag
 
 
 def contents(chosen: Sequence[str]) -> dict[str, bytes]:
-    """By path. Only what is named here goes in, so no folder of the instructor's can be swept along."""
-    root = labs.ROOT
-    found = {name: (root / name).read_bytes() for name in _AS_THEY_ARE}
-    for path in sorted((root / "labkit").rglob("*")):
-        if path.suffix in (".py", ".json", ".html", ".css", ".ipynb") and _is_for(path, chosen):
-            found[path.relative_to(root).as_posix()] = path.read_bytes()
-    check_files = labs.common_check_files() + [path for lab in chosen for path in labs.find(lab).check_files()]
-    found |= {path.relative_to(root).as_posix(): path.read_bytes() for path in check_files}
+    """Return each file's bytes by its path. Only what is listed here goes in, so no answer can get in by accident."""
+    found = {name: (labs.ROOT / name).read_bytes() for name in _AS_THEY_ARE}
+    found |= {name: path.read_bytes() for name, path in handing_out.package_files().items()}
+    check_files = labs.common_check_files()
 
     titles = []
-    for lab in chosen:
-        notebook = build.without_answers(build.solved(labs.find(lab)))
-        found[f"notebooks/{labs.find(lab).name}.ipynb"] = build.text(notebook).encode()
-        titles.append(f"- {notebook.cells[0].source.strip().splitlines()[0].lstrip('# ')}")
+    for lab in map(labs.find, chosen):
+        check_files += lab.check_files()
+        notebook = build.without_answers(build.solved(lab))
+        found[f"notebooks/{lab.notebook.name}"] = build.text(notebook).encode()
+        heading = notebook.cells[0].source.strip().splitlines()[0]
+        titles.append(f"- {heading.lstrip('# ')}")
+    found |= {path.relative_to(labs.ROOT).as_posix(): path.read_bytes() for path in check_files}
     found["README.md"] = _README.format(labs="\n".join(titles)).encode()
-    found["Makefile"] = _makefile((root / "Makefile").read_text()).encode()
+    found["Makefile"] = _makefile((labs.ROOT / "Makefile").read_text()).encode()
     for name in _DOCS:
-        found[f"docs/{name}.md"] = _without_dead_links(
-            (root / "docs" / f"{name}.md").read_text(encoding="utf-8")
-        ).encode()
+        page = (labs.ROOT / "docs" / f"{name}.md").read_text(encoding="utf-8")
+        found[f"docs/{name}.md"] = _without_dead_links(page).encode()
     return found
 
 
-def _is_for(path: Path, chosen: Sequence[str]) -> bool:
-    """Another lab's checks and earlier notebooks stay behind."""
-    of_lab = re.match(r"(?:lab)?(\d\d)[_.]", path.name)
-    is_hidden = any(part.startswith(".") for part in path.relative_to(labs.ROOT).parts)
-    return not is_hidden and (of_lab is None or of_lab[1] in chosen)
-
-
 def _makefile(ours: str) -> str:
+    """Return the course's Makefile with only the rules that students need."""
     variables = re.findall(r"^(?:PYTHON|BIN) .*", ours, re.M)
     rules = [rule for rule in ours.split("\n\n") if rule.partition(":")[0] in _MAKE_TARGETS]
     return "\n\n".join(["\n".join(variables), ".PHONY: setup lab", *rules]) + "\n"
 
 
 def _without_dead_links(page: str) -> str:
+    """Turn each link to a page that students do not get into plain text."""
+
     def keep_or_unlink(link: re.Match[str]) -> str:
         return link[0] if link[2] in _DOCS else link[1]
 
@@ -78,7 +73,10 @@ def _without_dead_links(page: str) -> str:
 
 
 def write(folder: Path, chosen: Sequence[str]) -> list[str]:
-    """Bring the folder up to date, and return the files that are kept as edited. Its .git and all else stay."""
+    """Bring the folder up to date, and return the files that were kept because someone edited them.
+
+    Files that are not part of a release, such as .git, are left alone.
+    """
     manifest = folder / MANIFEST
     if not manifest.exists() and folder.exists() and any(path.name != ".git" for path in folder.iterdir()):
         raise UserError(f"{folder} holds something other than a release: choose another folder.")
@@ -95,7 +93,7 @@ def write(folder: Path, chosen: Sequence[str]) -> list[str]:
             edited.append(name)
         elif name not in wanted:
             path.unlink(missing_ok=True)
-        elif held != wanted[name]:  # a file that is written again would make students install again
+        elif held != wanted[name]:  # Rewriting an unchanged file would make `make lab` install again.
             files.write_atomic(path, wanted[name])
     hashes = {name: _sha256(data) for name, data in wanted.items()}
     files.write_atomic(manifest, json.dumps({"format_version": formats.RECEIPTS, "sha256": hashes}, indent=1))

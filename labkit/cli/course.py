@@ -18,7 +18,7 @@ from labkit.errors import UserError
 def init_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", type=Path)
     parser.add_argument(
-        "--lab", nargs="+", action="extend", default=[], help="only these, such as 00 01 (default: all)"
+        "--lab", nargs="+", action="extend", default=[], help="copy only these labs, such as 00 01 (default: all)"
     )
 
 
@@ -44,7 +44,7 @@ def _say_which_are_out_of_date(folder: Path, outcomes: dict[str, str]) -> None:
 
 def lab_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", type=Path)
-    parser.add_argument("options", nargs=argparse.REMAINDER, help="for JupyterLab, such as --no-browser")
+    parser.add_argument("options", nargs=argparse.REMAINDER, help="options for JupyterLab, such as --no-browser")
 
 
 def lab(args: argparse.Namespace) -> int:
@@ -71,9 +71,9 @@ def update_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def update(args: argparse.Namespace) -> int:
-    """Bring saved notebooks to this edition. Your answers and your own cells are carried over, and the old files are kept.
+    """Bring saved notebooks to this edition. Your answers and own cells are carried over, and the old files are kept.
 
-    Save your notebooks and close their tabs first. Exits 1 if a notebook could not be read.
+    Save your notebooks and close their tabs first. Exits 1 if a notebook could not be updated.
     """
     from labkit.classroom import start_page, updating
     from labkit.migrate import notebooks
@@ -102,7 +102,15 @@ def run_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("notebooks", metavar="NOTEBOOK", nargs="*", help="a file, a folder or a lab number (default: every lab)")
     add("--out", metavar="DIR", type=Path, required=True, help="where the executed notebooks go")
-    add("-p", "--parameter", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"), help="such as TIER gpu")
+    add(
+        "-p",
+        "--parameter",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("NAME", "VALUE"),
+        help="a parameter, such as TIER gpu",
+    )
     add("--jobs", type=integer(1), default=1, help="notebooks at a time (default: 1)")
     add("--timeout", metavar="S", type=integer(1), help="the most seconds for one cell (default: no limit)")
     add("--json", action="store_true", help="print the summary as JSON")

@@ -42,18 +42,29 @@ def grade_arguments(parser: argparse.ArgumentParser) -> None:
         help="also grade DIR's earlier notebooks again, where their checks have changed",
     )
     add("--undo", action="store_true", help="take the last download out of DIR again")
-    add("--jobs", type=integer(1, 256), default=jobs, help="default: one for each core, up to 8")
-    add("--timeout", metavar="S", type=positive, default=10, help="for one case or statement (default: 10)")
-    add("--seed", type=integer(0), help="for the checks' inputs (default: drawn once, and kept in DIR)")
+    add("--jobs", type=integer(1, 256), default=jobs, help="notebooks at a time (default: one for each core, up to 8)")
+    add(
+        "--timeout",
+        metavar="S",
+        type=positive,
+        default=10,
+        help="the most seconds for one case or statement (default: 10)",
+    )
+    add("--seed", type=integer(0), help="the seed of the checks' inputs (default: drawn once, and kept in DIR)")
     add(
         "--roster",
         metavar="CSV",
         type=Path,
         help="the class, to see who is missing (default: the sheet's; kept in DIR)",
     )
-    add("--late-penalty", metavar="PERCENT", type=_percent, help="of a late notebook's score (default: 0; kept in DIR)")
+    add(
+        "--late-penalty",
+        metavar="PERCENT",
+        type=_percent,
+        help="taken off a late notebook's score (default: 0; kept in DIR)",
+    )
     add("--sheet", metavar="CSV", type=Path, help="your Canvas or Moodle export; DIR/upload.csv is its filled-in copy")
-    add("--encoding", type=encoding, default="utf-8", help="of --sheet and --roster (default: utf-8)")
+    add("--encoding", type=encoding, default="utf-8", help="the encoding of --sheet and --roster (default: utf-8)")
     add("--column", help="the sheet's assignment to fill in, where that is not certain")
     add("--overwrite", action="store_true", help="also replace grades that were typed into the sheet, except EX")
     add("--gradescope-zip", metavar="FILE", type=Path, help="build the autograder for --lab")
@@ -92,7 +103,7 @@ def grade(args: argparse.Namespace) -> int:
     except UserError as error:
         if not args.gradescope_results:
             raise
-        files.write_atomic(args.gradescope_results, gradescope.results([], str(error)))  # all that the student sees
+        files.write_atomic(args.gradescope_results, gradescope.results([], str(error)))  # The student sees only this.
         return 0
     if args.gradescope_results:
         files.write_atomic(args.gradescope_results, gradescope.results(grades.of_this_download))

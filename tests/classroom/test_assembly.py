@@ -30,6 +30,7 @@ def answer(notebook, name="steps_per_epoch"):
     return names[name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lab", labs.everything())
 def test_every_lab_is_recognised_and_sheds_its_demonstrations(lab):
     notebook = solved(lab)
@@ -54,6 +55,7 @@ def test_a_script_comes_with_the_modules_that_it_imports_and_what_is_appended_to
     assert written == ["%%writefile mine.py", "%%writefile train_ddp.py", "%%writefile -a train_ddp.py"]
 
 
+@pytest.mark.slow
 @given(
     st.integers(0, 2**32),
     st.sets(st.sampled_from(["shuffle", "double", "blank", "strip", "retype", "ids", "windows"])),

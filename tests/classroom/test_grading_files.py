@@ -1,4 +1,4 @@
-"""Names, archives and sheets."""
+"""Students' names, archives and CSV files."""
 
 import csv
 import io
@@ -81,6 +81,7 @@ def test_one_students_zip_is_opened_or_fails_alone(tmp_path):
             bad.read()
 
 
+@pytest.mark.slow
 def test_a_students_clutter_costs_little_and_only_their_own_note(tmp_path, monkeypatch):
     opened = []
     monkeypatch.setattr(submissions, "_open", lambda file, name: opened.append(name) or zipfile.ZipFile(file))

@@ -135,6 +135,21 @@ def test_a_damaged_resubmission_keeps_the_grade_until_it_is_mended(name, course)
     assert course.book[0] == "ana 01 9/10 repeat"
 
 
+def test_only_a_changed_notebook_is_graded_again_and_an_edited_table_is_kept(course):
+    course.grade({"ana.ipynb": work(5), "bo.ipynb": work(6)}, "--seed", 7)
+    save(course.folder / "download1/bo.ipynb", work(9))
+    (course.out / "gradebook.csv").write_text("my overrides")
+    report = json.loads(course.cli("grade", course.folder / "download1", "--out", course.out, "--json")[1])
+    assert (report["graded_now"], report["seed"]) == (1, 7) and course.book == ["ana 01 5/10", "bo 01 9/10 repeat"]
+    assert course.read("gradebook.edited-1.csv") == "my overrides"
+
+
+def test_a_student_who_grades_their_own_notebook_gets_the_report(course):
+    said = course.cli("grade", save(course.folder / "mine.ipynb", work(5)))[1]
+    assert "second: 1 of 6 cases pass" in said and "Sum, not mean." in said
+    assert "1 review questions are marked by hand" in said and "as it was last saved" in said
+
+
 def test_a_file_that_is_put_back_counts_again(course):
     for score in (4, 9, 4):
         save(course.folder / "class/ana.ipynb", work(score))

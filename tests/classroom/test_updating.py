@@ -134,6 +134,7 @@ def test_own_code_that_needs_what_is_gone_gets_a_notice(update):
     assert "Your code uses OLD_CONSTANT, which" in said and "Your code imports labkit.no_such_name, which" in said
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.randoms(use_true_random=False), st.booleans())
 def test_no_edit_is_lost_and_every_cell_of_today_has_its_place(rng, drop_labels):

@@ -1,1 +1,1 @@
-"""Notebooks in, grades out. Nothing here knows any one lab."""
+"""Grade students' notebooks, and keep a term's grades in one folder."""

@@ -1,4 +1,4 @@
-"""adjustments.csv: the instructor's own marks, overrides, extensions and excusals. labkit only ever reads it."""
+"""Read adjustments.csv: the instructor's own marks, overrides, extensions and excusals."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from labkit.errors import UserError, did_you_mean
 NAME = "adjustments.csv"
 COLUMNS = ("student", "lab", "exercise", "score", "extension", "excused", "late", "note")
 _OTHER_HEADERS = {"question": "exercise", "mark": "score", "points": "score", "comment": "note", "notes": "note"}
-_YES, _NO = ("yes", "y", "true", "1", "x", "ex", "excused", "late"), ("", "no", "n", "false", "0")
+_YES = ("yes", "y", "true", "1", "x", "ex", "excused", "late")
+_NO = ("", "no", "n", "false", "0")
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Adjustment:
     extension: str = ""  # as it was written, such as a date
     excused: bool = False
     late: bool = False
-    note: str = ""  # which the student sees
+    note: str = ""  # The student sees it.
 
     def score_out_of(self, points: float) -> float | None:
         return self.score * points / 100 if self.score is not None and self.is_percent else self.score
@@ -37,7 +38,7 @@ class Adjustment:
 
 
 def read(out: Path) -> list[Adjustment]:
-    """Makes the file, with only its header, if there is none."""
+    """Return the adjustments. If the file does not exist, create it with only its header."""
     path = out / NAME
     if not path.exists():
         files.write_atomic(path, csv_files.to_csv([COLUMNS]))
@@ -46,20 +47,20 @@ def read(out: Path) -> list[Adjustment]:
         return []
     header = [_OTHER_HEADERS.get(name.lower(), name.lower()) for name in lines[0].cells]
     for name in filter(None, header):
-        if name not in COLUMNS or header.count(name) > 1:
-            problem = (
-                "twice" if name in COLUMNS else f"which is not one of {', '.join(COLUMNS)}{did_you_mean(name, COLUMNS)}"
-            )
-            raise UserError(f"{path} has the column {name[:40]!r}, {problem}.")
+        if name not in COLUMNS:
+            near = did_you_mean(name, COLUMNS)
+            raise UserError(f"{path} has the column {name[:40]!r}, which is not one of {', '.join(COLUMNS)}{near}.")
+        if header.count(name) > 1:
+            raise UserError(f"{path} has the column {name!r} twice.")
 
     found = []
     for line in lines[1:]:
-        if line.cells == lines[0].cells:  # pasted with unmarked.csv
+        if line.cells == lines[0].cells:  # The header of unmarked.csv has been pasted in with its lines.
             continue
         if len(line.cells) > len(header) and re.search(r",\d+,\d\d?%?,", ",".join(line.cells[2:])):
             raise Adjustment(line.number).refusal("it has too many cells; a score with a decimal comma needs quotes")
         if any(cell and not (column < len(header) and header[column]) for column, cell in enumerate(line.cells)):
-            raise Adjustment(line.number).refusal("a cell stands under no header; a note with a comma needs quotes")
+            raise Adjustment(line.number).refusal("a cell is under no header; a note with a comma needs quotes")
         cells = {name: csv_files.from_text(line[header.index(name)]) if name in header else "" for name in COLUMNS}
         found.append(_parse(line.number, cells))
     return found
@@ -100,7 +101,7 @@ def _parse(number: int, cells: dict[str, str]) -> Adjustment:
 
 
 def merge(first: Adjustment, second: Adjustment) -> Adjustment:
-    """Two lines about the same thing may complete each other, and must not disagree."""
+    """Combine two lines about the same work. They may add to each other, but they must not disagree."""
     if None not in (first.score, second.score) and (first.score, first.is_percent) != (second.score, second.is_percent):
         raise second.refusal(f"line {first.line} gives another score for the same work; keep one")
     scored = first if second.score is None else second

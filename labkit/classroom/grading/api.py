@@ -1,4 +1,4 @@
-"""Grade what was handed in, and add it to the term that a folder holds."""
+"""Grade what was handed in, and add it to the term's grading folder."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from labkit.errors import UserError
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Those of `labkit grade`. The folder remembers the seed, the sheet, the roster and the penalty."""
+    """The options of `labkit grade`. The folder remembers the seed, the sheet, the roster and the penalty."""
 
     upgrade: reading.Upgrade
     lab: str | None = None
@@ -42,19 +42,22 @@ class Options:
 
 @dataclass
 class Grades:
-    rows: list[Row]  # the whole term's
+    rows: list[Row]  # of the whole term
     of_this_download: list[Row]
     seed: int
-    graded_now: int  # the others had a record from an earlier run
+    graded_now: int  # how many notebooks this run graded. The others had a record from an earlier run
     notes: list[str]  # what the instructor should be told
     faults: int  # notebooks that the machine has failed to grade
     sheet_problem: str = ""  # why the sheet is not filled in, although the grades are saved
 
 
 def grade(source: Path | None, out: Path | None, options: Options) -> Grades:
-    """Without a `source`, the folder is only brought up to date. Without `out`, nothing is kept."""
-    _require_sense(source, out, options)
-    # Bad input should waste no time, and leave nothing behind.
+    """Grade `source` into the folder `out`.
+
+    Without `source`, the folder's tables and pages are only brought up to date. Without `out`, nothing is kept.
+    """
+    _check_options(source, out, options)
+    # Read the tables first, so that a mistake in one is reported before anything is graded or written.
     if options.sheet:
         sheet = Sheet(options.sheet, options.encoding)
         if options.column:
@@ -98,7 +101,7 @@ def _grade_all(found: list[submissions.Submission], kept: Records, options: Opti
 
 
 def _begin(source: Path | None, kept: Records) -> list[str]:
-    """Notes that this download is under way, and returns the others that never ended."""
+    """Record that this download is being graded, and return the earlier downloads whose grading never finished."""
     ours = [str(source.resolve())] if source else []
     others = [path for path in kept.settings.get("unfinished", []) if path not in ours and Path(path).exists()]
     kept.remember(unfinished=others + ours)
@@ -106,21 +109,27 @@ def _begin(source: Path | None, kept: Records) -> list[str]:
 
 
 def _publish(out: Path, book: Gradebook, term: Term, grades: Grades, options: Options) -> None:
-    kept, own = term.records, grades.of_this_download
+    """Write the folder's tables, pages and sheet, and add what the instructor should know to `grades`."""
+    kept = term.records
+    own = grades.of_this_download
     book.warnings += marks.flag_old_ones(book.rows, kept)
     changes = _changes(book, own, kept)
     grades.notes += [*term.notes, *book.warnings, *changes.values(), *publishing.publish(out, book, kept)]
-    grades.notes += _on_outdated(term)
+    if count := term.count_outdated():
+        grades.notes.append(
+            f"{count} earlier notebooks were graded before labkit or a library changed: --regrade grades them again."
+        )
     grades.faults += sum(bool(row.lacks) for row in own)
+    changed_labs = {key.rpartition(" ")[2] for key in changes}
     try:
-        grades.notes += _upload(out, book, own, options, kept, changed_labs={key[-2:] for key in changes})
+        grades.notes += _upload(out, book, own, options, kept, changed_labs=changed_labs)
     except UserError as error:
         publishing.withdraw(out / "upload.csv")
         (kept.folder / "sheet.csv").unlink(missing_ok=True)
         grades.sheet_problem = f"The grades are saved, and no sheet is filled in. {error}"
 
 
-def _require_sense(source: Path | None, out: Path | None, options: Options) -> None:
+def _check_options(source: Path | None, out: Path | None, options: Options) -> None:
     for name in ("sheet", "roster", "regrade", "undo"):
         if getattr(options, name) and not out:
             raise UserError(f"--{name} needs --out, the folder that keeps the term.")
@@ -135,6 +144,7 @@ def _require_sense(source: Path | None, out: Path | None, options: Options) -> N
 
 
 def _grade_copies(term: Term, options: Options, apart_from: list[Result]) -> list[Result]:
+    """Grade the folder's own copies again: those that met a fault, and with --regrade all of them."""
     known = term.to_grade_again(everything=options.regrade, lab=options.lab, apart_from=apart_from)
     copies = [result.submission for result in known]
     results = _grade_all(copies, term.records, options)
@@ -165,7 +175,7 @@ def _gradebook(folder: Path, term: Term, options: Options, kept: Records) -> Gra
 
 
 def _current_sheet(options: Options, kept: Records) -> Sheet | None:
-    """The one that --sheet names, or else the folder's copy of the last one."""
+    """Return the sheet that --sheet names, or else the folder's copy of the last sheet."""
     if options.sheet:
         return Sheet(options.sheet, options.encoding)
     copy = kept.folder / "sheet.csv"
@@ -173,7 +183,7 @@ def _current_sheet(options: Options, kept: Records) -> Sheet | None:
 
 
 def _changes(book: Gradebook, own: list[Row], kept: Records) -> dict[str, str]:
-    """By "student, lab NN": each grade that is not what the last run published, but for this download's first grades."""
+    """Describe each grade that differs from the last run's, by "student, lab NN". A new notebook's is no change."""
 
     def key_of(row: Row) -> str:
         return f"{row.student}, lab {row.lab}"
@@ -185,7 +195,10 @@ def _changes(book: Gradebook, own: list[Row], kept: Records) -> dict[str, str]:
     }
     before = kept.settings.get("published", {})
     kept.remember(published=now)
-    by_hand = {key_of(row): "no grade" for row in book.rows if row not in own and not row.graded and key_of(row) in now}
+    by_hand = {}  # The instructor has given these grades to students who have no graded notebook.
+    for row in book.rows:
+        if row not in own and not row.graded and key_of(row) in now:
+            by_hand[key_of(row)] = "no grade"
     return {
         key: f"{key}: {old} is now {now.get(key, 'not graded')}."
         for key, old in (by_hand | before).items()
@@ -193,18 +206,10 @@ def _changes(book: Gradebook, own: list[Row], kept: Records) -> dict[str, str]:
     }
 
 
-def _on_outdated(term: Term) -> list[str]:
-    if count := term.count_outdated():
-        return [
-            f"{count} earlier notebooks were graded before labkit or a library changed: --regrade grades them again."
-        ]
-    return []
-
-
 def _upload(
     out: Path, book: Gradebook, own: list[Row], options: Options, kept: Records, *, changed_labs: set[str]
 ) -> list[str]:
-    """Without --sheet, the last one is filled in again, so that upload.csv is never behind the gradebook."""
+    """Write upload.csv. Without --sheet, the last sheet is filled in again, so it always matches the gradebook."""
     sheet = _current_sheet(options, kept)
     if sheet is None:
         publishing.withdraw(out / "upload.csv")
@@ -232,18 +237,22 @@ def _upload(
     kept.remember(sheets=asdict(memory), labs_of_sheet=now, overwrite=overwrite, sheet_encoding=sheet.table.encoding)
     files.write_atomic(kept.folder / "sheet.csv", exported)
 
-    path, filled = out / "upload.csv", sheet.table.to_bytes()
+    path = out / "upload.csv"
+    filled = sheet.table.to_bytes()
     if not options.sheet:
         if path.exists() and path.read_bytes() == filled:
             return elsewhere
-        notes.insert(0, "upload.csv is filled in again from the last --sheet. If that is old, export a new one.")
+        notes.insert(0, "upload.csv is filled in again from the last --sheet. If that sheet is old, export a new one.")
     return notes + elsewhere + publishing.write(path, filled)
 
 
 def _labs_for(sheet: Sheet, book: Gradebook, own: list[Row], asked: str | None) -> list[str]:
-    """The labs whose grades a new sheet must take."""
+    """Return the labs whose grades must go into a new sheet."""
     by_ids = upload.labs_of_worksheet(sheet, book.rows) if sheet.is_moodles else []
-    now = [asked] if asked else sorted({row.lab for row in own if row.graded}) or by_ids or book.labs
+    if asked:
+        now = [asked]
+    else:
+        now = sorted({row.lab for row in own if row.graded}) or by_ids or book.labs
     if by_ids and not {*now} & {*by_ids}:
         raise UserError(f"By its ids, {sheet.path} is the worksheet of lab {by_ids[0]}, and not of lab {now[0]}.")
     return now

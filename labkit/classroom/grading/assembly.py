@@ -1,6 +1,6 @@
 """Take a student's code into a clean copy of the lab.
 
-Cell ids, order, types and metadata do not survive every editor, so none of them is trusted. An answer is found by the
+Some editors change cell ids, order, types and metadata, so none of them is trusted. An answer is found by the
 name that it defines. With it comes every statement that it depends on, wherever that stands, and nothing else: no
 demonstration, scratch work or check cell.
 """
@@ -34,7 +34,7 @@ class Question:
 
     @property
     def expression(self) -> str:
-        """The answer, as its check cell writes it."""
+        """Return the answer's name as the check cell writes it."""
         return f'"{self.name}"' if self.name.endswith(".py") else self.name
 
 
@@ -131,18 +131,19 @@ class _Pool:
         ]
 
     def checked_at(self, question: Question) -> float:
+        """Return the index of the last cell that checks this exercise, or infinity if no cell does."""
         pattern = re.compile(rf"""check\(\s*["']{question.exercise}["']""")
         return max((s.cell for s in self.code if pattern.search(s.source)), default=float("inf"))
 
     def misspelling(self, question: Question) -> str | None:
-        """A hint, if the student has not defined the answer's name, but one like it."""
+        """Return a hint if the student has not defined the answer's name, but has defined a similar name."""
         if any(question.name in s.sets for place in self.places[:-1] for s in place):
             return None
         definitions = [s for s in self.working if s.is_definition]
         return answers.misspelling(catalogue.find(question.exercise), [name for s in definitions for name in s.sets])
 
     def is_corrected(self, name: str, checked_at: float) -> bool:
-        """Whether the student has defined the name anew below the check, which therefore never saw that."""
+        """Return whether the student has defined the name again below the check, where the check never saw it."""
         above = [s.key for s in self.working if name in s.sets and s.cell <= checked_at]
         below = [s for s in self.working if name in s.sets and s.cell > checked_at]
         if not above or not below:
@@ -150,20 +151,20 @@ class _Pool:
         return below[-1].is_definition and below[-1].key not in (above[-1], *self.handed_out)
 
     def defining(self, name: str, before: float) -> list[Statement]:
-        """What gave the name its value by the time of the check, as Run All would have it."""
+        """Return the statements that gave the name its value by the time of the check, as in Run All."""
         for place in self.places:
             if not any(name in s.sets for s in place):
                 continue
             if place is self.working and any(name in s.sets and s.cell <= before for s in place):
                 return _history_of(name, [s for s in place if s.cell <= before])
             return _history_of(name, place)
-        if hasattr(builtins, name) or "." in name:  # a file that no cell writes
+        if hasattr(builtins, name) or "." in name:  # A name with a dot is a file that no cell writes.
             return []
         return [s for s in self.working if ANYTHING in s.sets]
 
 
 def _history_of(name: str, place: list[Statement]) -> list[Statement]:
-    """The last statement that gives the name a fresh value, and each later one that builds on it."""
+    """Return the last statement that gives the name a new value, and each later statement that changes it."""
     setters = [s for s in place if name in s.sets]
     if setters[-1].imports:  # `import a.b` and `import a.c` both set a, and both count
         return _distinct([s for s in setters if s.imports])
@@ -177,9 +178,9 @@ def _distinct(found: list[Statement]) -> list[Statement]:
 
 
 def assemble(notebook: Any, number: str, *, with_corrections: bool = False) -> Any:
-    """A notebook with, for each exercise: its brief, a cell for each statement needed, and its check cell.
+    """Return a notebook that has, for each exercise, its brief, the statements that it needs, and its check.
 
-    `with_corrections` takes the definitions that stand below a check, in place of those that the check saw.
+    With `with_corrections`, a definition below a check is used in place of the one that the check saw.
     """
     lab = clean(number)
     pool = _Pool(notebook, number)
@@ -187,6 +188,7 @@ def assemble(notebook: Any, number: str, *, with_corrections: bool = False) -> A
     current: dict[str, list[str]] = {}  # the statements that gave each name the value that it has now
 
     def need(name: str, before: float, exercise: str, seen: set[str]) -> None:
+        """Add cells for the statements that define the name, after those for the names that they read."""
         if name in seen:
             return
         seen.add(name)

@@ -19,7 +19,7 @@ from labkit.classroom.grading.submissions import Submission
 from labkit.classroom.grading.worker import Worker
 from labkit.errors import UserError
 
-TRIES = 2  # in one run, for a notebook that meets a fault of the machine
+TRIES = 2  # how often one run tries a notebook, if the machine fails to grade it
 
 
 def _looks_like_a_notebook(data: bytes) -> bool:
@@ -60,7 +60,8 @@ def grade_all(
                     break
         finally:
             idle.put(worker)
-        result.take(record).fresh = True
+        result.take(record)
+        result.fresh = True
 
     def grade(submission: Submission) -> Result:
         if submission.ignored:

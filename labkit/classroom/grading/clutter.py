@@ -1,4 +1,4 @@
-"""What students hand in by accident. It is set aside in bulk, so that it costs nobody else anything."""
+"""Recognise the files that students hand in by accident, so that the grader can skip them without reading them."""
 
 from __future__ import annotations
 
@@ -10,20 +10,22 @@ ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")  # a folder with one of these i
 
 
 def is_clutter(name: str) -> bool:
-    """Whether an editor, an operating system or an installer has left this file or folder."""
+    """Return whether an editor, an operating system or an installer has left this file or folder."""
     return name.startswith(".") or name in _NAMES
 
 
 def environments(paths: Sequence[PurePosixPath]) -> set[tuple[str, ...]]:
-    """The folders that are Python environments. One that has a notebook at its top is also somebody's work."""
+    """Return the folders that are Python environments. A folder with a notebook directly in it is not one."""
     found = set()
     for path in paths:
-        found |= {path.parts[:depth] for depth, name in enumerate(path.parts) if depth and name in ENVIRONMENT_MARKS}
+        for depth, name in enumerate(path.parts):
+            if depth and name in ENVIRONMENT_MARKS:
+                found.add(path.parts[:depth])
     return found - {path.parent.parts for path in paths if path.suffix.lower() == ".ipynb"}
 
 
 def root_of(path: PurePosixPath, in_environments: Collection[tuple[str, ...]]) -> PurePosixPath | None:
-    """The outermost piece of clutter that this path is in, or is."""
+    """Return the outermost part of this path that is clutter, or None if no part is."""
     for depth, name in enumerate(path.parts, 1):
         if is_clutter(name) or path.parts[:depth] in in_environments:
             return PurePosixPath(*path.parts[:depth])

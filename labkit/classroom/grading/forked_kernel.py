@@ -1,4 +1,4 @@
-"""A Jupyter kernel forked from a process that has torch imported already, which saves seconds for each student."""
+"""Fork a Jupyter kernel from a process that has imported torch already. That saves seconds for each student."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ MEMORY = 2_000_000_000  # bytes that the student's code may take in the kernel
 
 
 class _Child:
-    """As much of `subprocess.Popen` as jupyter_client uses."""
+    """A forked process, with the part of `subprocess.Popen`'s interface that jupyter_client uses."""
 
     stdin = stdout = stderr = None
 
@@ -44,7 +44,7 @@ class _Child:
 
 
 def fork() -> Kernel:
-    """Call this before any thread or socket exists. The child waits until papermill asks for a kernel."""
+    """Fork a kernel, which waits until papermill starts it. Call this before any thread or socket exists."""
     listen, tell = os.pipe()
     if not (pid := os.fork()):
         try:

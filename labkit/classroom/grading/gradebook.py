@@ -19,7 +19,7 @@ from labkit.errors import did_you_mean
 
 @dataclass
 class Student:
-    """Someone on the roster, or else someone who has handed something in."""
+    """A person on the roster, or a person who is not on it but has handed something in."""
 
     name: str
     is_on_roster: bool
@@ -34,12 +34,13 @@ class Student:
 
 class Gradebook:
     def __init__(self, results: list[Result], given: list[Adjustment], roster: Roster, late_penalty: float) -> None:
-        self.results, self.roster = results, roster
+        self.results = results
+        self.roster = roster
         self.rows = rows.of(results)
         self.labs = sorted({row.lab for row in self.rows if row.graded})
         self.warnings: list[str] = []
         self._rows_of: dict[str, list[Row]] = defaultdict(list)
-        self._called: dict[str, set[str]] = defaultdict(set)  # for each way to write a student: whom it may mean
+        self._called: dict[str, set[str]] = defaultdict(set)  # the students that each name, login or id may mean
         for row in self.rows:
             self._index(row)
         for adjustment in given:
@@ -54,6 +55,7 @@ class Gradebook:
         self.students = self._totals()
 
     def _index(self, row: Row) -> None:
+        """Remember the row under every name, login and id by which an adjustment may refer to its student."""
         owner = row.result.submission.owner
         self._rows_of[row.student].append(row)
         ways = {names.comparable(row.student), names.comparable(owner.name), owner.canvas_id}
@@ -85,6 +87,7 @@ class Gradebook:
             row.adjustments[adjustment.exercise] = adjustments.merge(row.adjustment(adjustment.exercise), adjustment)
 
     def _row_for(self, adjustment: Adjustment) -> Row | None:
+        """Return the row that an adjustment is about. A student who has handed in nothing gets a new row."""
         meant = {adjustment.student} & self._rows_of.keys()
         meant = meant or self._called.get(names.comparable(adjustment.student), set())
         if len(meant) > 1:  # namesakes, or one student whose files are named in two ways
@@ -96,7 +99,7 @@ class Gradebook:
             (student,) = meant
             own = self._rows_of[student]
             if of_lab := [row for row in own if row.lab == adjustment.lab]:
-                return of_lab[0]  # a graded one stands first
+                return of_lab[0]  # A graded row comes first.
             owner = own[0].result.submission.owner
             if own[0].result.status != "missing":  # lateness and Moodle's id belong to that other lab
                 owner = names.Owner(owner.name, owner.canvas_id, upload=owner.upload)
@@ -114,11 +117,14 @@ class Gradebook:
         return self.rows[-1]
 
     def _settle(self, of_lab: list[Row], late_penalty: float) -> None:
-        """What a row takes from the rest of its lab."""
-        in_use = {a.name for row in of_lab for a in row.result.answers if row.adjustment(a.name).score is not None}
+        """Give each row what depends on its lab's other rows: marked questions, identical notebooks and the maximum."""
+        in_use: set[str] = set()
+        for row in of_lab:
+            in_use.update(answer.name for answer in row.result.answers if row.adjustment(answer.name).score is not None)
         same_text = defaultdict(list)
         for row in of_lab:
-            row.late_penalty, row.questions_in_use = late_penalty, in_use
+            row.late_penalty = late_penalty
+            row.questions_in_use = in_use
             participant = self.roster.participant(row.result.submission.owner)
             row.is_late_in_worksheet = participant is not None and participant.is_late
             if row.result.text_sha256 and row.result.is_attempted:
@@ -130,19 +136,22 @@ class Gradebook:
         def full_marks(row: Row) -> float:
             return row.result.max_score + sum(a.points for a in row.result.answers if a.name in in_use)
 
-        usual = self.usual_max[of_lab[0].lab] = tidy(statistics.mode(full_marks(row) for row in of_lab if row.graded))
+        usual = tidy(statistics.mode(full_marks(row) for row in of_lab if row.graded))
+        self.usual_max[of_lab[0].lab] = usual
         for row in of_lab:
             row.usual_max = usual
 
     # Over the term
 
     def _totals(self) -> list[Student]:
-        """A lab with no grade counts as 0, unless it is excused or the fault is the machine's. Best first."""
+        """Return each student's totals, best first. A lab with no grade is 0, unless it is excused or an error."""
         on_roster = [Student(person.name, is_on_roster=True) for person in self.roster.people]
         others: dict[str, Student] = {}
         for row in self.rows:
             owners = [on_roster[place] for place in self.roster.places_of(row.result.submission.owner)]
-            for student in owners or [others.setdefault(row.student, Student(row.student, is_on_roster=False))]:
+            if not owners:
+                owners = [others.setdefault(row.student, Student(row.student, is_on_roster=False))]
+            for student in owners:
                 known = student.by_lab.setdefault(row.lab, row)
                 if _weight(row) > _weight(known):
                     student.by_lab[row.lab] = row
@@ -159,13 +168,13 @@ class Gradebook:
         return sorted(students, key=lambda student: (-student.percent, student.name.casefold()))
 
     def missing_in(self, lab: str) -> list[str]:
-        """Those who have handed in nothing for it, and are neither excused nor graded by hand."""
+        """Return the students who have handed in nothing for this lab, and are neither excused nor graded by hand."""
         absent = [s for s in self.students if lab not in s.by_lab or s.by_lab[lab].status == "missing"]
         return sorted((student.name for student in absent), key=str.casefold)
 
 
 def _weight(row: Row) -> tuple[bool, bool, int]:
-    """Of two rows for one person and lab: the instructor's word, then a grade, and then the later."""
+    """Rank two rows of one person and lab: an instructor's decision wins, then any grade, then the later download."""
     return row.adjustment().excused or row.adjustment().score is not None, row.has_score, row.result.download
 
 

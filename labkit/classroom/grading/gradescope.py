@@ -1,4 +1,4 @@
-"""Gradescope: the autograder's zip, and the results.json that it writes."""
+"""Build Gradescope's autograder, and write the results.json that Gradescope reads."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import labkit
 from labkit import files, labs
+from labkit.classroom import handing_out
 from labkit.classroom.grading.csv_files import tidy
 from labkit.classroom.grading.rows import Row
 from labkit.errors import UserError
@@ -64,10 +64,9 @@ cd "$root/source"
 
 
 def write_autograder(zip_path: Path, lab: str, seconds: float, seed: int | None) -> None:
-    """It holds this labkit and the student notebooks, and so no answer."""
+    """Write the zip. It holds this labkit, the checks and the student notebooks, and no answer."""
     if zip_path.exists():
         raise UserError(f"{zip_path} exists already: choose another name.")
-    package = Path(labkit.__file__).parent
     file = io.BytesIO()
     run = RUN.format(lab=lab, seconds=seconds, seed="" if seed is None else f"--seed {seed}")
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
@@ -76,10 +75,8 @@ def write_autograder(zip_path: Path, lab: str, seconds: float, seed: int | None)
             entry.external_attr = 0o100755 << 16
             archive.writestr(entry, text)
         archive.writestr("requirements.txt", _requirements())
-        for path in sorted(package.rglob("*")):
-            is_of_the_course = path.is_relative_to(labs.NOTEBOOKS) or labs.FOLDER in path.parent.parents
-            if path.is_file() and "__pycache__" not in path.parts and not is_of_the_course:
-                archive.write(path, f"labkit/{path.relative_to(package)}")
+        for name, path in handing_out.package_files().items():
+            archive.write(path, name)
         course = labs.common_check_files()
         for each in labs.everything().values():
             course += [each.notebook, *each.check_files()]
@@ -89,7 +86,7 @@ def write_autograder(zip_path: Path, lab: str, seconds: float, seed: int | None)
 
 
 def _requirements() -> str:
-    """The versions installed here, so that Gradescope grades as this machine does."""
+    """Pin the versions that are installed here, so that Gradescope grades as this machine does."""
     lines = []
     for requirement in metadata.requires("labkit") or []:
         name = re.split(r"[^\w.-]", requirement)[0]
@@ -102,10 +99,12 @@ def _requirements() -> str:
 
 
 def results(rows: list[Row], problem: str = "") -> str:
-    """Everything in a Gradescope submission is one student's, so the best notebook counts."""
+    """Return the text of results.json. All the files of a submission are one student's, so the best notebook counts."""
     best = max((row.result for row in rows if row.graded), key=lambda result: result.score, default=None)
     report: dict[str, Any] = {"score": 0, "output_format": "text", "tests": []}
-    if any(row.status == "error" or row.lacks for row in rows):  # with no score, Gradescope shows a failed autograder
+    if any(
+        row.status == "error" or row.lacks for row in rows
+    ):  # Without a score, Gradescope shows a failed autograder.
         lacking = [f"The autograder lacks {library}." for row in rows for library in row.lacks]
         return json.dumps({"output": " ".join([*(row.notes for row in rows), *lacking])}, indent=1)
     if best is None:

@@ -1,4 +1,4 @@
-"""One limit for all of a submission's processes together. Each also has its own, which a child would get anew."""
+"""Limit the memory of all a submission's processes together. A limit on each process alone would not cover children."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ SENTENCE = f"Your code's processes took more than {LIMIT / 1e9:g} GB together, a
 
 
 class MemoryGuard:
-    """For a grading process, all of whose descendants but the fork server belong to the submission."""
+    """Watches the descendants of a grading process. All of them but the fork server belong to the submission."""
 
     def __init__(self) -> None:
-        self.trips = 0
-        self.spares_ranks = False  # while the only rank is papermill's, which runs no student code
+        self.trips = 0  # how often the limit has been passed
+        self.spares_ranks = False  # It is set while the only rank runs papermill, and no student code.
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
 
@@ -35,11 +35,12 @@ class MemoryGuard:
         self._thread.join()
 
     def follow_server(self) -> None:
-        """A submission can end the fork server, and then there is a new one."""
+        """Look up the fork server again. If a submission has killed it, a new one has been started."""
         self._server = fork_server.get()
 
     def _watch(self) -> None:
-        # Resident sizes are cheap to read, but count a shared page once for each process. So they only say when to look.
+        # Resident sizes are quick to read, but they count a shared page once for each process.
+        # So they only decide when to make the slow, exact count.
         counted = resident_then = 0
         looked_at = 0.0
         while not self._done.wait(0.1):
@@ -52,7 +53,8 @@ class MemoryGuard:
                 continue
             libraries = sum(_resident(process) for process in tree if process.pid == server)
             counted = processes.proportional_bytes(tree) - libraries
-            resident_then, looked_at = resident, time.monotonic()
+            resident_then = resident
+            looked_at = time.monotonic()
             if counted > LIMIT:
                 self.trips += 1
                 processes.kill([process for process in tree if not self._is_spared(process, server)])

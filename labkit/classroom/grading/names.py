@@ -1,4 +1,4 @@
-"""Whose file is this? From the LMS's name for it, else its sub-folder, else its stem."""
+"""Find the student that a file belongs to: from the LMS's name for it, or else its sub-folder, or else its own name."""
 
 from __future__ import annotations
 
@@ -25,11 +25,12 @@ class Owner:
 
     @property
     def canvas_id(self) -> str:
-        """The same all term. Moodle's ids differ from one assignment to the next."""
+        """Return the Canvas id, which is the same all term. Moodle's ids change with each assignment."""
         return self.lms_id if self.upload else ""
 
 
 def from_lms(parts: Sequence[str]) -> Owner | None:
+    """Return the owner that Moodle or Canvas has written into a path, or None."""
     for part in parts:
         if found := _MOODLE.fullmatch(part):
             return Owner(found["name"].strip(), found["id"])
@@ -42,18 +43,20 @@ def from_lms(parts: Sequence[str]) -> Owner | None:
 
 
 def owners(paths: Sequence[PurePosixPath], container: str) -> list[Owner]:
-    """`paths` are relative to the folder or archive whose stem is `container`."""
+    """Return each file's owner. `paths` are relative to the folder or archive whose stem is `container`."""
     split_paths = [tuple(unicodedata.normalize("NFC", part) for part in path.parts) for path in paths]
     while _has_wrapper(split_paths, container):
         split_paths = [parts[1:] for parts in split_paths]
-    return [
-        from_lms(parts) or Owner(parts[0].removesuffix(".zip") if parts[1:] else PurePosixPath(parts[0]).stem)
-        for parts in split_paths
-    ]
+    return [from_lms(parts) or _from_path(parts) for parts in split_paths]
+
+
+def _from_path(parts: Sequence[str]) -> Owner:
+    is_in_a_folder = len(parts) > 1
+    return Owner(parts[0].removesuffix(".zip") if is_in_a_folder else PurePosixPath(parts[0]).stem)
 
 
 def _has_wrapper(split_paths: list[tuple[str, ...]], container: str) -> bool:
-    """Whether one folder holds everything, and is not itself a student's."""
+    """Return whether one folder holds everything, and that folder is not itself a student's."""
     tops = {parts[0] for parts in split_paths}
     if len(tops) != 1 or any(len(parts) < 2 for parts in split_paths) or from_lms(list(tops)):
         return False
@@ -71,7 +74,7 @@ def _has_wrapper(split_paths: list[tuple[str, ...]], container: str) -> bool:
 
 
 def labels(owners_and_labs: Sequence[tuple[Owner, str]]) -> list[str]:
-    """What to call the owner of each file: by name, and with the id if two students have that name."""
+    """Return the name to show for each file's owner. If two students have the same name, their ids are added."""
     name_of_id: dict[str, str] = {}  # a student who changes their name stays one student
     ids = defaultdict(set)
     names = []
@@ -87,7 +90,7 @@ def labels(owners_and_labs: Sequence[tuple[Owner, str]]) -> list[str]:
 
 
 def folder_name(student: str) -> str:
-    """Safe on any file system, and distinct for distinct students."""
+    """Return a folder name that is safe on any file system, and is different for each student."""
     plain = re.sub(r"[^\w-]+", "_", student).strip("_-")[:60]
     if plain == student and student.islower() and student.isascii():
         return plain
@@ -95,12 +98,12 @@ def folder_name(student: str) -> str:
 
 
 def comparable(name: str) -> str:
-    """Equal for "Núñez, Ana" and "nunezana"."""
+    """Return a name without case, accents or punctuation, so that "Núñez, Ana" equals "nunezana"."""
     return "".join(c for c in unicodedata.normalize("NFKD", name).casefold() if c.isalnum())
 
 
 def spellings(name: str) -> set[str]:
-    """The `comparable` forms of "Doe, Jane" or "Jane Doe", with either part first."""
+    """Return the `comparable` forms of "Doe, Jane" or "Jane Doe", with either part first."""
     if "," in name:
         last, _, first = name.partition(",")
     else:

@@ -26,8 +26,8 @@ WHAT_TO_DO = {
     "not a notebook": f"Hand in the .ipynb file itself, and not an export or a picture of it. {_RESUBMIT}",
     "unrecognised": f"Hand in the lab's own notebook, with your answers under the names that it gives them. {_RESUBMIT}",
     "other lab": "This is another lab's notebook. Hand in the one that was asked for.",
-    "error": "Nothing: the fault is the grading machine's, not yours, and your notebook will be graded again.",
-    "missing": "Nothing of yours has been graded for this lab. If you did hand it in, tell your instructor.",
+    "error": "You need not do anything. The grading machine failed, and your notebook will be graded again.",
+    "missing": "No notebook of yours has been graded for this lab. If you did hand it in, tell your instructor.",
 }
 
 
@@ -52,11 +52,12 @@ def _lab_name(number: str) -> str:
 
 
 def feedback_path(row: Row) -> str:
-    """Relative to the output folder."""
+    """Return the path of the row's feedback page, relative to the grading folder."""
     if row.graded or row.adjustments:
         stem = _lab_name(row.lab)
     else:
-        stem = f"not-graded-{row.lab and row.lab + '-'}{names.folder_name(str(row.result.submission.path))}"
+        file = names.folder_name(str(row.result.submission.path))
+        stem = f"not-graded-{row.lab}-{file}" if row.lab else f"not-graded-{file}"
     return f"students/{names.folder_name(row.student)}/{stem}.html"
 
 
@@ -66,7 +67,7 @@ def feedback(row: Row) -> str:
 
 
 def questions(book: Gradebook) -> dict[str, str]:
-    """By path: a page for each review question, with the model answer and everyone's."""
+    """Return a page for each review question, by its path. It shows the model answer and every student's."""
     answers = defaultdict(list)
     for row in book.rows:
         for answer, part in zip(row.result.answers, row.questions, strict=True):

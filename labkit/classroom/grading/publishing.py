@@ -1,4 +1,4 @@
-"""Write a grading folder's tables and pages, and take away those that no longer hold."""
+"""Write a grading folder's tables and pages, and remove those that are out of date."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from labkit.classroom.grading.records import Records
 
 
 def write(path: Path, content: str | bytes) -> list[str]:
-    """Returns what the instructor must be told."""
+    """Write one file. If the instructor had edited the old one, return a note that says where it is now."""
     moved_to = files.write_keeping_edits(path, content)
     if moved_to is None:
         return []
@@ -21,7 +21,7 @@ def write(path: Path, content: str | bytes) -> list[str]:
 
 
 def withdraw(path: Path) -> None:
-    """Remove a file of ours that is out of date. One that has been edited is only renamed."""
+    """Remove a file that is out of date. If the instructor has edited it, it is renamed and kept."""
     if path.is_file():
         files.write_keeping_edits(path, "")
         path.unlink()
@@ -52,7 +52,7 @@ def publish(out: Path, book: Gradebook, records: Records) -> list[str]:
 
 
 def _remove_stale(folder: Path, current: set[Path]) -> None:
-    """Such as the page about a file that has been mended since. What the instructor has put here stays."""
+    """Remove the pages that this run did not write. Files that the instructor has put here stay."""
     for name in files.written_in(folder):
         if folder / name not in current:
             withdraw(folder / name)

@@ -1,4 +1,4 @@
-"""The `records/` of a grading folder: its settings, the result for each notebook, and a copy to grade again."""
+"""The `records/` of a grading folder: its settings, each notebook's result, and a copy of each notebook."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from typing import Any
 
 import filelock
 
-import labkit
 from labkit import files, formats, labs, machine
+from labkit.classroom import handing_out
 from labkit.errors import UserError
 
 _LIBRARIES = ("labkit", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "torchao", "numpy", "ipython")
@@ -23,10 +23,8 @@ _OPTIONAL = ("bitsandbytes", "deepspeed")
 
 @functools.cache
 def fingerprint(lab: str | None) -> str:
-    """Return a hash of everything that this lab's grades depend on, or with None, of what every lab's depend on."""
-    package = Path(labkit.__file__).parent
-    own_code = [*package.rglob("*.py"), *package.rglob("*.json")]  # A check may use any part of labkit.
-    paths = [path for path in own_code if labs.FOLDER not in path.parent.parents]  # A wheel has the labs inside it.
+    """Return a hash of everything that this lab's grades depend on. With None, it covers every lab."""
+    paths = list(handing_out.package_files().values())  # A check may use any part of labkit.
     paths += labs.common_check_files()
     for each in labs.everything().values():
         if lab in (None, each.number):
@@ -82,10 +80,11 @@ class Records:
         files.write_atomic(self.folder / "settings.json", json.dumps(self.settings))
 
     def key(self, sha256: str, *settings: object) -> str:
+        """Return the name of the record for this file, graded with this seed and these settings."""
         return hashlib.sha256(repr((sha256, self.seed, *settings)).encode(errors="replace")).hexdigest()[:32]
 
     def load(self, key: str) -> dict[str, Any] | None:
-        """However old it is."""
+        """Return the record, even if it is out of date. Return None if it is missing or damaged."""
         with contextlib.suppress(OSError, ValueError):
             record = json.loads((self.folder / f"{key}.json").read_bytes())
             if isinstance(record, dict) and "status" in record:
@@ -108,4 +107,5 @@ class Records:
 
 
 def is_current(record: dict[str, Any]) -> bool:
+    """Return whether the record was made with today's checks and libraries."""
     return record.get("fingerprint") == fingerprint(record.get("lab"))

@@ -1,4 +1,4 @@
-"""What became of one file that was handed in."""
+"""The result of grading one file that was handed in."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Result:
     verdicts: list[Verdict] = field(default_factory=list)
     key: str = ""  # of its record
     sha256: str = ""  # of the file
-    fresh: bool = False  # graded in this run, not read from a record
+    fresh: bool = False  # True if it was graded in this run, and not read from a record
 
     # From its record
     edition: str = labkit.__version__  # the version of labkit that built the notebook
@@ -31,11 +31,12 @@ class Result:
     text_sha256: str = ""
 
     # Its place in the term
-    download: int = 0  # counts the runs that brought something new
+    download: int = 0  # the number of the download that it came in, from 1
     source: str = ""  # the folder or zip that it came in
     meant_for: str = ""  # the lab that it was handed in for, as far as can be told
 
     def take(self, record: dict[str, Any]) -> Result:
+        """Fill in this result from a stored record, and return it."""
         self.status = record["status"]
         for name in ("reason", "lab", "edition", "is_other_version", "points", "text_sha256"):
             setattr(self, name, record.get(name, getattr(self, name)))
@@ -59,7 +60,7 @@ class Result:
 
     @property
     def score(self) -> float:
-        """By the checks alone."""
+        """Return the score that the checks gave, before any adjustment."""
         return tidy(sum(map(self.score_of, self.verdicts)))
 
     @property

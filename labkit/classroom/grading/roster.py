@@ -1,4 +1,4 @@
-"""Who is in the class, and whose each grade is."""
+"""Read the list of the class, and match each submission to a person on it."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ _ALIAS_HEADERS = ("sis login id", "sis user id", "username", "login", "email", "
 class Person:
     name: str
     lms_id: str = ""
-    is_moodles: bool = False  # the id is then that of one assignment
+    is_moodles: bool = False  # A Moodle id is valid for only one assignment.
     aliases: tuple[str, ...] = ()  # logins, by which files may be named
     groups: tuple[str, ...] = ()
-    is_late: bool = False  # by a Moodle worksheet
+    is_late: bool = False  # according to a Moodle worksheet
 
     @property
     def lasting_id(self) -> str:
@@ -32,13 +32,13 @@ class Person:
 
     @property
     def spellings(self) -> set[str]:
-        """Of the name and the logins, in their comparable forms."""
-        logins = {names.comparable(form) for alias in self.aliases for form in (alias, alias.partition("@")[0])}
-        return names.spellings(self.name) | logins
+        """Return the comparable forms of the person's name and logins."""
+        logins = [*self.aliases, *(alias.partition("@")[0] for alias in self.aliases)]
+        return names.spellings(self.name) | set(map(names.comparable, logins))
 
 
 def read(path: Path, encoding: str = "utf-8") -> list[Person]:
-    """A table with a column of names and perhaps of ids, logins and groups; or just a name on each line."""
+    """Read a roster: a table with names and perhaps ids, logins and groups, or just one name on each line."""
     lines = csv_files.Table(path, encoding).lines
     for top, line in enumerate(lines[:20]):  # a title may stand above the header
         if {cell.casefold() for cell in line.cells} & {*_NAME_HEADERS, "first name"}:
@@ -46,9 +46,8 @@ def read(path: Path, encoding: str = "utf-8") -> list[Person]:
             break
     header = [cell.casefold() for cell in lines[0].cells] if lines else []
     name_columns = [header.index(name) for name in _NAME_HEADERS if name in header][:1]
-    name_columns = name_columns or [
-        header.index(name) for name in ("first name", "last name", "surname") if name in header
-    ]
+    if not name_columns:
+        name_columns = [header.index(name) for name in ("first name", "last name", "surname") if name in header]
     if not name_columns:
         if any(len(line.raw) > 2 for line in lines):
             raise UserError(f"{path} has no column named {' or '.join(_NAME_HEADERS[:3])}.")
@@ -71,7 +70,10 @@ def person_on(line: csv_files.Line, header: list[str], name_columns: list[int]) 
 
 
 def is_same(owner: Owner, person: Person) -> bool:
-    """Moodle numbers its groups too, so an id counts only with its name. A group's name may stand before that."""
+    """Return whether a Moodle file is this person's.
+
+    Moodle numbers its groups too, so the name must match as well as the id. A group's name may come before it.
+    """
     own_name = names.comparable(owner.name)
     return owner.lms_id == person.lms_id and any(map(own_name.endswith, names.spellings(person.name)))
 
@@ -81,7 +83,9 @@ class Roster:
         """`participants` are the lines of all the term's Moodle worksheets, each of which gives a student a new id."""
         self.people = people
         self._participants = {person.lms_id: person for person in participants}
-        self._by_id, self._by_name, self._by_group = defaultdict(list), defaultdict(list), defaultdict(list)
+        self._by_id: dict[str, list[int]] = defaultdict(list)
+        self._by_name: dict[str, list[int]] = defaultdict(list)
+        self._by_group: dict[str, list[int]] = defaultdict(list)
         for place, person in enumerate(self.people):
             self._by_id[person.lms_id].append(place)
             for spelling in person.spellings:
@@ -90,16 +94,17 @@ class Roster:
                 self._by_group[names.comparable(group)].append(place)
 
     def participant(self, owner: Owner) -> Person | None:
+        """Return the owner's line in a Moodle worksheet, if there is one."""
         person = self._participants.get(owner.lms_id)
         return person if person and not owner.canvas_id and is_same(owner, person) else None
 
     def owner_called(self, text: str) -> Owner:
-        """Whom an instructor means by an id, a login or a name. A file's name is never taken for an id."""
+        """Return the student that an instructor means by an id, a login or a name."""
         with_id = [person for person in self.people if text and person.lasting_id == text]
         return Owner(with_id[0].name, text) if len(with_id) == 1 else Owner(text)
 
     def places_of(self, owner: Owner) -> list[int]:
-        """Of the one person who this is, or of a group's members. None where that is not certain."""
+        """Return the roster position of this owner, or of each member of a group. Return none if it is uncertain."""
         own_name = names.comparable(owner.name)
         with_id = self._by_id.get(owner.lms_id, []) if owner.lms_id else []
         if owner.canvas_id and any(person.lms_id and not person.is_moodles for person in self.people):

@@ -1,4 +1,4 @@
-"""One student's grade in one lab: the notebook that counts, and what the instructor has added to it."""
+"""One student's grade in one lab: the notebook that counts, and the instructor's adjustments to it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from labkit.classroom.grading.adjustments import Adjustment
 from labkit.classroom.grading.csv_files import tidy
 from labkit.classroom.grading.results import Result
 
-LISTED = 3  # files that a note names, before it only counts them
+LISTED = 3  # A note names this many files, and only counts the rest.
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Part:
     """An exercise or a review question."""
 
     name: str
-    score: float | None  # None: it is not in the total
+    score: float | None  # None if the part is not in the total
     points: float
     note: str
 
@@ -32,7 +32,7 @@ class Row:
     adjustments: dict[str, Adjustment] = field(default_factory=dict)  # by exercise, and "" for the whole lab
     late_penalty: float = 0  # in percent of the score
     questions_in_use: set[str] = field(default_factory=set)  # those that the instructor has begun to mark
-    usual_max: float = 0  # the lab's, for a row with no notebook to count it from
+    usual_max: float = 0  # the lab's maximum, for a row that has no graded notebook
     identical_to: list[str] = field(default_factory=list)
     is_late_in_worksheet: bool = False
     old_marks: list[str] = field(default_factory=list)  # parts whose score was given to an earlier notebook
@@ -78,7 +78,7 @@ class Row:
 
     @property
     def questions(self) -> list[Part]:
-        """A question counts once the student has a mark for it, or has left it blank while others have marks."""
+        """Return the review questions. One counts when it has a mark, or when it is blank and others have marks."""
         parts = []
         for answer in self.result.answers:
             is_missed = answer.text == "" and answer.name in self.questions_in_use
@@ -97,7 +97,7 @@ class Row:
 
     @property
     def penalty(self) -> float:
-        """In percent. An override of the whole lab is final."""
+        """Return the late penalty in percent. A score that the instructor has set for the whole lab has none."""
         is_spared = self.adjustment().extension or self.adjustment().score is not None
         return self.late_penalty if self.is_late and not is_spared else 0
 
@@ -122,7 +122,7 @@ class Row:
 
     @property
     def lacks(self) -> list[str]:
-        """The libraries without which an exercise could not be checked, so that its zero means nothing."""
+        """Return the missing libraries that kept an exercise from being checked. That exercise's zero means nothing."""
         decided = {name for name, given in self.adjustments.items() if given.score is not None or given.excused}
         if "" in decided:
             return []
@@ -147,17 +147,15 @@ class Row:
 
     @property
     def notes(self) -> str:
-        """For the student too, so they name nobody else."""
+        """Return the notes on this grade. The student reads them too, so they name no other student."""
         notes = [self.result.reason, self.adjustment().note]
         if self.penalty and self.has_score:
             notes.append(f"{self.penalty:g}% is taken off for lateness.")
-        notes += [
-            f"The later {_short(bad)} could not be graded, so this grade stands. {bad.reason}"
-            for bad in self.damaged[-1:]
-        ]
-        notes += [
-            f"Counts in place of {_short(old)}, whose checks scored {old.score}." for old in self.earlier[-LISTED:]
-        ]
+        if self.damaged:
+            latest = self.damaged[-1]
+            notes.append(f"The later {_short(latest)} could not be graded, so this grade stands. {latest.reason}")
+        for old in self.earlier[-LISTED:]:
+            notes.append(f"Counts in place of {_short(old)}, whose checks scored {old.score}.")
         notes += [extra.reason[:200] for extra in self.extras[:LISTED]]
         if more := max(0, len(self.earlier) - LISTED) + max(0, len(self.extras) - LISTED):
             notes.append(f"{more} more files were not graded, or do not count.")
@@ -170,7 +168,7 @@ def _short(result: Result) -> str:
 
 
 def of(results: list[Result]) -> list[Row]:
-    """Of several notebooks for one lab the latest counts, unless it is untouched and another is not."""
+    """Group results into rows. A student's latest notebook for a lab counts, unless only an earlier one has work."""
     attempts = defaultdict(list)
     for result in results:
         if result.is_graded:
@@ -196,7 +194,7 @@ def in_order(rows: list[Row]) -> list[Row]:
 
 
 def _in_order(results: list[Result]) -> list[Result]:
-    """From first to last. Canvas numbers its uploads; otherwise a later download is later, since copying changes times."""
+    """Sort from first to last: by Canvas's upload numbers, then by download, and only then by the files' times."""
     all_numbered = all(result.submission.owner.upload for result in results)
 
     def time_of(result: Result) -> tuple[object, ...]:
@@ -208,10 +206,11 @@ def _in_order(results: list[Result]) -> list[Result]:
 
 
 def _belongs_to_a_row(failed: Result, own_rows: list[Row]) -> bool:
-    """Whether a file that was not graded needs no row of its own. If it adds to one of the student's, it is put there."""
-    beside = [
-        row for row in own_rows if failed.download in (r.download for r in (row.result, *row.earlier, *row.damaged))
-    ]
+    """Attach a file that was not graded to one of the student's rows. Return False if it needs a row of its own."""
+    beside = []  # the student's rows that have a file from the same download
+    for row in own_rows:
+        if any(result.download == failed.download for result in (row.result, *row.earlier, *row.damaged)):
+            beside.append(row)
     came_along = failed.status == "other lab" and any(row.graded for row in beside)
     if beside and (failed.status == "not a notebook" or came_along or sum(not row.graded for row in beside) >= LISTED):
         beside[0].extras.append(failed)
@@ -223,7 +222,9 @@ def _belongs_to_a_row(failed: Result, own_rows: list[Row]) -> bool:
         if is_mended and (is_same_lab or has_same_name or not failed.meant_for):
             return True
         if row.graded and is_same_lab and failed.status != "other lab":
-            is_later = _in_order([failed, row.result])[-1] is failed
-            (row.damaged if is_later else row.extras).append(failed)
+            if _in_order([failed, row.result])[-1] is failed:
+                row.damaged.append(failed)
+            else:
+                row.extras.append(failed)
             return True
     return False

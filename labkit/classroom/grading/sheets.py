@@ -1,4 +1,4 @@
-"""The grade sheet that an instructor exported from Canvas or Moodle: its students, its columns and their points."""
+"""Read the grade sheet that an instructor exported from Canvas or Moodle: its students, columns and points."""
 
 from __future__ import annotations
 
@@ -17,13 +17,14 @@ _PARTICIPANT = re.compile(r"([^\d,;]+?)\s?(\d+)")  # "Participant 123", in any l
 
 class Sheet:
     def __init__(self, path: Path, encoding: str = "utf-8") -> None:
-        self.path, self.table = path, Table(path, encoding)
+        self.path = path
+        self.table = Table(path, encoding)
         top = next((i for i, line in enumerate(self.table.lines) if sum(map(bool, line.cells)) >= 3), None)
         if top is None:
             raise UserError(f"{path} has no header row: export it from Canvas's gradebook or as Moodle's worksheet.")
         self.header = self.table.lines[top].cells
-        self.lines = self.table.lines[top + 1 :]  # in the end, one for each person of `roster`
-        self.points: dict[str, str] = {}  # by the title of each column that takes grades: the most that it can hold
+        self.lines = self.table.lines[top + 1 :]  # When the sheet has been read, there is one for each person.
+        self.points: dict[str, str] = {}  # the maximum of each grade column, by its title
         self._folded = [name.casefold() for name in self.header]
         self.is_moodles = "id" not in self._folded
         self.roster = Roster(self._read_moodle() if self.is_moodles else self._read_canvas())
@@ -45,7 +46,7 @@ class Sheet:
         return [roster.person_on(line, self._folded, [name_column]) for line in self.lines]
 
     def _read_moodle(self) -> list[Person]:
-        """Moodle translates its headers, so the columns are known by what they hold."""
+        """Read a Moodle worksheet. Moodle translates its headers, so the columns are recognised by what they hold."""
         folded = self._folded
         columns = [[line[i] for line in self.lines] for i in range(len(folded))]
         ids = [i for i, cells in enumerate(columns) if cells and all(map(_PARTICIPANT.fullmatch, cells))]
@@ -77,7 +78,9 @@ class Sheet:
         wanted = asked.strip().casefold()
         chosen = [title for title in self.points if wanted in (title.casefold(), title.rpartition(" (")[0].casefold())]
         if len(chosen) != 1:
-            raise UserError(f"{self.path} has no one grade column named {asked!r}{did_you_mean(asked, self.points)}.")
+            raise UserError(
+                f"{self.path} does not have exactly one grade column named {asked!r}{did_you_mean(asked, self.points)}."
+            )
         return chosen[0]
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""Cut a cell into top-level statements, each with the global names that it sets and reads."""
+"""Split a cell into top-level statements, each with the global names that it sets and reads."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from IPython.core.inputtransformer2 import TransformerManager
 
-ANYTHING = "*"  # set by statements that may define any name
+ANYTHING = "*"  # stands for the names that `import *`, `exec` and `%run` may define
 _LOOKS_DEFINED = re.compile(r"^\s{0,3}(?:def|class)\s+(\w+)|^(\w+)\s*=", re.M)
 _RUN_THEIR_CODE = ("time", "capture", "prun")  # magics whose code runs among the notebook's own names
 _FILE_NAME = re.compile(r"[\w./-]+\.[A-Za-z]\w*")
@@ -35,24 +35,24 @@ class Statement:
 
     @property
     def is_definition(self) -> bool:
-        """Of a function, a class or a file."""
+        """Return whether the statement defines a function, a class or a file."""
         return self.source.startswith(("@", "def ", "async def ", "class ", "%%"))
 
 
 @functools.lru_cache(maxsize=256)  # Most cells are the same in every student's notebook.
 def split(source: str, cell: int) -> list[Statement]:
-    """As IPython reads the cell: with its prompts, indentation, `!` and `?` lines, and magics."""
+    """Return the cell's statements. The cell is read as IPython reads it, with prompts, `!` lines and magics."""
     try:
         with warnings.catch_warnings(action="ignore"):
             code = TransformerManager().transform_cell(source.removeprefix("\ufeff"))
             return [found for node in ast.parse(code).body for found in _statements_of(node, code, cell)]
     except Exception:  # SyntaxError above all; the parser has others for null bytes and deep nesting
-        names = frozenset(a or b for a, b in _LOOKS_DEFINED.findall(source))
+        names = frozenset(defined or assigned for defined, assigned in _LOOKS_DEFINED.findall(source))
         return [Statement(cell, source, source, names, broken=True)]
 
 
 def _magic(node: ast.AST) -> list[str]:
-    """Its name, its line and any body, if this is the call that IPython makes of a magic."""
+    """If the node is IPython's call of a magic, return the magic's name, its line and any body."""
     if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("run_line_magic", "run_cell_magic"):
         words = [word.value for word in node.args if isinstance(word, ast.Constant) and isinstance(word.value, str)]
         return words if len(words) >= 2 else []
@@ -71,6 +71,7 @@ def _statements_of(node: ast.stmt, code: str, cell: int) -> list[Statement]:
 
 
 def _written_file(line: str, body: str, cell: int) -> Statement:
+    """Describe a `%%writefile` cell as a statement that sets the file's name."""
     *options, path = shlex.split(line)
     name = path.removeprefix("./")
     reads = {f"{module}.py" for module in re.findall(r"^\s*(?:import|from) (\w+)", body, re.M)}
@@ -81,11 +82,12 @@ def _written_file(line: str, body: str, cell: int) -> Statement:
 
 
 def unfence(markdown: str) -> str:
-    """The code of a cell that was turned into text, with or without a fence around it."""
+    """Return the code of a cell that was turned into text, with or without a Markdown fence around it."""
     return textwrap.dedent("\n".join(re.findall(r"```\w*\n(.*?)```", markdown, re.S)) or markdown)
 
 
 def _describe(node: ast.stmt, code: str, cell: int) -> Statement:
+    """Find the names that a statement sets, changes and reads, from its bytecode."""
     compiled = compile(ast.Module([node], []), "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
     sets = set()
     reads = set()
@@ -126,6 +128,7 @@ def _blocks(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def _changed(node: ast.stmt) -> Iterator[str]:
+    """Yield the names whose values the statement changes in place."""
     for part in ast.walk(node):
         target: ast.expr | None = None
         if isinstance(part, ast.Attribute | ast.Subscript) and isinstance(part.ctx, ast.Store):

@@ -1,4 +1,4 @@
-"""Notebooks of other labs, which come along when a student hands in their whole folder."""
+"""Set aside notebooks of other labs, which come along when a student hands in their whole folder."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from labkit.classroom.grading.results import Result
 
 
 def lab_of_download(results: list[Result]) -> str:
-    """The lab that most students have handed in, or "" where that is not one lab."""
+    """Return the lab that most students have handed in, or "" if there is a tie."""
     graded = [result for result in results if result.is_graded]
     counts = Counter(lab for _, lab in {(result.submission.student, result.lab) for result in graded})
     leaders = [lab for lab, count in counts.items() if count == max(counts.values())]
@@ -16,7 +16,7 @@ def lab_of_download(results: list[Result]) -> str:
 
 
 def set_aside(new: list[Result], download: list[Result], term: list[Result]) -> None:
-    """Of the `new` files of a download, those that would do harm as a grade for a lab that it is not for."""
+    """Mark a `new` notebook of another lab as not graded, if it is untouched or would replace an earlier grade."""
     main_lab = lab_of_download(download)
     has_work = {result.submission.student for result in download if result.is_graded and result.is_attempted}
     earlier = {(result.submission.student, result.lab) for result in term if result.is_graded and result not in new}
@@ -30,5 +30,8 @@ def set_aside(new: list[Result], download: list[Result], term: list[Result]) -> 
             reason = f"{file.path.name} is lab {result.lab}, but came with another lab, so the earlier grade stands."
         else:
             continue
-        result.status, result.reason, result.meant_for, result.verdicts = "other lab", reason, main_lab, []
+        result.status = "other lab"
+        result.reason = reason
+        result.meant_for = main_lab
+        result.verdicts = []
         result.answers = []

@@ -37,8 +37,8 @@ class Submission:
     problem: str = ""  # why it cannot be read
     owner: names.Owner = field(default_factory=lambda: names.Owner(""))
     student: str = ""
-    ignored: str = ""  # why it is not looked at. It may stand for a whole folder
-    sha256: str = ""  # of the original, where `opener` gives the grading folder's own copy
+    ignored: str = ""  # why it is skipped. Such an entry may stand for a whole folder
+    sha256: str = ""  # of the original file, if `opener` reads the grading folder's copy of it
 
     @classmethod
     def absent(cls, path: PurePosixPath, **fields: Any) -> Submission:
@@ -62,7 +62,7 @@ class Submission:
 
 @contextlib.contextmanager
 def collect(source: Path, *, leave_out: Path | None = None) -> Iterator[list[Submission]]:
-    """Every file, with its student. They can be read until the block ends."""
+    """Yield every file that was handed in, with its student. The files can be read until the block ends."""
     with contextlib.ExitStack() as stack:
         if source.is_dir():
             found = list(_folder(source, leave_out))
@@ -92,7 +92,7 @@ def collect(source: Path, *, leave_out: Path | None = None) -> Iterator[list[Sub
 def _require_within_limits(found: list[Submission], source: Path) -> None:
     if len(found) > FILE_COUNT_LIMIT:
         raise UserError(f"{source} holds more than the limit of {FILE_COUNT_LIMIT:,} files.")
-    # A folder may be any size, because nothing in it is unpacked. Nor is a file that is too large to read.
+    # Only notebooks within the size limit are ever unpacked. A folder may have any size, because it is not unpacked.
     unpacked = sum(s.size for s in found if s.size <= reading.LIMIT and s.named_as_notebook)
     if source.is_file() and unpacked > ARCHIVE_LIMIT:
         raise UserError(f"{source} unpacks to {unpacked / 1e9:.1f} GB, and the limit is {ARCHIVE_LIMIT / 1e9:g} GB.")
@@ -103,9 +103,10 @@ def _left_behind(path: PurePosixPath) -> Submission:
 
 
 def _fold_clutter(found: list[Submission]) -> list[Submission]:
-    """A folder of clutter becomes one entry, unless it holds only one file."""
+    """Replace the files in each folder of clutter by one entry. A single file keeps its own name."""
     environments = clutter.environments([submission.path for submission in found])
-    kept, inside = [], defaultdict(list)
+    kept = []
+    inside = defaultdict(list)
     for submission in found:
         if root := clutter.root_of(submission.path, environments):
             inside[root].append(submission.path)
@@ -115,7 +116,7 @@ def _fold_clutter(found: list[Submission]) -> list[Submission]:
 
 
 def _first_few(own: list[Submission]) -> list[Submission]:
-    """Of one student's files. The first of the rest stands for them all."""
+    """Return as many of one student's files as the limit allows, and one entry that reports the rest."""
     own = sorted(own, key=lambda file: (not file.named_as_notebook, len(file.path.parts), file.path))
     if rest := own[FILES_OF_A_STUDENT:]:
         first, *others = rest
@@ -136,7 +137,8 @@ def _folder(root: Path, leave_out: Path | None) -> Iterator[Submission]:
         yield from (_left_behind(name_of(Path(here, name))) for name in not_entered if name not in links)
         folders[:] = [name for name in folders if Path(here, name).resolve() != skipped and name not in not_entered]
         for path in (Path(here, name) for name in found + links):
-            _require_listable(count := count + 1, str(root))
+            count += 1
+            _require_listable(count, str(root))
             status = path.lstat()
             problem = ""
             if not stat.S_ISREG(status.st_mode):
@@ -148,7 +150,7 @@ def _open(file: Path | io.BytesIO, name: str) -> zipfile.ZipFile:
     try:
         return zipfile.ZipFile(file)
     except _DAMAGE:
-        raise UserError(f"{name} is not a whole zip archive.") from None
+        raise UserError(f"{name} is not a whole zip archive: it is cut short or damaged.") from None
 
 
 def _require_listable(count: int, name: str) -> None:
@@ -182,7 +184,7 @@ def _members_of(opener: Callable[[], bytes]) -> list[Submission]:
 
 
 def _unwrap(outer: Submission) -> list[Submission]:
-    """A student's own zip is opened, one level deep. If it is bad, only that student is affected."""
+    """Open a student's own zip, one level deep. If it is damaged, only that student is affected."""
     if outer.path.suffix.lower() != ".zip" or outer.ignored:
         return [outer]
 

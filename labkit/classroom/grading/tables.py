@@ -1,4 +1,4 @@
-"""The CSV files of a grading folder."""
+"""Make the text of each CSV file of a grading folder."""
 
 from __future__ import annotations
 
@@ -61,14 +61,18 @@ def _score_or_status(row: Row | None) -> float | str:
 def file_list(book: Gradebook) -> str:
     replaced = {old: row.result.submission.path for row in book.rows for old in row.earlier}
     table: Table = [["file", "student", "lab", "status", "reason"]]
-    for r in book.results:
-        fate = ("replaced", f"{replaced[r]} counts in its place.") if r in replaced else (r.status, r.reason)
-        table.append([r.submission.path, r.submission.student, r.lab, *fate])
+    for result in book.results:
+        status = result.status
+        reason = result.reason
+        if result in replaced:
+            status = "replaced"
+            reason = f"{replaced[result]} counts in its place."
+        table.append([result.submission.path, result.submission.student, result.lab, status, reason])
     return to_csv(table)
 
 
 def unmarked(book: Gradebook) -> str:
-    """Lines to paste into adjustments.csv, a question at a time, in the order of that question's page."""
+    """Return lines to paste into adjustments.csv, grouped by question, in the order of each question's page."""
     waiting = []
     for row in book.rows:
         is_answered = {answer.name: answer.text != "" for answer in row.result.answers}

@@ -43,10 +43,11 @@ class Term:
     def _load(self, entry: dict[str, Any]) -> Result:
         copy = self.records.copy_path(entry["sha256"])
         submission = Submission(PurePosixPath(entry["file"]), 0, entry["modified"], copy.read_bytes)
-        submission.owner, submission.sha256 = names.Owner(**entry["owner"]), entry["sha256"]
+        submission.owner = names.Owner(**entry["owner"])
+        submission.sha256 = entry["sha256"]
         result = Result(submission, **{name: entry[name] for name in _STORED})
         if result.is_graded:
-            # A lost record is a fault of ours, and is mended like one: by grading the copy again.
+            # A lost record counts as a fault of the machine, so the next run grades the folder's copy again.
             lost = {"status": "error", "reason": "Its record is lost or damaged. Grade it again."}
             result.take(self.records.load(result.key) or lost)
         return result
@@ -61,17 +62,19 @@ class Term:
             result.submission.student = student
 
     def add(self, results: list[Result], source: Path, lab: str | None) -> list[Result]:
-        """Take in a download, and return its files as the term now has them. Nothing that is there is dropped."""
+        """Add a download, and return the term's results for its files. Nothing that the term has is dropped."""
         download = 1 + max((result.download for result in self.results), default=0)
         main_lab = lab or strays.lab_of_download(results)
         versions: dict[Any, list[Result]] = {}  # of the file that one student has handed in under one name
         for known in self.results:
             versions.setdefault(_place(known), []).append(known)
 
-        kept, new = [], []
+        kept = []
+        new = []
         for result in results:
             earlier = versions.get(_place(result), [])
-            result.download, result.source = download, str(source.resolve())
+            result.download = download
+            result.source = str(source.resolve())
             if result.is_graded:
                 result.meant_for = result.lab
             else:
@@ -86,7 +89,7 @@ class Term:
             # A file that has been seen keeps its place in time, so that grading an old download again undoes nothing.
             result.download = same.download
             if later and same.source != result.source:
-                self.notes.append(f"{result.submission.path} has been seen before, and a version since then counts.")
+                self.notes.append(f"{result.submission.path} was handed in before, and a later version of it counts.")
             if not same.is_graded:
                 new.append(result)
             kept.append(self._replace(same, result))
@@ -106,7 +109,7 @@ class Term:
             )
 
     def undo(self) -> None:
-        """Take out the files that the last download added. Their records and copies stay."""
+        """Remove the files that the last download added. Their records and copies stay."""
         last = max((result.download for result in self.results), default=0)
         if not last:
             raise UserError("This folder has no download to take back.")
@@ -116,13 +119,13 @@ class Term:
         self._name_students()
 
     def _replace(self, known: Result, result: Result) -> Result:
-        if known.is_graded and not result.is_graded:  # a fault, or another --lab, takes no grade away
+        if known.is_graded and not result.is_graded:  # A fault, or a run with another --lab, never removes a grade.
             return known
         self.results[self.results.index(known)] = result
         return result
 
     def to_grade_again(self, *, everything: bool, lab: str | None, apart_from: list[Result]) -> list[Result]:
-        """Those that met a fault of the machine; with `everything`, also those that are graded."""
+        """Return the results that met a fault of the machine, and with `everything`, the graded results too."""
         wanted = ("error", "graded") if everything else ("error",)
         return [
             result
@@ -134,12 +137,14 @@ class Term:
         ]
 
     def update(self, known: Result, result: Result) -> None:
-        """With what grading its copy gave."""
-        result.download, result.source = known.download, known.source
+        """Replace a known result by the result of grading its copy again."""
+        result.download = known.download
+        result.source = known.source
         result.meant_for = result.lab if result.is_graded else known.meant_for
         self._replace(known, result)
 
     def count_outdated(self) -> int:
+        """Count the grades that were given before the checks or a library changed."""
         records = (self.records.load(result.key) for result in self.results if result.is_graded and result.sha256)
         return sum(record is not None and not is_current(record) for record in records)
 

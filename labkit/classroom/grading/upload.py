@@ -1,4 +1,4 @@
-"""Fill the grades into a sheet. Every change is listed, and no other byte of it moves."""
+"""Fill the grades into an LMS's sheet. Every change is listed, and the rest of the file stays as it is."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ class Memory:
 def choose_columns(
     sheet: Sheet, memory: Memory, *, now: list[str], term: list[str], asked: str | None
 ) -> dict[str, str]:
-    """By lab. Each of the labs that are being graded `now` must have one; the term's others are filled if they do."""
+    """Return the title of each lab's column. The labs in `now` must have one, and the term's other labs may."""
     titles = list(sheet.points)
     if (asked or sheet.is_moodles) and len(now) != 1:
         raise UserError(
-            f"One column of {sheet.path} takes one lab, and here are {', '.join(now) or 'none'}: pass --lab."
+            f"One column of {sheet.path} can take only one lab, but the labs to enter are {', '.join(now) or 'none'}: pass --lab."
         )
     if sheet.is_moodles:  # a worksheet belongs to one assignment
         return {now[0]: sheet.column_named(asked) if asked else titles[0]}
@@ -51,7 +51,7 @@ def choose_columns(
 
 
 def fill(sheet: Sheet, rows: list[Row], chosen: dict[str, str], memory: Memory, *, overwrite: bool) -> list[str]:
-    """Returns what the instructor must be told. Scores are scaled to the column's points."""
+    """Enter the scores, scaled to each column's points, and return the notes for the instructor."""
     notes = []
     for lab, title in sorted(chosen.items()):
         of_lab = [row for row in rows if row.lab == lab and row.status in ("graded", "excused")]
@@ -61,7 +61,9 @@ def fill(sheet: Sheet, rows: list[Row], chosen: dict[str, str], memory: Memory, 
         for row in of_lab:
             places = sheet.roster.places_of(row.result.submission.owner)
             if not places:
-                notes.append(f"No one row of the sheet belongs to {row.student}: enter that grade by hand.")
+                notes.append(
+                    f"It is not certain which row of the sheet belongs to {row.student}: enter that grade by hand."
+                )
             for place in places:
                 claims[place].append(row)
         for place, person in enumerate(sheet.roster.people):
@@ -76,7 +78,7 @@ def fill(sheet: Sheet, rows: list[Row], chosen: dict[str, str], memory: Memory, 
 
 
 def _on_unclaimed(held: str, ours: list[str]) -> str | None:
-    """For a cell of somebody who has no grade here."""
+    """Return a note if the sheet has a grade for a student who has none in the gradebook."""
     if held in ("", "-"):
         return None
     if any(_same(held, earlier) for earlier in ours):
@@ -85,7 +87,7 @@ def _on_unclaimed(held: str, ours: list[str]) -> str | None:
 
 
 def labs_of_worksheet(sheet: Sheet, rows: list[Row]) -> list[str]:
-    """Those whose files bear its ids, which Moodle makes anew for each assignment."""
+    """Return the labs whose files have this worksheet's ids. Moodle makes new ids for each assignment."""
     people = {person.lms_id: person for person in sheet.roster.people}
     owners = [(row.lab, row.result.submission.owner) for row in rows if row.graded]
     return sorted(
@@ -96,8 +98,10 @@ def labs_of_worksheet(sheet: Sheet, rows: list[Row]) -> list[str]:
 def _fill_cell(
     sheet: Sheet, place: int, title: str, claimants: list[Row], memory: Memory, overwrite: bool
 ) -> str | None:
-    line, column = sheet.lines[place], sheet.header.index(title)
-    # The instructor's word on one member outranks their group's grade.
+    """Enter one student's grade, if that is safe, and return a note on what was done."""
+    line = sheet.lines[place]
+    column = sheet.header.index(title)
+    # An adjustment for one member of a group wins over the group's grade.
     claimants = [row for row in claimants if row.result.status == "missing"] or claimants
     row = claimants[0]
     if len(claimants) > 1:
@@ -107,7 +111,8 @@ def _fill_cell(
     if row.status == "excused" and sheet.is_moodles:
         return "is excused, which a worksheet cannot say: exclude the grade in Moodle."
 
-    old, new = line[column], _grade(sheet, title, row)
+    old = line[column]
+    new = _grade(sheet, title, row)
     ours = memory.written.setdefault(f"{row.lab}/{title}/{sheet.roster.people[place].lms_id}", [])
     if _same(old, new):
         return None

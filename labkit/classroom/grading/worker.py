@@ -1,4 +1,4 @@
-"""A grading process, which takes one request a line and answers each with a line; and the batch's handle on one."""
+"""A process that grades one notebook at a time, and the batch's handle on it. They exchange lines of JSON."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ from labkit import noise, processes
 from labkit.errors import is_full_disk
 from labkit.ranks import fork_server
 
-# Student code sees these variables and no others, so no token or password reaches it by that road.
+# Student code sees these variables and no others, so it cannot read a token or a password from the environment.
 PASSED_ON = ("PATH", "LANG", "LC_ALL", "LC_CTYPE", "TZ", "LD_LIBRARY_PATH", "PYTHONPATH")
 ROOM = 50_000_000  # free bytes that the temporary folder's disk must have, for a notebook's files and checkpoints
 _START = "import sys; sys.path.append(sys.argv[1]); from labkit.classroom.grading.worker import main; main()"
 
 
 class Worker:
-    """It makes its folder and starts its process when it first has work."""
+    """The batch's handle on a grading process. The process starts when it first has work."""
 
     def __init__(self) -> None:
         self.folder: tempfile.TemporaryDirectory[str] | None = None
@@ -48,7 +48,7 @@ class Worker:
         )
 
     def mark(self, data: bytes, **request: Any) -> tuple[dict[str, Any], str | None]:
-        """The record, and the executed notebook's text. A fault of the machine gives the status `error`."""
+        """Return the record and the text of the executed notebook. A fault of the machine gives the status `error`."""
         try:
             _require_room()
             reply = self._ask(data, request)
@@ -90,7 +90,7 @@ def _has_room() -> bool:
 
 
 def _require_room() -> None:
-    """On a full disk every answer fails, and that must not become a grade."""
+    """Raise OSError if the disk is full. Every answer would then fail, and that must not become a grade."""
     if not _has_room():
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -100,7 +100,7 @@ def _error(cause: str) -> dict[str, Any]:
 
 
 def _sweep(spare: int | None) -> None:
-    """End whatever a submission left running."""
+    """End every process that a submission has left running."""
     for _ in range(100):
         if not (left := [process for process in processes.descendants(os.getpid()) if process.pid != spare]):
             return

@@ -1,4 +1,4 @@
-"""The review questions, which are answered in words and marked by hand."""
+"""Find the answers to the review questions, which are written in words and marked by hand."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Question:
 
     @property
     def text(self) -> str:
-        """Without the heading above the first question."""
+        """Return the question alone. The first question's cell also holds the section's heading."""
         starts = [found.start() for found in re.finditer(r"^\*\*\d+\.\*\*", self.asking_cell, re.M)]
         return self.asking_cell[max(starts, default=0) :]
 
@@ -41,7 +41,10 @@ def answers_in(notebook: Any, questions: list[Question], handed_out: Collection[
 
 
 def _find(cells: list[Any], question: Question, questions: list[Question], handed_out: Collection[str]) -> str | None:
-    """Students also write into the question's own cell and into new cells below it, and editors drop the metadata."""
+    """Return the text of one answer, or None if its cells are gone.
+
+    Students also write in the question's own cell and in new cells below it, and some editors drop the metadata.
+    """
 
     def is_answer_to(cell: Any, other: Question) -> bool:
         return other.name in (cell.id, reading.written_id(cell))
@@ -71,7 +74,7 @@ def _find(cells: list[Any], question: Question, questions: list[Question], hande
 
 @functools.cache
 def model_answers(lab: str) -> dict[str, str]:
-    """By question. Only a clone of the course has them."""
+    """Return the model answer to each question. Only a clone of the course has them."""
     if lab not in labs.everything() or not labs.find(lab).source.exists():
         return {}
     from labkit.classroom import build

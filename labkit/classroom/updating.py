@@ -46,7 +46,7 @@ def update(path: Path, upgrade: reading.Upgrade) -> Outcome:
     merged, notes = merging.merge(old, today)
     notices = list(_notices(old, merged))
     if notes:
-        notices.append(f'{notes} of your cells need a look. Search the notebook for "Note from".')
+        notices.append(f'Please check {notes} of your cells. To find them, search the notebook for "Note from".')
     original = _replace(path, nbformat.writes(merged) + "\n")
     return Outcome("updated", [*notices, f"The old file is kept as {original}."])
 

@@ -37,9 +37,9 @@ def _say_which_are_out_of_date(folder: Path, outcomes: dict[str, str]) -> None:
     kept = [name for name, outcome in outcomes.items() if outcome == "kept"]
     if names := [name for name in kept if handing_out.is_out_of_date(folder / name)]:
         print(f"These notebooks are out of date: {', '.join(names)}.")
-        print(
-            f"Run `labkit update {shlex.quote(str(folder))}` to get the new text and exercises. It keeps your answers."
-        )
+        # The full path also works in JupyterLab's terminal, which starts inside the folder.
+        command = f"labkit update {shlex.quote(str(folder.resolve()))}"
+        print(f"Run `{command}` to get the new text and exercises. It keeps your answers.")
 
 
 def lab_arguments(parser: argparse.ArgumentParser) -> None:

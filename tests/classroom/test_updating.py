@@ -112,7 +112,7 @@ def test_work_that_has_no_place_any_more_is_kept_under_a_note(update):
     for cell_id in ("gone", "old-setup"):
         assert texts[texts.index(cell(old, cell_id).source) - 1].startswith(merging.NOTE)
     assert texts.index(tagged(TODAY, "setup").source) < texts.index(cell(old, "old-setup").source)
-    assert reading.answer_id(cell(updated, "gone")) is None and "2 of your cells need a look" in said
+    assert reading.answer_id(cell(updated, "gone")) is None and "check 2 of your cells" in said
 
 
 def test_a_changed_scaffold_is_shown_above_the_answer_and_a_new_parameter_is_added(update):

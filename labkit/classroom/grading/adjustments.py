@@ -49,7 +49,10 @@ def read(out: Path) -> list[Adjustment]:
     for name in filter(None, header):
         if name not in COLUMNS:
             near = did_you_mean(name, COLUMNS)
-            raise UserError(f"{path} has the column {name[:40]!r}, which is not one of {', '.join(COLUMNS)}{near}.")
+            raise UserError(
+                f"The first line of {path} must name its columns, and {name[:40]!r} is not one of "
+                f"{', '.join(COLUMNS)}{near}."
+            )
         if header.count(name) > 1:
             raise UserError(f"{path} has the column {name!r} twice.")
 

@@ -347,6 +347,21 @@ def test_published_configs_pass_and_nothing_is_contacted(cli, monkeypatch):
     assert len(paths) == 10 and status == 0 and json.loads(out)["ok"]
 
 
+def test_each_finding_has_a_kind(tmp_path, cli):
+    path = write(tmp_path, fsdp(backward_prefetch="BACKWARD_PRE"))
+    (found,) = json.loads(cli("doctor", path, "--json")[1])["findings"]
+    assert found.keys() == {"level", "kind", "file", "key", "problem", "consequence", "fix", "stops_labkit"}
+    assert found["kind"] == "setting"
+
+    path = write(tmp_path, fsdp())
+    (refused,) = errors(path, optimizer="adamw-8bit")
+    assert (refused.kind, refused.fix) == ("run", "use DDP, or another --optimizer.")
+    assert [finding.kind for finding in errors(path, model="Qwen3-32B", gpu="24GB")] == ["memory"]
+    path = tmp_path / "windows.json"
+    path.write_text(json.dumps(JSON), encoding="utf-8-sig")
+    assert {finding.kind for finding in doctor.examine(path)} == {"file"}
+
+
 def test_exit_statuses(tmp_path, cli):
     (tmp_path / "windows.YML").write_bytes(yaml.safe_dump(fsdp()).replace("\n", "\r\n").encode("utf-8-sig"))
     (tmp_path / "cut.json").write_text('{"zero_optimization": {')
@@ -387,6 +402,7 @@ def test_no_value_crashes_the_doctor(tmp_path_factory, data):
         )
 
 
+@pytest.mark.slow
 def test_the_environment(cli):
     status, out, _ = cli("doctor", "--json")
     report = json.loads(out)

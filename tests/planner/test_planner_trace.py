@@ -6,6 +6,7 @@ import labkit
 from labkit import planner
 from labkit.finetune import trace
 
+pytestmark = pytest.mark.slow
 FSDP = {"strategy": "fsdp2", "gpus": 8}
 GRID = [
     ("Llama-3.1-8B", FSDP),
@@ -30,7 +31,6 @@ GRID = [
 ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("model", "options"), GRID, ids=lambda value: value if isinstance(value, str) else "")
 def test_the_plan_is_within_five_percent_of_the_trace(model, options):
     config = planner.config_of(model) | {"num_hidden_layers": 4}

@@ -85,6 +85,7 @@ def as_the_trainer_sees(plan, folder):
     return config.but(precision=precision), path, deepspeed
 
 
+@pytest.mark.slow
 @settings(max_examples=250)
 @given(PLANS)
 def test_every_printed_launch_passes_the_trainers_checks_and_is_the_plan(case):
@@ -110,6 +111,7 @@ def test_every_printed_launch_passes_the_trainers_checks_and_is_the_plan(case):
     assert planner.load_shape(config.model).total_params == plan.total_params
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(PLANS)
 def test_advice_leads_to_a_plan_that_fits_and_runs(case):
@@ -126,6 +128,7 @@ def test_advice_leads_to_a_plan_that_fits_and_runs(case):
         assert not any(other.is_approved for other in planner.compare(plan))
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(PLANS)
 def test_the_search_for_advice_skips_no_plan_that_would_fit(case):
@@ -133,6 +136,7 @@ def test_the_search_for_advice_skips_no_plan_that_would_fit(case):
     assert textbook.least_held(plan.shape, plan.setup) <= plan.needed_bytes
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(PLANS)
 def test_fit_shows_a_few_that_can_be_rented_or_says_that_nothing_fits(case):
@@ -262,6 +266,7 @@ def test_a_plan_without_evidence_says_so(options, evidence):
     assert plan.evidence == evidence and ("No measurement backs" in planner.verdict(plan)) == (evidence == "none")
 
 
+@pytest.mark.slow  # it imports the config of every architecture
 def test_an_absurd_size_is_refused_under_every_familys_own_key(monkeypatch):
     monkeypatch.setattr("labkit.planner.meta.build", lambda *_: pytest.fail("transformers was given a try at it"))
     tried = set()
@@ -277,6 +282,7 @@ def test_an_absurd_size_is_refused_under_every_familys_own_key(monkeypatch):
     assert {"n_layer", "num_layers", "decoder_layers", "n_embd"} <= tried
 
 
+@pytest.mark.slow
 def test_no_familys_own_defaults_are_absurd():
     for family in transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         config_class = transformers.CONFIG_MAPPING[family]

@@ -66,6 +66,7 @@ OPTIONS = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=120, deadline=None)
 @given(OPTIONS)
 def test_any_plan_adds_up_and_moves_the_right_way(options):

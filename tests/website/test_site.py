@@ -1,7 +1,6 @@
 """The site as `make site` builds it, served under a sub-path, in Chromium."""
 
 import contextlib
-import fcntl
 import functools
 import http.server
 import itertools
@@ -15,6 +14,7 @@ import urllib.parse
 import zipfile
 from html.parser import HTMLParser
 
+import filelock
 import pytest
 
 import labkit
@@ -34,8 +34,7 @@ def site(tmp_path_factory):
     root = tmp_path_factory.getbasetemp()
     root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
     folder = root / "served" / "a-course"
-    with open(root / "site.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with filelock.FileLock(root / "site.lock"):
         if not folder.exists():
             command("make", "site", f"SITE={folder}", cwd=ROOT)
     return folder
@@ -105,18 +104,18 @@ def test_every_link_leads_somewhere_and_only_links_leave_the_site(site):
 @slow
 @pytest.mark.parametrize("lab", labs.everything())
 def test_a_labs_page_and_download_have_no_answers(lab, site):
-    source = labs.find(lab)
-    student = (ROOT / "notebooks" / f"{source.stem}.ipynb").read_bytes()
-    assert (site / "notebooks" / f"{source.stem}.ipynb").read_bytes() == student
+    found = labs.find(lab)
+    student = found.notebook.read_bytes()
+    assert (site / "notebooks" / f"{found.name}.ipynb").read_bytes() == student
 
-    shown = re.sub(r"<[^>]*>|&\w+;|&#\w+;|\W", "", (site / "labs" / f"{source.stem}.html").read_text())
-    given = re.sub(r"\W", "", "".join(cell.source for cell in build.without_answers(build.solved(source)).cells))
-    answers = re.findall(r"### BEGIN SOLUTION\n(.*?)### END SOLUTION", source.read_text(), re.S)
+    shown = re.sub(r"<[^>]*>|&\w+;|&#\w+;|\W", "", (site / "labs" / f"{found.name}.html").read_text())
+    given = re.sub(r"\W", "", "".join(cell.source for cell in build.without_answers(build.solved(found)).cells))
+    answers = re.findall(r"### BEGIN SOLUTION\n(.*?)### END SOLUTION", found.source.read_text(), re.S)
     lines = [re.sub(r"\W", "", line) for answer in answers for line in answer.splitlines()]
     # Lab 05 prints a config on purpose, to show the keys.
     secrets = [line for line in lines if len(line) > 30 and line not in given and not line.startswith("fsdp_")]
     assert secrets and [line for line in secrets if line in shown] == []
-    assert re.sub(r"\W", "", source.read_text().splitlines()[4]) in shown  # so the page can be searched this way
+    assert re.sub(r"\W", "", found.source.read_text().splitlines()[4]) in shown  # so the page can be searched this way
 
 
 @slow

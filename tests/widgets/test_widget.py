@@ -5,12 +5,14 @@ import json
 import re
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import labkit
 from labkit import planner
-from labkit.widgets import MemoryPlanner, fields
+from labkit.cli import parser_of
+from labkit.planner import setups
+from labkit.widgets import MemoryPlanner, answers, fields
 
 
 def shown(widget, **values):
@@ -82,13 +84,22 @@ def values_of(field):
     )
 
 
-@settings(max_examples=40, deadline=None)
+FIRST = fields.values_of(labkit.plan(fields.FIRST_MODEL, **fields.FIRST_OPTIONS))
+
+
 @given(st.lists(st.sampled_from(fields.FIELDS).flatmap(lambda f: st.tuples(st.just(f.name), values_of(f))), max_size=6))
 def test_any_values_give_a_plan_or_a_sentence_in_the_controls_words(changes):
-    widget = MemoryPlanner()
-    text = shown(widget, **dict(changes))
-    assert "<i>" not in widget.picture.value
-    if "There is no plan" in text:
-        assert not any(field.name in text for field in fields.FIELDS if "_" in field.name), text
+    held = FIRST | dict(changes)
+    outcome = fields.outcome_of(held, fields.typed_shape)
+    assert "<i>" not in answers.of(outcome)
+    if outcome.plan is None:
+        assert outcome.problem and not any(
+            field.name in outcome.problem for field in fields.FIELDS if "_" in field.name
+        )
     else:
-        assert widget.plan.setup.batch == widget.controls["batch"].value
+        assert outcome.plan.setup.batch == held["batch"]
+
+
+def test_every_option_of_the_planner_has_a_control_and_a_flag():
+    assert MemoryPlanner().controls.keys() >= setups.OPTIONS.keys()
+    assert vars(parser_of("plan").parse_args(["7B"])).keys() >= setups.OPTIONS.keys()

@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 from labkit import configs, read_report
+from labkit.finetune.training import checkpoints
 from tests.support import BIN, ROOT, command
 from tests.support.launching import same_curve, train
 
@@ -18,8 +19,9 @@ PATH = f"{BIN}:{os.environ['PATH']}:/usr/sbin"
 OPTIONS = ["--max-steps", "6", "--save-steps", "2", "--max-examples", "68", "--eval-fraction", "0.25"]
 
 
-@pytest.mark.parametrize("stop", ["scancel", "scancel --signal=TERM"])  # the second is what precedes the time limit
-def test_a_job_is_cancelled_saves_and_resumes_on_its_curve(stop, tmp_path):
+# The second signal is the one that precedes the time limit. Both leave the same checkpoint, so only one run is resumed.
+@pytest.mark.parametrize(("stop", "resumes"), [("scancel", False), ("scancel --signal=TERM", True)])
+def test_a_job_is_cancelled_saves_and_resumes_on_its_curve(stop, resumes, tmp_path):
     if missing := [
         name for name in ("slurmctld", "slurmd", "sbatch", "munged", "ip") if not shutil.which(name, path=PATH)
     ]:
@@ -39,9 +41,12 @@ def test_a_job_is_cancelled_saves_and_resumes_on_its_curve(stop, tmp_path):
         {stop} $JOB
         while [ -n "$(squeue --noheader)" ]; do sleep 0.2; done
         for RANK in in-step-3-*; do grep -s "^State:.[^Z]" /proc/${{RANK#in-step-3-}}/status >> survivors.txt || true; done
-        sbatch configs/train.sbatch configs/fsdp2.yaml {options}
-        while [ -n "$(squeue --noheader)" ]; do sleep 0.2; done
     """
+    if resumes:
+        script += f"""
+            sbatch configs/train.sbatch configs/fsdp2.yaml {options}
+            while [ -n "$(squeue --noheader)" ]; do sleep 0.2; done
+        """
     cluster = [*NAMESPACES, "bash", ROOT / "tests/support/slurm_cluster.sh", tmp_path / "cluster"]
     env = {
         "PATH": PATH,
@@ -52,14 +57,16 @@ def test_a_job_is_cancelled_saves_and_resumes_on_its_curve(stop, tmp_path):
     }
     done = command(*cluster, "timeout", 300, "bash", "-c", script, cwd=tmp_path, env=env, ok=False)
     logs = done.stderr + "".join(path.read_text()[-3000:] for path in sorted(tmp_path.glob("slurm-*.out")))
-    assert done.returncode == 0 and (tmp_path / "my run/report.json").is_file(), logs
+    assert done.returncode == 0 and (tmp_path / "my run/report.json").is_file() == resumes, logs
 
     job = (tmp_path / "job.txt").read_text()
     assert "NodeList=node[1-2]" in job and "mem=8000M" in job  # all of it, where the cluster's default is 100M a node
     assert "after step 3 of 6" in logs and (tmp_path / "survivors.txt").read_text() == ""
-    report = read_report(tmp_path / "my run")
-    assert report["resumed_from"].endswith("checkpoint-3") and report["strategy"] == "fsdp2"
-    same_curve(report, train(tmp_path, "single", *OPTIONS))
+    assert checkpoints.sealed(tmp_path / "my run/checkpoint-3")
+    if resumes:
+        report = read_report(tmp_path / "my run")
+        assert report["resumed_from"].endswith("checkpoint-3") and report["strategy"] == "fsdp2"
+        same_curve(report, train(tmp_path, "single", *OPTIONS))
 
 
 def test_the_expert_loop_through_the_script(tmp_path):

@@ -4,8 +4,10 @@ The ranks run the labs' own scripts and answers, or load the model as labkit.sft
 """
 
 import functools
+import sys
 import warnings
 
+import cloudpickle
 import peft
 import pytest
 import torch
@@ -17,9 +19,13 @@ from labkit import labs, noise, planner
 from labkit.classroom import build
 from labkit.finetune import trace
 from labkit.finetune.models import tiny
+from labkit.finetune.models.adapters import lora_config
+from labkit.finetune.parallel import tensor_parallel
 from labkit.labs.common.answers import load_answers
 
 pytestmark = pytest.mark.slow
+# Send the ranks' functions as a notebook does. The fork server then imports their libraries once, and no rank has to.
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
 SIZES = {"num_hidden_layers": 6, "hidden_size": 128, "intermediate_size": 384, "head_dim": 16, "vocab_size": 2048}
 SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 4}
 CONFIG = planner.config_of("tiny") | SIZES
@@ -38,13 +44,17 @@ def names_in(text):
 
 
 def second_step(model, step):
-    """Its peak, and what this rank sent in it over groups of each size, as rings would carry it."""
+    """Return the second step's peak memory, and the bytes that this rank would send in it with ring collectives."""
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], foreach=False)
-    for _ in range(2):
-        with labkit.record() as recording, labkit.MemoryTracker(model, optimizer) as tracker:
-            step()
-            optimizer.step()
-            optimizer.zero_grad()
+
+    def whole_step():
+        step()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    whole_step()
+    with labkit.record() as recording, labkit.MemoryTracker(model, optimizer) as tracker:
+        whole_step()
     sent = 0
     for call in recording.calls:
         share = 1 - 1 / len(call.group[1])
@@ -59,9 +69,6 @@ def holds(plan, measured, *, traffic=True):
 
 
 def as_labkit_sft(rank, world_size, folder, plan):
-    from labkit.finetune.models.adapters import lora_config
-    from labkit.finetune.parallel import tensor_parallel
-
     warnings.simplefilter("ignore")
     noise.quieten_hugging_face()
     setup = plan.setup
@@ -177,7 +184,7 @@ def as_lab_15(rank, world_size, model, ulysses, ring, plan):
 
 @pytest.mark.parametrize(("kind", "checkpointing"), [("ring", False), ("ring", True), ("ulysses", False)])
 def test_context_parallelism(kind, checkpointing):
-    """The lab's ring has no grouped queries, and forms a block's scores: so its blocks are short. Plans send as a ring."""
+    """The lab's ring has no grouped queries and keeps a block's scores, so the blocks are short. Plans assume a ring."""
     sizes = SIZES | {"num_key_value_heads": 8}
     options = BY_HAND | {"checkpointing": checkpointing, "batch": 16, "seq_len": 64}
     plan = labkit.plan(CONFIG | sizes, gpus=4, strategy="fsdp2", cp_size=4, **options)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import socket
 import subprocess
 import urllib.error
 import urllib.request
@@ -18,17 +19,23 @@ from tests.support import BIN, CHROMIUM, CHROMIUM_FLAGS, command, eventually
 SMALLEST_TEXT = "e => Math.min(...[...e.querySelectorAll('*')].map(x => parseFloat(getComputedStyle(x).fontSize)))"
 
 
+def is_listening(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
 @contextlib.contextmanager
 def server_on(folder):
-    """Its address and its token."""
+    """Start JupyterLab on the folder, and yield its address and its token."""
     homes = {f"JUPYTER{name}_DIR": str(folder / name) for name in ("_RUNTIME", "_CONFIG", "LAB_WORKSPACES")}
     words = ["--no-browser", "--LabApp.extension_manager=readonly"]  # which would ask PyPI
     with (folder / "log").open("w") as log:
         server = subprocess.Popen([BIN / "labkit", "lab", folder, *words], stderr=log, env=os.environ | homes)
     try:
-        yield eventually(
-            lambda: re.search(r"(http://127.0.0.1:\d+)/\S*\?token=([0-9a-f]{9,})", (folder / "log").read_text())
-        ).groups()
+        pattern = r"(http://127.0.0.1:(\d+))/\S*\?token=([0-9a-f]{9,})"
+        address, port, token = eventually(lambda: re.search(pattern, (folder / "log").read_text())).groups()
+        eventually(lambda: is_listening(int(port)))  # The server prints its address before it listens there.
+        yield address, token
     finally:
         processes.end_tree(server.pid)
         server.wait()

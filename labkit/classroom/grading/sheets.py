@@ -41,7 +41,9 @@ class Sheet:
             points = Line(0, [], [], "")
         self.points = {title: points[i] for i, title in enumerate(self.header) if re.search(r"\(\d+\)$", title)}
         if not self.points:
-            raise UserError(f"{self.path} has no assignment column, such as 'Lab 02 (1234)'.")
+            raise UserError(
+                f"{self.path} has no assignment column. Its title would end in a number, as in 'Homework (1234)'."
+            )
         self.lines = [line for line in self.lines if line[id_column]]
         return [roster.person_on(line, self._folded, [name_column]) for line in self.lines]
 

@@ -1,3 +1,5 @@
+"""Wrong answers with the hints that they must get, and other right answers. docs/instructors.md has the format."""
+
 MISTAKES = {
     "global_mean": [
         (
@@ -42,7 +44,7 @@ MISTAKES = {
         ("x.clone()", "x", "x was changed"),
     ],
     "ring_all_reduce": [
-        ("[: x.numel()].view(x.shape)", "", "Cut the padding"),
+        ("[: x.numel()].view(x.shape)", "", "Cut the padding", "a length that the ranks do not divide"),
         ("[chunks[i] for i in range(n)]", "list(chunks.values())", "wrong places"),
         (
             "    padding = math",

@@ -1,3 +1,5 @@
+"""Wrong answers with the hints that they must get, and other right answers. docs/instructors.md has the format."""
+
 MISTAKES = {
     "shard_indices": [
         ("order += order[", "order[", "Pad the order"),
@@ -44,7 +46,12 @@ MISTAKES = {
     "overlapped_averager": [
         ("        self.ready = [0] * len(self.buckets)\n", "", "reset your counters"),
         ("p.grad.copy_(piece.view_as(p))", "pass", "copy them back"),
-        ("async_op=True)))", "async_op=True)))\n            self.in_flight[-1][2].wait()", "wait in finish()"),
+        (
+            "async_op=True)))",
+            "async_op=True)))\n            self.in_flight[-1][2].wait()",
+            "wait in finish()",
+            "buckets leave during backward, and nobody waits",
+        ),
         ("handle.wait()", "pass", "before they had arrived"),
         ("        self.in_flight = []\n        ### END", "        ### END", "pile up"),
     ],
@@ -55,7 +62,7 @@ MISTAKES = {
             "F.cross_entropy(logits, labels)",
             "its own count",
         ),
-        ("(labels != -100).sum()", "torch.tensor(len(labels))", "Padding"),
+        ("(labels != -100).sum()", "torch.tensor(len(labels))", "Padding", "unequal numbers, three ranks"),
     ],
     "ddp_script": [
         ("sampler.set_epoch(epoch)", "pass", "same order"),
@@ -64,6 +71,7 @@ MISTAKES = {
             'F.cross_entropy(logits, targets, reduction="sum") * dist.get_world_size() / tokens',
             "F.cross_entropy(logits, targets)",
             "its own number of tokens",
+            "every token weighs the same",
         ),
         (" * dist.get_world_size() / tokens", " / tokens", "0.5x as large"),
         (", sampler=sampler", "", "same examples"),
@@ -71,10 +79,21 @@ MISTAKES = {
             "if is_main:\n    model.save_pretrained(args.out)",
             "if os.environ['LOCAL_RANK'] == '0':\n    model.save_pretrained(args.out)\n    os.makedirs(args.out, exist_ok=True)\n    torch.save(optimizer.state_dict(), f'{args.out}/optimizer.pt')",
             "not LOCAL_RANK",
+            "on two nodes, each rank takes its own GPU, and one saves",
         ),
-        ('int(os.environ["LOCAL_RANK"])', "0", "GPUs [0, 0, 0, 0]"),
-        ("LOCAL_RANK", "RANK", "GPUs [0, 1, 2, 3]"),
-        ("if torch.cuda.is_available():", "if False:", "leaves its model on the CPU"),
+        (
+            'int(os.environ["LOCAL_RANK"])',
+            "0",
+            "GPUs [0, 0, 0, 0]",
+            "on two nodes, each rank takes its own GPU, and one saves",
+        ),
+        ("LOCAL_RANK", "RANK", "GPUs [0, 1, 2, 3]", "on two nodes, each rank takes its own GPU, and one saves"),
+        (
+            "if torch.cuda.is_available():",
+            "if False:",
+            "leaves its model on the CPU",
+            "on two nodes, each rank takes its own GPU, and one saves",
+        ),
         ("optim.AdamW", "optim.Adam", "AdamW with its default"),
         (".logits[:, :-1]", ".logits[:, 1:]", "predict the next"),
         ("optimizer.zero_grad()", "pass", "never cleared"),

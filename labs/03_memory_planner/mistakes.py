@@ -1,3 +1,5 @@
+"""Wrong answers with the hints that they must get, and other right answers. docs/instructors.md has the format."""
+
 MISTAKES = {
     "zero_bytes": [
         ("optimizer = 12 /", "optimizer = 8 /", "master copy"),

@@ -1,3 +1,5 @@
+"""Wrong answers with the hints that they must get, and other right answers. docs/instructors.md has the format."""
+
 MISTAKES = {
     "take_shard": [
         ("[dist.get_rank()].clone()", "[dist.get_rank()]", "clone it"),
@@ -5,6 +7,7 @@ MISTAKES = {
             "padded(tensor).chunk(dist.get_world_size())[dist.get_rank()]",
             "tensor.flatten().tensor_split(dist.get_world_size())[dist.get_rank()]",
             "pad with zeros",
+            "a size that does not",
         ),
         (
             "padded(tensor).chunk",
@@ -24,6 +27,7 @@ MISTAKES = {
             "        self.optimizer.step()\n",
             "        self.optimizer.step()\n        self.spare = [p.clone() for p in self.parameters]\n",
             "beside the model",
+            "bytes held",
         ),
     ],
     "zero2": [
@@ -31,11 +35,13 @@ MISTAKES = {
             "        shard.grad = scatter_average(p.grad)\n        p.grad = None",
             "        shard.grad = scatter_average(p.grad)",
             "Free each p.grad",
+            "bytes held",
         ),
         (
             "shard.grad = scatter_average(p.grad)",
             "dist.all_reduce(p.grad, dist.ReduceOp.AVG); shard.grad = take_shard(p.grad)",
             "Use reduce_scatter",
+            "bytes sent",
         ),
     ],
     "zero3": [
@@ -45,14 +51,14 @@ MISTAKES = {
             "whole weight is kept",
         ),
         ("scatter_average(grad_y.T @ x)", "take_shard(grad_y.T @ x)", "own gradient"),
-        (" if ctx.needs_input_grad[1] else None", "", "needs_input_grad"),
+        (" if ctx.needs_input_grad[1] else None", "", "needs_input_grad", "a frozen weight sends no gradient"),
     ],
     "clip_sharded": [
         ("dist.all_reduce(squares)", "pass", "shards alone"),
         ("min(1.0, max_norm / norm)", "max_norm / norm", "only ever shrinks"),
     ],
     "zero3_trainer": [
-        ('layer.to("meta")', "pass", "Between steps"),
+        ('layer.to("meta")', "pass", "Between steps", "between steps, only shards"),
         (
             "scatter_average(flat_gradient)",
             "scatter_average(flat_gradient) * dist.get_world_size()",
@@ -62,11 +68,13 @@ MISTAKES = {
             "self.shards[index].grad = scatter_average(flat_gradient)",
             "dist.all_reduce(flat_gradient, dist.ReduceOp.AVG)\n            self.shards[index].grad = take_shard(flat_gradient)",
             "may make",
+            "three messages for each layer",
         ),
         (
             "        inputs = []\n",
             "        inputs, every = [], [self.gather(i) for i in range(len(self.layers))] * 2\n        every = [flat.clone() for flat in every]\n",
             "At its peak",
+            "in a step, only a few whole layers",
         ),
     ],
 }

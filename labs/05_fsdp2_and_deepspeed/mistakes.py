@@ -1,11 +1,14 @@
+"""Wrong answers with the hints that they must get, and other right answers. docs/instructors.md has the format."""
+
 MISTAKES = {
     "shard_model": [
         ("    fully_shard(model, mesh=mesh)", "", "needs a fully_shard too"),
-        ("in model.model.layers:", "in []:", "Shard each layer"),
+        ("in model.model.layers:", "in []:", "Shard each layer", "one layer is gathered at a time"),
         (
             "fully_shard(layer, mesh=mesh)",
             "fully_shard(layer, mesh=mesh, reshard_after_forward=False)",
             "Let them reshard",
+            "one layer is gathered at a time",
         ),
     ],
     "hybrid_mesh": [
@@ -42,26 +45,67 @@ MISTAKES = {
         ("    set_state_dict(", "    dict(a=0) or (lambda *_, **__: 0)(", "learning rate is"),
     ],
     "fsdp_script": [
-        ("args.model, dtype=torch.float32", "args.model, dtype='auto'", "Load the model in fp32"),
-        ("reduce_dtype=torch.float32", "reduce_dtype=None", "averaged in bf16"),
-        ("[*model.model.layers, model]", "[model]", "gathered at once"),
-        ("model.activation_checkpointing_enable()", "pass", "checkpointing is off"),
-        ("torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_norm)", "pass", "--max-norm is 0.3"),
-        ("/checkpoint-{step}/.metadata", "/checkpoint-{step}", "metadata"),
-        ("done = max(saved, default=0)", "done = 0", "from step 0"),
-        ("max(saved, default=0)", "max(saved, default=0, key=str)", "from step 5"),
+        (
+            "args.model, dtype=torch.float32",
+            "args.model, dtype='auto'",
+            "Load the model in fp32",
+            "bf16, with master weights",
+        ),
+        ("reduce_dtype=torch.float32", "reduce_dtype=None", "averaged in bf16", "bf16, with master weights"),
+        (
+            "[*model.model.layers, model]",
+            "[model]",
+            "gathered at once",
+            "layer by layer, with activation checkpointing",
+        ),
+        (
+            "model.activation_checkpointing_enable()",
+            "pass",
+            "checkpointing is off",
+            "layer by layer, with activation checkpointing",
+        ),
+        (
+            "torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_norm)",
+            "pass",
+            "--max-norm is 0.3",
+            "layer by layer, with activation checkpointing",
+        ),
+        (
+            "/checkpoint-{step}/.metadata",
+            "/checkpoint-{step}",
+            "metadata",
+            "killed in a save, it resumes on three ranks",
+        ),
+        ("done = max(saved, default=0)", "done = 0", "from step 0", "killed in a save, it resumes on three ranks"),
+        (
+            "max(saved, default=0)",
+            "max(saved, default=0, key=str)",
+            "from step 5",
+            "killed in a save, it resumes on three ranks",
+        ),
         ("done = max(", "get_state_dict(model, optimizer)\ndone = max(", "before training began"),
         ("(step + 1) % args.save_every", "step % args.save_every", "saved after the steps [1, 3]"),
-        ("mp_policy=policy", "mp_policy=policy, reshard_after_forward=False", "Let them reshard"),
+        (
+            "mp_policy=policy",
+            "mp_policy=policy, reshard_after_forward=False",
+            "Let them reshard",
+            "layer by layer, with activation checkpointing",
+        ),
         (
             'dcp.load({"model": model_state, "optimizer": optimizer_state}',
             'dcp.load({"model": model_state}',
             "FAIL  killed in a save",
+            "killed in a save, it resumes on three ranks",
         ),
     ],
     "deepspeed_script": [
         ('"stage": 3', '"stage": 2', "stage 2"),
-        ('"gradient_clipping": args.max_norm', '"gradient_clipping": 0.0', "--max-norm is 0.3"),
+        (
+            '"gradient_clipping": args.max_norm',
+            '"gradient_clipping": 0.0',
+            "--max-norm is 0.3",
+            "three ranks, with clipping",
+        ),
         ("with deepspeed.zero.GatheredParameters(list(model.parameters())):", "if True:", "gather it first"),
     ],
 }

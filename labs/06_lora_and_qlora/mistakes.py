@@ -1,3 +1,5 @@
+"""Wrong answers with the hints that they must get, and other right answers. docs/instructors.md has the format."""
+
 MISTAKES = {
     "lora_linear": [
         ("torch.zeros(base.out_features, rank)", "torch.randn(base.out_features, rank)", "B must start at zero"),
@@ -30,14 +32,24 @@ MISTAKES = {
         ("levels, block=256)", "levels)", "groups of 256"),
     ],
     "qlora_script": [
-        ("trainer.is_fsdp_enabled and", "False and", "100% of the quantized"),
-        ("bnb_4bit_quant_storage=torch.uint8", "bnb_4bit_quant_storage=dtype", "reads as NaN"),
+        ("trainer.is_fsdp_enabled and", "False and", "100% of the quantized", "so does FSDP2, and the base is sharded"),
+        (
+            "bnb_4bit_quant_storage=torch.uint8",
+            "bnb_4bit_quant_storage=dtype",
+            "reads as NaN",
+            "so does FSDP2, and the base is sharded",
+        ),
         ('bnb_4bit_quant_type="nf4",', "", "fp4"),
         ('"all-linear"', '["q_proj", "v_proj"]', "has no adapter"),
         ("args.model, dtype=dtype", "args.model", "in fp32"),
-        ("logging_steps=10,", "seed=os.getpid(),", "different random adapters"),
-        ('== "true":', '== "never":', "fallen back to DDP"),
-        ("use_cpu=not on_gpu,", "", "use_cpu=True"),
+        (
+            "logging_steps=10,",
+            "seed=os.getpid(),",
+            "different random adapters",
+            "DDP trains the adapter that one process would",
+        ),
+        ('== "true":', '== "never":', "fallen back to DDP", "so does FSDP2, and the base is sharded"),
+        ("use_cpu=not on_gpu,", "", "use_cpu=True", "DDP trains the adapter that one process would"),
         ("logging_steps=10,", "completion_only_loss=False,", "prompts should not"),
     ],
 }

@@ -1,3 +1,5 @@
+"""Wrong answers with the hints that they must get, and other right answers. docs/instructors.md has the format."""
+
 MISTAKES = {
     "route": [
         ("weights / weights.sum(dim=-1, keepdim=True), chosen", "weights, chosen", "sum to 1"),
@@ -12,6 +14,7 @@ MISTAKES = {
             "    for expert in range(len(gate_up)):\n        rows, slots = torch.where(chosen == expert)\n",
             "    for row, slot in torch.ones_like(chosen).nonzero():\n        rows, slots, expert = row[None], slot[None], chosen[row, slot]\n",
             "in one batch",
+            "only chosen experts compute",
         ),
         (
             "    for expert in range(len(gate_up)):\n",
@@ -58,7 +61,13 @@ MISTAKES = {
             '["experts.gate_up_proj", "experts.down_proj"]\nexperts = next(len(p) for name, p in model.named_parameters() if name.endswith(fused[0]))',
             '["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]\nexperts = 8',
             "has no adapter",
+            "Granite, with another number of experts",
         ),
-        ("    router_aux_loss_coef=0,\n", "", "balancing loss is on"),
+        (
+            "    router_aux_loss_coef=0,\n",
+            "",
+            "balancing loss is on",
+            "FSDP2 trains the adapter that one process would",
+        ),
     ],
 }

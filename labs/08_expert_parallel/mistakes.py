@@ -1,3 +1,5 @@
+"""Wrong answers with the hints that they must get, and other right answers. docs/instructors.md has the format."""
+
 MISTAKES = {
     "make_groups": [
         (
@@ -30,15 +32,26 @@ MISTAKES = {
         ("1 - 1 / ep_size", "1 - 1 / world_size", "different batches"),
     ],
     "expert_parallel_layer": [
-        ("down.detach().chunk(ep_size)[place].clone()", "down.detach().chunk(ep_size)[place]", "only clones"),
+        (
+            "down.detach().chunk(ep_size)[place].clone()",
+            "down.detach().chunk(ep_size)[place]",
+            "only clones",
+            "each rank holds only its experts, and only tokens travel",
+        ),
         ("received.flatten())", "received.flatten()).sort().values", "sorted by sender"),
-        ("(rows[its] @ self.gate_up[expert].T)", "(rows @ self.gate_up[expert].T)[its]", "only its own rows"),
+        (
+            "(rows[its] @ self.gate_up[expert].T)",
+            "(rows @ self.gate_up[expert].T)[its]",
+            "only its own rows",
+            "each rank holds only its experts, and only tokens travel",
+        ),
         ("        dist.all_reduce(squares, group=self.ep_group)\n", "", "other ranks' experts"),
         ("dist.all_reduce(squares, group=self.ep_group)", "dist.all_reduce(squares)", "each of its copies"),
         (
             "        senders, own = received.shape\n",
             "        if not len(rows):\n            return torch.zeros_like(rows)\n        senders, own = received.shape\n",
             "FAIL  a rank whose experts get no tokens",
+            "a rank whose experts get no tokens",
         ),
     ],
 }

@@ -1,3 +1,5 @@
+"""Wrong answers with the hints that they must get, and other right answers. docs/instructors.md has the format."""
+
 MISTAKES = {
     "round_e4m3": [
         (".clamp(min=-6)", ".clamp(min=-60)", "step stays at"),

@@ -64,7 +64,12 @@ MISTAKES = {
     ],
     "steady_memory": [
         (".detach().clone()", ".detach()", "FAIL  memory does not grow"),
-        ("with torch.no_grad():", "with torch.enable_grad():", "FAIL  nor with the validation"),
+        (
+            "with torch.no_grad():",
+            "with torch.enable_grad():",
+            "FAIL  nor with the validation",
+            "nor with the validation set",
+        ),
         ("model.eval()", "pass", "validation losses"),
         ("torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)", "pass", "The weights"),
     ],
@@ -86,8 +91,13 @@ MISTAKES = {
             "if any(p.grad is None for p in trainable):",
             "FAIL  a gradient that is missing",
         ),
-        ("> 1e-6 * want.norm()", "> 1e-6", "FAIL  three ranks"),
-        ("> 1e-6 * want.norm()", "> 0.03 * want.norm()", "FAIL  three ranks"),
+        ("> 1e-6 * want.norm()", "> 1e-6", "FAIL  three ranks", "three ranks, very small gradients, and slight faults"),
+        (
+            "> 1e-6 * want.norm()",
+            "> 0.03 * want.norm()",
+            "FAIL  three ranks",
+            "three ranks, very small gradients, and slight faults",
+        ),
         ("torch.cat(from_all(batch))", "batch", "deserves 'ok'"),
     ],
 }

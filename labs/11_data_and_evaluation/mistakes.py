@@ -1,3 +1,5 @@
+"""Wrong answers with the hints that they must get, and other right answers. docs/instructors.md has the format."""
+
 MISTAKES = {
     "render_chat": [
         ("message['content'] or ''", "message['content']", "None is no text"),
@@ -38,13 +40,14 @@ MISTAKES = {
             "math.ceil(math.ceil(len(rows) / world_size) / batch_size)",
             "math.ceil(len(mine) / batch_size)",
             "same number",
+            "a sharded model",
         ),
         (
             "    dist.all_reduce(totals)\n",
             "    totals /= totals[1].clone()\n    dist.all_reduce(totals)\n",
             "ranks' means",
         ),
-        ("[filler]", "rows[:1]", "one process finds"),
+        ("[filler]", "rows[:1]", "one process finds", "a sharded model"),
         (
             "rows[rank::world_size]",
             "(rows * 2)[: math.ceil(len(rows) / world_size) * world_size][rank::world_size]",
@@ -55,6 +58,7 @@ MISTAKES = {
             "            logits = model(",
             '            if some and (batch["labels"] == IGNORED).all():\n                continue\n            logits = model(',
             "same number",
+            "a whole batch without loss, sharded",
         ),
         ("    model.eval()\n", "", "dropout is on"),
         ("model.train(was_training)", "model.train()", "mode in which"),

@@ -1,11 +1,13 @@
+"""Wrong answers with the hints that they must get, and other right answers. docs/instructors.md has the format."""
+
 MISTAKES = {
     "pass_flops": [
         ("(for_weights + for_attention)", "for_weights", "two products are missing"),
         ('+ hidden * config["vocab_size"]', '+ 2 * hidden * config["vocab_size"]', "look-up"),
-        ("6 if trained else 4", "6 if trained else 2", "still computes its input's gradient"),
+        ("6 if trained else 4", "6 if trained else 2", "still computes its input's gradient", "frozen weights"),
         ("+ 3 * hidden * config", "+ 2 * hidden * config", "three matrices"),
         ('config["head_dim"]', '(hidden // config["num_attention_heads"])', "need not be"),
-        ("12 * layers", "(12 if trained else 8) * layers", "no weights to freeze"),
+        ("12 * layers", "(12 if trained else 8) * layers", "no weights to freeze", "frozen weights"),
         ("layers * queries * seq_len", "layers * keys * seq_len", "Every query head"),
     ],
     "mfu": [
@@ -29,18 +31,20 @@ MISTAKES = {
     ],
     "step_seconds": [
         ("seconds + 28 * updated", "seconds + 0 * updated", "optimizer's time is missing"),
-        ("updated = params / world_size", "updated = params", "only its shard"),
-        ('3 if run["checkpointing"] else 2', "2", "expected"),
+        ("updated = params / world_size", "updated = params", "only its shard", "FSDP with accumulation"),
+        ('3 if run["checkpointing"] else 2', "2", "expected", "DDP with checkpointing"),
         (
             '3 if run["checkpointing"] else',
             '3 if run["checkpointing"] and run["strategy"] == "fsdp" else',
             "repeats the forward",
+            "DDP with checkpointing",
         ),
         ("(passes - 1) * backward + together", "passes * together", "only in the last pass"),
         (
             "together(forward, once) + together(backward, 2 * once)",
             "together(forward + backward, 3 * once)",
             "cannot hide",
+            "FSDP with checkpointing",
         ),
     ],
     "cheapest_on_time": [

@@ -1,3 +1,5 @@
+"""Wrong answers with the hints that they must get, and other right answers. docs/instructors.md has the format."""
+
 SUM_BACK = "dist.all_reduce(gradient, group=ctx.group)"
 ROW = "y = ReduceFromGroup.apply(F.linear(x, self.weight), self.group)\n        return y if self.bias is None else y + self.bias"
 MLP = "x = CopyToGroup.apply(x, self.group)  # once, for both\n        return self.down(F.silu(F.linear(x, self.gate)) * F.linear(x, self.up))"
@@ -55,7 +57,7 @@ MISTAKES = {
         ("logits = logits - largest", "pass", "not finite"),
         ("ReduceOp.MAX", "ReduceOp.AVG", "not finite"),
         ("logits = logits - largest", "logits -= largest", "changed in place"),
-        ("amax(dim=-1, keepdim=True)", "amax()", "not finite"),
+        ("amax(dim=-1, keepdim=True)", "amax()", "not finite", "logits in the thousands"),
         ("[labels != -100].mean()", "[labels != -100].sum() / len(labels)", "that have a label"),
     ],
     "largest_tp_size": [

@@ -1,3 +1,5 @@
+"""Wrong answers with the hints that they must get, and other right answers. docs/instructors.md has the format."""
+
 MISTAKES = {
     "one_batch": [
         ("y.backward(gradient)", "y.sum().backward()", "gradients of stage"),
@@ -32,6 +34,7 @@ MISTAKES = {
             "x, y = waiting.pop(i)\n            y.backward(receive(i, rank + 1) if rank < last else None)",
             "x, y = waiting[i]\n            y.backward(receive(i, rank + 1) if rank < last else None, retain_graph=True)",
             "Let go of each graph",
+            "activations are freed",
         ),
     ],
     "balance_stages": [
@@ -48,15 +51,21 @@ MISTAKES = {
         ("warm_up = 4 * chunks - 1 - rank", "warm_up = rank", "deadlock"),
     ],
     "pipelined_model": [
-        ("dist.all_reduce(self.tied.grad, group=self.ends)", "pass", "sum of both"),
+        ("dist.all_reduce(self.tied.grad, group=self.ends)", "pass", "sum of both", "a tied head, on three stages"),
         ('reduction="sum") / count', 'reduction="mean") / len(batches)', "mean of the micro-batches' means"),
         ("dist.broadcast(total, self.stages - 1)", "pass", "tell the others"),
         (
             "one_f_one_b(self.rank, self.stages, len(batches))",
             "gpipe_order(self.rank, len(batches))",
             "under 1F1B it holds 3",
+            "what it holds and sends",
         ),
-        ("self.stage = Stage(", "self.model = model\n        self.stage = Stage(", "more than its own stage"),
+        (
+            "self.stage = Stage(",
+            "self.model = model\n        self.stage = Stage(",
+            "more than its own stage",
+            "what it holds and sends",
+        ),
     ],
 }
 

@@ -1,3 +1,5 @@
+"""Wrong answers with the hints that they must get, and other right answers. docs/instructors.md has the format."""
+
 MISTAKES = {
     "merge_blocks": [
         ("torch.logaddexp(lse_a, lse_b)", "(lse_a.exp() + lse_b.exp()).log()", "overflowed"),
@@ -46,7 +48,12 @@ MISTAKES = {
             "ctx.positions, ctx.scores = positions, [scores_of(q, k, own, own) for own in positions]",
             "keeps scores",
         ),
-        ("pass_right(dk + terms[1], dv + terms[2])", "dk + terms[1], dv + terms[2]", "must travel with it"),
+        (
+            "pass_right(dk + terms[1], dv + terms[2])",
+            "dk + terms[1], dv + terms[2]",
+            "must travel with it",
+            "three ranks, with scattered positions",
+        ),
         (
             "dk, dv = pass_right(dk",
             "dk, dv = (pass_right if hop < n - 1 else lambda *both: both)(dk",

@@ -1,3 +1,5 @@
+"""Wrong answers with the hints that they must get, and other right answers. docs/instructors.md has the format."""
+
 MISTAKES = {
     "support_bot": [
         ('"strategy": "hsdp", "shard_size": 4', '"strategy": "ddp"', "does not fit"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -83,8 +84,8 @@ class ModelTraits:
 def _count(config: dict[str, Any], *keys: str) -> int | None:
     """Return the whole number under the first of these keys that has one. Families name the same size differently."""
     for key in keys:
-        if isinstance(config.get(key), int):
-            return config[key]
+        if re.fullmatch(r"\d{1,20}(\.0)?", str(config.get(key))):  # people also write "4" and 4.0
+            return int(float(config[key]))
     return None
 
 
@@ -121,9 +122,7 @@ def _quantization_of(config: dict[str, Any]) -> Quantization | None:
     bits = _stated_bits(settings) or {"fp8": 8, "fbgemm_fp8": 8, "mxfp4": 4, "awq": 4}.get(method, 16)
     if not 1 <= bits <= 16:
         bits = 16  # the file makes no sense, so count no saving
-    group = settings.get("group_size") or settings.get("q_group_size")
-    if type(group) is not int or group < 1:
-        group = 128
+    group = _count(settings, "group_size", "q_group_size") or 128
     return Quantization(method, bits, Fraction(16 + bits, group))  # a 16-bit scale and a zero point
 
 

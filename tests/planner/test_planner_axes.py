@@ -31,6 +31,14 @@ SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 4}
 CONFIG = planner.config_of("tiny") | SIZES
 
 
+@pytest.fixture(scope="module", autouse=True)
+def preload_trl():
+    """The fork server imports only labkit's modules and a few others. This one brings TRL and PEFT with it."""
+    from labkit.finetune.training import trl_loop
+
+    labkit.spawn(lambda rank, world_size: trl_loop.__name__, world_size=1, timeout=300)
+
+
 @functools.cache
 def script(lab):
     (cell,) = [c.source for c in build.solved(labs.find(lab)).cells if c.source.startswith("%%writefile train_")]

@@ -201,6 +201,8 @@ def test_a_config_is_launched_only_from_a_folder_with_weights(tmp_path):
             4 + 20 / 128,
             False,
         ),
+        ({"quant_method": "gptq", "bits": "3", "group_size": 32.0}, 3 + 19 / 32, False),
+        ({"quant_method": "gptq", "bits": 4.0, "group_size": -1}, 4 + 20 / 128, False),
         ({"quant_method": "AWQ"}, 4 + 20 / 128, False),
     ],
 )

@@ -37,7 +37,6 @@ def integer(least: int, most: float = math.inf) -> Callable[[str], int]:
 
 
 positive = _as_type(options.POSITIVE)
-fraction = _as_type(options.FRACTION)
 not_negative = _as_type(options.NOT_NEGATIVE)
 encoding = _as_type(options.Encoding())
 

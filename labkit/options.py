@@ -7,7 +7,7 @@
 
     Settings(batch=0)                                   # raises BadOption
     add_flags(parser, options_of(Settings).values())    # --batch and --max-length
-    Settings(**given(parser.parse_args(), options_of(Settings).values()))
+    Settings(**given(vars(parser.parse_args()), options_of(Settings).values()))
 
 The planner runs in a browser too, so this module imports only the standard library.
 """
@@ -210,7 +210,7 @@ class Option:
         except (ValueError, OverflowError):
             raise BadOption(called or self.flag, self.kind.wanted, text) from None
 
-    def add_to(self, parser: argparse._ActionsContainer) -> None:
+    def add_to(self, parser: Any) -> None:
         """Add the flag to a parser or a group. `given` reads its value."""
         settings: dict[str, Any] = {"metavar": self.kind.metavar}
         if isinstance(self.kind, Switch):
@@ -246,16 +246,16 @@ class Options:
         return dataclasses.replace(self, **changes)
 
 
-def add_flags(parser: argparse._ActionsContainer, options: Iterable[Option]) -> None:
+def add_flags(parser: Any, options: Iterable[Option]) -> None:
     for declared in options:
         declared.add_to(parser)
 
 
-def given(args: argparse.Namespace, options: Iterable[Option]) -> dict[str, Any]:
-    """Return the checked value of each option that is on the command line, by the option's name."""
+def given(parsed: Mapping[str, Any], options: Iterable[Option]) -> dict[str, Any]:
+    """Return the checked value of each option that was on the command line. `parsed` is `vars` of argparse's result."""
     values = {}
     for declared in options:
-        typed = getattr(args, declared.name)
+        typed = parsed[declared.name]
         if typed is not None:
             values[declared.name] = declared.parse(typed)
     return values

@@ -1,4 +1,4 @@
-"""What labkit's trainers can run. The planner, the doctor, lab 03's puzzles and the trainers all ask here."""
+"""What labkit's trainers can run. The planner, the doctor, the labs' checks and the trainers all ask here."""
 
 from __future__ import annotations
 
@@ -93,15 +93,17 @@ def _why_not_split(job: Job) -> Reason | None:
 
 def why_no_launch(job: Job) -> Reason | None:
     """Return why `labkit.sft` does not run a layout that other trainers can run, and which lab has a script for it."""
-    layout = job.layout
-    no_launch = "labkit has no launch for"
-    if layout.pp_size > 1:
-        return Reason(f"{no_launch} pipeline parallelism", "start from train_pipeline.py, which lab 14 writes")
-    if layout.cp_size > 1:
-        return Reason(f"{no_launch} context parallelism", "start from train_context.py, which lab 15 writes")
-    if layout.tp_size > 1 and (lacking := _lacking_under_tensor_parallelism(job)):
-        return Reason(f"{no_launch} tensor parallelism with {lacking}", "start from train_tp.py, which lab 13 writes")
+    if job.layout.pp_size > 1:
+        return _left_to_a_script("pipeline parallelism", "train_pipeline.py")
+    if job.layout.cp_size > 1:
+        return _left_to_a_script("context parallelism", "train_context.py")
+    if job.layout.tp_size > 1 and (lacking := _lacking_under_tensor_parallelism(job)):
+        return _left_to_a_script("tensor parallelism", "train_tp.py", f" with {lacking}")
     return None
+
+
+def _left_to_a_script(topic: str, script: str, condition: str = "") -> Reason:
+    return Reason(f"labkit has no launch for {topic}{condition}", f"start from {script}, in the lab on {topic}")
 
 
 def _lacking_under_tensor_parallelism(job: Job) -> str | None:

@@ -46,13 +46,13 @@ def plan_arguments(parser: argparse.ArgumentParser) -> None:
 
 def plan(args: argparse.Namespace) -> int:
     """Will a fine-tuning run fit, how long will it take, and what will it cost? Without --strategy, compares them all."""
-    chosen = given(args, _PLAN.values())
+    chosen = given(vars(args), _PLAN.values())
     options = {"strategy": "fsdp2", "gpus": 8 if args.fit else 1} | chosen
     if (args.all or args.rank_by) and not args.fit:
         raise UserError(f"{'--all' if args.all else '--rank-by'} belongs to --fit.")
     if chosen.get("ep_size", 1) > 1 and not args.strategy and not args.offload:
         options["strategy"] = "ddp"  # the expert loop runs under DDP, and the precision is then chosen for that loop
-    reading = given(args, _READING)
+    reading = given(vars(args), _READING)
     if columns := {name: theirs for name in _COLUMNS if (theirs := getattr(args, f"{name}_column"))}:
         reading["columns"] = columns
     with noise.output_to_stderr():
@@ -153,7 +153,9 @@ def configs(args: argparse.Namespace) -> int:
     """Write commented accelerate and DeepSpeed configs for each strategy. A file that you have edited is kept."""
     from labkit.configs import templates
 
-    paths = templates.write(args.folder.expanduser().resolve(), **given(args, options_of(templates.Request).values()))
+    paths = templates.write(
+        args.folder.expanduser().resolve(), **given(vars(args), options_of(templates.Request).values())
+    )
     print(*paths.values(), sep="\n")
     return 0
 
@@ -195,7 +197,7 @@ def doctor(args: argparse.Namespace) -> int:
 
     Exits 0 if there is no error (warnings allowed), 1 if there is one, and 2 if a file cannot be read.
     """
-    options = given(args, _ABOUT_THE_MODEL + _ABOUT_THE_RUN)
+    options = given(vars(args), _ABOUT_THE_MODEL + _ABOUT_THE_RUN)
     if not args.files:
         return _report_on_environment(as_json=args.json)
     from labkit import machine

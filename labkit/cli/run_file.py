@@ -34,7 +34,7 @@ def parse(trainer: type[Config], argv: Sequence[str]) -> Config:
     """Return the run's config. A name that is not one of the trainer's options goes into its `settings`."""
     parser = parser_of(trainer)
     args, other_words = parser.parse_known_args([_with_dashes(word) for word in argv])
-    from_flags = given(args, options_of(trainer).values())
+    from_flags = given(vars(args), options_of(trainer).values())
 
     from_file: dict[str, Any] = {}
     if args.config:

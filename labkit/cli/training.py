@@ -50,7 +50,7 @@ def data_arguments(parser: argparse.ArgumentParser) -> None:
 
 def data(args: argparse.Namespace) -> int:
     """Show what a model would learn from a data file, before any training."""
-    options = DataOptions(**given(args, options_of(DataOptions).values()))
+    options = DataOptions(**given(vars(args), options_of(DataOptions).values()))
     loaded = conversations.load(
         args.dataset, max_examples=options.max_examples, split=options.split, **options.reading_options()
     )

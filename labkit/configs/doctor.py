@@ -111,7 +111,7 @@ def _check_context_parallelism(config: dict[str, Any], layout: Layout, model: An
             key,
             "PyTorch's context parallelism needs GPUs, and this config has none.",
             "The first step fails.",
-            "on CPUs, use lab 15's train_context.py.",
+            "on CPUs, use train_context.py, from the lab on context parallelism.",
         )
     heads = planner.load_shape(model).traits.heads if model is not None else None
     ranks = layout.tp_size * layout.cp_size
@@ -149,7 +149,7 @@ def _accelerate_layout(
 
 def _check_quant_storage(storage: str, layout: Layout, report: Report) -> None:
     """Check how a script of the user's own stores 4-bit weights. labkit.sft chooses a safe type itself."""
-    fix = "store the codes as uint8, each in a plain nn.Parameter, as lab 06 does. labkit.sft does so itself."
+    fix = "store the codes as uint8, each in a plain nn.Parameter, as labkit.sft and the lab on QLoRA do."
     if layout.engine == "fsdp2" and storage == "uint8":
         problem = "accelerate does not shard bitsandbytes' own uint8 parameters."
         consequence = "The quantized weights silently stay whole on every rank."

@@ -132,8 +132,8 @@ def test_a_tp_yaml_that_could_not_launch_is_not_written(options, words, tmp_path
 @pytest.mark.parametrize(
     ("sizes", "options", "words"),
     [
-        ({"dp_shard": 2, "cp": 2}, (), "lab 15"),
-        ({"dp_shard": 2, "sp": 2}, (), "lab 15"),
+        ({"dp_shard": 2, "cp": 2}, (), "train_context.py"),
+        ({"dp_shard": 2, "sp": 2}, (), "train_context.py"),
         ({"tp": 4}, (), "does not divide the 2 key and value heads"),
         ({"dp_shard": 2, "tp": 2}, ("--variant", "qlora"), "quantized weights"),
         ({"dp_shard": 2, "tp": 2}, ("--model", "tiny-moe"), "qwen3_moe architecture"),

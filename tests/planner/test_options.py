@@ -32,7 +32,7 @@ def parser():
 
 
 def from_flags(line):
-    return Settings(**options.given(parser().parse_args(line.split()), DECLARED.values()))
+    return Settings(**options.given(vars(parser().parse_args(line.split())), DECLARED.values()))
 
 
 def test_flags_keys_and_keywords_agree():

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 
 import numpy as np
 import pytest
@@ -84,7 +85,8 @@ def test_traffic_is_told_by_axis_and_link():
 )
 def test_a_layout_with_no_launch_points_to_its_lab(options, lab):
     plan = labkit.plan("Qwen3-8B", gpus=8, gpu="B300", **options)
-    assert plan.is_approved and f"which lab {lab} writes" in planner.verdict(plan)
+    written = re.search(r"%%writefile (train_\w+\.py)", labs.find(str(lab)).source.read_text())[1]
+    assert plan.is_approved and f"start from {written}" in planner.verdict(plan)
     assert commands.for_shell(plan) == f"# No launch command: {plan.no_launch}."
 
 
@@ -100,7 +102,11 @@ def fit(cli, *words):
 
 def test_fit_splits_a_sequence_that_fits_no_other_way(cli):
     found = fit(cli, "Llama-3.1-70B", "--gpus", 64, "--gpu", "H100", "--seq-len", 131072, "--all")
-    assert found["plans"] and all(p["options"]["cp_size"] > 1 for p in found["plans"]) and "lab 15" in found["launch"]
+    assert (
+        found["plans"]
+        and all(p["options"]["cp_size"] > 1 for p in found["plans"])
+        and "train_context.py" in found["launch"]
+    )
 
 
 def test_fit_keeps_the_tokens_of_a_step_and_prefers_a_pipeline_on_a_slow_network():

@@ -1,4 +1,4 @@
-"""`labkit bench --gpu`: everything that needs a card, within a time limit, with a list of what was skipped."""
+"""`labkit bench --gpu` measures all that needs a card, within a time limit, and lists what it has skipped."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Skipped(Exception):
 
 
 def _real_step(rank: int, world_size: int, config: dict[str, Any], plan: Plan) -> tuple[int, float]:
-    """Its peak of memory, and its seconds."""
+    """Return the step's peak memory and its time in seconds."""
     device = api.device()
     with device:
         model = trace.build(config, plan)
@@ -63,7 +63,7 @@ def _real_step(rank: int, world_size: int, config: dict[str, Any], plan: Plan) -
 
 
 def peak(config: dict[str, Any], options: dict[str, Any], seconds: float) -> dict[str, Any]:
-    """The planner against a real step, with random weights. The loss is full, which needs no TRL."""
+    """Compare the plan with a real step on random weights. The step uses the full loss, which does not need TRL."""
     cards = machine.hardware()["gpus"]
     gpu = recognise(cards[0]["name"], cards[0]["memory_bytes"]) if cards else None
     plan = planner.plan(config, loss="full", gpu=gpu, **{"precision": "mixed"} | options)
@@ -99,7 +99,7 @@ def _run_module(words: list[Any], world_size: int, seconds: float) -> str:
 
 
 def save_mixtral(folder: Path, config: dict[str, Any], seq_len: int) -> None:
-    """Random weights, and text of full length."""
+    """Save a Mixtral with random weights, and a text file whose rows fill `seq_len`."""
     noise.quieten_hugging_face()
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         tiny.model("tiny-mixtral", **config, dtype="bfloat16").save_pretrained(folder / "model")
@@ -112,7 +112,7 @@ def save_mixtral(folder: Path, config: dict[str, Any], seq_len: int) -> None:
 def time_kernel(
     folder: Path, experts: str, precision: str, world_size: int, seq_len: int, seconds: float
 ) -> dict[str, Any]:
-    """One step of the ladder. All take the same global batch, and the baseline is one process, as NVIDIA's is."""
+    """Time one rung of the ladder. All rungs take the same global batch, and as in NVIDIA's, `hf` is one process."""
     if reason := kernel_support.why_not(experts, precision, *kernel_support.this_machine()):
         raise Skipped(reason)
     started = 1 if experts == "hf" else world_size
@@ -133,7 +133,7 @@ def _measure(folder: Path, world_size: int, seconds: float) -> Any:
 
 
 def _mixtral_that_fits(card_bytes: int) -> dict[str, Any]:
-    """Mixtral at half its width, with as many layers as fit, up to four, which keeps loading and saving short."""
+    """Return a config of Mixtral at half its width, with as many layers as fit. Four at most keep saving short."""
     widths = {"hidden_size": 2048, "intermediate_size": 7168, "num_attention_heads": 16, "num_key_value_heads": 4}
     for depth in (4, 2, 1):
         config = planner.config_of("Mixtral-8x7B") | widths | {"head_dim": 128, "num_hidden_layers": depth}
@@ -143,7 +143,7 @@ def _mixtral_that_fits(card_bytes: int) -> dict[str, Any]:
 
 
 def run(out: Path) -> dict[str, Any]:
-    """Writes the report to `out`, and returns it."""
+    """Run every part, write the report to `out`, and return it."""
     hardware = machine.hardware()
     deadline = time.monotonic() + SECONDS
     cards = hardware["gpus"]

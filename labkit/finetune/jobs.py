@@ -1,4 +1,4 @@
-"""`labkit.plan`: the planner, with a job's size read from its data. The planner itself reads no data."""
+"""`labkit.plan` calls the planner with a job's size, read from its data. The planner itself reads no data."""
 
 from __future__ import annotations
 
@@ -21,18 +21,21 @@ def plan(
     reading: dict[str, Any] | None = None,
     **options: Any,
 ) -> Plan:
-    """`model` is a preset, a config.json or its dict, a folder, a Hub id or a size. `options` go to `Setup.of`.
+    """Return the plan of a run. `model` is a preset, a config.json or its dict, a folder, a Hub id or a size.
 
-    A `dataset` sets the job's tokens and the rows' mean length, over `epochs` (one by default). `reading` can
-    hold `columns`, `encoding`, `ignore_fields` and `skip_bad_rows`, as the trainers' flags of those names.
+    `options` go to `Setup.of`. A `dataset` sets the job's tokens and the rows' mean length, over `epochs` (one by
+    default). `reading` can hold `columns`, `encoding`, `ignore_fields` and `skip_bad_rows`, which work as the trainers'
+    flags do.
     """
     planned = planner.plan(model, **options)
     if dataset is None:
         if epochs is not None or reading:
-            raise UserError("Epochs, columns and the like belong to a dataset.")
+            raise UserError("Epochs, columns and the other options for reading data need a dataset: name one.")
         return planned
     if planned.setup.total_tokens or planned.setup.mean_length:
-        raise UserError("The dataset says how many tokens there are, and how long its rows: give one or the other.")
+        raise UserError(
+            "A dataset already decides the tokens and the rows' mean length: give either the dataset or those."
+        )
     if epochs is not None and not 0 < epochs <= 1e6:
         raise UserError(f"The epochs must be a positive number, up to a million, not {epochs!r}.")
     return _for_data(planned, str(dataset), epochs or 1, reading or {})
@@ -46,7 +49,7 @@ def _for_data(planned: Plan, dataset: str, epochs: float, reading: dict[str, Any
     tokenizer = _tokenizer_of(planned)
     lengths = workload.row_lengths(data, tokenizer, setup.seq_len, packing=setup.packing)
     if not lengths:
-        raise UserError(f"At {setup.seq_len:,} tokens, no row of {dataset} keeps anything to learn.")
+        raise UserError(f"At {setup.seq_len:,} tokens, no row of {dataset} has anything left to learn.")
     work = workload.of_lengths(lengths, setup.batch, setup.seq_len)
 
     note = f"The data makes {work.rows:,} rows of {work.mean_tokens:,.0f} tokens, which padding brings to {work.mean_length:,}."
@@ -60,17 +63,19 @@ def _for_data(planned: Plan, dataset: str, epochs: float, reading: dict[str, Any
 
 
 def _flags(dataset: str, epochs: float, reading: dict[str, Any]) -> tuple[str, ...]:
+    """Return the trainer's flags that read the same data."""
     words = ["--dataset", dataset, "--epochs", str(epochs).removesuffix(".0")]
     for name, value in reading.items():
         if name == "columns":
-            words += [word for ours, theirs in value.items() for word in (f"--{ours}-column", theirs)]
+            for ours, theirs in value.items():
+                words += [f"--{ours}-column", theirs]
         elif value:
             words += as_flag(name, tuple(value) if isinstance(value, list) else value)
     return tuple(words)
 
 
 def _tokenizer_of(planned: Plan) -> Any | None:
-    """None for a bare size or a lone config, and where the Hub does not give it."""
+    """Return the model's tokenizer, or None for a bare size, a lone config, or a model that the Hub does not give."""
     from labkit.finetune.models import loading, tiny
 
     name = planned.shape.name

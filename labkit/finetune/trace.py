@@ -19,6 +19,7 @@ from labkit.ranks import memory
 
 
 def peak_bytes(config: dict[str, Any], plan: Plan) -> int:
+    """Return the peak memory of one rank in the traced step."""
     _require_traceable(plan)
     layout = plan.layout
     with torch.device("meta"):
@@ -32,7 +33,7 @@ def peak_bytes(config: dict[str, Any], plan: Plan) -> int:
             trained = [p for p in model.parameters() if p.requires_grad]
             buckets = []
             if layout.engine == "ddp" and layout.replicas > 1:
-                # DDP's reducer reads real values, so its buckets are stood in for: one copy of the gradients.
+                # DDP's reducer reads real values, so one copy of the gradients stands in for its buckets.
                 buckets = [torch.empty_like(p) for p in trained]
             optimizer = _optimizer(trained, plan.setup.optimizer)
             step(model, optimizer, plan)  # the first step makes the optimizer's state, and fills DTensor's caches
@@ -42,7 +43,8 @@ def peak_bytes(config: dict[str, Any], plan: Plan) -> int:
 
 
 def _require_traceable(plan: Plan) -> None:
-    setup, layout = plan.setup, plan.layout
+    setup = plan.setup
+    layout = plan.layout
     if layout.engine not in ("ddp", "fsdp2") or setup.method == "qlora" or layout.offload or layout.ep_size > 1:
         raise UserError("--trace covers ddp, fsdp2 and hsdp, without QLoRA, offload or expert parallelism.")
     if layout.model_axes:
@@ -68,7 +70,7 @@ def _optimizer(parameters: list[torch.Tensor], name: str) -> torch.optim.Optimiz
 
 @contextlib.contextmanager
 def _fake_ranks(world_size: int) -> Iterator[None]:
-    """Private API: a process group whose collectives do nothing."""
+    """Inside this block, collectives do nothing. Private API: the fake process group is among torch's test tools."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     if dist.is_initialized():
@@ -82,7 +84,11 @@ def _fake_ranks(world_size: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _fake_tensors() -> Iterator[None]:
-    """Private API: tensors with a shape and no values. transformers cannot tell that they hold no packed documents."""
+    """Inside this block, tensors have a shape and no values.
+
+    Private API: besides the mode itself, we tell transformers that no row is packed, which it cannot see without
+    values.
+    """
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     with (
@@ -93,6 +99,7 @@ def _fake_tensors() -> Iterator[None]:
 
 
 def build(config: dict[str, Any], plan: Plan) -> Any:
+    """Return the plan's model, with its adapter and its loss, on the current default device."""
     setup = plan.setup
     fp32 = setup.precision == "fp32" or (setup.is_mixed and setup.trains_base)
     options = {"experts_implementation": "grouped_mm"} if plan.shape.experts else {}
@@ -113,7 +120,7 @@ def build(config: dict[str, Any], plan: Plan) -> Any:
 
 
 def _leave_meta(model: Any) -> None:
-    """To fake CPU tensors: on the meta device, attention would keep its whole matrix of scores."""
+    """Replace meta tensors with fake CPU tensors. On the meta device, attention would keep all its scores."""
     twins: dict[torch.Tensor, torch.Tensor] = {}
     for module in model.modules():
         for name, old in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
@@ -124,7 +131,7 @@ def _leave_meta(model: Any) -> None:
 
 
 def shard(model: Any, plan: Plan, mesh: Any) -> None:
-    """Each layer, and then as accelerate does: the embedding, and the final norm with the head."""
+    """Apply FSDP2 as accelerate does: to each layer, to the embedding, and to the final norm with the head."""
     half = torch.bfloat16 if plan.setup.is_mixed else None
     options: dict[str, Any] = {"mesh": mesh, "mp_policy": MixedPrecisionPolicy(half, half)}
     reshard = not plan.layout.keeps_weights_gathered
@@ -161,7 +168,7 @@ def step(model: Any, optimizer: Any, plan: Plan) -> None:
 
 @contextlib.contextmanager
 def _fused_kernel(loss: str) -> Iterator[None]:
-    """Private API: on a GPU, TRL folds each tile of logits in place. Its CPU stand-ins make copies, so we leave them out."""
+    """Skip the CPU versions of TRL's loss kernels. Private API: they make copies, and the GPU versions do not."""
     with contextlib.ExitStack() as stack:
         if loss == "fused":
             for name in ("_forward_tile", "_backward_tile", "_addmm_fp32"):

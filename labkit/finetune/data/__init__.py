@@ -1,1 +1,1 @@
-"""From a file of examples to batches of masked tokens."""
+"""Turn a file of examples into batches of tokens, each marked with whether it carries loss."""

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives every object in a column the same keys, so each tool call would hold all the others' arguments."""
+    """Return the value without its nulls. With them, each tool call would hold all the other calls' arguments."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
@@ -15,11 +15,14 @@ def without_nulls(value: Any) -> Any:
 
 
 def was_padded(row: dict[str, Any], tools: Any) -> bool:
-    """Whether this row was exported from an Arrow table, as `Dataset.to_json` does, with a null for each absent key.
+    """Return whether the row was exported from Arrow, as by `Dataset.to_json`, with a null for each absent key.
 
-    Elsewhere a null is kept, because a tool may really be called with one.
+    Any other row keeps its nulls, because a tool may really be called with one.
     """
-    turns = [turn for column in row.values() if isinstance(column, list) for turn in column if isinstance(turn, dict)]
+    turns = []
+    for column in row.values():
+        if isinstance(column, list):
+            turns += [turn for turn in column if isinstance(turn, dict)]
     if any(turn.get("role") == "user" and turn.get("tool_calls", "") is None for turn in turns):
         return True
     parameters_of = {
@@ -28,7 +31,8 @@ def was_padded(row: dict[str, Any], tools: Any) -> bool:
     }
     if any(None in parameters.values() for parameters in parameters_of.values()):
         return True
-    for call in (call for turn in turns for call in _functions(turn.get("tool_calls"))):
+    calls = [call for turn in turns for call in _functions(turn.get("tool_calls"))]
+    for call in calls:
         nulls = {name for name, argument in _inner(call, "arguments").items() if argument is None}
         parameters = parameters_of.get(str(call.get("name")))
         if parameters is not None and nulls - parameters.keys():
@@ -37,7 +41,7 @@ def was_padded(row: dict[str, Any], tools: Any) -> bool:
 
 
 def _functions(items: Any) -> list[dict[str, Any]]:
-    """Of a list of schemas or of calls, which may each be wrapped as {"function": ...}."""
+    """Return the functions in a list of schemas or of calls. Each may be wrapped as {"function": ...}."""
     if not isinstance(items, list):
         return []
     return [_inner(item, "function") or item for item in items if isinstance(item, dict)]

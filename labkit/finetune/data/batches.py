@@ -1,4 +1,4 @@
-"""Which rows each step takes. It depends on the seed and the global batch, and never on the number of ranks."""
+"""Choose the rows of each step. The choice depends on the seed and the global batch, not on the number of ranks."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections import defaultdict
 
 
 def pack(lengths: list[int], seq_len: int) -> list[list[int]]:
-    """Which examples share each row of `seq_len`, uncut, by TRL's best fit decreasing."""
+    """Return the examples that share each row of `seq_len` tokens, by TRL's best fit decreasing. None is cut."""
     import datasets
     import pyarrow as pa
     from trl import pack_dataset
@@ -28,12 +28,12 @@ def pack(lengths: list[int], seq_len: int) -> list[list[int]]:
 
 
 def steps_in(epochs: float, rows: int, global_batch: int) -> int:
-    """As transformers counts them: an epoch is a whole number of steps."""
+    """Return the number of steps in these epochs. As in transformers, an epoch is a whole number of steps."""
     return max(1, math.ceil(round(epochs * math.ceil(rows / global_batch), 9)))
 
 
 def order(rows: int, global_batch: int, steps: int, seed: int) -> list[int]:
-    """Row numbers for full steps. The data cycles, in a new order each time."""
+    """Return the row numbers for all the steps. Each pass over the data takes the rows in a new order."""
     wanted = steps * global_batch
     rng = random.Random(seed)
     indices: list[int] = []

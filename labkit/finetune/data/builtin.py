@@ -2,7 +2,7 @@
 
     Please send three red lamps to Oslo.   ->   Oslo | lamps | 3
 
-Every request has exactly one right slip, so answers can be checked and not only admired.
+Every request has exactly one right slip, so a program can check a model's answers.
 """
 
 from __future__ import annotations
@@ -27,11 +27,11 @@ REQUESTS = [
     "We are out of {colour} {goods} in {city}, so send {count}.",
 ]
 HELD_OUT = 128
-LONG = LONG_DATASET  # what --dataset calls `long_texts`
+LONG = LONG_DATASET  # the name by which --dataset asks for `long_texts`
 
 
 def training_examples(count: int | None = None, seed: int = 0) -> list[Conversation]:
-    """Up to 1,024 conversations. No slip among them is in `held_out_examples`, whatever the seeds."""
+    """Return up to 1,024 conversations. None of their slips is in `held_out_examples`, whatever the seeds."""
     orders = _orders()[HELD_OUT:]
     rng = random.Random(seed)
     rng.shuffle(orders)
@@ -39,6 +39,7 @@ def training_examples(count: int | None = None, seed: int = 0) -> list[Conversat
 
 
 def held_out_examples(count: int = 16, seed: int = 0) -> list[Conversation]:
+    """Return up to 128 conversations whose slips are never among the training examples."""
     if not 1 <= count <= HELD_OUT:
         raise UserError(f"There are {HELD_OUT} held-out orders, and you asked for {count}.")
     rng = random.Random(seed)
@@ -46,7 +47,7 @@ def held_out_examples(count: int = 16, seed: int = 0) -> list[Conversation]:
 
 
 def long_texts(tokens: int) -> list[str]:
-    """Ledgers of requests and their slips, each of at least this many tokens under any tokenizer: one for each word.
+    """Return texts of requests and slips, each with at least `tokens` words and so with at least that many tokens.
 
     They are for testing a plan and timing a step, which rows of a few dozen tokens cannot do.
     """

@@ -25,13 +25,15 @@ _HASHED_FIELDS = ("role", "content", "reasoning_content", "tool_calls", "weight"
 
 @dataclass
 class Data:
+    """The examples of one data set, and a record of what was skipped or left unused."""
+
     source: str
     skip_bad_rows: bool = False
     format: str = ""
     # Each example is kept as JSON: as Python's objects, it would take several times the memory.
     records: list[bytes] = field(default_factory=list)
     places: list[str] = field(default_factory=list)  # such as "line 3"
-    unused: Counter[str] = field(default_factory=Counter)  # each column or field: the rows in which it goes unused
+    unused: Counter[str] = field(default_factory=Counter)  # for each field, the number of rows that do not use it
     skipped: int = 0
     bad_rows: list[str] = field(default_factory=list)
 
@@ -47,7 +49,7 @@ class Data:
         except UnicodeEncodeError as error:
             half = ascii(error.object[error.start])
             raise UserError(
-                f"it holds {half}, which is one half of a character, such as an emoji that was cut."
+                f"it holds {half}, which is only half of a character. An emoji may have been cut in two."
             ) from None
         if len(record) > json_rows.ROW_LIMIT:
             raise UserError(json_rows.TOO_LONG)
@@ -55,7 +57,7 @@ class Data:
         self.places.append(place)
 
     def reject(self, place: str, error: UserError) -> None:
-        """Count a bad row, or refuse the data for it."""
+        """Count a bad row under --skip-bad-rows, and otherwise refuse the whole data set."""
         if isinstance(error, formats.OtherKindOfData) and not self.records and not self.skip_bad_rows:
             raise UserError(f"{self.source}, {place}: {error}") from None  # skipping would leave out every row
         if not self.skip_bad_rows:
@@ -71,7 +73,7 @@ class Data:
 
     @functools.cached_property
     def sha256(self) -> str:
-        """Equal for the same content, in any format or kind of file."""
+        """Return a hash that is equal for the same content, in any format or kind of file."""
         digest = hashlib.sha256()
         for content in self._contents():
             digest.update(content + b"\n")
@@ -82,7 +84,7 @@ class Data:
 
     @functools.cached_property
     def keys(self) -> list[bytes]:
-        """A short hash of each example's content. Two examples are duplicates if their keys are equal."""
+        """Return a short hash of each example's content. Two examples are duplicates if their keys are equal."""
         return [hashlib.blake2b(content, digest_size=16).digest() for content in self._contents()]
 
     def hold_out(self, fraction: float, seed: int, groups: Sequence[Any] | None = None) -> Data:
@@ -96,12 +98,15 @@ class Data:
         count = max(1, round(fraction * len(different)))
         if count >= len(different):
             raise UserError(f"--eval-fraction {fraction:g} of {len(different)} different rows leaves none to train on.")
-        _ = self.sha256  # which is cached, and so remains that of the whole file
+        _ = self.sha256  # compute and cache the hash now, so that it stays the hash of the whole file
         chosen = set(random.Random(seed).sample(different, count))
 
         held_out = Data(self.source, self.skip_bad_rows, self.format)
         rows = list(zip(groups, self.records, self.places, keys, strict=True))
-        self.records, self.places, self.keys, held_out.keys = [], [], [], []
+        self.records = []
+        self.places = []
+        self.keys = []
+        held_out.keys = []
         for group, record, place, key in rows:
             target = held_out if group in chosen else self
             target.records.append(record)
@@ -111,6 +116,7 @@ class Data:
 
 
 def _content(example: Example) -> Any:
+    """Return the part of an example that its hash covers."""
     if isinstance(example, str):
         return formats.tidy(example)
     turns = []
@@ -152,9 +158,9 @@ def load(
     reader: type[Reader] = Reader,
     seq_len: int = 512,
 ) -> Data:
-    """The built-in task for None, else a file or a Hub id. `columns` maps our names to the user's.
+    """Read a file or a Hub data set. A `source` of None gives the built-in task.
 
-    `seq_len` is only for the built-in long texts, which are made to fill it.
+    `columns` maps our names for columns to the user's. `seq_len` sets the length of the built-in long texts.
     """
     if source == builtin.LONG and not Path(source).exists():
         return of_long_texts(seq_len, max_examples)
@@ -168,13 +174,13 @@ def load(
     else:
         records = tables.read(Path(source).expanduser(), set(columns.values()) or formats.KNOWN_COLUMNS, encoding)
     ignored = frozenset(map(tables.column_name, ignore_fields))
-    if ignored.intersection(messages.REASONING_FIELDS):  # three names for one thing
+    if ignored.intersection(messages.REASONING_FIELDS):  # these are three names for the same field
         ignored = ignored.union(messages.REASONING_FIELDS)
     return _read_all(itertools.islice(records, max_examples), reader(columns, ignored), Data(source, skip_bad_rows))
 
 
 def describe(source: str) -> str:
-    """The data's name, for the start of a run."""
+    """Return the words with which a run names its data."""
     if source == builtin.LONG and not Path(source).exists():
         return f"{source}, labkit's made-up text for timing a step"
     if is_builtin(source):

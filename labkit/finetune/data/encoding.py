@@ -18,10 +18,10 @@ from labkit.finetune.data.formats import Chat, Example
 from labkit.finetune.data.masks import Masked, Masker
 from labkit.finetune.data.templates import Span
 
-Row = dict[str, list[int]]  # input_ids and labels; and seq_lengths, if it holds several examples
+Row = dict[str, list[int]]  # it has input_ids and labels, and a packed row also has seq_lengths
 IGNORED = -100  # the label that cross-entropy skips
-BATCH_CHARACTERS = 100_000  # tokenized in one call, which spreads them over the cores
-PROMPTS_CHECKED = 200  # in this many rows, we see whether the answer goes on from the generation prompt
+BATCH_CHARACTERS = 100_000  # this much text goes to the tokenizer at once, which spreads it over the cores
+PROMPTS_CHECKED = 200  # in this many rows, we check that the answer continues from the generation prompt
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Tokens:
 
 @dataclass
 class Counts:
-    """What cutting to the sequence length did."""
+    """A record of what cutting the examples to the sequence length did."""
 
     lengths: list[int] = field(default_factory=list)  # of every example, before cutting
     truncated: int = 0
@@ -47,14 +47,15 @@ class Counts:
 
 class Encoder:
     def __init__(self, tokenizer: Any, closing_token: int | None = None) -> None:
-        """A `closing_token` is learned after the last answer of each conversation."""
-        self.tokenizer, self.closing_token = tokenizer, closing_token
+        """Make an encoder. If `closing_token` is given, it is added after the last answer of each conversation."""
+        self.tokenizer = tokenizer
+        self.closing_token = closing_token
         self.maskers: dict[str, Masker] = {}  # a tokenizer may have a second template, for chats with tools
         self.unmet_prompts: Counter[str] = Counter()
         self.prompts_checked = 0
 
     def notes(self, *, only_unusual: bool = False) -> list[str]:
-        """How the examples so far were masked."""
+        """Return sentences that say how the examples so far were masked."""
         maskers = self.maskers.values()
         notes = [warning for masker in maskers if (warning := masker.warning())]
         if not only_unusual:
@@ -62,12 +63,13 @@ class Encoder:
         for prompt, rows in self.unmet_prompts.most_common(1):
             notes.append(
                 f"The generation prompt ends in {prompt!r}, and in {rows} of the {self.prompts_checked} rows checked the answer "
-                "does not go on from there. They train the template's other mode: ask the model with enable_thinking changed."
+                "does not continue from there. Those rows teach the template's other thinking mode, so when you use "
+                "the model, set enable_thinking to the opposite of its default."
             )
         return notes
 
     def encode_each(self, data: Data) -> Iterator[Tokens]:
-        """The good examples, uncut. The others are rejected."""
+        """Yield the tokens of each good example, uncut. A bad example goes to `data.reject`."""
         batch: list[Masked] = []
         characters = 0
         for index in progress.bar(range(len(data)), "Tokenizing", len(data)):
@@ -86,7 +88,8 @@ class Encoder:
             characters += len(masked.text)
             if characters >= BATCH_CHARACTERS:
                 yield from self._tokenize(batch)
-                batch, characters = [], 0
+                batch = []
+                characters = 0
         yield from self._tokenize(batch)
 
     def encode(self, example: Example) -> Tokens:
@@ -111,7 +114,8 @@ class Encoder:
     def _check_prompt(self, example: Example) -> None:
         if isinstance(example, dict) and (masker := self._masker_of(example)).by_blocks:
             self.prompts_checked += 1
-            self.unmet_prompts.update(filter(None, [masker.unmet_prompt(example)]))
+            if prompt := masker.unmet_prompt(example):
+                self.unmet_prompts[prompt] += 1
 
     def _tokenize(self, batch: list[Masked]) -> Iterator[Tokens]:
         chats = [masked.text for masked in batch if masked.spans]
@@ -130,12 +134,12 @@ class Encoder:
             return []
         batch = self.tokenizer(texts, add_special_tokens=add_special_tokens, return_attention_mask=False)
         if batch.encodings is None:
-            raise UserError("This model's tokenizer cannot say where its tokens lie in the text, as a loss mask needs.")
+            raise UserError("This model's tokenizer gives no character offsets, and the loss mask needs them.")
         return batch.encodings
 
 
 def _chat_tokens(encoding: Any, spans: list[Span]) -> Tokens:
-    """A token carries loss if any of its characters does."""
+    """Mark the tokens that carry loss: those with any character inside one of the `spans`."""
     positions = range(len(encoding))
     loss = np.zeros(len(encoding), bool)
     for start, end in spans:
@@ -146,6 +150,7 @@ def _chat_tokens(encoding: Any, spans: list[Span]) -> Tokens:
 
 
 def _closed(tokens: Tokens, closing_token: int | None) -> Tokens:
+    """End the example with `closing_token`, right after its last token that carries loss."""
     if closing_token is None or not tokens.loss.any():
         return tokens
     end = np.flatnonzero(tokens.loss)[-1] + 1
@@ -155,7 +160,7 @@ def _closed(tokens: Tokens, closing_token: int | None) -> Tokens:
 
 
 def _text_tokens(ids: list[int], tokenizer: Any) -> Tokens:
-    """In plain text, every token carries loss."""
+    """Return plain text's tokens, which all carry loss and end with the end-of-sequence token."""
     if ids[:2] == [tokenizer.bos_token_id] * 2:  # the text began with one, and the tokenizer added another
         ids = ids[1:]
     if ids[-1:] != [tokenizer.eos_token_id]:
@@ -164,7 +169,7 @@ def _text_tokens(ids: list[int], tokenizer: Any) -> Tokens:
 
 
 def cut(examples: Iterator[Tokens], seq_len: int, counts: Counts) -> Iterator[Tokens]:
-    """The start of each example, if it has anything to learn."""
+    """Yield the first `seq_len` tokens of each example, unless none of them carries loss."""
     for tokens in examples:
         counts.lengths.append(len(tokens.ids))
         if len(tokens.ids) > seq_len:
@@ -180,5 +185,5 @@ def cut(examples: Iterator[Tokens], seq_len: int, counts: Counts) -> Iterator[To
 
 
 def rows_of(chats: list[Conversation], tokenizer: Any) -> list[Row]:
-    """For a few conversations of the built-in task."""
+    """Return the rows of a few conversations, for the labs."""
     return [tokens.as_row() for tokens in Encoder(tokenizer).encode_each(conversations.of_conversations(chats))]

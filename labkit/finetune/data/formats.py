@@ -1,4 +1,4 @@
-"""Turn one row, in any of the common formats of fine-tuning data, into an example in TRL's own."""
+"""Turn one row, in any of the common formats of fine-tuning data, into an example in TRL's format."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from labkit.finetune.data import arrow_nulls, messages
 from labkit.finetune.data.messages import Message, is_empty
 from labkit.finetune.data.tables import column_name
 
-Chat = dict[str, Any]  # messages; and tools and chat_template_kwargs, where it has them
+Chat = dict[str, Any]  # it has messages, and may have tools and chat_template_kwargs
 Example = Chat | str
 
-# format: the sets of columns that mark it, tried in this order
+# For each format, the sets of columns that identify it. They are tried in this order.
 _FORMATS: dict[str, list[tuple[str, ...]]] = {
     "messages": [("messages",), ("conversation",)],
     "sharegpt": [("conversations",)],
@@ -28,7 +28,7 @@ _FORMATS: dict[str, list[tuple[str, ...]]] = {
 _CHOICES = [(format, columns) for format, choices in _FORMATS.items() for columns in choices]
 KNOWN_COLUMNS = {name for _, columns in _CHOICES for name in columns}
 NAMEABLE_COLUMNS = ("prompt", "completion", "messages", "text")  # users may say which of theirs these are
-# `apply_chat_template` would obey these itself, where it hands any other name to the template.
+# `apply_chat_template` takes these arguments for itself, and passes only other names on to the template.
 _NOT_FOR_THE_TEMPLATE = frozenset(
     [
         "conversation",
@@ -56,11 +56,11 @@ _VERDICT_COLUMNS = ("label", "kto_tag", "is_desirable", "desirable")  # in KTO's
 
 
 class OtherKindOfData(UserError):
-    """A row that is whole, but is no example for supervised fine-tuning. The rows after it are likely the same."""
+    """The row is valid, but it is not an example for supervised fine-tuning. The other rows are likely the same."""
 
 
 def tidy(text: str) -> str:
-    """Without what editors and operating systems change: white space at the ends, line endings, and Unicode's form."""
+    """Remove the differences that editors make: white space at the ends, line endings, and Unicode's normal form."""
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").strip().encode(errors="replace").decode())
 
 
@@ -70,7 +70,7 @@ class Reader:
     ignored: frozenset[str] = frozenset()  # columns, and fields of messages
 
     def read(self, value: Any) -> tuple[str, Example, list[str]]:
-        """The row's format, its example, and the columns that hold something which the example does not."""
+        """Return the row's format, its example, and the names of the columns whose contents the example does not use."""
         row = {name: item for name, item in _as_row(value).items() if name not in self.ignored}
         if arrow_nulls.was_padded(row, tools=messages.parsed(row.get("tools") or row.get("functions"))):
             row = {name: arrow_nulls.without_nulls(item) for name, item in row.items()}
@@ -96,22 +96,15 @@ class Reader:
         return "_".join(ours), tuple(self.columns[name] for name in ours)
 
     def _chat(self, format: str, columns: list[tuple[str, Any]], others: dict[str, Any]) -> Chat:
+        """Build a chat from its named `columns`. Any of the `others` that it uses is removed from that dict."""
         if len(columns) == 1:
             column, value = columns[0]
             turns = messages.read_all(value, column, self.ignored)
         else:
-            prompt = self._turns(*columns[0], "user")
-            if format == "alpaca" and (extra := _take(others, "input", "context")):
-                instruction = messages.text(prompt[-1].get("content"), "instruction").rstrip()
-                prompt[-1]["content"] = f"{instruction}\n\n{messages.text(extra[1], extra[0])}"
-            for message in prompt:
-                if message["role"] == "assistant":
-                    message["weight"] = 0  # as in TRL, only the completion is learned
-            first = 1 if prompt[0]["role"] == "system" else 0
-            prompt[first:first] = _history(others)
-            turns = prompt + self._turns(*columns[1], "assistant")
-        if turns[0]["role"] != "system" and (system := _take(others, "system")):
-            turns.insert(0, {"role": "system", "content": messages.text(system[1], "system")})
+            prompt, completion = columns
+            turns = self._prompt(format, *prompt, others) + self._turns(*completion, "assistant")
+        if turns[0]["role"] != "system" and (system := _take_text(others, "system")):
+            turns.insert(0, {"role": "system", "content": system})
 
         if not any(message["role"] == "assistant" for message in turns):
             raise UserError("it has no assistant message, so there is nothing to learn.")
@@ -119,8 +112,20 @@ class Reader:
             raise UserError("no assistant message in it carries loss, so there is nothing to learn.")
         return {"messages": turns, **_for_the_template(format, others)}
 
+    def _prompt(self, format: str, column: str, value: Any, others: dict[str, Any]) -> list[Message]:
+        """Return the messages before the completion, with Alpaca's input and history in their places."""
+        prompt = self._turns(column, value, "user")
+        if format == "alpaca" and (extra := _take_text(others, "input", "context")):
+            instruction = messages.text(prompt[-1].get("content"), "instruction").rstrip()
+            prompt[-1]["content"] = f"{instruction}\n\n{extra}"
+        for message in prompt:
+            if message["role"] == "assistant":
+                message["weight"] = 0  # as in TRL, only the completion is learned
+        after_system = 1 if prompt[0]["role"] == "system" else 0
+        return prompt[:after_system] + _history(others) + prompt[after_system:]
+
     def _turns(self, column: str, value: Any, role: str) -> list[Message]:
-        """A prompt or a completion is either a list of messages, or the text of one."""
+        """Return the messages of a prompt or a completion, which is either a list of messages or the text of one."""
         if isinstance(value, list):
             return messages.read_all(value, column, self.ignored)
         if written_out := messages.in_text(value, column):
@@ -132,6 +137,7 @@ class Reader:
 
 
 def _as_row(value: Any) -> dict[str, Any]:
+    """Return the row under its columns' standard names. A bare list is a list of messages."""
     if isinstance(value, list):
         return {"messages": value}
     if not isinstance(value, dict):
@@ -140,13 +146,13 @@ def _as_row(value: Any) -> dict[str, Any]:
     for key, item in value.items():
         name = column_name(key)
         if name in row and not is_empty(row[name]) and item != row[name]:
-            name = f"{key} (a second column of that name)"  # which nothing reads, so it is named as unused
+            name = f"{key} (a second column of that name)"  # nothing reads it, so it is reported as unused
         row[name] = item
     return row
 
 
 def _require_no_preference_pair(row: dict[str, Any]) -> None:
-    """Some sets also hold the chosen conversation under `messages`, for fine-tuning. Those rows are read."""
+    """Refuse a row with a chosen and a rejected answer, unless `messages` also holds a conversation to learn."""
     rejected = [name for name in row if re.fullmatch(r"rejected(_response|_messages)?", name) and _has_value(row, name)]
     chosen = [name for name in row if re.fullmatch(r"chosen(_response|_messages)?", name) and _has_value(row, name)]
     if not (rejected and chosen) or _ends_with_an_answer(row.get("messages")):
@@ -180,18 +186,19 @@ def _require_no_bad_verdict(row: dict[str, Any]) -> None:
 
 
 def _has_value(row: dict[str, Any], name: str) -> bool:
-    """In a column of text, `[]` is an answer like any other."""
+    """Return whether the column is filled. Unlike `is_empty`, this takes the text `[]` for a real answer."""
     value = row.get(name)
     return bool(value.strip()) if isinstance(value, str) else not is_empty(value)
 
 
 def _recognise(row: dict[str, Any]) -> tuple[str, tuple[str, ...]]:
-    """A file that joins several formats has all their columns in every row, and most of them empty."""
+    """Return the row's format and its columns. In a file that joins several formats, most columns are empty."""
     present = [(format, columns) for format, columns in _CHOICES if all(name in row for name in columns)]
     if not present:
         known = "; ".join(" + ".join(choices[0]) for choices in _FORMATS.values())
         raise OtherKindOfData(
-            f"its columns ({', '.join(row)[:200]}) fit no known layout ({known}): name them with --prompt-column and --completion-column."
+            f"its columns ({', '.join(row)[:200]}) fit no known layout ({known}): "
+            "name them with --prompt-column and --completion-column."
         )
     for format, columns in present:
         if format != "text" and all(_has_value(row, name) for name in columns):
@@ -203,16 +210,16 @@ def _recognise(row: dict[str, Any]) -> tuple[str, tuple[str, ...]]:
     return present[0]
 
 
-def _take(row: dict[str, Any], *names: str) -> tuple[str, Any] | None:
-    """Remove the first of these columns that has a value, and return its name and value."""
+def _take_text(row: dict[str, Any], *names: str) -> str | None:
+    """Remove the first of these columns that has a value, and return its text."""
     for name in names:
         if _has_value(row, name):
-            return name, row.pop(name)
+            return messages.text(row.pop(name), name)
     return None
 
 
 def _history(row: dict[str, Any]) -> list[Message]:
-    """Alpaca's earlier turns, which carry loss as the last one does."""
+    """Remove Alpaca's `history` from the row, and return its turns. Their answers carry loss too."""
     pairs = messages.parsed(row.pop("history", None))
     if is_empty(pairs):
         return []
@@ -226,6 +233,7 @@ def _history(row: dict[str, Any]) -> list[Message]:
 
 
 def _for_the_template(format: str, row: dict[str, Any]) -> dict[str, Any]:
+    """Remove the row's tools and template options, and return them under TRL's names."""
     found: dict[str, Any] = {}
     for column in ("tools", "functions"):  # the second is OpenAI's older name
         if "tools" not in found and not is_empty(messages.parsed(row.get(column))):

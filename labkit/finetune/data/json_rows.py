@@ -1,4 +1,8 @@
-"""Read the rows of a JSON or JSONL file one at a time, with only a few megabytes of it in memory."""
+"""Read the rows of a JSON or JSONL file one at a time, with only a few megabytes of it in memory.
+
+The standard library decodes each row. ijson is not used, because it refuses the NaN that Python writes for an empty
+cell, and its fast parser silently turns half of an emoji into another character.
+"""
 
 from __future__ import annotations
 
@@ -24,10 +28,13 @@ _DECODER = json.JSONDecoder(strict=False)
 
 
 class _Window:
-    """The part of a file that is being read. Past `position`, it holds more than a row may, or all that is left."""
+    """The part of a file that is being read. After `position`, it holds more than the longest row, or the whole rest."""
 
     def __init__(self, file: TextIO) -> None:
-        self.file, self.text, self.position, self.line = file, "", 0, 1
+        self.file = file
+        self.text = ""
+        self.position = 0  # in `text`
+        self.line = 1  # of that position, in the file
         self.reaches_the_end = False
         self.move_to(0)
 
@@ -37,10 +44,11 @@ class _Window:
         if len(self.text) - position <= ROW_LIMIT and not self.reaches_the_end:
             more = self.file.read(2 * ROW_LIMIT)
             self.reaches_the_end = len(more) < 2 * ROW_LIMIT
-            self.text, self.position = self.text[position:] + more, 0
+            self.text = self.text[position:] + more
+            self.position = 0
 
     def move_to_next(self, pattern: re.Pattern[str]) -> bool:
-        """False if the file ends first."""
+        """Move to the next match of the pattern. Return False if the file ends first."""
         while not (found := pattern.search(self.text, self.position)):
             if self.reaches_the_end:
                 self.move_to(len(self.text))
@@ -50,6 +58,7 @@ class _Window:
         return True
 
     def take_value(self) -> Any:
+        """Decode the JSON value at `position`, and move past it."""
         try:
             value, end = _DECODER.raw_decode(self.text, self.position)
         except json.JSONDecodeError as error:
@@ -66,10 +75,11 @@ class _Window:
 
 
 def read(name: str, file: TextIO, known_columns: set[str]) -> Iterator[Record]:
-    """One value a line, one array of values, or one object that holds such an array."""
+    """Yield the rows of a file that holds one value a line, one array of values, or one object around such an array."""
     window = _Window(file)
     while window.move_to_next(_NOT_SPACE):
-        text, position = window.text, window.position
+        text = window.text
+        position = window.position
         # A file of `[{"role": ...}]` lines holds one conversation a line; any other `[` opens a list of rows.
         if text[position] == "[" and not _OPENS_CONVERSATION.match(text, position):
             yield from _array(name, window)
@@ -79,7 +89,7 @@ def read(name: str, file: TextIO, known_columns: set[str]) -> Iterator[Record]:
             value = window.take_value()
         except UserError as error:
             is_wrapper = text[position] == "{" and _OPENS_WRAPPED_ROWS.search(text, position, position + 10_000)
-            if isinstance(error, TooLarge) and is_wrapper:  # it is no row, but one object around all the rows
+            if isinstance(error, TooLarge) and is_wrapper:  # this is not a row, but one object around all the rows
                 value = _large_object(name, window)
             else:
                 yield place, error
@@ -92,7 +102,7 @@ def read(name: str, file: TextIO, known_columns: set[str]) -> Iterator[Record]:
 
 
 def _array(name: str, window: _Window) -> Iterator[Record]:
-    """Nothing marks where the row after a broken one starts, so a broken row cannot be skipped."""
+    """Yield an array's rows. A broken row cannot be skipped, because nothing marks where the next one starts."""
     window.move_to(window.position + 1)
     number = 0
     while window.move_to_next(_NOT_SPACE):
@@ -132,15 +142,16 @@ def _take_member(name: str, window: _Window) -> Any:
 
 
 def _wrapped_rows(value: Any, known_columns: set[str]) -> list[Any]:
-    """The rows of an object such as {"data": [...]}; none if the value is a row itself."""
-    if isinstance(value, dict):
-        for key in _WRAPPERS:
-            rows = value.get(key)
-            if isinstance(rows, list) and rows and isinstance(rows[0], dict):
-                is_a_row = any(name.casefold() in known_columns for name in value)
-                if is_a_row:
-                    return []
-                # What stands beside the rows may be a test set. As a column that nothing reads, it is named as unused.
-                beside = {f"../{name}": True for name in value if name != key}
-                return [row | beside if isinstance(row, dict) else row for row in rows]
+    """Return the rows of an object such as {"data": [...]}, or an empty list if the value is itself a row."""
+    if not isinstance(value, dict):
+        return []
+    for key in _WRAPPERS:
+        rows = value.get(key)
+        if not (isinstance(rows, list) and rows and isinstance(rows[0], dict)):
+            continue
+        if any(name.casefold() in known_columns for name in value):
+            return []
+        # Another key may hold a test set. It becomes a column that nothing reads, and so is reported as unused.
+        beside = {f"../{name}": True for name in value if name != key}
+        return [row | beside if isinstance(row, dict) else row for row in rows]
     return []

@@ -37,14 +37,14 @@ class Masked:
 
 
 class Masker:
-    """By the template's `generation` blocks, as TRL does. Where it has none that can be trusted, by its prompts."""
+    """Masks by the template's `generation` blocks, as TRL does, or else by the ends of its generation prompts."""
 
     def __init__(self, tokenizer: Any, name: str | None = None) -> None:
         self.template = Template(tokenizer, name)
         self.by_blocks = self.template.has_blocks and (self.template.is_from_trl or self._blocks_are_right())
 
     def _blocks_are_right(self) -> bool:
-        """Whether each starts where the generation prompt ends, and holds the answer and something to end it."""
+        """Return whether each block starts where the generation prompt ends, and holds the answer and its ending."""
         messages = _PROBE["messages"]
         try:
             text, spans = self.template.render_with_blocks(_PROBE)
@@ -71,13 +71,13 @@ class Masker:
             return "The chat template's generation blocks miss the start or the end of an answer, so they are not used."
         if self.template.source == templates.PLAIN:
             return (
-                "This model gets labkit's built-in chat template (User: and Assistant:), as a base model does that "
-                "has none. To use another, pass --chat-template."
+                "This model gets labkit's built-in chat template (User: and Assistant:), like any model that has "
+                "no template of its own. To use another, pass --chat-template."
             )
         return None
 
     def unmet_prompt(self, chat: Chat) -> str:
-        """The generation prompt, if the chat's first answer does not go on from it. It may end in `<think>`, say."""
+        """Return the end of the generation prompt, such as `<think>`, if the first answer does not continue from it."""
         messages = chat["messages"]
         turn = next(index for index, message in enumerate(messages) if message["role"] == "assistant")
         try:
@@ -91,25 +91,26 @@ class Masker:
         return prompt.removeprefix(without)[-60:]
 
     def require_a_prompt(self, chat: Chat, text: str) -> None:
-        """Refuse a chat that goes on from no prompt of the template, with or without thinking. `text` is the chat's."""
+        """Refuse a chat that continues from no generation prompt, with or without thinking. `text` is the chat's text."""
         if not self.by_blocks or any(ending in text for ending in self._prompt_endings):
             return
         if prompt := self.unmet_prompt(chat):
             raise UserError(
-                f"the chat template always asks for an answer with {prompt!r}, and this answer does not go on from "
-                "there, so the model would be asked in a way that it has not learned. Begin the answer with its "
+                f"the chat template always asks for an answer with {prompt!r}, and this answer does not continue from "
+                "there, so the model would later get a prompt that it was not trained on. Begin the answer with its "
                 "reasoning in <think> tags, or use another --chat-template."
             )
 
     @functools.cached_property
     def _prompt_endings(self) -> set[str]:
-        """What the template adds to ask for an answer: by default, with thinking, and without it."""
+        """Return the texts that the template adds to ask for an answer: by default, with thinking, and without it."""
         endings = set()
         question = _PROBE["messages"][:1]
         for options in ({}, {"enable_thinking": True}, {"enable_thinking": False}):
             chat = {"messages": question, "chat_template_kwargs": options}
             with contextlib.suppress(UserError):
-                without, prompt = self.template.render(chat), self.template.render(chat, generation_prompt=True)
+                without = self.template.render(chat)
+                prompt = self.template.render(chat, generation_prompt=True)
                 endings.add(prompt[len(os.path.commonprefix([without, prompt])) :].strip())
         return endings
 
@@ -120,8 +121,9 @@ class Masker:
                 return self._mask(spelling)
             except UserError as error:
                 errors.append(error)
-        # A template that has failed on one spelling says little. What went wrong after it had printed one says more.
-        raise next((error for error in errors if not isinstance(error, templates.Refusal)), errors[0])
+        # An error about the text that the template printed tells the user more than the template's own error.
+        about_the_text = [error for error in errors if not isinstance(error, templates.Refusal)]
+        raise (about_the_text or errors)[0]
 
     def _mask(self, chat: Chat) -> Masked:
         if self.by_blocks:
@@ -143,7 +145,7 @@ class Masker:
         return Masked(text, spans, unused)
 
     def _ending_at_a_stop(self, text: str, spans: list[Span]) -> tuple[str, list[Span]]:
-        """Nothing after the last label is worth computing, and the model must learn to stop there."""
+        """Cut the text after its last answer, and make sure that this answer ends in a stop token."""
         start, end = spans[-1]
         text = text[:end]
         if not any(stop.end() == end for stop in self.template.stop_token.finditer(text, max(start, end - 100))):
@@ -151,13 +153,14 @@ class Masker:
         return text, [*spans[:-1], (start, len(text))]
 
     def _spans_by_prompts(self, chat: Chat, text: str) -> list[Span]:
+        """Return the span of each assistant's turn, from the end of its generation prompt through its stop token."""
         messages = chat["messages"]
         turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         opening = messages[: turns[0]]
         first_start = self._end_of_prompt(chat, turns[0], text)
         starts = [first_start]
         for previous, turn in itertools.pairwise(turns):
-            # Rendering all that comes before each turn would take quadratic time. Mostly, the last exchange is enough.
+            # Rendering all the messages before each turn would take quadratic time. So first try only the last exchange.
             step = ""
             if opening:
                 prompt = self.template.render(chat, opening + messages[previous:turn], generation_prompt=True)
@@ -174,6 +177,7 @@ class Masker:
         return spans
 
     def _end_of_prompt(self, chat: Chat, turn: int, text: str) -> int:
+        """Return the position in `text` at which the generation prompt for this turn ends."""
         messages = chat["messages"]
         if turn == 0:  # no prompt comes before a greeting
             return max(0, text.find(messages[0].get("content", "").strip()))
@@ -188,7 +192,7 @@ class Masker:
         )
 
     def _length_of_turn(self, chat: Chat, opening: list[Message], first_start: int, turn: Message, rest: str) -> int:
-        """`rest` is the text from the start of the turn to the start of the next."""
+        """Return the number of characters that the model writes in a turn. `rest` runs from this turn to the next."""
         stop_token = self.template.stop_token
         words = survival.Search(rest)
         for piece in survival.split_reasoning(turn):
@@ -208,14 +212,14 @@ class Masker:
 
 
 def _stop_at(stop_token: re.Pattern[str], text: str, position: int) -> int | None:
-    """The end of the stop token that comes next, if only white space is before it."""
+    """Return the end of the next stop token, if there is only white space between `position` and that token."""
     space = _SPACE.match(text, position)
     stop = stop_token.match(text, space.end() if space else position)
     return stop.end() if stop else None
 
 
 def _spellings_of_calls(chat: Chat) -> Iterator[Chat]:
-    """The chat as it is. Then as other templates want their tool calls: with no text or an empty one, and as JSON."""
+    """Yield the chat as it is, and then with its tool calls in each of the forms that other templates want."""
     yield chat
     if not any("tool_calls" in message for message in chat["messages"]):
         return
@@ -224,6 +228,7 @@ def _spellings_of_calls(chat: Chat) -> Iterator[Chat]:
 
 
 def _respelt(message: Message, content: str | None, as_json: bool) -> Message:
+    """Return the message with this `content` in place of an empty one, and if asked with its arguments as JSON text."""
     if message["role"] != "assistant" or "tool_calls" not in message:
         return message
     message = dict(message)

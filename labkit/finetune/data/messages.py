@@ -10,7 +10,7 @@ from typing import Any
 from labkit.errors import UserError
 from labkit.finetune.data.tables import column_name
 
-# role and content; and reasoning_content, tool_calls and weight, where it has them; and any field that we do not know
+# A message has a role and content. It may have reasoning_content, tool_calls, weight, and fields that we do not know.
 Message = dict[str, Any]
 
 _ROLES = {
@@ -30,13 +30,13 @@ _OPENS_MESSAGES = re.compile(rf'\s*\[?\s*\{{\s*"({_MESSAGE_KEYS})"\s*:')
 _OPENS_IN_PYTHON = re.compile(rf"\s*\[\s*\{{\s*'({_MESSAGE_KEYS}|type|function|name)'\s*:")
 _NAMES_A_ROLE = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|assistant|human|gpt)["']""")
 _IN_PYTHON = (
-    "is in Python's notation, with single quotes, and not in JSON. pandas writes a list so into a CSV file: "
+    "is in Python's notation, with single quotes, and not in JSON. pandas writes lists into a CSV file in that way: "
     'save the table with `to_json(orient="records", lines=True)` instead.'
 )
 
 
 def is_empty(value: Any) -> bool:
-    """pandas writes an empty cell as NaN, and a CSV file holds an empty list as text."""
+    """Return whether a cell holds nothing. pandas writes an empty cell as NaN, and a CSV file an empty list as `[]`."""
     if isinstance(value, str):
         return value.strip() in ("", "[]", "{}")
     return value is None or value in ([], {}) or (isinstance(value, float) and math.isnan(value))
@@ -47,7 +47,7 @@ def has_loss(message: Message) -> bool:
 
 
 def parsed(value: Any) -> Any:
-    """A CSV cell holds a list or an object as JSON text. So do OpenAI's arguments, and many `tools` columns."""
+    """Decode the value if it is JSON text, as in a CSV cell or in OpenAI's arguments. Otherwise return it as it is."""
     if isinstance(value, str):
         try:
             return json.loads(value, strict=False)
@@ -57,6 +57,7 @@ def parsed(value: Any) -> Any:
 
 
 def text(value: Any, what: str) -> str:
+    """Return the value as text that is not blank. `what` names the value in an error."""
     if isinstance(value, dict | list):
         raise UserError(f"{what} must be text, not a {type(value).__name__}.")
     if not isinstance(value, str):
@@ -67,7 +68,7 @@ def text(value: Any, what: str) -> str:
 
 
 def in_text(value: Any, what: str) -> list[dict[str, Any]] | None:
-    """The messages that a text spells out in JSON, as a CSV cell must. None for any other text."""
+    """Return the messages that a text spells out in JSON, as a CSV cell must, or None for any other text."""
     if not isinstance(value, str) or not (_OPENS_MESSAGES.match(value) or _OPENS_IN_PYTHON.match(value)):
         return None
     if not _NAMES_A_ROLE.search(value):
@@ -86,6 +87,7 @@ def in_text(value: Any, what: str) -> list[dict[str, Any]] | None:
 
 
 def objects(value: Any, what: str, wanted: str) -> list[dict[str, Any]]:
+    """Return the value as a list of JSON objects. `what` and `wanted` are the words for an error."""
     value = parsed(value)
     if isinstance(value, str) and _OPENS_IN_PYTHON.match(value):
         raise UserError(f"{what} {_IN_PYTHON}")
@@ -97,6 +99,7 @@ def objects(value: Any, what: str, wanted: str) -> list[dict[str, Any]]:
 
 
 def read_all(value: Any, column: str, ignored: frozenset[str]) -> list[Message]:
+    """Return a column's messages in TRL's form, without the `ignored` fields."""
     chat = []
     for number, item in enumerate(objects(value, column, "messages, each with a role and content"), 1):
         fields = {column_name(key): field for key, field in item.items() if field is not None}
@@ -109,7 +112,7 @@ def read_all(value: Any, column: str, ignored: frozenset[str]) -> list[Message]:
 
 
 def _take(fields: dict[str, Any], *names: str) -> Any:
-    """Remove the first of these that has a value. Any other with a different value stays, to be named as unused."""
+    """Remove the first of these fields that has a value, and return it. A field with a different value stays, unused."""
     value = next((fields[name] for name in names if fields.get(name) not in (None, "", [])), None)
     for name in names:
         if fields.get(name) in (value, "", []):
@@ -118,7 +121,7 @@ def _take(fields: dict[str, Any], *names: str) -> Any:
 
 
 def _message(fields: dict[str, Any], what: str) -> Message | None:
-    """None for an empty system message."""
+    """Return one message in TRL's form, or None for an empty system message."""
     role = str(_take(fields, "role", "from")).strip().lower()
     if role == "function_call":  # ShareGPT gives a call a role of its own
         role = "assistant"
@@ -155,13 +158,14 @@ def _message(fields: dict[str, Any], what: str) -> Message | None:
 
 
 def _is_parts(content: Any) -> bool:
+    """Return whether the content is a list of parts, such as {"type": "text", "text": ...}."""
     if not isinstance(content, list):
         return False
     return all(isinstance(part, dict) and ("type" in part or "text" in part) for part in content)
 
 
 def _join_parts(parts: list[dict[str, Any]], fields: dict[str, Any], what: str) -> str:
-    """The text of a list of parts. A part that holds reasoning goes into `fields`."""
+    """Return the text of a list of parts. A part that holds reasoning goes into `fields` instead."""
     texts = []
     for part in parts:
         if part.get("type") in REASONING_FIELDS:
@@ -177,6 +181,7 @@ def _join_parts(parts: list[dict[str, Any]], fields: dict[str, Any], what: str) 
 
 
 def _assistant_fields(fields: dict[str, Any], what: str) -> Message:
+    """Remove the reasoning, the tool calls and the weight from `fields`, and return them under TRL's names."""
     found: Message = {}
     if not is_empty(reasoning := _take(fields, *REASONING_FIELDS)):
         found["reasoning_content"] = text(reasoning, f"the reasoning of {what}")
@@ -193,7 +198,10 @@ def _assistant_fields(fields: dict[str, Any], what: str) -> Message:
 
 def _tool_call(call: dict[str, Any], what: str) -> dict[str, Any]:
     if "function" not in call:
-        call = {"function": call, **({"id": call["id"]} if "id" in call else {})}
+        bare = call
+        call = {"function": bare}
+        if "id" in bare:
+            call["id"] = bare["id"]
     function = call["function"]
     if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
         raise UserError(f"a tool call in {what} has no name.")
@@ -205,7 +213,7 @@ def _tool_call(call: dict[str, Any], what: str) -> dict[str, Any]:
 
 
 def read_tools(value: Any, column: str, *, wrap: bool) -> list[dict[str, Any]]:
-    """With `wrap`, a function's bare schema is put in the object that templates expect around it."""
+    """Return the tools' schemas. With `wrap`, a function's bare schema is put in the object that templates expect."""
     schemas = objects(value, column, "JSON schemas")
     if not wrap:
         return schemas

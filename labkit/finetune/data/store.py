@@ -1,4 +1,4 @@
-"""Tokenized examples in an Arrow file. It is mapped and not read, so all the ranks of a node share one copy."""
+"""Keep tokenized examples in an Arrow file. The file is memory-mapped, so all the ranks of a node share one copy."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ EXAMPLES_IN_A_BATCH = 1000
 
 
 def write(path: Path, examples: Iterator[Tokens], vocabulary: int) -> None:
-    """A token takes 2 or 4 bytes, and whether it carries loss takes a bit."""
+    """Write the examples to a file. A token takes 2 or 4 bytes, and one more bit says whether it carries loss."""
     id_type = np.uint16 if vocabulary <= 2**16 else np.int32
     schema = pa.schema({"ids": pa.list_(pa.from_numpy_dtype(id_type)), "loss": pa.list_(pa.bool_())})
     with path.open("wb") as file, pa.ipc.new_file(file, schema) as writer:
@@ -30,7 +30,7 @@ def write(path: Path, examples: Iterator[Tokens], vocabulary: int) -> None:
 
 
 class Rows:
-    """Each example is a row, until `packs` says which examples share one."""
+    """The rows of a file that `write` has made. Each example is one row, unless `packs` says which share a row."""
 
     def __init__(self, path: Path) -> None:
         self.table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
@@ -47,11 +47,11 @@ class Rows:
         return self._join(members) | {"seq_lengths": [self.lengths[member] for member in members]}
 
     def _join(self, examples: list[int]) -> Row:
-        ids, loss = (
-            np.concatenate([self.table[column][example].values.to_numpy(zero_copy_only=False) for example in examples])
-            for column in ("ids", "loss")
-        )
-        return Tokens(ids, loss).as_row()
+        return Tokens(self._values("ids", examples), self._values("loss", examples)).as_row()
+
+    def _values(self, column: str, examples: list[int]) -> np.ndarray:
+        parts = [self.table[column][example].values.to_numpy(zero_copy_only=False) for example in examples]
+        return np.concatenate(parts)
 
     @property
     def row_lengths(self) -> list[int]:

@@ -1,4 +1,4 @@
-"""What a model would learn from a data set, and all that it would not. `labkit data` and each run say it alike."""
+"""Describe what a model would learn from a data set, and what it would miss, for `labkit data` and for each run."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ NAMED_FIELDS = 50  # the others are only counted
 
 
 def facts(data: Data, counts: Counts) -> dict[str, Any]:
-    """For data that has been tokenized."""
+    """Return the report's figures for data that has been tokenized."""
     if not counts.lengths:
         raise data.refuse_as_empty()
     lengths = counts.lengths
@@ -37,7 +37,7 @@ def facts(data: Data, counts: Counts) -> dict[str, Any]:
 
 
 def require_within_context(data: Data, counts: Counts, seq_len: int, context: int | None) -> None:
-    """Past its last position, a model either fails or computes with positions that it has never been trained on."""
+    """Refuse rows longer than the model's context. It would fail there, or use positions that it never learned."""
     longest = min(seq_len, max(counts.lengths, default=0))
     if context and longest > context:
         raise UserError(
@@ -47,7 +47,7 @@ def require_within_context(data: Data, counts: Counts, seq_len: int, context: in
 
 
 def omissions_in_words(found: dict[str, Any]) -> list[str]:
-    """The rows and fields, among these `facts`, that training goes without."""
+    """Return sentences about the rows and fields that training leaves out. `found` is the result of `facts`."""
     lines = []
     if found["skipped"]:
         lines.append(f"Skipped {_rows(found['skipped'], 'bad row')}. The first is at {found['bad_rows'][0]}")
@@ -63,14 +63,14 @@ def _rows(count: int, noun: str = "row") -> str:
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that a data file cannot steer the terminal."""
+    """Return the text with its control characters escaped, so that a data file cannot control the terminal."""
     return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
 
 
 def summarise(
     data: Data, tokenizer: Any, *, seq_len: int, global_batch: int, packing: bool, example: int, context: int | None
 ) -> dict[str, Any]:
-    """The facts, the steps in an epoch, and token by token the good row with the number `example`, counted from 1."""
+    """Return the facts, the steps in an epoch, and the tokens of good row number `example`, counted from 1."""
     encoder = Encoder(tokenizer)
     counts = Counts()
     shown = None

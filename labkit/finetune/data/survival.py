@@ -1,4 +1,4 @@
-"""Check that what a conversation says is in the text that a template made of it. Templates drop much, and silently."""
+"""Check that a chat template has kept all the words of a conversation. Many templates drop some silently."""
 
 from __future__ import annotations
 
@@ -17,10 +17,11 @@ _ADVICE = "use another --chat-template"
 
 
 class Search:
-    """Finds pieces of a text. It looks on from the last one first, so that a long chat is read only once."""
+    """Finds pieces of a text. Each search starts where the last one ended, so a long chat is read only once."""
 
     def __init__(self, text: str, position: int = 0) -> None:
-        self.text, self.position = text, position
+        self.text = text
+        self.position = position
 
     def finds(self, piece: str) -> bool:
         for spelling in _spellings(piece.strip()):
@@ -32,7 +33,7 @@ class Search:
 
 
 def _spellings(piece: str) -> Iterator[str]:
-    """A template may print text as it is, or quote it as JSON or Python would."""
+    """Yield the ways in which a template may print a text: as it is, or quoted as in JSON or in Python."""
     yield piece
     yield json.dumps(piece, ensure_ascii=False)[1:-1]
     yield json.dumps(piece)[1:-1]
@@ -40,7 +41,7 @@ def _spellings(piece: str) -> Iterator[str]:
 
 
 def split_reasoning(message: Message) -> tuple[str, str]:
-    """An assistant's reasoning and its answer. Templates change the white space between them."""
+    """Return an assistant's reasoning and its answer apart, because templates change the white space between them."""
     content = message.get("content", "")
     if "reasoning_content" in message or "</think>" not in content:
         return message.get("reasoning_content", ""), content
@@ -49,7 +50,7 @@ def split_reasoning(message: Message) -> tuple[str, str]:
 
 
 def _words_of_calls(message: Message) -> Iterator[str]:
-    """Each template has its own way with quotes and numbers, so only names and plain words are sought."""
+    """Yield the names and plain words in a message's tool calls. Templates differ in their quotes and numbers."""
     for call in message.get("tool_calls", ()):
         yield call["function"]["name"]
         for name, value in parsed(call["function"]["arguments"]).items():
@@ -59,7 +60,7 @@ def _words_of_calls(message: Message) -> Iterator[str]:
 
 
 def check(chat: Chat, text: str, spans: list[Span], template: Template) -> set[str]:
-    """Refuses a chat whose words are lost. Returns the fields that the template leaves out, and training can spare.
+    """Refuse a chat whose words the template loses. Return the fields that it leaves out without harm to training.
 
     `spans` are those of the assistant's turns: one for each, unless the template joins or splits turns.
     """
@@ -84,9 +85,8 @@ def check(chat: Chat, text: str, spans: list[Span], template: Template) -> set[s
 
     if "tools" in chat and template.render(chat | {"tools": None}) == text:
         unused.add("tools")
-    unused |= {
-        f"{name} (in chat_template_kwargs)" for name in chat.get("chat_template_kwargs", {}).keys() - template.words
-    }
+    for name in chat.get("chat_template_kwargs", {}).keys() - template.words:
+        unused.add(f"{name} (in chat_template_kwargs)")
     return unused
 
 
@@ -99,6 +99,7 @@ def _is_printed(name: str, value: Any, text: str, template: Template) -> bool:
 def _check_assistant(
     message: Message, number: int, written: Search, whole: Search, template: Template, *, is_last: bool
 ) -> set[str]:
+    """Check one assistant's turn. Its words must be in `written`, the part of the `whole` text that carries loss."""
     reasoning, answer = split_reasoning(message)
     unused = set()
     if reasoning.strip() and not written.finds(reasoning):

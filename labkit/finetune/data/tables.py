@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import functools
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,16 +17,18 @@ from labkit.finetune.data.json_rows import Record
 
 LIMIT = 1_000_000_000  # bytes; a file's examples are held in memory until they are tokenized
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".txt", ".md")
+_SEPARATORS = ",;\t|"
 _HEAD = 200_000  # characters by which a file's kind and header are recognised
 
 
 @functools.lru_cache(1000)
 def column_name(text: str) -> str:
+    """Return a column's standard name: in lower case, with underscores for spaces and dashes."""
     return re.sub(r"[\s-]+", "_", str(text).strip().casefold())
 
 
 def read(path: Path, known_columns: set[str], encoding: str = "utf-8") -> Iterator[Record]:
-    """The content decides the format, so a JSONL file that is named .json still reads."""
+    """Yield a file's rows. The content decides the format, so a JSONL file that is named .json is read too."""
     files.require(path, LIMIT)
     with path.open("rb") as file:
         magic = file.read(4)
@@ -65,8 +68,9 @@ def _text_lines(file: TextIO) -> Iterator[Record]:
 
 
 def _pass_over_line(file: TextIO, start: str) -> int:
-    """Read the rest of the line that begins with `start`, a piece at a time. Returns the number of quotes in it."""
-    piece, quotes = start, start.count('"')
+    """Skip the rest of the line that begins with `start`, a piece at a time. Return the number of quotes in it."""
+    piece = start
+    quotes = start.count('"')
     while piece and not piece.endswith("\n"):
         piece = file.readline(json_rows.ROW_LIMIT)
         quotes += piece.count('"')
@@ -74,7 +78,7 @@ def _pass_over_line(file: TextIO, start: str) -> int:
 
 
 def from_hub(name: str, split: str) -> Iterator[Record]:
-    """Streamed, so that `--max-examples` downloads no more than it needs."""
+    """Yield the rows of a Hub data set. It is streamed, so `--max-examples` downloads no more than it needs."""
     import datasets
 
     try:
@@ -93,14 +97,15 @@ def _parquet(path: Path) -> Iterator[Record]:
     try:
         file = pyarrow.parquet.ParquetFile(path)
         _require_short_rows(path, file.metadata)
-        rows = (row for batch in file.iter_batches(batch_size=1000) for row in _rows_of_batch(batch))
-        yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
+        rows = itertools.chain.from_iterable(map(_rows_of_batch, file.iter_batches(batch_size=1000)))
+        for number, row in enumerate(rows, 1):
+            yield f"row {number}", row
     except pyarrow.ArrowException as error:
         raise UserError(f"{path} is not a whole parquet file: {error}") from None
 
 
 def _require_short_rows(path: Path, metadata: Any) -> None:
-    """Parquet is unpacked many rows at a time, so only their mean size can be known before they are read."""
+    """Refuse rows that are far too long on average, before parquet unpacks a whole group of them at once."""
     first_row = 1
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         # The size counts each value's statistics and headers too, so a group is refused only when it is far too large.
@@ -111,15 +116,16 @@ def _require_short_rows(path: Path, metadata: Any) -> None:
 
 
 def _rows_of_batch(batch: Any) -> Iterator[Any]:
-    """A row that is too long does not become Python's objects, which would take several times its size."""
+    """Yield a batch's rows. One that is too long is never converted, since that takes several times its size."""
     if batch.nbytes <= json_rows.ROW_LIMIT:
         yield from map(_without_padding, batch.to_pylist())
         return
     for index in range(batch.num_rows):
         row = batch.slice(index, 1)
-        yield (
-            UserError(json_rows.TOO_LONG) if row.nbytes > json_rows.ROW_LIMIT else _without_padding(row.to_pylist()[0])
-        )
+        if row.nbytes > json_rows.ROW_LIMIT:
+            yield UserError(json_rows.TOO_LONG)
+        else:
+            yield _without_padding(row.to_pylist()[0])
 
 
 def _without_padding(row: dict[str, Any]) -> dict[str, Any]:
@@ -127,21 +133,26 @@ def _without_padding(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _header(text: str, known: set[str], at_least: int = 1) -> tuple[int, str] | None:
-    """The index of the header line and its separator. Title lines may stand above it."""
+    """Return the index of the header line and its separator, or None. Title lines may stand above the header.
+
+    The header is the line with the most `known` column names. `csv.Sniffer` cannot be used: a title or a long text
+    misleads it.
+    """
     best = None
     most = at_least - 1
     for index, line in enumerate(text.split("\n", 20)[:20]):
-        for separator in ",;\t|":
+        for separator in _SEPARATORS:
             cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
             if (count := len(known & {column_name(cell) for cell in cells})) > most:
-                best, most = (index, separator), count
+                best = (index, separator)
+                most = count
         if most >= 2:
             break
     return best
 
 
 class _CsvLines:
-    """A file's lines for `csv.reader`, which would otherwise hold a row of any size in memory."""
+    """Gives a file's lines to `csv.reader`, which would otherwise hold a row of any size in memory."""
 
     def __init__(self, file: TextIO) -> None:
         self.file = file
@@ -165,8 +176,9 @@ class _CsvLines:
 
 
 def _csv(path: Path, file: TextIO, head: str, known: set[str]) -> Iterator[Record]:
-    first = head.lstrip().partition("\n")[0]
-    skipped, separator = _header(head, known) or (0, max(",;\t|", key=first.count))
+    first_line = head.lstrip().partition("\n")[0]
+    commonest = max(_SEPARATORS, key=first_line.count)  # with no known column, it lets the error list the columns
+    skipped, separator = _header(head, known) or (0, commonest)
     csv.field_size_limit(json_rows.ROW_LIMIT)
     for _ in range(skipped):
         file.readline()

@@ -1,4 +1,4 @@
-"""A chat template, as training needs it: the text of a conversation, and the parts that the model must write."""
+"""Apply a chat template for training: get a conversation's text, and the parts that the model must write."""
 
 from __future__ import annotations
 
@@ -69,24 +69,22 @@ def _read(path: Path) -> str:
         except (ValueError, KeyError, TypeError):
             source = ""
     if not isinstance(source, str) or "messages" not in source:
-        raise UserError(f"{path} holds no chat template: that is Jinja text which prints `messages`.")
+        raise UserError(f"{path} holds no chat template. A chat template is Jinja text that prints `messages`.")
     return source
-
-
-def _folder_of_trl() -> Path | None:
-    spec = importlib.util.find_spec("trl")
-    return Path(spec.origin).parent / "chat_templates" if spec and spec.origin else None
 
 
 @functools.cache
 def _shipped_by_trl() -> frozenset[str]:
-    """Read as files, because importing TRL takes seconds, and is needed only for one of these."""
-    folder = _folder_of_trl()
-    return frozenset(path.read_text("utf-8").strip() for path in folder.glob("*.jinja")) if folder else frozenset()
+    """Return the templates that TRL knows. They are read as files, because importing TRL takes seconds."""
+    spec = importlib.util.find_spec("trl")
+    if spec is None or spec.origin is None:
+        return frozenset()
+    paths = Path(spec.origin).parent.glob("chat_templates/*.jinja")
+    return frozenset(path.read_text("utf-8").strip() for path in paths)
 
 
 def _training_version(tokenizer: Any, source: str) -> str | None:
-    """TRL's copy of a template, which marks what the assistant writes, and keeps its reasoning."""
+    """Return TRL's version of a template, which marks what the assistant writes and keeps its reasoning, or None."""
     if source.strip() not in _shipped_by_trl():
         return None
     from trl.chat_template_utils import get_training_chat_template
@@ -101,7 +99,7 @@ def _training_version(tokenizer: Any, source: str) -> str | None:
 
 class Template:
     def __init__(self, tokenizer: Any, name: str | None = None) -> None:
-        """`name` picks one of several templates that the tokenizer has."""
+        """Take the tokenizer's template, or the one called `name` if it has several."""
         self.tokenizer = tokenizer
         own = tokenizer.get_chat_template(name)
         from_trl = _training_version(tokenizer, own)
@@ -111,18 +109,18 @@ class Template:
         # `with` keeps variables inside the block, and the empty `if` trims white space, as the block's own tag does.
         marked = _BLOCK_START.sub(rf"{{%\1 with %}}{_OPEN}{{% if true %}}{{% endif \2%}}", self.source)
         self._marked = _BLOCK_END.sub(rf"{{%\1 if true %}}{_CLOSE}{{% endif %}}{{% endwith \2%}}", marked)
-        self.words = frozenset(re.findall(r"\w+", self.source))  # among them, each field that it reads
+        self.words = frozenset(re.findall(r"\w+", self.source))  # they include every field that the template reads
 
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         longest_first = sorted(special | {tokenizer.eos_token}, key=len, reverse=True)
         self.stop_token = re.compile("|".join(map(re.escape, longest_first)))
 
     def render(self, chat: Chat, messages: list[Message] | None = None, *, generation_prompt: bool = False) -> str:
-        """The chat's text; or that of other `messages`, with the chat's tools."""
+        """Return the chat's text. If `messages` are given, they replace the chat's own, and its tools stay."""
         return self._apply(self.source, chat, messages or chat["messages"], generation_prompt)
 
     def render_with_blocks(self, chat: Chat) -> tuple[str, list[Span]]:
-        """The chat's text, and where its `generation` blocks lie. Blocks that touch count as one."""
+        """Return the chat's text and the spans of its `generation` blocks. Blocks that touch count as one."""
         marked = self._apply(self._marked, chat, chat["messages"], False)
         marks = re.findall(f"[{_OPEN}{_CLOSE}]", marked)
         if marks != [_OPEN, _CLOSE] * (len(marks) // 2):
@@ -131,7 +129,8 @@ class Template:
         spans: list[Span] = []
         end = 0
         for number, piece in enumerate(pieces):
-            start, end = end, end + len(piece)
+            start = end
+            end += len(piece)
             if number % 2 == 1 and piece:
                 if spans and spans[-1][1] == start:
                     start = spans.pop()[0]

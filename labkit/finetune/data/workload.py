@@ -1,4 +1,4 @@
-"""How much work a data file is: the tokens that a run computes on, padding included."""
+"""Count the tokens that a run computes on, padding included, for the planner's estimate of a job."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ class Workload:
 
 
 def of_lengths(lengths: list[int], batch: int, seq_len: int) -> Workload:
+    """Return the mean length of these rows, before and after they are shuffled into padded batches."""
     shuffled = random.Random(0).sample(lengths, len(lengths))
     longest = [max(shuffled[start : start + batch]) for start in range(0, len(shuffled), batch)]
     padded = [min(seq_len, math.ceil(length / GPU_PADDING) * GPU_PADDING) for length in longest]
@@ -31,7 +32,7 @@ def of_lengths(lengths: list[int], batch: int, seq_len: int) -> Workload:
 
 
 def row_lengths(data: Data, tokenizer: Any | None, seq_len: int, *, packing: bool) -> list[int]:
-    """Of the rows that would train. Without a tokenizer they are guessed from the characters."""
+    """Return the length of each row that would train. Without a tokenizer, it is estimated from the characters."""
     if tokenizer is None:
         lengths = [min(seq_len, _guess(data[index])) for index in range(len(data))]
     else:

@@ -14,27 +14,28 @@ from labkit.planner.adapters import expert_rank
 
 
 def _in_layers(model: Any) -> dict[str, Any]:
-    """Each module inside a decoder layer, by its name within the layer."""
+    """Return each module inside a decoder layer, by its name within the layer."""
     return {name: module for layer in meta.decoder_layers(model) for name, module in layer.named_modules()}
 
 
 def full_shape(parameter: torch.Tensor) -> tuple[int, ...]:
-    """Private API: ZeRO-3 leaves an empty tensor in a parameter's place, and keeps its shape in `ds_shape`."""
+    """Return a parameter's unsharded shape. Private API: under ZeRO-3, only `ds_shape` holds it."""
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
 
 
 def fused_experts(model: Any) -> dict[str, int]:
-    """The weights that stack one matrix for each expert, and how many they stack."""
-    return {
-        f"{name}.{own}": full_shape(parameter)[0]
-        for name, module in _in_layers(model).items()
-        for own, parameter in module.named_parameters(recurse=False)
-        if len(full_shape(parameter)) == 3 and not isinstance(module, torch.nn.Conv1d)
-    }
+    """Return the names of the weights that stack one matrix for each expert, each with its number of experts."""
+    found = {}
+    for name, module in _in_layers(model).items():
+        for own_name, parameter in module.named_parameters(recurse=False):
+            shape = full_shape(parameter)
+            if len(shape) == 3 and not isinstance(module, torch.nn.Conv1d):
+                found[f"{name}.{own_name}"] = shape[0]
+    return found
 
 
 def _linear_layers(model: Any) -> list[str]:
-    """But for routers. GPT-2 calls its linear layer Conv1D."""
+    """Return the names of the linear layers, except the routers. GPT-2 calls its linear layer Conv1D."""
     return [
         name
         for name, module in _in_layers(model).items()
@@ -58,13 +59,13 @@ def _expert_options(model: Any, rank: int, alpha: float) -> dict[str, Any]:
     if not experts:
         raise UserError("moe-lora adapts fused experts, and this model has none: use --variant lora.")
     ranks = {name: expert_rank(rank, count) for name, count in experts.items()}
-    # An adapter's output is scaled by alpha / rank, so a lower rank alone would make it louder.
+    # An adapter's output is scaled by alpha / rank, so alpha must fall with the rank to keep that scale.
     alphas = {name: alpha * own_rank / rank for name, own_rank in ranks.items()}
     return {"target_parameters": list(experts), "rank_pattern": ranks, "alpha_pattern": alphas}
 
 
 def lora_config(model: Any, method: str, rank: int, alpha: float, targets: Sequence[str] = (), **others: Any) -> Any:
-    """PEFT's own `all-linear` takes experts and router in one family and not in the next, so we name each target."""
+    """Return PEFT's config, with each target named. Its `all-linear` takes experts and routers in some families only."""
     from peft import LoraConfig
 
     if targets:

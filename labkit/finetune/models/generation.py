@@ -1,4 +1,4 @@
-"""Have a model write: the answers to held-out questions, or its side of a conversation."""
+"""Generate text with a model: its answers to held-out questions, or its side of a conversation."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def reply(
     model: Any, tokenizer: Any, chat: Conversation, *, max_new_tokens: int, temperature: float, streamer: Any = None
 ) -> tuple[str, bool]:
-    """The assistant's next message, and whether the model ended it. At temperature 0 it takes its likeliest tokens."""
+    """Return the assistant's next message, and whether the model ended it. Temperature 0 takes the likeliest tokens."""
     try:
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
     except Exception as error:  # a template is a program, and may raise anything

@@ -16,11 +16,10 @@ from labkit.finetune.models import quantized, tiny, weights
 from labkit.traits import ModelTraits
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PLAIN_TEMPLATE = templates.PLAIN
 
 
 def pretrained_or_tiny(name: str = SMALL) -> str:
-    """`name` once it is downloaded, or "tiny", with a word of explanation, if it cannot be."""
+    """Download the model and return its `name`. If it cannot be downloaded, say so and return "tiny"."""
     import huggingface_hub
 
     noise.quieten_hugging_face()
@@ -37,7 +36,7 @@ def pretrained_or_tiny(name: str = SMALL) -> str:
 
 
 def is_cached(name: str) -> bool:
-    """Whether the Hub's cache holds the config, the tokenizer and every file of weights."""
+    """Return whether the Hub's cache holds the model's config, its tokenizer and every file of its weights."""
     from huggingface_hub import try_to_load_from_cache
 
     def find(file: str) -> str | None:
@@ -67,7 +66,9 @@ def explaining_errors(name: str) -> Iterator[None]:
     except (OSError, ValueError) as error:
         text = " ".join(str(error).split())
         if _is_unreachable(name, error):
-            text = "the Hub could not be reached, and the cache lacks a file of it. Check the network, and try again."
+            text = (
+                "the Hub could not be reached, and the cache lacks some of its files. Check the network, and try again."
+            )
         elif "gated" in text:
             text = "it is gated, so accept its terms on its Hub page and run `hf auth login`."
         elif "trust_remote_code" in text:
@@ -76,7 +77,7 @@ def explaining_errors(name: str) -> Iterator[None]:
 
 
 def _is_unreachable(name: str, error: Exception) -> bool:
-    """The libraries report a file that they could not fetch as one that the model lacks, so we ask the Hub again."""
+    """Return whether the Hub is out of reach. The libraries report that as if the model lacked a file."""
     import huggingface_hub
 
     if Path(name).is_dir() or is_cached(name) or not isinstance(error, OSError):
@@ -91,12 +92,12 @@ def _is_unreachable(name: str, error: Exception) -> bool:
 
 
 def lasting_name(name: str) -> str:
-    """A Hub id as it is, and a folder by its whole path, so that it is found from anywhere."""
+    """Return a name that works from any folder: a folder's absolute path, or a Hub id as it is."""
     return str(Path(name).resolve()) if name not in tiny.NAMES and Path(name).is_dir() else name
 
 
 def find_file(name: str, file: str) -> Path | None:
-    """One file of a model in a folder or on the Hub, downloaded if need be. None if the model has no such file."""
+    """Return the path of one of a model's files, downloading it if need be, or None if the model has no such file."""
     import huggingface_hub
 
     if Path(name).is_dir():
@@ -114,7 +115,7 @@ def find_file(name: str, file: str) -> Path | None:
 
 
 def traits_of(name: str) -> ModelTraits | None:
-    """From its config alone. None if that cannot be read: loading the model will say why."""
+    """Return the model's traits from its config. If that cannot be read, return None: loading will say why."""
     try:
         return ModelTraits.of(planner.config_of(name))
     except TooLarge:
@@ -124,13 +125,13 @@ def traits_of(name: str) -> ModelTraits | None:
 
 
 def context_of(name: str) -> int | None:
-    """The most tokens that the model reads at once, if its config says."""
+    """Return the most tokens that the model reads at once, if its config says so."""
     traits = traits_of(name)
     return traits.context if traits else None
 
 
 def load_tokenizer(name: str, *, trust_remote_code: bool = False, chat_template: str | None = None) -> Any:
-    """`chat_template` is as in `--chat-template`."""
+    """Return the model's tokenizer, with a chat template and a padding token. `chat_template` is the flag's value."""
     from transformers import AutoTokenizer
 
     if name in tiny.NAMES:
@@ -144,16 +145,18 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False, chat_template:
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise UserError(f"{name} lacks its tokenizer's files, such as tokenizer.json.")
     if tokenizer.eos_token is None:
-        raise UserError(f"The tokenizer of {name} has no end-of-text token, so it is not that of a model which writes.")
+        raise UserError(
+            f"The tokenizer of {name} has no end-of-text token, so its model cannot learn to end an answer."
+        )
     if chat_template:
         templates.replace(tokenizer, chat_template)
-    tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
+    tokenizer.chat_template = tokenizer.chat_template or templates.PLAIN
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return tokenizer
 
 
 def load_model(name: str, *, dtype: Any = "float32", trust_remote_code: bool = False, **options: Any) -> Any:
-    """A causal language model. For a folder that holds an adapter, its base model with the adapter on."""
+    """Return a causal language model. For a folder that holds an adapter, return its base with the adapter on."""
     if name in tiny.NAMES:
         return tiny.model(name)
     if (Path(name) / "adapter_config.json").is_file():
@@ -164,28 +167,34 @@ def load_model(name: str, *, dtype: Any = "float32", trust_remote_code: bool = F
 
 
 def base_of_adapter(folder: Path) -> str:
-    """The model that the adapter's config names. A tiny model is kept in its run's `base/`, and moves with the run."""
+    """Return the model that the adapter's config names. A tiny base is in its run's `base/`, and moves with the run."""
     recorded = str(json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"])
-    was, beside = Path(recorded), folder.resolve().parent / "base"
+    was = Path(recorded)
+    beside = folder.resolve().parent / "base"
     has_moved = was.is_absolute() and was.name == "base" and not was.is_dir() and beside.is_dir()
     return str(beside) if has_moved else recorded
 
 
+def load_config(name: str, *, trust_remote_code: bool = False) -> Any:
+    from transformers import AutoConfig
+
+    with explaining_errors(name):
+        return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, local_files_only=is_cached(name))
+
+
 def load_generation_config(name: str, *, trust_remote_code: bool = False) -> Any:
-    """As `from_pretrained` gives it to the model: from its own file, or else from the model's config."""
-    from transformers import AutoConfig, GenerationConfig
+    """Return the generation config that `from_pretrained` would give the model, without loading the model."""
+    from transformers import GenerationConfig
 
     with explaining_errors(name):
         try:
             return GenerationConfig.from_pretrained(name, local_files_only=is_cached(name))
         except OSError:
-            config = AutoConfig.from_pretrained(
-                name, trust_remote_code=trust_remote_code, local_files_only=is_cached(name)
-            )
-            return GenerationConfig.from_model_config(config)
+            return GenerationConfig.from_model_config(load_config(name, trust_remote_code=trust_remote_code))
 
 
 def load_base(name: str, *, dtype: Any = "float32", trust_remote_code: bool = False, **options: Any) -> Any:
+    """Load a model that is not an adapter, and refuse it unless its files hold every weight."""
     from transformers import AutoModelForCausalLM
 
     if (Path(name) / "adapter_config.json").is_file():

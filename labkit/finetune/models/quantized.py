@@ -1,4 +1,4 @@
-"""Models whose weights are quantized: QLoRA's 4-bit layers, and checkpoints that come in fp8 or mxfp4."""
+"""Handle quantized weights: QLoRA's 4-bit layers, and checkpoints that come in fp8 or mxfp4."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from labkit.traits import ModelTraits
 
 
 def nf4(compute_dtype: str, storage: str | None = None) -> Any:
-    """QLoRA's quantization. A result must be opened with the same rounding that it was trained on."""
+    """Return the config of QLoRA's quantization. A result must be opened with the rounding that it was trained on."""
     from transformers import BitsAndBytesConfig
 
     return BitsAndBytesConfig(
@@ -21,7 +21,7 @@ def nf4(compute_dtype: str, storage: str | None = None) -> Any:
 
 
 def packed_layers(model: Any) -> dict[str, Any]:
-    """bitsandbytes' 4-bit linear layers, by name. PEFT's wrapper of one has the same class name."""
+    """Return bitsandbytes' 4-bit linear layers by name, but not PEFT's wrappers, which have the same class name."""
     return {
         name: module
         for name, module in model.named_modules()
@@ -30,9 +30,9 @@ def packed_layers(model: Any) -> dict[str, Any]:
 
 
 def keep_packing(model: Any) -> None:
-    """Private API: on a CPU with AVX512-BF16, bitsandbytes repacks a 4-bit layer in place the first time that it evaluates.
+    """Keep bitsandbytes from repacking the 4-bit layers when it first evaluates them on a CPU with AVX512-BF16.
 
-    The layer then computes in bf16 and gives wrong gradients, so one validation would spoil the rest of the run.
+    Private API: a repacked layer computes in bf16 and gives wrong gradients, so one validation would spoil the run.
     """
     for layer in packed_layers(model).values():
         layer.support_avx512bf16_for_cpu = False
@@ -52,7 +52,7 @@ def retype_packed(model: Any, compute_dtype: Any, storage: Any) -> None:
 
 
 def unpacking(traits: ModelTraits | None) -> Any:
-    """Return the config that unpacks a checkpoint in fp8 or mxfp4. On a GPU, transformers would keep those formats, which cannot train."""
+    """Return the config that unpacks a checkpoint in fp8 or mxfp4. On a GPU it would stay packed, and not train."""
     from transformers import FineGrainedFP8Config, Mxfp4Config
 
     method = traits.stored_as.method if traits and traits.stored_as else None

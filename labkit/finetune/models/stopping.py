@@ -25,7 +25,7 @@ _TWIN_DISTANCE = 0.03
 
 
 def stop_tokens(generation_config: Any) -> list[int]:
-    """A generation config names none, one or several."""
+    """Return the tokens at which `generate` stops. A generation config names none, one or several."""
     known = generation_config.eos_token_id
     if known is None:
         return []
@@ -33,16 +33,18 @@ def stop_tokens(generation_config: Any) -> list[int]:
 
 
 def end_of_turn(tokenizer: Any) -> int | None:
-    """The special token with which training ends an answer. None if the template ends it with ordinary text."""
+    """Return the special token that ends an answer in training, or None if the template ends it with plain text."""
     try:
         tokens = encoding.Encoder(tokenizer).encode(_PROBE)
     except UserError:  # the template may need a system message, say
         return None
     special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
-    learned = [
-        token for token in tokens.ids[tokens.loss].tolist() if tokenizer.decode([token]).strip() or token in special
-    ]
-    return learned[-1] if learned[-1] in special else None
+    for token in reversed(tokens.ids[tokens.loss].tolist()):
+        if token in special:
+            return token
+        if tokenizer.decode([token]).strip():  # only white space may follow the special token
+            break
+    return None
 
 
 def add_stop_tokens(model: Any, tokenizer: Any) -> None:
@@ -55,7 +57,7 @@ def add_stop_tokens(model: Any, tokenizer: Any) -> None:
 
 
 def closing_token(own_stops: list[int], tokenizer: Any, *, is_adapter: bool) -> int | None:
-    """The token that each conversation needs after its last answer, if the template's own ending would stop nothing."""
+    """Return the token to add after a chat's last answer, or None if the template's ending already stops the model."""
     ending = end_of_turn(tokenizer)
     if ending is not None and (ending in own_stops or not is_adapter):
         return None  # a whole model is saved with its own generation config, which names that ending
@@ -65,7 +67,7 @@ def closing_token(own_stops: list[int], tokenizer: Any, *, is_adapter: bool) -> 
 
 
 def looks_untrained(head: torch.Tensor, token: int) -> bool:
-    """Whether the token's row in the output head, [vocabulary, hidden], is too like another's to be told from it."""
+    """Return whether the token's row in the output head, [vocabulary, hidden], is almost equal to another row."""
     import torch
 
     row = head[token].float()

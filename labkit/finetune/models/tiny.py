@@ -15,7 +15,7 @@ _SPECIAL = ["<|pad|>", "<|im_start|>", "<|im_end|>"]
 
 
 def tokenizer() -> Any:
-    """One token for each word of the built-in task, and one for each byte of anything else."""
+    """Return a tokenizer with one token for each word of the built-in task, and one for each byte of other text."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -33,7 +33,7 @@ def tokenizer() -> Any:
 
 
 def model(name: str, **changes: Any) -> Any:
-    """The same weights on every call, as a downloaded model would have. `changes` override its config."""
+    """Return a tiny model, with the same random weights on every call. `changes` override its config."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -50,9 +50,9 @@ def save(name: str, folder: str | Path) -> None:
 
 
 def save_task(folder: str | Path, name: str = "tiny") -> None:
-    """Files for a script that has no labkit in it: a tiny model, and the built-in task as text and as tokens.
+    """Write a tiny model and the built-in task, as text and as tokens, for a script that does not use labkit.
 
-    Those that exist already are left as they are.
+    Files that exist already are left as they are.
     """
     import torch
 

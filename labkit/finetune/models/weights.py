@@ -12,22 +12,21 @@ from labkit.errors import UserError
 
 
 def require_every_weight(name: str, model: Any, report: dict[str, Any]) -> None:
-    """transformers fills a weight that it does not find with random numbers, and drops one that it has no place for."""
+    """Refuse a model that does not match its files. transformers would fill a missing weight with random numbers."""
     if report["missing_keys"]:
         raise UserError(f"The files of {name} lack {_some_weights(report['missing_keys'])}.")
     for key, stored, wanted in sorted(report["mismatched_keys"]):
         raise UserError(f"In {name}, {key} is {list(stored)}, and its config.json implies {list(wanted)}.")
-    # A file may also hold a part that writing text does not use, such as a vision tower. A layer's weight is not one.
+    # The files may hold a part that a text model does not use, such as a vision tower. But a layer's weights matter.
     stacks = tuple(f"{path}." for path, module in model.named_modules() if type(module).__name__ == "ModuleList")
-    dropped = [
-        key for key in report["unexpected_keys"] if key.startswith(stacks) and key.endswith((".weight", ".bias"))
-    ]
+    in_layers = [key for key in report["unexpected_keys"] if key.startswith(stacks)]
+    dropped = [key for key in in_layers if key.endswith((".weight", ".bias"))]
     if dropped:
         raise UserError(f"The config.json of {name} has no place for {_some_weights(dropped)}, which its files hold.")
 
 
 def put_on_adapter(model: Any, folder: Path, device: str) -> Any:
-    """The model under the adapter in this folder, which must have every weight of that adapter and no other."""
+    """Return the model with the adapter in `folder` on it. The files must hold exactly that adapter's weights."""
     from peft import PeftModel
 
     if not any(folder.glob("adapter_model.*")):
@@ -44,12 +43,12 @@ def put_on_adapter(model: Any, folder: Path, device: str) -> Any:
     if loaded.missing_keys:
         raise UserError(f"The adapter in {folder} lacks {_some_weights(loaded.missing_keys)}.")
     if loaded.unexpected_keys:
-        raise UserError(f"Its base model has no place for {_some_weights(loaded.unexpected_keys)}, in {folder}.")
+        raise UserError(f"The base model of {folder} has no place for {_some_weights(loaded.unexpected_keys)}.")
     return adapted
 
 
 def _resize_for_adapter(model: Any, folder: Path, device: str) -> None:
-    """Where the vocabulary was resized before training, PEFT has saved the whole new embedding with the adapter."""
+    """Resize the model's vocabulary if it was resized for training. PEFT has then saved the whole new embedding."""
     from peft import load_peft_weights
 
     embedding = model.get_input_embeddings()

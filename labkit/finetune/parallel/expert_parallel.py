@@ -32,7 +32,7 @@ class ExpertMesh:
 
     @classmethod
     def build(cls, device_type: str, ep_size: int) -> ExpertMesh:
-        """Every rank must call this."""
+        """Make the process groups, and return this rank's place. Every rank must call this."""
         if not dist.is_initialized():
             return cls()
         world_size = dist.get_world_size()
@@ -41,7 +41,7 @@ class ExpertMesh:
 
     @property
     def dp_size(self) -> int:
-        """The ranks in `dp_group`: how many copies of each expert there are. Every rank has data of its own."""
+        """Return the size of `dp_group`, which is the number of copies of each expert."""
         return self.world_size // self.ep_size
 
     @property
@@ -57,11 +57,13 @@ class ExpertMesh:
 
 
 class _AllToAll(torch.autograd.Function):
-    """Rows go out in forward, and their gradients come back the same way in backward."""
+    """An all-to-all that sends rows in forward, and sends their gradients back the same way in backward."""
 
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, send_sizes: list[int], recv_sizes: list[int], group: Any) -> torch.Tensor:
-        ctx.send_sizes, ctx.recv_sizes, ctx.group = send_sizes, recv_sizes, group
+        ctx.send_sizes = send_sizes
+        ctx.recv_sizes = recv_sizes
+        ctx.group = group
         received = rows.new_empty(sum(recv_sizes), *rows.shape[1:])
         dist.all_to_all_single(received, rows.contiguous(), recv_sizes, send_sizes, group)
         return received
@@ -72,14 +74,16 @@ class _AllToAll(torch.autograd.Function):
 
 
 def group_by_expert(counts: list[list[int]], alignment: int) -> tuple[list[int], list[int]]:
-    """Rows arrive by sender and then by expert, and kernels want them by expert, each expert's padded to `alignment`.
+    """Return how far each run of rows must move, in order of arrival, and each expert's padded number of rows.
 
-    From `counts[sender][expert]`: how far each run of rows must move, in order of arrival; and each expert's size.
+    Rows arrive sorted by sender and then by expert, and `counts[sender][expert]` is the length of each run. Kernels
+    want them sorted by expert, with each expert's rows padded to a multiple of `alignment`.
     """
     totals = [sum(from_each_sender) for from_each_sender in zip(*counts, strict=True)]
     sizes = [math.ceil(total / alignment) * alignment for total in totals]
     next_free = [0, *itertools.accumulate(sizes)]  # where each expert's next run goes
-    shifts, arrived = [], 0
+    shifts = []
+    arrived = 0
     for from_one_sender in counts:
         for expert, count in enumerate(from_one_sender):
             shifts.append(next_free[expert] - arrived)
@@ -89,14 +93,16 @@ def group_by_expert(counts: list[list[int]], alignment: int) -> tuple[list[int],
 
 
 class ParallelExperts(nn.Module):
-    """Takes the place of transformers' fused experts, behind the model's own router. `kernel` holds this rank's."""
+    """Replaces transformers' fused experts, after the model's own router. `kernel` holds this rank's experts."""
 
     def __init__(self, kernel: Kernel, experts: int, mesh: ExpertMesh) -> None:
         super().__init__()
-        self.kernel, self.experts, self.mesh = kernel, experts, mesh
+        self.kernel = kernel
+        self.experts = experts
+        self.mesh = mesh
 
     def forward(self, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        """x: [tokens, hidden]; chosen, weights: [tokens, top_k]. Returns [tokens, hidden]."""
+        """Return the experts' output, [tokens, hidden]. x is [tokens, hidden]; chosen and weights are [tokens, top_k]."""
         top_k = chosen.shape[1]
 
         # 1. Make a row for each pair of a token and one of its experts, sorted by expert and so also by rank.
@@ -104,7 +110,7 @@ class ParallelExperts(nn.Module):
         order = expert_of_pair.argsort(stable=True)
         token_of_row = order // top_k
         rows = x.index_select(0, token_of_row)  # [tokens * top_k, hidden]
-        # Under autocast, the experts would narrow them anyway, and doing it here halves the traffic.
+        # Under autocast, the experts would cast the rows to 16 bits anyway. Doing it here halves the traffic.
         if torch.is_autocast_enabled(x.device.type):
             rows = rows.to(torch.get_autocast_dtype(x.device.type))
 
@@ -142,7 +148,10 @@ class ParallelExperts(nn.Module):
     def _run_local_experts(
         self, rows: torch.Tensor, counts: torch.Tensor, host_counts: list[list[int]]
     ) -> torch.Tensor:
-        """rows: [received, hidden], in order of arrival, and so is the result. Both counts hold the same numbers."""
+        """Apply this rank's experts to `rows`, [received, hidden], and return the results in the same order.
+
+        `counts` and `host_counts` hold the same numbers, on the device and on the host.
+        """
         if len(rows) == 0:
             return rows  # not a fresh tensor: backward must still reach this rank's all-to-all
         shifts, sizes = group_by_expert(host_counts, self.kernel.alignment)
@@ -163,14 +172,15 @@ def expert_blocks(model: nn.Module) -> dict[str, ParallelExperts]:
 
 
 def dense_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Those that every rank holds."""
+    """Return the parameters that every rank holds: all except the experts'."""
     of_experts = {id(p) for block in expert_blocks(model).values() for p in block.parameters()}
     return {name: p for name, p in model.named_parameters() if id(p) not in of_experts}
 
 
 def _dense_and_expert_gradients(model: nn.Module) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     dense_names = dense_parameters(model)
-    dense, experts = [], []
+    dense = []
+    experts = []
     for name, parameter in model.named_parameters():
         if parameter.grad is None:  # an expert that got no tokens must still take part in the all-reduce
             parameter.grad = torch.zeros_like(parameter)
@@ -182,7 +192,7 @@ def _dense_and_expert_gradients(model: nn.Module) -> tuple[list[torch.Tensor], l
 
 
 def sum_gradients(model: nn.Module, mesh: ExpertMesh, *, along_with: torch.Tensor) -> None:
-    """Over all the ranks' tokens. `along_with`, such as the loss, is summed too, without a collective of its own."""
+    """Sum the gradients over all the ranks' tokens. `along_with`, such as the loss, is summed in the same collective."""
     dense, experts = _dense_and_expert_gradients(model)
     if mesh.world_size > 1:
         _all_reduce_in_buckets([*dense, along_with], group=None)
@@ -214,7 +224,7 @@ def _buckets(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
 
 
 def clip_grad_norm(model: nn.Module, mesh: ExpertMesh, max_norm: float) -> torch.Tensor:
-    """By the norm of all the model's gradients, which it returns. Dense weights count once, and each expert once."""
+    """Clip by the norm of the whole model's gradients, and return that norm. Each weight counts only once."""
     dense, experts = _dense_and_expert_gradients(model)
     device = dense[0].device
     dense_squares = _sum_of_squares(dense, device)

@@ -15,17 +15,18 @@ FUSED_INTERLEAVING = 32  # Transformer Engine's fused MLP keeps this many rows o
 
 
 def swiglu(joined: torch.Tensor) -> torch.Tensor:
-    """[rows, 2 * inner] -> [rows, inner]"""
+    """Apply SwiGLU to the joined outputs of gate and up: [rows, 2 * inner] -> [rows, inner]."""
     gate, up = joined.chunk(2, dim=-1)
     return F.silu(gate) * up
 
 
 def interleave(gate_up: torch.Tensor, block: int) -> torch.Tensor:
-    """From all the gate's rows and then all of up's, to `block` of each in turn."""
+    """Reorder a matrix that has all of gate's rows and then all of up's, so that it has `block` of each in turn."""
     return gate_up.unflatten(0, (2, -1, block)).transpose(0, 1).flatten(0, 2)
 
 
 def deinterleave(gate_up: torch.Tensor, block: int) -> torch.Tensor:
+    """Undo `interleave`."""
     return gate_up.unflatten(0, (-1, 2, block)).transpose(0, 1).flatten(0, 2)
 
 
@@ -33,15 +34,15 @@ class Kernel(nn.Module):
     """`kernel(rows, sizes)` applies expert i to the next `sizes[i]` rows: [rows, hidden] -> [rows, hidden]."""
 
     alignment = 1  # each size must be a multiple of this
-    interleaving = 0  # the block in which it keeps gate and up in turn, if it does
+    interleaving = 0  # if not 0, the kernel stores this many rows of gate and of up in turn
 
     def stored(self, expert: int, *, gradients: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
-        """Views of one expert's gate_up, [2 * inner, hidden], and down, [hidden, inner]."""
+        """Return views of one expert's gate_up, [2 * inner, hidden], and down, [hidden, inner]."""
         raise NotImplementedError
 
     @torch.no_grad()
     def put(self, expert: int, gate_up: torch.Tensor, down: torch.Tensor) -> None:
-        """From transformers' layout."""
+        """Set one expert's weights from tensors in transformers' layout."""
         if self.interleaving:
             gate_up = interleave(gate_up, self.interleaving)
         stored_gate_up, stored_down = self.stored(expert)
@@ -49,7 +50,7 @@ class Kernel(nn.Module):
         stored_down.copy_(down)
 
     def get(self, expert: int, *, gradients: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
-        """To transformers' layout."""
+        """Return one expert's weights, or their gradients, in transformers' layout."""
         gate_up, down = self.stored(expert, gradients=gradients)
         if self.interleaving:
             gate_up = deinterleave(gate_up, self.interleaving)
@@ -65,7 +66,7 @@ def weight_or_grad(parameter: torch.Tensor, gradients: bool) -> torch.Tensor:
 
 
 class LoopKernel(Kernel):
-    """Two small products for each expert. Each has weights of its own: indexing one stacked tensor is far slower."""
+    """Runs two small products for each expert. Each has its own weights, since indexing a stacked tensor is slow."""
 
     def __init__(self, experts: int, hidden: int, inner: int, linear: LinearMaker, alignment: int = 1) -> None:
         super().__init__()
@@ -87,11 +88,11 @@ class LoopKernel(Kernel):
 
 
 class GroupedKernel(Kernel):
-    """Two grouped products for all the experts together."""
+    """Runs two grouped products, each for all the experts together."""
 
     def __init__(self, experts: int, hidden: int, inner: int, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
-        # Inputs first, because the grouped product gives its gradient in that order, and another would be copied.
+        # Each matrix is [inputs, outputs], the order in which `grouped_mm` gives its gradient. Another order needs a copy.
         self.gate_up = nn.Parameter(torch.empty(experts, hidden, 2 * inner, dtype=dtype, device=device))
         self.down = nn.Parameter(torch.empty(experts, inner, hidden, dtype=dtype, device=device))
 
@@ -100,13 +101,14 @@ class GroupedKernel(Kernel):
 
     def forward(self, rows: torch.Tensor, sizes: list[int]) -> torch.Tensor:
         ends = torch.tensor(list(itertools.accumulate(sizes)), dtype=torch.int32).to(rows.device, non_blocking=True)
-        gate_up, down = self.gate_up.to(rows.dtype), self.down.to(rows.dtype)  # autocast does not know grouped_mm
+        gate_up = self.gate_up.to(rows.dtype)  # autocast does not know grouped_mm
+        down = self.down.to(rows.dtype)
         gate_and_up = F.grouped_mm(rows, guard_empty_groups(gate_up, ends), offs=ends)  # [rows, 2 * inner]
         return F.grouped_mm(swiglu(gate_and_up), guard_empty_groups(down, ends), offs=ends)
 
 
 def guard_empty_groups(weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    """The same weights, [experts, inputs, outputs], with a gradient of zero for each expert that gets no rows.
+    """Return the same weights, [experts, inputs, outputs], but with a zero gradient for each expert that gets no rows.
 
     On Blackwell cards, `grouped_mm` leaves that part of the gradient as it found the memory (pytorch#172439).
     """
@@ -120,7 +122,7 @@ def guard_empty_groups(weights: torch.Tensor, ends: torch.Tensor) -> torch.Tenso
 
 @functools.cache
 def guard_transformers_experts() -> None:
-    """Private API: transformers' own experts call `grouped_mm` through one function, and need the same guard."""
+    """Give transformers' own experts the same guard. Private API: they call `grouped_mm` through one function."""
     from transformers.integrations import moe
 
     multiply = moe._grouped_mm

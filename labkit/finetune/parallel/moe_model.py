@@ -1,4 +1,4 @@
-"""This rank's part of a Mixtral or Qwen3-MoE: transformers' own model, with our experts and attention put in."""
+"""Build and run this rank's part of a mixture of experts: transformers' model, with our experts and attention."""
 
 from __future__ import annotations
 
@@ -33,31 +33,26 @@ _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
 # Building the model
 
 
-def config_of(source: str) -> Any:
-    with loading.explaining_errors(source):
-        return transformers.AutoConfig.from_pretrained(source)
-
-
 def spans_cards(choice: KernelChoice, mesh: ExpertMesh) -> bool:
-    """NVIDIA's baseline is one process, with the layers of transformers' own model dealt out over all the cards."""
+    """Return whether one process spreads the layers over all the cards, as NVIDIA's baseline does."""
     return choice.experts == "hf" and mesh.world_size == 1 and machine.card_count() > 1
 
 
 def load(source: str, choice: KernelChoice, mesh: ExpertMesh, device: torch.device) -> tuple[Any, int | None]:
-    """The model, ready to train; and the bytes that this rank read, unless transformers did the reading."""
+    """Return the model, ready to train, and the bytes that this rank read (None if transformers did the reading)."""
     dtype = torch.bfloat16 if choice.precision == "bf16" else torch.float32  # the others keep master weights
     if choice.experts == "hf":
         kernels.guard_transformers_experts()
         device_map = "balanced" if spans_cards(choice, mesh) else {"": device}
         model = loading.load_base(source, dtype=dtype, attn_implementation=ATTENTION, device_map=device_map)
         return model.train(), None
-    model = _empty_model(config_of(source), choice, mesh, dtype, device)
+    model = _empty_model(loading.load_config(source), choice, mesh, dtype, device)
     bytes_read = moe_weights.load_pretrained(model, source, mesh)
     return model.train(), bytes_read
 
 
 def _empty_model(config: Any, choice: KernelChoice, mesh: ExpertMesh, dtype: torch.dtype, device: torch.device) -> Any:
-    """With memory for this rank's experts only, and no weights yet."""
+    """Return a model that has memory for this rank's experts only, and whose weights are not yet set."""
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=ATTENTION)
 
@@ -86,14 +81,14 @@ def _empty_model(config: Any, choice: KernelChoice, mesh: ExpertMesh, dtype: tor
 def make_kernel(
     choice: KernelChoice, experts: int, hidden: int, inner: int, dtype: torch.dtype, device: torch.device
 ) -> kernels.Kernel:
-    """Its weights are not yet set."""
+    """Return the kernel for one layer's experts on this rank. Its weights are not yet set."""
     multiple = choice.alignment
     if choice.experts == "grouped":
         itemsize = 2 if choice.precision == "mixed" else dtype.itemsize
         multiple = max(multiple, 16 // itemsize)  # grouped_mm needs strides in multiples of 16 bytes
     if hidden % multiple or inner % multiple:
         raise UserError(
-            f"{choice.experts} in {choice.precision} needs widths that {multiple} divides, not {hidden} and {inner}."
+            f"{choice.experts} in {choice.precision} needs widths that are multiples of {multiple}, not {hidden} and {inner}."
         )
     if choice.experts in ("loop", "te-loop"):
         return kernels.LoopKernel(experts, hidden, inner, _linear_maker(choice, dtype, device), choice.alignment)
@@ -120,7 +115,7 @@ def _linear_maker(choice: KernelChoice, dtype: torch.dtype, device: torch.device
 
 
 def _emulated_mxfp8_linear() -> Any:
-    """Private API: torchao keeps MXFP8 training under `prototype`, where it promises nothing."""
+    """Return torchao's MXFP8 linear layer. Private API: it is under `prototype`, and may change in any release."""
     try:
         from torchao.prototype.moe_training.mxfp8_linear import MXFP8Linear
         from torchao.quantization.quantize_.common import KernelPreference
@@ -130,7 +125,7 @@ def _emulated_mxfp8_linear() -> Any:
 
 
 def enable_checkpointing(model: Any, choice: KernelChoice) -> None:
-    """Recompute each layer in backward."""
+    """Turn on activation checkpointing, which recomputes each layer in backward."""
     if not choice.uses_te:
         model.activation_checkpointing_enable()
         return
@@ -145,7 +140,7 @@ def enable_checkpointing(model: Any, choice: KernelChoice) -> None:
 
 @contextlib.contextmanager
 def autocast(choice: KernelChoice) -> Iterator[None]:
-    """Around each forward pass. Under FP8, all that is not one of Transformer Engine's products runs in bf16."""
+    """Set the precision of a forward pass. Under FP8, all but Transformer Engine's products runs in bf16."""
     with contextlib.ExitStack() as contexts:
         if choice.planned_as == "mixed":
             contexts.enter_context(torch.autocast("cuda" if torch.cuda.is_available() else "cpu", torch.bfloat16))
@@ -162,8 +157,8 @@ def autocast(choice: KernelChoice) -> Iterator[None]:
 @dataclass
 class PackedBatch:
     input_ids: torch.Tensor  # [1, tokens]: all the examples, end to end
-    position_ids: torch.Tensor  # [1, tokens]: from 0 again in each
-    documents: list[int]  # the length of each
+    position_ids: torch.Tensor  # [1, tokens]: they start from 0 again in each example
+    documents: list[int]  # the length of each example
     real_tokens: int  # before the padding at the end
     loss_positions: torch.Tensor  # [loss tokens]: the tokens whose prediction carries loss
     targets: torch.Tensor  # [loss tokens]: what each should predict
@@ -178,7 +173,10 @@ class PackedBatch:
 
 
 def collate(rows: list[Row], choice: KernelChoice) -> PackedBatch:
-    input_ids, labels, documents = [], [], []
+    """Join the rows into one, so that the experts get almost no padding."""
+    input_ids = []
+    labels = []
+    documents = []
     for row in rows:
         input_ids += row["input_ids"]
         labels += row["labels"]
@@ -213,11 +211,12 @@ def _attend_by_document(
     dropout: float = 0.0,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Causal attention within each document of one packed row. A mask over all of the row would grow with its square."""
+    """Run causal attention within each document of a packed row. One mask would grow with the row's length squared."""
     if query.dtype == torch.float32 and not torch.is_autocast_enabled(query.device.type):
         # In fp32, only the kernel that holds [heads, tokens, tokens] lets several heads share their keys on a GPU.
         sharers = query.shape[1] // key.shape[1]
-        key, value = key.repeat_interleave(sharers, dim=1), value.repeat_interleave(sharers, dim=1)
+        key = key.repeat_interleave(sharers, dim=1)
+        value = value.repeat_interleave(sharers, dim=1)
     queries, keys, values = (tensor.split(documents, dim=2) for tensor in (query, key, value))
     outputs = []
     with sdpa_kernel(_ATTENTION_KERNELS):
@@ -233,7 +232,7 @@ transformers.AttentionInterface.register(ATTENTION, _attend_by_document)
 
 
 def losses(model: Any, batch: PackedBatch, *, with_aux_loss: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The cross-entropy summed over the tokens that carry loss, and if asked the routers' load-balancing loss."""
+    """Return the cross-entropy, summed over the tokens that carry loss, and if asked the load-balancing loss."""
     output = model.model(**batch.model_inputs(model.device), output_router_logits=with_aux_loss)
     hidden = output.last_hidden_state[0]  # [tokens, hidden]
     hidden = hidden.index_select(0, batch.loss_positions.to(hidden.device, non_blocking=True))  # [loss tokens, hidden]
@@ -255,7 +254,7 @@ def losses(model: Any, batch: PackedBatch, *, with_aux_loss: bool) -> tuple[torc
 
 
 def _load_balancing_loss(router_logits: tuple[torch.Tensor, ...], top_k: int) -> torch.Tensor:
-    """Private API: the function that the model's own forward calls, which transformers does not export."""
+    """Return the routers' load-balancing loss. Private API: transformers does not export its function for it."""
     from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
     return load_balancing_loss_func(router_logits, router_logits[0].shape[1], top_k)

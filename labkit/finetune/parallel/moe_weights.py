@@ -1,6 +1,6 @@
 """Read only this rank's experts from a model's safetensors files, and write files that plain transformers loads.
 
-On the Hub each expert is three matrices, under Mixtral's names or Qwen's. transformers can also save them fused.
+On the Hub each expert is three matrices, under its family's names. transformers can also save them fused.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,33 +16,34 @@ import safetensors
 import torch
 from safetensors.torch import save_file
 
+from labkit import families
 from labkit.errors import UserError
 from labkit.finetune.models import loading
 from labkit.finetune.parallel.expert_parallel import ExpertMesh, dense_parameters, expert_blocks
 from labkit.ranks.api import all_gather_object
 
 INDEX = "model.safetensors.index.json"
-_TO_MIXTRAL = {"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
-_FROM_MIXTRAL = {theirs: ours for ours, theirs in _TO_MIXTRAL.items()}
 _MATRICES = ("gate_proj", "up_proj", "down_proj")
 
 
-def _renamed(key: str, names: dict[str, str]) -> str:
+def _renamed(key: str, names: Mapping[str, str]) -> str:
     return ".".join(names.get(word, word) for word in key.split("."))
 
 
 class _Reader:
-    """A model's tensors, by the names that they have in memory. A file is downloaded only once it is needed."""
+    """Reads a model's tensors by the names that they have in memory. A file is downloaded only when it is needed."""
 
-    def __init__(self, source: str, open_files: contextlib.ExitStack) -> None:
-        self.source, self.open_files = source, open_files
+    def __init__(self, source: str, family: families.Family, open_files: contextlib.ExitStack) -> None:
+        self.source = source
+        self.open_files = open_files
         self.opened: dict[str, Any] = {}
         self.bytes_read = 0
         if index := loading.find_file(source, INDEX):
             self.file_of = json.loads(index.read_bytes())["weight_map"]
         else:
             self.file_of = dict.fromkeys(self._open("model.safetensors").keys(), "model.safetensors")
-        self.stored_names = {_renamed(name, _FROM_MIXTRAL): name for name in self.file_of}
+        standard_names = {stored: standard for standard, stored in family.checkpoint_names.items()}
+        self.stored_names = {_renamed(name, standard_names): name for name in self.file_of}
         self.fused = any(name.endswith("experts.gate_up_proj") for name in self.stored_names)
 
     def _open(self, file: str) -> Any:
@@ -66,7 +68,7 @@ class _Reader:
         return tensor
 
     def read_expert(self, block: str, expert: int, hidden: int, inner: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """gate_up, [2 * inner, hidden], and down, [hidden, inner]."""
+        """Return one expert's gate_up, [2 * inner, hidden], and down, [hidden, inner]."""
         if self.fused:
             gate_up = self.read(f"{block}.gate_up_proj", (2 * inner, hidden), expert)
             return gate_up, self.read(f"{block}.down_proj", (hidden, inner), expert)
@@ -75,15 +77,14 @@ class _Reader:
         return torch.cat([gate, up]), self.read(f"{block}.{expert}.down_proj.weight", (hidden, inner))
 
     def require_same_names(self, model: Any) -> None:
-        """Other ranks' experts are checked too, so that all ranks refuse a bad model together."""
+        """Refuse files that lack a weight or hold an extra one. Every rank checks all experts, so all refuse together."""
         wanted = set(dense_parameters(model))
         for name, block in expert_blocks(model).items():
             if self.fused:
                 wanted |= {f"{name}.gate_up_proj", f"{name}.down_proj"}
             else:
-                wanted |= {
-                    f"{name}.{expert}.{matrix}.weight" for expert in range(block.experts) for matrix in _MATRICES
-                }
+                for expert in range(block.experts):
+                    wanted |= {f"{name}.{expert}.{matrix}.weight" for matrix in _MATRICES}
         if missing := wanted - self.stored_names.keys():
             raise UserError(f"{self.source} lacks weights: {len(missing)} of them, such as {min(missing)}.")
         unexpected = self.stored_names.keys() - wanted
@@ -98,7 +99,7 @@ class _Reader:
 def load_pretrained(model: Any, source: str, mesh: ExpertMesh) -> int:
     """Fill the model from a folder or a Hub id, and return the bytes read."""
     with contextlib.ExitStack() as open_files:
-        reader = _Reader(source, open_files)
+        reader = _Reader(source, families.of(model.config.model_type), open_files)
         reader.require_same_names(model)
         for name, parameter in dense_parameters(model).items():
             parameter.copy_(reader.read(name, parameter.shape))
@@ -111,14 +112,14 @@ def load_pretrained(model: Any, source: str, mesh: ExpertMesh) -> int:
 
 
 def save_pretrained(model: Any, folder: Path, mesh: ExpertMesh) -> None:
-    """Every rank must call this. No rank ever holds another's experts: each file is written where its tensors are."""
-    if not expert_blocks(model):  # it is transformers' own
+    """Save the model. Every rank must call this, and each writes the files of its own experts."""
+    if not expert_blocks(model):  # with --experts hf, the model is transformers' own
         if mesh.rank == 0:
             model.save_pretrained(folder)
         return
 
     written: dict[str, tuple[str, int]] = {}  # each tensor's file and bytes
-    family = model.config.model_type
+    family = families.of(model.config.model_type)
     if mesh.rank == 0:
         written |= _write(folder / "model-dense.safetensors", dict(dense_parameters(model)), family)
     if mesh.rank < mesh.ep_size:  # the first EP group; the others hold the same
@@ -142,8 +143,10 @@ def save_pretrained(model: Any, folder: Path, mesh: ExpertMesh) -> None:
         model.config.save_pretrained(folder)
 
 
-def _write(path: Path, tensors: dict[str, torch.Tensor], family: str) -> dict[str, tuple[str, int]]:
-    names = _TO_MIXTRAL if family == "mixtral" else {}
-    stored = {_renamed(name, names): t.detach().to("cpu", copy=True).contiguous() for name, t in tensors.items()}
+def _write(path: Path, tensors: dict[str, torch.Tensor], family: families.Family) -> dict[str, tuple[str, int]]:
+    """Write one file under the family's names. Return each tensor's file name and bytes."""
+    stored = {}
+    for name, tensor in tensors.items():
+        stored[_renamed(name, family.checkpoint_names)] = tensor.detach().to("cpu", copy=True).contiguous()
     save_file(stored, path, {"format": "pt"})
     return {name: (path.name, tensor.nbytes) for name, tensor in stored.items()}

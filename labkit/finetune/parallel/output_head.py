@@ -31,14 +31,15 @@ def gather_for_fused_loss(model: Any) -> None:
 
 
 def keep_ties(accelerator: Any, model: Any) -> None:
-    """Private API: have accelerate shard a model whose tied embedding or output head PEFT has put in a wrapper.
+    """Let accelerate shard a model whose tied embedding or output head PEFT has wrapped.
 
-    accelerate moves the model to the meta device, which unties its weights, and then calls `tie_weights`. That method
+    Private API: accelerate moves the model to the meta device, which unties its weights, and calls `tie_weights`. That
     knows nothing of the wrappers: it fails, or ties the frozen head to the embedding's trained copy. So we replace it.
     accelerate also misses the tie, and would put one weight in two units. So we hide both layers from it, and they stay
     together in the root unit.
     """
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     is_tied = bool(set(embedding.parameters()) & set(head.parameters()))
     is_wrapped = any(embedding.children()) or any(head.children())
     if not (is_tied and is_wrapped):
@@ -67,7 +68,7 @@ def keep_ties(accelerator: Any, model: Any) -> None:
 
 
 def show_bias_of_wrapped_head() -> None:
-    """Private API: TRL's fused loss reads the head's bias, which PEFT's wrapper for single trained rows hides."""
+    """Expose the head's bias for TRL's fused loss. Private API: PEFT's wrapper for single trained rows hides it."""
     from peft.utils.other import TrainableTokensWrapper
 
     cast(Any, TrainableTokensWrapper).bias = property(lambda wrapper: wrapper.original_module.bias)

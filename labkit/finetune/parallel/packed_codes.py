@@ -23,7 +23,7 @@ FSDP2_SHARDS_INTEGERS = torch.__version__ >= "2.13"  # torch compares its versio
 
 @functools.cache
 def copy_floats_as_bytes() -> None:
-    """Private API: for a torch whose FSDP2 shards only floats, have `torch._foreach_copy_` move their bytes instead."""
+    """Have FSDP2 copy floats as bytes, for a torch that shards only floats. Private API: `torch._foreach_copy_`."""
     copy = torch._foreach_copy_
 
     def copy_exactly(targets: Any, sources: Any, *others: Any, **options: Any) -> Any:
@@ -43,7 +43,7 @@ def checksum(layer: Any) -> int:
 
 
 class Checksums:
-    """Of each quantized layer's codes, as rank 0 has loaded them. Every rank must make one, before any sharding."""
+    """The checksums of the quantized layers, as rank 0 loaded them. Every rank must make one, before any sharding."""
 
     def __init__(self, model: Any) -> None:
         self.layers = quantized.packed_layers(model)
@@ -52,7 +52,7 @@ class Checksums:
         self.hooks: dict[str, Any] = {}
 
     def compare_at_first_use(self) -> None:
-        """Call this once the engine has wrapped the model. Its own hooks then run first, and gather each layer."""
+        """Check each layer when it is first used. Call this after the engine has added its hooks, which gather it."""
         for name, layer in self.layers.items():
             self.hooks[name] = layer.register_forward_pre_hook(functools.partial(self._compare, name))
 

@@ -25,7 +25,7 @@ from labkit.ranks.launcher import is_main_process
 
 
 def load_on_host(source: str, options: dict[str, Any], card: torch.device) -> Any:
-    """The whole model, in the host's memory. `options` are those of `from_pretrained`."""
+    """Load the whole model into the host's memory. `options` are those of `from_pretrained`."""
     quantizing = _quantizing_on(card) if "quantization_config" in options else contextlib.nullcontext()
     with quantizing:
         return loading.load_base(source, device_map={"": "cpu"}, **options)
@@ -33,9 +33,10 @@ def load_on_host(source: str, options: dict[str, Any], card: torch.device) -> An
 
 @contextlib.contextmanager
 def _quantizing_on(card: torch.device) -> Iterator[None]:
-    """Private API: transformers quantizes a matrix on the device where it will stay, and a CPU core takes 40 s a billion.
+    """Inside this block, each matrix is quantized on the card, and its codes come back to the host.
 
-    So each matrix visits the card, and its codes come back.
+    Private API: transformers quantizes a matrix on the device where it will stay, and a CPU core needs 40 s for a
+    billion weights.
     """
     from bitsandbytes import functional
 
@@ -51,12 +52,9 @@ def _quantizing_on(card: torch.device) -> Iterator[None]:
 
 
 def skeleton(source: str, options: dict[str, Any]) -> Any:
-    """The model that `load_on_host` gives, with its weights on the meta device. Only its config is read."""
+    """Return the same model as `load_on_host`, but with its weights on the meta device. Only its config is read."""
     options = dict(options)
-    with loading.explaining_errors(source):
-        config = transformers.AutoConfig.from_pretrained(
-            source, trust_remote_code=options["trust_remote_code"], local_files_only=loading.is_cached(source)
-        )
+    config = loading.load_config(source, trust_remote_code=options["trust_remote_code"])
     quantization = options.pop("quantization_config", None)
     stored_as = vars(config).pop("quantization_config", None)
     traits = loading.traits_of(source)
@@ -73,7 +71,7 @@ def skeleton(source: str, options: dict[str, Any]) -> Any:
 
 
 def _put_in_packed_layers(model: Any, quantization: Any) -> None:
-    """Private API: what `from_pretrained` has its quantizer do before and after it reads the weights."""
+    """Replace the linear layers with 4-bit ones. Private API: `from_pretrained` has its quantizer take these steps."""
     from transformers.quantizers import AutoHfQuantizer
 
     model.hf_quantizer = quantizer = AutoHfQuantizer.from_config(quantization, pre_quantized=False)
@@ -82,7 +80,7 @@ def _put_in_packed_layers(model: Any, quantization: Any) -> None:
 
 
 def match_main(model: Any, card: torch.device) -> None:
-    """Give every rank the shapes and types of rank 0's tensors, and its scales, which nothing shards.
+    """Give every rank the shapes and types of rank 0's tensors, and its quantization scales, which are not sharded.
 
     Every rank must call this, once the adapters are on: PEFT needs to see bitsandbytes' own parameters.
     """
@@ -107,12 +105,16 @@ def match_main(model: Any, card: torch.device) -> None:
     for name, layer in layers.items():
         layer.quant_state = scales[name]  # where bitsandbytes looks, when FSDP has handed it a plain tensor
         layer.quant_state.to(card)
-        layer.quant_storage, layer.compute_dtype = layer.weight.dtype, layer.quant_state.dtype
+        layer.quant_storage = layer.weight.dtype
+        layer.compute_dtype = layer.quant_state.dtype
     _fill_empty_buffers(model)
 
 
 def _fill_empty_buffers(model: Any) -> None:
-    """PEFT copies rows of the embedding into a buffer, which is empty in a skeleton. accelerate sends only the state dict."""
+    """Copy from rank 0 the buffers that are empty in a skeleton, such as PEFT's copy of some embedding rows.
+
+    accelerate sends only the state dict, which does not hold them.
+    """
     empty_here = [name for name, buffer in model.named_buffers() if buffer.is_meta]
     empty_anywhere = set().union(*all_gather_object(empty_here))
     from_main = [{name: model.get_buffer(name) for name in empty_anywhere}] if is_main_process() else [{}]

@@ -1,4 +1,4 @@
-"""Models that FSDP or DeepSpeed has sharded: count them, gather them, and let those libraries run on CPU ranks."""
+"""Count and gather models that FSDP or DeepSpeed has sharded, and let those libraries run on CPU ranks."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class ParamCounts:
 
 
 def count_params(model: torch.nn.Module) -> ParamCounts:
-    """From the tensors that are really there, and not from what a config promises."""
+    """Count the parameters in the model's real tensors, so that a config that shards nothing is found out."""
     packed = {id(module.weight) for module in packed_layers(model).values()}
     counts = ParamCounts()
     for parameter in model.parameters():
@@ -53,32 +53,32 @@ def count_params(model: torch.nn.Module) -> ParamCounts:
 
 
 def bytes_of_real_weights(model: torch.nn.Module) -> int:
-    """Those that this rank holds: none on the meta device, and only its shards of what ZeRO-3 shards as it loads."""
+    """Return the bytes of the weights that this rank holds. Weights on the meta device take none."""
     return sum(_local_shard(parameter).nbytes for parameter in model.parameters() if not parameter.is_meta)
 
 
 def trained_weights_are_finite(model: torch.nn.Module) -> bool:
-    """Those that this rank holds."""
+    """Return whether this rank's shards of the trained weights are all finite."""
     shards = (_local_shard(parameter) for parameter in model.parameters() if parameter.requires_grad)
     return all(bool(torch.isfinite(shard).all()) for shard in shards)
 
 
 def reshard(model: torch.nn.Module) -> None:
-    """After a forward pass with no backward, FSDP2 still holds the weights that it gathered for one."""
+    """Free the weights that FSDP2 has gathered. It keeps them after a forward pass that has no backward pass."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
 
 
 def _local_shard(parameter: torch.Tensor) -> torch.Tensor:
-    """Private API: ZeRO-3 keeps a parameter's shard in its attribute `ds_tensor`."""
+    """Return this rank's part of a parameter. Private API: ZeRO-3 keeps it in the attribute `ds_tensor`."""
     if isinstance(parameter, DTensor):
         return parameter.to_local()
     return getattr(parameter, "ds_tensor", parameter)
 
 
 def gather_state_dict(model: torch.nn.Module, *, trainable_only: bool) -> tuple[dict[str, torch.Tensor], str]:
-    """Every rank must call this. The main process gets the state dict, and each gets a fingerprint of what it saw.
+    """Return the whole state dict (on the main process) and a hash of it (on each rank). Every rank must call this.
 
     torch.distributed.checkpoint's `get_model_state_dict` gathers too, but not ZeRO-3's shards, and it shows the other
     ranks nothing, so they could not prove that their replicas agree.
@@ -107,7 +107,7 @@ def _gather_to_cpu(tensor: torch.Tensor) -> torch.Tensor:
 
 @contextlib.contextmanager
 def gathered(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """The whole of a tensor that may be sharded, until the block ends. Every rank must call this."""
+    """Yield the whole of a tensor that may be sharded. Every rank must call this."""
     with _gathered_by_zero3(tensor):
         tensor = tensor.detach()
         if isinstance(tensor, DTensor):
@@ -117,7 +117,7 @@ def gathered(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def _gathered_by_zero3(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Private API: only the attribute `ds_id` tells, without importing DeepSpeed, that ZeRO-3 manages a tensor."""
+    """Gather the tensor if ZeRO-3 manages it. Private API: only `ds_id` tells that without importing DeepSpeed."""
     if not hasattr(tensor, "ds_id"):
         return contextlib.nullcontext()
     import deepspeed
@@ -129,9 +129,10 @@ def _gathered_by_zero3(tensor: torch.Tensor) -> contextlib.AbstractContextManage
 
 
 def prepare_deepspeed_for_cpu() -> None:
-    """Private API: DeepSpeed would compile a shared-memory all-reduce, which takes a minute. gloo gives the same sums.
+    """Let DeepSpeed start quickly on CPU ranks, and accept fp16 there.
 
-    It also refuses fp16 on a CPU with no instructions for it, where torch is slower and just as right.
+    Private API: it would compile a shared-memory all-reduce, which takes a minute, though gloo gives the same sums. It
+    also refuses fp16 on a CPU without fp16 instructions, where torch is slower but still correct.
     """
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
     import deepspeed.ops
@@ -141,7 +142,7 @@ def prepare_deepspeed_for_cpu() -> None:
 
 
 def allow_fsdp_on_cpu(training_arguments: Any) -> None:
-    """Private API: accelerate turns FSDP on only if it believes that it has GPUs; otherwise it silently runs DDP."""
+    """Make accelerate believe that it has GPUs. Private API: otherwise it silently runs DDP in place of FSDP."""
     from accelerate import DistributedType, PartialState
 
     keep_fsdp_off_other_devices()
@@ -150,20 +151,20 @@ def allow_fsdp_on_cpu(training_arguments: Any) -> None:
 
 
 def scale_loss_on_cpu(accelerator: Any) -> None:
-    """Private API: asked for fp16 on a CPU, accelerate silently leaves out both autocast and the loss scaling."""
+    """Turn on autocast and loss scaling for fp16. Private API: on a CPU, accelerate silently leaves out both."""
     accelerator.native_amp = True
     accelerator.scaler = torch.amp.GradScaler("cpu")
 
 
 def unpin_offload(accelerator: Any) -> None:
-    """Pinned memory is a CUDA notion."""
+    """Keep FSDP's offload from pinning memory, which needs CUDA."""
     policy = accelerator.state.fsdp_plugin.cpu_offload
     if hasattr(policy, "pin_memory"):
         policy.pin_memory = False
 
 
 def shard_with_zero3(model: torch.nn.Module) -> None:
-    """Inside a CPU rank: leave the model's weights as ZeRO-3 keeps them between uses."""
+    """Shard the model's weights as ZeRO-3 keeps them between uses. Call this inside a CPU rank."""
     prepare_deepspeed_for_cpu()
     import deepspeed
 

@@ -1,4 +1,4 @@
-"""Every call that labkit makes to Transformer Engine. A test holds each against the pinned release's source."""
+"""Every call that labkit makes to Transformer Engine. A test checks each against the pinned release's source."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ def linear_maker(dtype: torch.dtype, device: torch.device) -> LinearMaker:
 
 
 def autocast(precision: str) -> Any:
-    """Both recipes scale by the values at hand, so ranks need not agree on a history of maxima."""
+    """Return the context for FP8 or MXFP8. Both recipes scale by the current values, so ranks share no history."""
     chosen = recipe.MXFP8BlockScaling() if precision == "mxfp8" else recipe.Float8CurrentScaling()
     return te.autocast(enabled=precision in ("fp8", "mxfp8"), recipe=chosen)
 
 
 def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
-    """PyTorch's own would recompute outside the FP8 context."""
+    """Call the function with activation checkpointing. PyTorch's own would recompute outside the FP8 context."""
     return te.checkpoint(function, *args, use_reentrant=False)
 
 
@@ -55,9 +55,10 @@ class GroupedKernel(_Stacked):
 
 
 class FusedKernel(_Stacked):
-    """Transformer Engine fuses these three into one kernel by itself, given this alignment and interleaving."""
+    """Three operations that Transformer Engine fuses into one kernel, given this alignment and interleaving."""
 
-    alignment, interleaving = 256, FUSED_INTERLEAVING
+    alignment = 256
+    interleaving = FUSED_INTERLEAVING
 
     def __init__(self, experts: int, hidden: int, inner: int, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
@@ -73,4 +74,5 @@ class FusedKernel(_Stacked):
 
     def forward(self, rows: torch.Tensor, sizes: list[int]) -> torch.Tensor:
         splits = torch.tensor(sizes).to(rows.device, non_blocking=True)
-        return self.mlp(rows, splits, rows.new_ones(len(rows)), splits)  # the router's weights are applied at home
+        scales = rows.new_ones(len(rows))  # the router's weights are applied later, on each token's own rank
+        return self.mlp(rows, splits, scales, splits)

@@ -1,4 +1,4 @@
-"""Tensor parallelism is transformers' own. This loads a model under it, and mends the gradients that it would get wrong."""
+"""Load a model under transformers' tensor parallelism, and correct the gradients that it would get wrong."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
-from transformers import AutoConfig, DistributedConfig
+from transformers import DistributedConfig
 
 from labkit.finetune.models import loading
 from labkit.layout import Layout
@@ -17,12 +17,12 @@ _SUMMED_BY_TRANSFORMERS = "replicated_with_grad_allreduce"
 
 
 def keep_accelerate_from_sharding() -> None:
-    """transformers splits and shards the model as it loads, so accelerate's FSDP must stay out. Call it before the ranks join."""
+    """Turn accelerate's FSDP off, because transformers shards the model itself. Call this before the ranks join."""
     os.environ["ACCELERATE_USE_FSDP"] = "false"
 
 
 def load(source: str, layout: Layout, options: dict[str, Any], *, is_mixed: bool) -> Any:
-    """Each rank reads only its own slices. `options` are those of `from_pretrained`."""
+    """Load the model, each rank reading only its own slices. `options` are those of `from_pretrained`."""
     per_head_norms = [] if layout.uses_fsdp else _per_head_norms(source, options["trust_remote_code"])
     split = DistributedConfig(
         tp_size=layout.tp_size,
@@ -40,15 +40,12 @@ def load(source: str, layout: Layout, options: dict[str, Any], *, is_mixed: bool
 
 
 def _per_head_norms(source: str, trust_remote_code: bool) -> list[str]:
-    """Those that see only this rank's heads, such as Qwen3's q_norm, and whose gradients must be summed over the TP group.
+    """Return the norms that see only this rank's heads, such as q_norm. The TP group must sum their gradients.
 
     transformers sums `.grad` after each pass, and so sums the earlier passes of a step again. Under FSDP2 that does
     no harm, since each pass starts from an empty `.grad`. Without it, we sum each pass's own gradient instead.
     """
-    with loading.explaining_errors(source):
-        config = AutoConfig.from_pretrained(
-            source, trust_remote_code=trust_remote_code, local_files_only=loading.is_cached(source)
-        )
+    config = loading.load_config(source, trust_remote_code=trust_remote_code)
     plan = config.base_model_tp_plan or {}
     return [f"model.{name}" for name, style in plan.items() if style == _SUMMED_BY_TRANSFORMERS]
 
@@ -60,12 +57,13 @@ def _summed(gradient: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
 
 
 def average_split_adapters(model: Any) -> None:
-    """Over the data-parallel ranks. FSDP2 does not know the adapters, and the Trainer averages only the unsplit ones."""
+    """Average the split adapters' gradients over the data-parallel ranks. Neither FSDP2 nor the Trainer does so."""
     group = _mesh_of(model)["fsdp"].get_group()
 
     @torch.no_grad()
     def average(parameter: Any) -> None:
-        dist.all_reduce(parameter.grad.to_local(), dist.ReduceOp.AVG, group=group)  # earlier passes are unchanged by it
+        # The part from earlier passes is already equal on all ranks, so averaging it again does not change it.
+        dist.all_reduce(parameter.grad.to_local(), dist.ReduceOp.AVG, group=group)
 
     for parameter in model.parameters():
         if parameter.requires_grad and isinstance(parameter, DTensor):
@@ -73,12 +71,12 @@ def average_split_adapters(model: Any) -> None:
 
 
 def _mesh_of(model: Any) -> Any:
-    """Private API: transformers makes the mesh, and keeps it in the attribute `_device_mesh`."""
+    """Return the device mesh that transformers has made. Private API: it is only in the attribute `_device_mesh`."""
     return model._device_mesh
 
 
 def save_gathered(model: Any, folder: Any, state: dict[str, torch.Tensor]) -> None:
-    """On the main process alone. A model that knows itself to be split would wait for the other ranks."""
+    """Save the gathered `state` from the main process alone. A split model would wait for the other ranks."""
     split = model.config.distributed_config
     model.config.distributed_config = None
     try:

@@ -8,7 +8,7 @@ import pytest
 
 from labkit import noise, read_report
 from tests.support import ROOT, command
-from tests.support.launching import contents, merged_gap, same_curve, train, words
+from tests.support.launching import alone, contents, merged_gap, same_curve, shared_run, train, words
 
 pytestmark = pytest.mark.slow
 EXPERTS = {"module": "labkit.expert_sft"}
@@ -36,14 +36,18 @@ def unfinish(run):
         ("single", {}, "model.safetensors", flip_a_bit),
         ("single", {}, "labkit.json", cut_short),
         ("single", {}, "labkit.json", os.remove),
-        ("fsdp2", {}, "optimizer_0/__1_0.distcp", cut_short),
         ("ddp", EXPERTS, "history.json", cut_short),
     ],
 )
 def test_a_damaged_checkpoint_is_named_kept_and_passed_over(strategy, settings, file, spoil, tmp_path):
-    out, options = tmp_path / "out", ("--max-steps", 5, "--save-steps", 2)
-    unbroken = train(tmp_path, strategy, *options, **settings)
+    out, options = tmp_path / "out", ("--save-steps", 2)
+    if strategy == "single":
+        shutil.copytree(shared_run(*options), out)
+    else:
+        train(tmp_path, strategy, *options, **settings)
+    unbroken = read_report(out)
     unfinish(out)
+    shutil.rmtree(out / "checkpoint-6")
     spoil(out / "checkpoint-4" / file)
     damaged = contents(out / "checkpoint-4")
 
@@ -121,5 +125,4 @@ def test_sigterm_saves_the_step_and_the_run_resumes_on_its_curve(strategy, optio
     module = variables.get("TRAINER", "labkit.sft")
     report = train(tmp_path, strategy, *options, "--resume", module=module, **settings | {"cold": False})
     assert report["resumed_from"].endswith("checkpoint-3")
-    alone = tuple(word for word in options if word not in ("--ep-size", 2))
-    same_curve(report, train(tmp_path, "single", *alone, module=module, out="alone"))
+    same_curve(report, alone(*(word for word in options if word not in ("--ep-size", 2)), module=module))

@@ -1,7 +1,8 @@
+"""Reading a data file: its kinds and formats, its bad rows, and what goes unused."""
+
 import csv
 import io
 import json
-import types
 
 import pandas as pd
 import pytest
@@ -9,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from labkit import UserError
-from labkit.finetune.data import conversations, encoding, json_rows, progress
-from labkit.finetune.models import loading, tiny
+from labkit.finetune.data import conversations, encoding, json_rows, progress, templates
+from labkit.finetune.models import tiny
 from tests.support import shared
 
 PAIRS = [("Où est le café?", 'Là, "tout" droit;\nà gauche.'), ("1, 2", "3")]
@@ -101,7 +102,7 @@ def test_named_columns_and_the_loss_mask(tmp_path, cli):
 @pytest.mark.parametrize("example", ["send hats", LAYOUTS["messages"]("a", "b")])
 def test_a_base_model_gets_one_bos_and_learns_to_stop(example):
     tokenizer = tiny.tokenizer()
-    tokenizer.bos_token, tokenizer.add_bos_token, tokenizer.chat_template = "<|im_start|>", True, loading.PLAIN_TEMPLATE
+    tokenizer.bos_token, tokenizer.add_bos_token, tokenizer.chat_template = "<|im_start|>", True, templates.PLAIN
     ids, labels = encoding.Encoder(tokenizer).encode(example).as_row().values()
     assert ids.count(tokenizer.bos_token_id) == 1 and labels[-1] == tokenizer.eos_token_id
 
@@ -116,6 +117,12 @@ def test_a_hub_id_is_streamed(monkeypatch):
     assert conversations.load("owner/name", max_examples=2).sha256 == digest(PAIRS)
     with pytest.raises(UserError, match="no such set"):
         conversations.load("owner/other")
+
+
+def test_an_array_may_hold_pythons_nan_but_not_half_a_character(tmp_path):
+    rows = [{"instruction": "a", "input": float("nan"), "output": "b"}, {"text": "\ud83d\u00e9"}]
+    data = load(tmp_path, rows, name="a.json", skip_bad_rows=True)
+    assert data.sha256 == digest([("a", "b")]) and "half of a character" in data.bad_rows[0]
 
 
 def test_gsm8k(cli):
@@ -285,11 +292,11 @@ def test_a_held_out_row_is_not_trained_on(count, fraction, seed):
     assert abs(len(held_out) - fraction * count) <= 1 and len(held_out) > 0
 
 
-@pytest.mark.parametrize(("seconds", "shown"), [([], ""), ([9, 0, 0], ""), ([9, 3, 0], "2/3 [00:03<00:03")])
+@pytest.mark.parametrize(("seconds", "shown"), [([], ""), ([9, 0, 0], ""), ([9, 6, 0], "2/3 [00:06<")])
 def test_progress_shows_after_slow_rows_but_not_after_a_slow_start(seconds, shown, monkeypatch, capsys):
     spent = []
-    monkeypatch.setattr(progress, "time", types.SimpleNamespace(monotonic=lambda: sum(spent)))
+    monkeypatch.setattr("tqdm.std.time", lambda: sum(spent))
     for row in progress.bar(seconds, "Tokenizing", len(seconds)):
         spent.append(row)
     errors = capsys.readouterr().err
-    assert spent == seconds and shown in errors and bool(errors) == bool(shown)
+    assert spent == seconds and shown in errors and bool(errors) == bool(shown) and "\r" not in errors

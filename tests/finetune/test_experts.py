@@ -1,7 +1,5 @@
 """Expert parallelism against plain transformers in one process."""
 
-import json
-
 import pytest
 import torch
 from hypothesis import given
@@ -10,15 +8,14 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import labkit
-from labkit import expert_sft, planner
-from labkit.finetune import gpu_bench as gpu
+from labkit import expert_sft
 from labkit.finetune.models import loading, tiny
 from labkit.finetune.parallel import expert_parallel, moe_model
 from labkit.finetune.training import expert_loop
 from labkit.kernel_support import KernelChoice
 from labkit.parallel import ExpertMesh
 from tests.support import command
-from tests.support.launching import same_curve, train, words
+from tests.support.launching import same_curve, train
 
 CPU = torch.device("cpu")
 EP = {"module": "labkit.expert_sft"}
@@ -38,6 +35,7 @@ def test_the_layout_gives_each_row_its_own_place_with_its_expert(counts, alignme
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "experts", "world_size", "ep_size", "lopsided"),
     [
@@ -157,24 +155,3 @@ def test_one_process_resumes_with_packing_and_the_routers_loss(tmp_path):
     report = train(tmp_path, "single", *options, **EP)
     same_curve(report, train(tmp_path, "single", *options, out="trl"), 1e-4)
     same_curve(train(tmp_path, "single", *options, "--resume", "out/checkpoint-3", out="again", **EP), report)
-    next((tmp_path / "out/checkpoint-3").glob("*.distcp")).unlink()
-    argv = words(tmp_path, "single", *options, "--resume", "out/checkpoint-3", out="damaged", **EP)
-    errors = command(*argv, cwd=tmp_path, ok=False).stderr
-    assert "checkpoint-3 is damaged" in errors and "Traceback" not in errors
-
-
-def test_the_gpu_bench_lists_what_it_skips(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    assert cli("bench", "--gpu", "--out", tmp_path / "a.json")[0] == 0
-    report = json.loads((tmp_path / "a.json").read_text())
-    assert not report["results"] and report["skipped"]["ladder te-fused mxfp8"] == "this machine has no GPU"
-
-
-@pytest.mark.slow
-def test_the_gpu_benchs_parts_at_toy_size(tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:  # on a GPU, cuBLAS's workspace would outweigh this model
-        patch.setattr(torch.cuda, "device_count", lambda: 0)
-        found = gpu.peak(planner.config_of("tiny"), {"precision": "fp32", "batch": 4, "seq_len": 256}, 300)
-    assert abs(found["error"]) < 0.05
-    gpu.save_mixtral(tmp_path, planner.config_of("tiny-mixtral"), 32)
-    assert len(gpu.time_kernel(tmp_path, "grouped", "bf16", 1, 32, 600)["step_ms"]) == 9

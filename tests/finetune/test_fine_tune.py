@@ -163,7 +163,7 @@ def test_a_disk_that_fills_is_one_sentence_and_the_run_resumes(strategy, setting
 
 @pytest.mark.parametrize("moment", ["as Python starts", "while reading"])
 def test_ranks_end_with_a_killed_launcher(moment, tmp_path):
-    write_rows(tmp_path / "a.jsonl", [{"text": "a"}] * 2_000_000)
+    (tmp_path / "a.jsonl").write_text('{"text": "a"}\n' * 2_000_000)
     with (tmp_path / "log").open("w") as log:
         launcher = start(words(tmp_path, "ddp", "--dataset", "a.jsonl", cold=True), cwd=tmp_path, stderr=log)
     try:

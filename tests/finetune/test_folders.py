@@ -64,6 +64,16 @@ def test_only_sealed_checkpoints_count_and_old_ones_go_on_request(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-10", "checkpoint-12"]
 
 
+def test_a_seal_covers_the_shards_in_a_checkpoints_folders(tmp_path):
+    shard = tmp_path / "optimizer_0/__1_0.distcp"
+    shard.parent.mkdir()
+    shard.write_text("moments")
+    checkpoints.seal(tmp_path, {})
+    assert Opener().checkpoint(tmp_path).damage() is None
+    shard.write_text("mom")
+    assert "optimizer_0/__1_0.distcp has 3 bytes" in Opener().checkpoint(tmp_path).damage()
+
+
 def test_another_trainers_checkpoint_is_not_cleared(tmp_path):
     (tmp_path / "checkpoint-2").mkdir()
     with folders.claim(str(tmp_path), "", Opener()) as claim:

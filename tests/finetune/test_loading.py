@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from labkit import read_report
 from labkit.finetune.models import loading, quantized, tiny
 from tests.support import command
-from tests.support.launching import merged_gap, same_curve, train, words
+from tests.support.launching import alone, merged_gap, same_curve, train, words
 
 pytestmark = pytest.mark.slow
 
@@ -60,7 +60,7 @@ def test_long_rows_fill_the_plan(tmp_path):
 )
 def test_fp16_follows_fp32(strategy, variant, tmp_path):
     report = train(tmp_path, strategy, "--variant", variant, "--precision", "fp16")
-    reference = train(tmp_path, "single", "--variant", variant, out="alone")
+    reference = alone("--variant", variant)
     same_curve(report, reference, 0.02)
     assert report["losses"] != reference["losses"] and report["skipped_steps"] == []
     assert merged_gap(tmp_path / "out", report) < 0.01

@@ -1,4 +1,4 @@
-"""Machines that CI lacks, simulated: tests/machines/ changes torch's answers, and the real libraries act on them."""
+"""Machines that CI lacks, simulated: tests/support/machines/ changes torch's answers, and the real libraries act on them."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from labkit.classroom import build
 from labkit.finetune.models import tiny
 from labkit.verify import gpu_stack
 from tests.support import BIN, ROOT, command
-from tests.support.launching import same_curve, train, words
+from tests.support.launching import alone, same_curve, words
 
 pytestmark = pytest.mark.slow
 FOLDER = ROOT / "tests/support/machines"
@@ -165,7 +165,7 @@ def test_no_kernel_is_fetched_unless_asked(tmp_path, monkeypatch):
 def test_a_mac_shards_on_its_cpu(tmp_path):
     argv = words(tmp_path, "fsdp2", cold=True)
     command(*argv, cwd=tmp_path, env=on("mac"))
-    same_curve(read_report(tmp_path / "out"), train(tmp_path, "single", out="alone"))
+    same_curve(read_report(tmp_path / "out"), alone("--variant", "full"))
 
 
 def test_a_mac_says_what_it_skips(tmp_path):

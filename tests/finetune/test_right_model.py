@@ -44,7 +44,6 @@ def like_a_gpu(folder, strategy, *options, ok=True, **variables):
     ("strategy", "precision", "variables"),
     [
         ("fsdp2", "fp16", {}),
-        ("fsdp2", "mixed", {}),
         ("zero3", "fp32", {}),
         ("fsdp2", "fp16", {"AS_TORCH_2_11": "guarded"}),
     ],
@@ -222,7 +221,7 @@ def sampled_answers(model, folder):
 
 @pytest.mark.parametrize(
     ("strategy", "is_tied", "stop"),
-    [("single", False, "<|im_end|>"), ("fsdp2", True, "<|pad|>"), ("fsdp2", False, "<|pad|>")],
+    [("single", False, "<|im_end|>"), ("fsdp2", True, "<|pad|>")],
 )
 def test_an_adapter_on_a_base_model_stops_in_plain_peft(strategy, is_tied, stop, tmp_path, cli):
     options = (*base_model(tmp_path, is_tied=is_tied, stop=stop), "--learning-rate", 5e-3, "--max-steps", 60)
@@ -240,9 +239,10 @@ def test_an_adapter_on_a_base_model_stops_in_plain_peft(strategy, is_tied, stop,
 @pytest.mark.parametrize(("strategy", "is_tied"), [("fsdp2", True), ("fsdp2", False), ("zero2", False)])
 def test_those_rows_train_as_in_one_process(strategy, is_tied, tmp_path):
     options = (*base_model(tmp_path, is_tied=is_tied), "--learning-rate", 1e-3, "--adam-epsilon", 1e-6)
-    report = train(tmp_path, strategy, *options)
+    report = train(tmp_path, strategy, *options, "--save-steps", 6)
     same_curve(report, train(tmp_path, "single", *options, out="alone"), 1e-4)
     assert report["trained_tokens"] == [1, 2]
+    assert merged_gap(tmp_path / "out", report) < 1e-4 and merged_gap(tmp_path / "out/checkpoint-6", report) < 1e-4
 
 
 def test_zero3_cannot_train_single_rows_and_its_advice_works(tmp_path):

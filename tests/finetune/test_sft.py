@@ -1,6 +1,5 @@
 """The methods and the strategies, against one process."""
 
-import functools
 import json
 import os
 
@@ -10,22 +9,15 @@ import pytest
 from labkit import noise, processes
 from labkit.finetune.models import tiny
 from tests.support import ROOT, command, eventually, gone
-from tests.support.launching import gap, merged_gap, same_curve, start, train, words
+from tests.support.launching import VALIDATED, alone, gap, merged_gap, same_curve, shared_run, start, train, words
 
 pytestmark = pytest.mark.slow
-# 17 rows: with 2 ranks, or 4, some have one batch fewer than others.
-VALIDATED = ("--max-examples", 68, "--eval-fraction", 0.25, "--eval-steps", 2)
 METHODS = {
     "full": (),
     "lora": ("--variant", "lora"),
     "qlora": ("--variant", "qlora"),
     "moe-lora": ("--variant", "moe-lora", "--model", "tiny-moe"),
 }
-
-
-@pytest.fixture(scope="module")
-def alone(tmp_path_factory):
-    return functools.cache(lambda *options: train(tmp_path_factory.mktemp("alone"), "single", *options, *VALIDATED))
 
 
 def reload(folder, method):
@@ -51,9 +43,9 @@ def reload(folder, method):
         ("moe-lora", "fsdp2"),
     ],
 )
-def test_the_table(method, strategy, alone, tmp_path):
+def test_the_table(method, strategy, tmp_path):
     report = train(tmp_path, strategy, *METHODS[method], *VALIDATED, "--save-steps", 6)
-    same_curve(report, alone(*METHODS[method]))
+    same_curve(report, alone(*METHODS[method], *VALIDATED))
     assert (report["strategy"], report["world_size"]) == (strategy, 2)
     holds_and_saves_what_it_should(report, method, tmp_path / "out")
 
@@ -90,12 +82,11 @@ def holds_and_saves_what_it_should(report, method, out):
     [
         ("zero1", {"accumulate": 2}),
         ("zero2", {"offload": True}),
-        ("hsdp", {"ranks": 4, "accumulate": 2, "reshard": False}),
     ],
 )
-def test_the_other_strategies(strategy, settings, alone, tmp_path):
+def test_the_other_strategies(strategy, settings, tmp_path):
     report = train(tmp_path, strategy, "--checkpointing", *VALIDATED, **settings)
-    same_curve(report, alone())
+    same_curve(report, alone(*VALIDATED))
     assert report["strategy"] == strategy and gap(reload(tmp_path / "out", "full"), report) < 1e-5
 
 
@@ -110,9 +101,13 @@ runpy.run_module("labkit.sft", run_name="__main__")
 """
 
 
-def test_hsdp_crosses_between_replicas_once_a_step_as_planned(tmp_path):
+def test_hsdp_trains_as_one_process_and_crosses_between_replicas_once_a_step(tmp_path):
     (tmp_path / "counting.py").write_text(COUNTING)
-    report = train(tmp_path, "hsdp", ranks=4, accumulate=2, module="counting")
+    report = train(
+        tmp_path, "hsdp", "--checkpointing", *VALIDATED, ranks=4, accumulate=2, reshard=False, module="counting"
+    )
+    same_curve(report, alone(*VALIDATED))
+    assert report["strategy"] == "hsdp" and gap(reload(tmp_path / "out", "full"), report) < 1e-5
     assert sum(map(int, (tmp_path / "reduced").read_text().split())) == 6 * report["total_params"] // 2
     assert report["speed"]["measured_tokens_per_second"] == report["tokens_per_second"] > 0
 
@@ -138,9 +133,9 @@ def test_packed_examples_do_not_see_each_other(tmp_path):
     )
 
 
-def test_mixed_precision_qlora_shards_and_stays_near_fp32(alone, tmp_path):
+def test_mixed_precision_qlora_shards_and_stays_near_fp32(tmp_path):
     report = train(tmp_path, "fsdp2", "--variant", "qlora", "--precision", "mixed", *VALIDATED)
-    same_curve(report, alone(*METHODS["qlora"]), 0.1)
+    same_curve(report, alone(*METHODS["qlora"], *VALIDATED), 0.1)
     assert report["quantization"]["storage"] == "uint8" and report["quantization"]["sharded"]
     assert (
         merged_gap(tmp_path / "out", report) < 0.03
@@ -157,7 +152,7 @@ def test_mixed_precision_qlora_shards_and_stays_near_fp32(alone, tmp_path):
         ("ddp", "moe-lora", 1, False),
     ],
 )
-def test_a_run_killed_while_saving_resumes_on_its_curve(strategy, method, ranks, cold, alone, tmp_path):
+def test_a_run_killed_while_saving_resumes_on_its_curve(strategy, method, ranks, cold, tmp_path):
     """It is saved by two ranks, and resumed by `ranks`."""
     options, out = (*METHODS[method], *VALIDATED, "--save-steps", 2), tmp_path / "out"
     argv = words(tmp_path, strategy, *options, module="stalling_sft", cold=cold)
@@ -177,13 +172,12 @@ def test_a_run_killed_while_saving_resumes_on_its_curve(strategy, method, ranks,
     report = train(tmp_path, "single" if ranks == 1 else strategy, *options, "--resume", ranks=ranks)
     assert report["resumed_from"].endswith("checkpoint-2")
     assert not list(out.glob("*-checkpoint-*")) and (out / "checkpoint-4/labkit.json").is_file()
-    same_curve(report, alone(*METHODS[method]))
+    same_curve(report, alone(*METHODS[method], *VALIDATED))
     holds_and_saves_what_it_should(report, method, out)
 
 
 def test_a_different_run_is_not_resumed(tmp_path):
-    train(tmp_path, "single", "--save-steps", 4)
-    argv = words(tmp_path, "single", "--seed", 1, "--resume", "out/checkpoint-4", out="other")
+    argv = words(tmp_path, "single", "--seed", 1, "--resume", shared_run("--save-steps", 2) / "checkpoint-4")
     assert "saved with seed 0, and this run has 1" in command(*argv, cwd=tmp_path, ok=False).stderr
 
 

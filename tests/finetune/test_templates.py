@@ -19,6 +19,12 @@ WITH_A_TRAINING_VERSION = [name for name in WITH_A_TRAINING_VERSION if name not 
 FOR_PICTURES = ("idefics2", "idefics3", "llava_next", "smolvlm")  # they drop or refuse a message that is plain text
 
 
+def quick_for_a_few(names):
+    """Each template takes a third of a second to compile, and there are dozens."""
+    quick = ("qwen3", "llama3_1", "gemma3", "gptoss", "deepseek_r1_distill")
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
+
+
 def user(text):
     return {"role": "user", "content": text}
 
@@ -79,7 +85,7 @@ def with_loss(row, template):
     return plain_tokenizer().decode([i for i, has in zip(ids, loss, strict=True) if has])
 
 
-@pytest.mark.parametrize("name", WITH_A_TRAINING_VERSION)
+@pytest.mark.parametrize("name", quick_for_a_few(WITH_A_TRAINING_VERSION))
 def test_we_agree_with_trl_and_refuse_only_where_it_loses_words(name):
     tokenizer = tokenizer_with(name)
     template = get_training_chat_template(tokenizer, require_prefix_preservation=False)
@@ -107,7 +113,7 @@ def test_we_agree_with_trl_and_refuse_only_where_it_loses_words(name):
     assert agreed >= 2 or name in FOR_PICTURES
 
 
-@pytest.mark.parametrize("name", [name for name in WITH_A_TRAINING_VERSION if name not in FOR_PICTURES])
+@pytest.mark.parametrize("name", quick_for_a_few(sorted({*WITH_A_TRAINING_VERSION} - {*FOR_PICTURES})))
 def test_a_turn_of_weight_0_loses_its_loss_and_nothing_else(name):
     chat = [user("Legs?"), assistant("Six"), user("Again"), assistant("Eight")]
     ids, everything = ours(chat, tokenizer_with(name))
@@ -230,9 +236,9 @@ def test_the_command_says_which_template_is_used_and_what_it_leaves_out(tmp_path
     assert "built-in chat template" in cli(*words, "--ignore-fields", "thinking")[1]
     assert "removes it from earlier turns" in cli(*words, "--chat-template", tmp_path / "t.jinja")[1]
     r1 = ["--chat-template", FOLDER / "deepseek_r1_distill.jinja", "--ignore-fields", "reasoning"]
-    assert "does not go on from there" in cli(*words, *r1)[2]
+    assert "does not continue from there" in cli(*words, *r1)[2]
     glm = ["--chat-template", FOLDER / "glm5.jinja", "--ignore-fields", "reasoning"]
-    assert "ask the model with enable_thinking changed" in cli(*words, *glm)[1]
+    assert "set enable_thinking to the opposite" in cli(*words, *glm)[1]
     assert "holds no chat template" in cli(*words, "--chat-template", tmp_path / "base")[2]
 
 

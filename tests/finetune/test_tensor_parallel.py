@@ -1,6 +1,5 @@
 """labkit.sft under tp.yaml, against one process."""
 
-import functools
 import shutil
 
 import pytest
@@ -10,24 +9,20 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from labkit import planner
 from labkit.families import FAMILIES
 from labkit.finetune.models import tiny
-from tests.support.launching import gap, merged_gap, same_curve, train
+from tests.support.launching import VALIDATED, alone, gap, merged_gap, same_curve, train
 
 pytestmark = pytest.mark.slow
-VALIDATED = ("--max-examples", 68, "--eval-fraction", 0.25, "--eval-steps", 2, "--save-steps", 3)
-
-
-@pytest.fixture(scope="module")
-def alone(tmp_path_factory):
-    return functools.cache(lambda *options: train(tmp_path_factory.mktemp("alone"), "single", *options, *VALIDATED))
 
 
 def split(folder, ranks, *options, **settings):
     """With two passes in a step: transformers' own hook sums Qwen3's per-head norms wrongly then."""
-    return train(folder, "tp", *options, *VALIDATED, ranks=ranks, tp_size=2, accumulate=2, **settings)
+    return train(
+        folder, "tp", *options, *VALIDATED, "--save-steps", 3, ranks=ranks, tp_size=2, accumulate=2, **settings
+    )
 
 
 @pytest.mark.parametrize(("method", "ranks", "resumed_on"), [("full", 2, 4), ("lora", 4, 2)])
-def test_it_trains_as_one_process_resumes_on_another_mesh_and_exports(method, ranks, resumed_on, alone, tmp_path):
+def test_it_trains_as_one_process_resumes_on_another_mesh_and_exports(method, ranks, resumed_on, tmp_path):
     options = ("--variant", method, "--warmup-steps", 2)
     first = split(tmp_path, ranks, *options)
     shutil.copytree(tmp_path / "out", tmp_path / "cut", ignore=shutil.ignore_patterns("final", "*-6", "report.json"))
@@ -35,7 +30,7 @@ def test_it_trains_as_one_process_resumes_on_another_mesh_and_exports(method, ra
     assert resumed["resumed_from"].endswith("checkpoint-3")
 
     for report, world_size in ((first, ranks), (resumed, resumed_on)):
-        same_curve(report, alone(*options))
+        same_curve(report, alone(*options, *VALIDATED))
         assert (report["strategy"], report["world_size"]) == ("tp", world_size)
         assert len({rank["weights_sha256"] for rank in report["ranks"]}) == 1
         assert report["trainable_params"] == report["plan"]["trainable_params"]
@@ -61,7 +56,7 @@ def test_every_family_that_is_launched_is_tested():
 
 
 @pytest.mark.parametrize("family", OTHERS)
-def test_another_family(family, alone, tmp_path):
+def test_another_family(family, tmp_path):
     ranks, changes, options = OTHERS[family]
     torch.manual_seed(0)
     config = AutoConfig.for_model(**planner.config_of("tiny") | {"model_type": family} | changes)
@@ -69,13 +64,13 @@ def test_another_family(family, alone, tmp_path):
     tiny.tokenizer().save_pretrained(tmp_path / "model")
     options = ("--model", tmp_path / "model", "--learning-rate", 1e-3, *options)
     report = split(tmp_path, ranks, *options)
-    same_curve(report, alone(*options))
+    same_curve(report, alone(*options, *VALIDATED))
     assert merged_gap(tmp_path / "out/checkpoint-6", report) < 1e-5
 
 
 @pytest.mark.parametrize(("method", "ranks"), [("full", 4), ("lora", 2)])
-def test_mixed_precision_follows_fp32(method, ranks, alone, tmp_path):
+def test_mixed_precision_follows_fp32(method, ranks, tmp_path):
     options = ("--variant", method, "--warmup-steps", 2)
     report = split(tmp_path, ranks, *options, "--precision", "mixed")
-    assert report["losses"] != alone(*options)["losses"]
-    same_curve(report, alone(*options), tolerance=0.05)
+    assert report["losses"] != alone(*options, *VALIDATED)["losses"]
+    same_curve(report, alone(*options, *VALIDATED), tolerance=0.05)

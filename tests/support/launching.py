@@ -1,16 +1,20 @@
 """Start the trainers with the command lines that users type."""
 
+import functools
 import os
 import subprocess
 import tempfile
+from pathlib import Path
 
 import torch
 
 import labkit
 from labkit import cli, configs
-from tests.support import BIN, command, warm_server
+from tests.support import BIN, command, until_the_end, warm_server
 
 GLOBAL_BATCH = 8
+# 17 validation rows: with 2 ranks, or 4, some ranks have one batch fewer than others.
+VALIDATED = ("--max-examples", 68, "--eval-fraction", 0.25, "--eval-steps", 2)
 
 
 def words(folder, strategy, *options, ranks=2, module="labkit.sft", out="out", accumulate=1, cold=False, **settings):
@@ -29,6 +33,19 @@ def words(folder, strategy, *options, ranks=2, module="labkit.sft", out="out", a
 def train(folder, strategy, *options, out="out", **settings):
     command(*words(folder, strategy, *options, out=out, **settings), cwd=folder, env={"CUDA_VISIBLE_DEVICES": ""})
     return labkit.read_report(folder / out)
+
+
+@functools.cache
+def shared_run(*options, module="labkit.sft"):
+    """Return the folder of a run in one process. All the tests with these options share it, and must not change it."""
+    folder = Path(until_the_end.enter_context(tempfile.TemporaryDirectory()))
+    train(folder, "single", *options, module=module)
+    return folder / "out"
+
+
+def alone(*options, module="labkit.sft"):
+    """Return the report of that shared run, as the reference for a parallel one."""
+    return labkit.read_report(shared_run(*options, module=module))
 
 
 def start(argv, **options):

@@ -64,7 +64,7 @@ class _Version2(Checkpoint):
     def damage(self, *, only_the_model: bool = False, reads_files: bool = True) -> str | None:
         if only_the_model:
             return None  # loading the model will find a file that is missing or cut short
-        for patterns in self._needed_files():
+        for patterns in self.needed_files():
             if not any(any(self.path.glob(pattern)) for pattern in patterns):
                 return f"{patterns[0]} is missing"
         for path in sorted(self.path.rglob("*")):
@@ -76,7 +76,7 @@ class _Version2(Checkpoint):
                 return problem
         return None
 
-    def _needed_files(self) -> list[tuple[str, ...]]:
+    def needed_files(self) -> list[tuple[str, ...]]:
         """Return a tuple of patterns for each file that resuming needs. One pattern of each tuple must match."""
         strategy = str(self.seal.get("strategy"))
         if strategy == "ep":
@@ -150,10 +150,10 @@ def _with_tidy_targets(flags: dict[str, Any]) -> dict[str, Any]:
 class _Version1(_Version2):
     """A sharded checkpoint held only tensors. In the expert loop, each EP rank saved all its state in one file."""
 
-    def _needed_files(self) -> list[tuple[str, ...]]:
+    def needed_files(self) -> list[tuple[str, ...]]:
         if self.seal["strategy"] == "ep":
             return [(f"ep-rank-{rank}.pt",) for rank in range(self.seal["ep_size"])]
-        return super()._needed_files()
+        return super().needed_files()
 
     @property
     def config_folder(self) -> Path:

@@ -27,9 +27,9 @@ class Opener(checkpoints.Opener):
         stored_as = Checkpoint if "files" in seal else _Version2
         if seal["format_version"] == 1:
             stored_as = _Version1
-            seal = from_version_1(seal)
-        if seal["format_version"] == 2:
-            seal = from_version_2(seal)
+        for version, step in enumerate([from_version_1, from_version_2], start=1):
+            if seal["format_version"] == version:
+                seal = step(seal) | {"format_version": version + 1}
         return stored_as(path, seal)
 
     def report(self, stored: dict[str, Any]) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def from_version_2(seal: dict[str, Any]) -> dict[str, Any]:
     if seal.get("teaches_stopping"):  # only unreleased code after 0.2.0 wrote this, and it prepared rows as we do
         preparation = STANDARD
     kept = {key: value for key, value in seal.items() if key not in ("masks", "packer")}
-    return kept | {"format_version": 3, "preparation": preparation.name}
+    return kept | {"preparation": preparation.name}
 
 
 def _preparation_of(masks: str | None) -> Preparation:
@@ -137,7 +137,7 @@ def _damage_of_shards(folder: Path) -> str | None:
 def from_version_1(seal: dict[str, Any]) -> dict[str, Any]:
     """Record that the run had no validation, and that it used the masks and the packer of 0.1.0."""
     added: dict[str, Any] = {"masks": "v1", "packer": "v1", "eval_losses": [], "eval_sha256": None}
-    return _with_tidy_targets(seal) | added | {"format_version": 2}
+    return _with_tidy_targets(seal) | added
 
 
 def _with_tidy_targets(flags: dict[str, Any]) -> dict[str, Any]:

@@ -34,15 +34,21 @@ def stored_seal(version, name):
 def test_a_seal_of_version_1_becomes_one_of_version_2():
     then = stored_seal("0.1.0", "lora-packed")
     now = from_version_1(then | {"lora_targets": "q_proj, v_proj"})
-    assert now == then | {"format_version": 2, "masks": "v1", "packer": "v1", "eval_losses": [], "eval_sha256": None}
+    assert now == then | {"masks": "v1", "packer": "v1", "eval_losses": [], "eval_sha256": None}
 
 
 @pytest.mark.parametrize(("masks", "begun_by"), [("trl", "0.2.0"), ("v1", "0.1.0")])
 def test_a_seal_of_version_2_names_the_release_that_began_its_run(masks, begun_by):
     then = stored_seal("0.2.0", "qlora") | {"masks": masks, "packer": masks}
     now = from_version_2(then)
-    assert (now.pop("format_version"), now.pop("preparation")) == (formats.CHECKPOINT, begun_by)
-    assert now == {key: then[key] for key in then.keys() - {"format_version", "masks", "packer"}}
+    assert now.pop("preparation") == begun_by
+    assert now == {key: then[key] for key in then.keys() - {"masks", "packer"}}
+
+
+@pytest.mark.parametrize("version", LAUNCHES)
+def test_the_steps_lead_to_todays_version(version, tmp_path):
+    seal = Opener().checkpoint(released.unpack(f"{version}/runs", tmp_path) / "ep/checkpoint-2").seal
+    assert (seal["format_version"], seal["preparation"]) == (formats.CHECKPOINT, version)
 
 
 def test_an_unknown_preparation_is_refused():

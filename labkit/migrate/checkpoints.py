@@ -47,8 +47,6 @@ class Opener(checkpoints.Opener):
 def from_version_2(seal: dict[str, Any]) -> dict[str, Any]:
     """Name the run's preparation, in place of its masks and its packer."""
     preparation = _preparation_of(seal.get("masks"))
-    if seal.get("teaches_stopping"):  # only unreleased code after 0.2.0 wrote this, and it prepared rows as we do
-        preparation = STANDARD
     kept = {key: value for key, value in seal.items() if key not in ("masks", "packer")}
     return kept | {"preparation": preparation.name}
 

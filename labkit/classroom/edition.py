@@ -25,13 +25,12 @@ def digest(source: str) -> str:
 def new_stamp(handed_out: Any, lab: Lab) -> dict[str, Any]:
     """Return the stamp for a lab's notebook as students get it."""
     everything = json.dumps(handed_out.cells, sort_keys=True)
+    revision = hashlib.sha256(everything.encode()).hexdigest()[:16]  # It changes with any edit of the lab.
     return {
         "format_version": formats.NOTEBOOK,
         "lab": lab.number,
         "edition": labkit.__version__,
-        "revision": hashlib.sha256(everything.encode()).hexdigest()[
-            :16
-        ],  # changes whenever an instructor edits the lab
+        "revision": revision,
         "given": {cell.id: digest(cell.source) for cell in handed_out.cells},
     }
 

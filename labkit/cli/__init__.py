@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def parser_of(name: str) -> Parser:
-    """Its result's `command` is the function to call."""
+    """Return a command's parser. In the arguments that it parses, `command` is the function to call."""
     module = importlib.import_module(f"labkit.cli.{COMMANDS[name][0]}")
     command = getattr(module, name)
     parser = Parser(prog=f"labkit {name}", description=inspect.getdoc(command))

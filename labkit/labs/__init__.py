@@ -31,27 +31,30 @@ class Lab:
 
     @property
     def name(self) -> str:
-        """The name of the folder and of the notebook, such as "13_tensor_parallel"."""
+        """Return the name of the folder and of the notebook, such as "13_tensor_parallel"."""
         return self.folder.name
 
     @property
     def number(self) -> str:
-        """The two digits that begin the name, such as "13"."""
+        """Return the two digits that begin the name, such as "13"."""
         return self.name.partition("_")[0]
 
     @property
     def topic(self) -> str:
-        """The rest of the name, such as "tensor_parallel"."""
+        """Return the rest of the name, such as "tensor_parallel"."""
         return self.name.partition("_")[2]
 
     @property
     def source(self) -> Path:
-        """The notebook's source, which holds the answers. It exists only in the course's own repository."""
+        """Return the path of the notebook's source.
+
+        It holds the answers, so only the course's own repository has it.
+        """
         return self.folder / "lab.py"
 
     @property
     def notebook(self) -> Path:
-        """The notebook that students get."""
+        """Return the path of the notebook that students get."""
         return NOTEBOOKS / f"{self.name}.ipynb"
 
     def check_files(self) -> list[Path]:

@@ -15,7 +15,7 @@ from typing import Any
 from labkit import rules
 from labkit.finetune.training import checkpoints
 from labkit.finetune.training.checkpoints import Checkpoint
-from labkit.finetune.training.preparation import STANDARD, Preparation
+from labkit.finetune.training.preparation import Preparation
 from labkit.migrate import preparations
 
 

@@ -7,7 +7,7 @@ r"""
 So far the tokens have simply been there, and a run has counted as right if it matched one process. Neither is enough at work. Between your file and the loss stand a template, a mask, a length limit and some padding, and
 each can go wrong without an error. In this lab you build them, break them on a real model, and then learn to judge a run by rows that it has never seen.
 
-*You need:* labs 02, 05 and 06. *It takes:* 4 hours, 4 minutes of them computing.
+*You need:* labs 02, 05 and 06. *It takes:* 4 hours, 3 minutes of them computing.
 """
 
 # %% tags=["parameters"]
@@ -242,7 +242,7 @@ Here are three mistakes that are each one line long, and each common.
 | cut short | the row is longer than `max_length`, and **truncation** keeps its start. The answer is at its end |
 | labels shifted twice | you moved the labels one place, as the formula suggests, and so did the model |
 
-We fine-tune the real model on the order slips four times: once rightly, and once with each mistake.
+We fine-tune the real model on the order slips four times: once rightly, and once with each mistake. To keep the runs short, only the upper half of the layers gets LoRA adapters. The backward pass can then stop halfway.
 
 > **Predict.** For each mistake, write down what the model will answer where `Tokyo | bowls | 4` is right. Which of the four runs will end at a high loss?
 """
@@ -267,8 +267,15 @@ def shifted_twice(row):
 def fine_tune(rows):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(lab.device)
-    model = peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
+    layers = model.config.num_hidden_layers
+    lora = peft.LoraConfig(
+        r=16,
+        lora_alpha=32,
+        target_modules=["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"],
+        layers_to_transform=list(range(layers // 2, layers)),
+    )
+    model = peft.get_peft_model(model, lora)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, total_iters=len(rows))
     losses = []
     for row in rows:
@@ -282,24 +289,30 @@ def fine_tune(rows):
     return model, losses
 
 
-def answer(model, chat):
-    prompt = tokenizer.apply_chat_template(chat[:-1], add_generation_prompt=True, return_tensors="pt").to(lab.device)
-    written = model.generate(**prompt, max_new_tokens=14, do_sample=False, pad_token_id=tokenizer.pad_token_id)
-    return tokenizer.decode(written[0, prompt["input_ids"].shape[1] :])
+def answer_all(model, chats):
+    """Let the model write the last message of each chat, all in one batch."""
+    # The model writes on from the right end of each prompt, so the padding must go on the left.
+    prompts = tokenizer.apply_chat_template(
+        [chat[:-1] for chat in chats], add_generation_prompt=True, padding=True, tokenizer_kwargs={"padding_side": "left"}, return_tensors="pt"
+    ).to(lab.device)
+    written = model.generate(**prompts, max_new_tokens=14, do_sample=False, pad_token_id=tokenizer.pad_token_id)
+    texts = tokenizer.batch_decode(written[:, prompts["input_ids"].shape[1] :])
+    # An answer that ends early is padded too. Keep it up to its first stop token.
+    return ["".join(text.partition(tokenizer.eos_token)[:2]) for text in texts]
 
 
 mistakes = {"right": dict, "no loss on the stop token": no_stop, "cut short": cut_short, "labels shifted twice": shifted_twice}
 unseen = labkit.held_out_examples(3)[1:]
 curves, answers = {}, {"wanted": [chat[-1]["content"] for chat in unseen]}
 for name, spoil in mistakes.items():
-    model, curves[name] = fine_tune([spoil(encode(chat)) for chat in labkit.training_examples(20)])
-    answers[name] = [answer(model, chat) for chat in unseen]
+    model, curves[name] = fine_tune([spoil(encode(chat)) for chat in labkit.training_examples(12)])
+    answers[name] = answer_all(model, unseen)
 display(plots.lines(curves, title="Four runs that all look as if they learn", ylabel="training loss"))
 pd.DataFrame(answers, index=["one order", "another"]).T
 
 # %% [markdown]
 r"""
-Every run ends at a low loss, because every model learns just what it was taught. With one row in a step, a single hard row shows as a spike. (Offline, the tiny model starts from random weights, and 20 steps teach it nothing. Read the results in the course's executed notebook.)
+Every run ends at a low loss, because every model learns just what it was taught. With one row in a step, a single hard row shows as a spike. (Offline, the tiny model starts from random weights, and 12 steps teach it nothing. Read the results in the course's executed notebook.)
 
 - **No loss on the stop token.** The slip is right, and then it goes on. This model *knew* how to stop before we began. We made other tokens likelier, and nothing kept that one up.
 - **Cut short.** It starts well, and has never seen how a slip ends. When only the longest rows of a data set are cut, the model never sees a long answer end, and may not stop after one.
@@ -470,7 +483,8 @@ That sounds too simple to get wrong. Here is TRL's trainer, with its settings fo
 # %%
 import transformers
 
-nine = datasets.Dataset.from_list([{"messages": chat} for chat in chats[:9]])
+short = [index for index, length in enumerate(lengths) if length < 100][:9]  # chats of one to three orders
+nine = datasets.Dataset.from_list([{"messages": chats[index]} for index in short])
 config = trl.SFTConfig(
     output_dir="runs/lab11-evaluate",
     assistant_only_loss=True,  # without it, a `messages` row has loss on every token, the user's too
@@ -562,7 +576,7 @@ def on_ranks(rank, world_size, rows, batch_size):
 
 
 if labkit.passed("validation_loss"):
-    yours = labkit.spawn(on_ranks, rows[:9], 2, world_size=2, timeout=300)[0]
+    yours = labkit.spawn(on_ranks, [rows[index] for index in short], 2, world_size=2, timeout=300)[0]
     print(f"yours, on two sharded ranks in batches of 2: {yours:.5f}\nTRL, with all nine rows in one batch:        {reported['batches of 9']:.5f}")
 else:
     print("This cell uses your validation_loss. Come back to it once its check passes.")
@@ -571,7 +585,7 @@ else:
 r"""
 ## 6. When to stop
 
-Now a whole fine-tune, on a set as small as many real ones. Each slip gets a loading bay, which we draw at random. Real data is like that: a part of each answer follows from the question, and a part is the writer's whim.
+Now a whole fine-tune. We train on only eight slips, so that a few steps show what a real data set shows after thousands. Each slip gets a loading bay, which we draw at random. Real data is like that: a part of each answer follows from the question, and a part is the writer's whim.
 """
 
 # %%
@@ -580,27 +594,27 @@ os.makedirs(RUNS)
 os.environ.update(MODEL=MODEL, RUNS=RUNS)
 
 rng = random.Random(0)
-for name, some in {"train": labkit.training_examples(16), "validation": labkit.held_out_examples(11)}.items():
+for name, some in {"train": labkit.training_examples(8), "validation": labkit.held_out_examples(7)}.items():
     with open(f"{RUNS}/{name}.jsonl", "w") as file:
         for chat in some:
             chat[-1]["content"] += f" | bay {rng.randrange(10)}"
             print(json.dumps({"messages": chat, "clerk": "Ana"}), file=file)
 
 # %% language="bash"
-# labkit data "$RUNS/train.jsonl" --model "$MODEL"
+# labkit data "$RUNS/train.jsonl" --model "$MODEL" --batch 2
 
 # %% [markdown]
 r"""
 That is the look that section 1 asked for, and it takes seconds: what is cut, what is not used, and what carries loss. (TRL's training template also puts loss on the line break after the stop token, which does no harm.)
-An **epoch** is one pass over the data. We take eight, at a constant learning rate, and evaluate and save after each.
+An **epoch** is one pass over the data. We take six, at a constant learning rate, and evaluate and save after each.
 
 > **Predict.** A bay is one of ten digits, so on a new order no model can expect to do better on it than a loss of $\ln 10 = 2.3$, and a slip has about 13 tokens. How low can the *validation* loss go? And the training loss? Sketch both curves.
 """
 
 # %% language="bash"
 # set -o pipefail
-# python -m labkit.sft --model "$MODEL" --variant lora --lora-rank 8 --learning-rate 1e-3 --lr-scheduler-type constant --precision fp32 \
-#     --dataset "$RUNS/train.jsonl" --eval-dataset "$RUNS/validation.jsonl" --epochs 8 --eval-steps 4 --save-steps 4 \
+# python -m labkit.sft --model "$MODEL" --variant lora --lora-rank 8 --batch 2 --learning-rate 1e-3 --lr-scheduler-type constant --precision fp32 \
+#     --dataset "$RUNS/train.jsonl" --eval-dataset "$RUNS/validation.jsonl" --epochs 6 --eval-steps 4 --save-steps 4 \
 #     --output-dir "$RUNS/slips" --resume | grep --line-buffered -E 'validation|finished'
 
 # %%
@@ -668,7 +682,7 @@ AutoTokenizer.from_pretrained(checkpoint).save_pretrained(out)
 # %%
 best = min(report["eval_losses"], key=lambda entry: entry["loss"])["step"]
 if labkit.passed("early_stopping"):
-    print("With a patience of 3, you would keep step {} and stop at step {}.".format(*early_stopping(report["eval_losses"], 3)))
+    print("With a patience of 2, you would keep step {} and stop at step {}.".format(*early_stopping(report["eval_losses"], 2)))
 os.environ["BEST"] = f"{RUNS}/slips/checkpoint-{best}"
 
 # %% language="bash"
@@ -689,12 +703,14 @@ A loss is also not what your users see. It is measured with the *right* earlier 
 
 # %%
 def judge(model):
+    test_set = labkit.held_out_examples(19)[11:]  # neither trained on nor used to choose the checkpoint
     right, sure = [], []
-    for chat in labkit.held_out_examples(19)[11:]:  # neither trained on nor used to choose the checkpoint
-        right.append(answer(model, chat).startswith(chat[-1]["content"] + " | bay"))
+    for chat, written in zip(test_set, answer_all(model, test_set), strict=True):
+        right.append(written.startswith(chat[-1]["content"] + " | bay"))
         text = tokenizer.apply_chat_template(chat[:-1], tokenize=False, add_generation_prompt=True) + chat[-1]["content"] + " | bay "
         with torch.no_grad():
-            sure.append(model(**tokenizer(text, add_special_tokens=False, return_tensors="pt").to(lab.device)).logits[0, -1].softmax(-1).max().item())
+            logits = model(**tokenizer(text, add_special_tokens=False, return_tensors="pt").to(lab.device), logits_to_keep=1).logits
+        sure.append(logits[0, -1].softmax(-1).max().item())
     return {"slips right, but for the bay": f"{sum(right)} of {len(right)}", "its probability for its favourite bay": f"{sum(sure) / len(sure):.0%}"}
 
 
@@ -707,7 +723,7 @@ r"""
 The honest probability for any bay is 10%, and the last model is far surer than that. Such false confidence is what a loss punishes. On the part that can be known, the two may do equally well. Which is the better model depends on what you need, so decide on a **task metric**, such as slips right,
 before you train, and watch it beside the loss.
 
-We scored on a third set of orders, a **test set**. Choosing the best of eight checkpoints has fitted us a little to the validation rows, so their loss flatters the winner. And so few rows prove little: a share measured on $n$ rows lies within about $1/\sqrt{n}$ of the truth, 19 times in 20.
+We scored on a third set of orders, a **test set**. Choosing the best of six checkpoints has fitted us a little to the validation rows, so their loss flatters the winner. And so few rows prove little: a share measured on $n$ rows lies within about $1/\sqrt{n}$ of the truth, 19 times in 20.
 That is 35 points for 8 rows, and 3 for 1,000.
 """
 

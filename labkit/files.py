@@ -109,10 +109,25 @@ def free_name(path: Path, taken: Callable[[Path], bool] = Path.exists) -> Path:
 
 
 def _read_receipts(folder: Path) -> dict[str, str]:
+    """Return the hash of each file that labkit has written in this folder, by its name."""
     try:
-        return dict(json.loads((folder / RECEIPTS).read_bytes())["sha256"])
-    except (OSError, ValueError, KeyError, TypeError):
+        stored = json.loads((folder / RECEIPTS).read_bytes())
+        receipts = dict(stored["sha256"])
+        for name, sha256 in stored.get("pending", {}).items():  # labkit was stopped before or after it wrote this file.
+            if _hash_of(folder / name) == sha256:
+                receipts[name] = sha256
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return {}  # Without receipts, every file that differs counts as edited.
+    return receipts
+
+
+def _write_receipts(folder: Path, receipts: dict[str, str], **more: dict[str, str]) -> None:
+    stored = {"format_version": formats.RECEIPTS, "sha256": receipts, **more}
+    write_atomic(folder / RECEIPTS, json.dumps(stored, indent=1))
+
+
+def _hash_of(path: Path) -> str | None:
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
 
 
 def written_in(folder: Path) -> list[str]:
@@ -124,9 +139,7 @@ def is_unedited(path: Path) -> bool:
     """Return whether the path can be written without loss: there is no file, or it is still as labkit wrote it."""
     if not path.exists():
         return True
-    if not path.is_file():
-        return False
-    return hashlib.sha256(path.read_bytes()).hexdigest() == _read_receipts(path.parent).get(path.name)
+    return path.is_file() and _hash_of(path) == _read_receipts(path.parent).get(path.name)
 
 
 def _holds(path: Path, data: bytes) -> bool:
@@ -138,20 +151,24 @@ def write_unless_edited(folder: Path, contents: Mapping[str, str | bytes]) -> di
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file, not a folder.")
     receipts = _read_receipts(folder)
+    before = dict(receipts)
     outcomes = {}
     for name, text in contents.items():
         path = folder / name
         data = _encoded(text)
+        sha256 = hashlib.sha256(data).hexdigest()
         if _holds(path, data):
             outcomes[name] = "unchanged"
         elif is_unedited(path):
             outcomes[name] = "updated" if path.exists() else "written"
+            _write_receipts(folder, receipts, pending={name: sha256})  # so that a kill does not look like an edit
             write_atomic(path, data)
         else:
             outcomes[name] = "kept"
             continue
-        receipts[name] = hashlib.sha256(data).hexdigest()
-    write_atomic(folder / RECEIPTS, json.dumps({"format_version": formats.RECEIPTS, "sha256": receipts}, indent=1))
+        receipts[name] = sha256
+    if receipts != before:
+        _write_receipts(folder, receipts)
     return outcomes
 
 
@@ -165,7 +182,7 @@ def write_keeping_edits(path: Path, text: str | bytes) -> Path | None:
     return moved_to
 
 
-def folder_for_sockets() -> str:
+def folder_for_sockets(longest: int = 60) -> str:
     """Return a temporary folder with a short path, because a socket's path can have only about 100 bytes."""
     folder = tempfile.gettempdir()
-    return folder if len(os.fsencode(folder)) <= 60 else "/tmp"
+    return folder if len(os.fsencode(folder)) <= longest else "/tmp"

@@ -1,18 +1,43 @@
-"""End processes that we started, and keep them from outliving us."""
+"""Start and limit processes, end those that we started, and keep them from outliving us."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import json
 import os
 import platform
 import resource
 import signal
 import sys
+from pathlib import Path
 
 import psutil
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+# This loads labkit from its own file. An ordinary import would list the folder above, which a sandbox may hide.
+_START = """
+import importlib.util, json, sys
+package, module, arguments = sys.argv[1:]
+spec = importlib.util.spec_from_file_location("labkit", package)
+sys.modules["labkit"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["labkit"])
+importlib.import_module(module).main(*json.loads(arguments))
+"""
+
+
+def python_calling(module: str, *arguments: object) -> list[str]:
+    """Return the command that calls `main(*arguments)` of one of labkit's modules, in a new Python."""
+    package = Path(__file__).with_name("__init__.py")
+    # -P: a student's random.py beside the notebook must not shadow what torch imports.
+    return [sys.executable, "-P", "-u", "-c", _START, str(package), module, json.dumps(arguments)]
+
+
+def cut_off() -> None:
+    """Keep this process from signalling or inspecting any process that it has not started itself. It needs Landlock."""
+    from py_landlock import AccessFs, Landlock
+
+    Landlock(strict=False).allow_all_network().add_path_rule("/", access=~AccessFs(0)).apply()
 
 
 def die_with_parent(by: int = signal.SIGKILL) -> None:

@@ -6,9 +6,9 @@ import argparse
 import json
 import sys
 import time
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any
 
 from labkit import files, labs, machine
 from labkit.arguments import encoding, integer, positive, print_json
@@ -42,6 +42,13 @@ def grade_arguments(parser: argparse.ArgumentParser) -> None:
         help="also grade DIR's earlier notebooks again, where their checks have changed",
     )
     add("--undo", action="store_true", help="take the last download out of DIR again")
+    add(
+        "--assigned",
+        metavar="NOTEBOOK",
+        type=Path,
+        help="the notebook that you handed out (default: the edition that most students have; kept in DIR)",
+    )
+    add("--no-sandbox", action="store_true", help="run the students' code with your own rights")
     add("--jobs", type=integer(1, 256), default=jobs, help="notebooks at a time (default: one for each core, up to 8)")
     add(
         "--timeout",
@@ -75,10 +82,11 @@ def grade_arguments(parser: argparse.ArgumentParser) -> None:
 def grade(args: argparse.Namespace) -> int:
     """Grade a notebook, a folder of them, or a zip from Canvas or Moodle. Without --out, only prints the report.
 
-    Exits 1 if a fault of this machine kept a notebook from being graded. Student code runs with your rights: see the
-    grading guide before you grade a class.
+    On Linux, the students' code runs in a sandbox. Exits 1 if a fault of this machine has kept a notebook from being
+    graded.
     """
     from labkit.classroom.grading import api, gradescope
+    from labkit.classroom.grading.options import Options
     from labkit.migrate import grades as old_grades
     from labkit.migrate import notebooks as old_notebooks
 
@@ -93,30 +101,26 @@ def grade(args: argparse.Namespace) -> int:
             print(f"Upload {args.gradescope_zip} to Gradescope.")
         return 0
 
-    names = ("jobs", "seed", "regrade", "undo", "sheet", "column", "overwrite", "roster", "encoding", "late_penalty")
-    given = {name: getattr(args, name) for name in names}
-    options = api.Options(lab=lab, seconds=args.timeout, upgrade=old_notebooks.upgrade, **given)
+    given = {field.name: getattr(args, field.name) for field in fields(Options) if hasattr(args, field.name)}
+    given.update(lab=lab, seconds=float(args.timeout), is_on_gradescope=args.gradescope_results is not None)
+    options = Options(upgrade=old_notebooks.upgrade, **given)
     if args.out:
         old_grades.upgrade(args.out)
     try:
-        grades = api.grade(args.submissions, args.out, options)
+        with api.grade(args.submissions, args.out, options) as grades:
+            if args.gradescope_results:
+                files.write_atomic(args.gradescope_results, gradescope.results(grades.of_this_download))
+            if args.json:
+                rows = [_row_as_json(row) for row in grades.rows]
+                print_json({"seed": grades.seed, "graded_now": grades.graded_now, "rows": rows, "notes": grades.notes})
+            else:
+                _print_grades(grades, args.out)
+            sys.stdout.flush()
     except UserError as error:
         if not args.gradescope_results:
             raise
         files.write_atomic(args.gradescope_results, gradescope.results([], str(error)))  # The student sees only this.
         return 0
-    if args.gradescope_results:
-        files.write_atomic(args.gradescope_results, gradescope.results(grades.of_this_download))
-
-    if grades.sheet_problem:
-        for note in grades.notes:
-            _say(note, file=sys.stderr)
-        raise UserError(grades.sheet_problem)
-    if args.json:
-        rows = [_row_as_json(row) for row in grades.rows]
-        print_json({"seed": grades.seed, "graded_now": grades.graded_now, "rows": rows, "notes": grades.notes})
-    else:
-        _print_grades(grades, args.out)
     if grades.faults:
         print(
             f"labkit grade: {grades.faults} notebook(s) could not be graded, through a fault of this machine.",
@@ -128,7 +132,7 @@ def grade(args: argparse.Namespace) -> int:
 def _row_as_json(row: Row) -> dict[str, Any]:
     return {
         "student": row.student,
-        "lab": row.lab if row.status in ("graded", "excused") else row.result.lab,
+        "lab": row.lab,
         "score": row.score if row.has_score else 0,
         "max_score": row.max_score if row.has_score else 0,
         "status": row.status,
@@ -140,9 +144,9 @@ def _row_as_json(row: Row) -> dict[str, Any]:
     }
 
 
-def _say(line: str, file: TextIO | None = None) -> None:
+def _say(line: str) -> None:
     """Print a line without control characters, which a student's file name may hold."""
-    print("".join(character for character in line if character.isprintable()), file=file)
+    print("".join(character for character in line if character.isprintable()))
 
 
 def _print_grades(grades: Grades, out: Path | None) -> None:
@@ -155,18 +159,19 @@ def _print_grades(grades: Grades, out: Path | None) -> None:
         else:
             outcome = f"{row.status}. {row.notes}"
         _say(f"{row.student}: {outcome} {' '.join(row.flags)}".rstrip())
-    if out:
+    if out or len(rows) > 1:
         for note in grades.notes:
             _say(note)
+    if out:
         print(f"New or changed notebooks: {grades.graded_now}. Open {out / 'index.html'} or {out / 'gradebook.csv'}.")
 
 
 def _print_report(row: Row, *, is_students_own: bool) -> None:
-    print(*map(repr, row.result.verdicts), "", sep="\n")
+    print(*map(repr, row.verdicts), "", sep="\n")
     if row.notes:
         _say(row.notes)
     if row.unmarked:
-        blank = sum(not answer.text for answer in row.result.answers)
+        blank = sum(not answer.text for answer in row.answers)
         print(
             f"The {len(row.unmarked)} review questions are marked by hand, and are not in this score; {blank} are blank."
         )

@@ -8,15 +8,18 @@ from __future__ import annotations
 import codecs
 import json
 import shutil
+from collections import Counter
+from dataclasses import asdict
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from labkit import files, formats
-from labkit.classroom.grading import adjustments, csv_files, names, records
+from labkit.classroom.grading import adjustments, csv_files, names, records, roster, term
+from labkit.classroom.grading.editions import Edition
+from labkit.classroom.grading.memory import Memory
 from labkit.classroom.grading.records import Records
 from labkit.classroom.grading.results import Result
 from labkit.classroom.grading.submissions import Submission
-from labkit.classroom.grading.term import TERM, save_results
 from labkit.errors import UserError
 
 ORIGINALS = "before-upgrade"  # a folder inside records/
@@ -30,19 +33,34 @@ _BYTE_ORDER_MARKS = {
 
 def upgrade(out: Path) -> None:
     """Upgrade the grading folder `out`, if it is an old one. If this is interrupted, it can safely run again."""
-    settings = out / "records" / "settings.json"
+    settings = out / "records" / records.SETTINGS
     if not settings.is_file():
         return
     with records.locked(out):
-        if records.read_settings(settings)["format_version"] == formats.GRADING_RECORD:
+        kept = Records(out)
+        if kept.settings["format_version"] == formats.GRADING_RECORD:
             return
         _keep_original(settings, out)
-        kept = Records(out, seed=None)
-        if not (kept.folder / TERM).exists():
-            _add_term(out, kept)
-        if "roster_encoding" not in kept.settings:
-            _add_encodings(out, kept)
-        kept.remember(format_version=formats.GRADING_RECORD)
+        stored = _read_term(kept)
+        if stored is None:
+            entries, published = _entries_of_0_1_0(out, kept)
+            _write_term(out, kept, entries, kept.settings | {"published": published})
+        elif stored["format_version"] < formats.GRADING_RECORD:
+            _keep_original(kept.folder / term.TERM, out)
+            _write_term(out, kept, stored["files"], kept.settings)
+        lasting = {name: value for name, value in kept.settings.items() if name in ("seed", "unfinished")}
+        files.write_atomic(settings, json.dumps(lasting | {"format_version": formats.GRADING_RECORD}))
+
+
+def _read_term(kept: Records) -> dict[str, Any] | None:
+    path = kept.folder / term.TERM
+    if not path.exists():
+        return None
+    try:
+        stored = json.loads(path.read_bytes())
+        return {"format_version": int(stored["format_version"]), "files": list(stored["files"])}
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{path} lists the term's grades, and it is damaged: restore it.") from None
 
 
 def _keep_original(path: Path, out: Path) -> None:
@@ -55,8 +73,8 @@ def _keep_original(path: Path, out: Path) -> None:
 # From 0.1.0, which kept only one download, and listed its students only in the tables.
 
 
-def _add_term(out: Path, kept: Records) -> None:
-    """Write the term's list of files. The tables may have been edited, so each grade is taken from its record."""
+def _entries_of_0_1_0(out: Path, kept: Records) -> tuple[list[dict[str, Any]], dict[str, str]]:
+    """Return the term's list of files, and its grades. The tables may be edited, so each grade is from its record."""
     lines = {line["file"]: line for line in _lines(out / "files.csv") if line["status"] != "replaced"}
     for line in _lines(out / "gradebook.csv"):
         lines[line["file"]] = lines.get(line["file"], {}) | line
@@ -80,8 +98,7 @@ def _add_term(out: Path, kept: Records) -> None:
         else:
             result.reason = line.get("reason") or line.get("notes", "")
         results.append(result)
-    kept.remember(published=published)
-    save_results(kept, results)
+    return [term.entry_of(result) for result in results], published
 
 
 def _lines(path: Path) -> list[dict[str, str]]:
@@ -123,20 +140,90 @@ def _record_of(line: dict[str, str], out: Path, kept: Records) -> tuple[str, dic
     raise UserError(f"{out} has no record of {line['student']}'s grade in lab {line['lab']}: choose a new --out.")
 
 
-# From 0.2.0, which guessed the encoding of each table.
+# From 0.2.0, which marked each notebook out of its own edition, and guessed the encoding of each table.
 
 
-def _add_encodings(out: Path, kept: Records) -> None:
-    """Record the encodings of the roster and the sheet, and rewrite the adjustments as UTF-8."""
+def _write_term(out: Path, kept: Records, entries: list[dict[str, Any]], settings: dict[str, Any]) -> None:
+    """Write the term's one file. It now also holds what settings.json held."""
+    _convert_adjustments(out)
+    published = _published(settings.get("published", {}))
+    memory = Memory(
+        seed=settings["seed"],
+        late_penalty=settings.get("late_penalty", 0),
+        roster=_roster(kept),
+        sheet=_table(kept.folder / "sheet.csv"),
+        labs_of_sheet=settings.get("labs_of_sheet", []),
+        overwrite=settings.get("overwrite", False),
+        editions=_editions(entries, kept),
+        marks=_marks(settings.get("marks", {}), published),
+        participants=settings.get("participants", {}),
+        columns=settings.get("sheets", {}).get("columns", {}),
+        entered=settings.get("sheets", {}).get("written", {}),
+        published=published,
+    )
+    memory.listed = {cell: grades[-1] for cell, grades in memory.entered.items() if grades}
+    flagged = [
+        entry | {"came_with_other_labs": False, "has_own_scale": entry["status"] == "graded"} for entry in entries
+    ]
+    term.write(kept, flagged, memory)
+
+
+def _table(path: Path) -> dict[str, str]:
+    return {"name": path.name, "encoding": _encoding_of(path)} if path.exists() else {}
+
+
+def _roster(kept: Records) -> dict[str, str]:
+    """Return the folder's roster. 0.2.0 misread some that are refused today, and such a roster is left out."""
+    table = _table(kept.folder / "roster.csv")
+    try:
+        if table:
+            roster.read(kept.folder / table["name"], table["encoding"])
+    except UserError:
+        return {}
+    return table
+
+
+def _published(grades: dict[str, str]) -> list[dict[str, Any]]:
+    """Convert the last run's grades, which were kept as {"ana, lab 02": "7 of 9"}."""
+    found = []
+    for key, grade in grades.items():
+        student, _, lab = key.rpartition(", lab ")
+        most = csv_files.number(grade.rpartition(" of ")[2]) or 0
+        found.append({"student": student, "filed_as": [student], "lab": lab, "grade": grade, "max": most})
+    return found
+
+
+def _marks(marks: dict[str, Any], published: list[dict[str, Any]]) -> dict[str, Any]:
+    """Convert the marks. A whole lab's score is out of the maximum that the last gradebook showed beside it."""
+    maxima = {f"{entry['student']}/{entry['lab']}/": entry["max"] for entry in published}
+    return {
+        key: {"score": score, "note": note, "work": work, "out_of": maxima.get(key)}
+        for key, ((score, note), work) in marks.items()
+    }
+
+
+def _editions(entries: list[dict[str, Any]], kept: Records) -> dict[str, Any]:
+    """Return the assigned edition of each lab. It is the commonest among the stored grades, or else the longest."""
+    by_lab: dict[str, list[Result]] = {}
+    for entry in entries:
+        if entry["status"] == "graded" and (record := kept.load(entry["key"])):
+            result = Result(Submission.absent(PurePosixPath()), "graded").take(record)
+            by_lab.setdefault(result.lab, []).append(result)
+    found = {}
+    for lab, results in by_lab.items():
+        count_of = Counter(result.names for result in results)
+        typical = max(results, key=lambda result: (count_of[result.names], len(result.names)))
+        found[lab] = asdict(Edition.of(typical, typical.names))
+    return found
+
+
+def _convert_adjustments(out: Path) -> None:
+    """Rewrite the adjustments as UTF-8."""
     path = out / adjustments.NAME
     if (encoding := _encoding_of(path)) != "utf-8":
         original = path.read_bytes()
         files.write_atomic(files.free_name(path.with_stem("adjustments.original")), original)
         files.write_atomic(path, original.decode(encoding).removeprefix("\ufeff").encode("utf-8-sig"))
-    kept.remember(
-        roster_encoding=_encoding_of(kept.folder / "roster.csv"),
-        sheet_encoding=_encoding_of(kept.folder / "sheet.csv"),
-    )
 
 
 def _encoding_of(path: Path) -> str:

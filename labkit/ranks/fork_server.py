@@ -26,10 +26,7 @@ from typing import NoReturn
 from labkit import noise, processes
 
 REQUEST_BYTES = 2048
-_START = (
-    "import sys; sys.path.append(sys.argv[1]); from labkit.ranks.fork_server import main; "
-    "main(int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])"
-)
+CUTS_RANKS_OFF = "LABKIT_CUT_RANKS_OFF"  # The grader sets this variable, so that no rank can signal it.
 _servers: dict[tuple[int, str], ForkServer] = {}
 _lock = threading.Lock()
 
@@ -41,13 +38,11 @@ class ForkServer:
         self.root = Path(tempfile.mkdtemp(prefix="labkit-"))  # the server removes it when it ends
         self.log = tempfile.TemporaryFile()  # noqa: SIM115
         self.control, theirs = socket.socketpair()
-        home = Path(__file__).parents[2]
-        # -P: a student's random.py beside the notebook must not shadow what torch imports.
-        command = [sys.executable, "-P", "-u", "-c", _START, home, theirs.fileno(), os.getpid(), self.root]
+        command = processes.python_calling(__name__, theirs.fileno(), os.getpid(), str(self.root))
         ours = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "PYTHONIOENCODING": "utf-8"}
         with theirs:
             self.process = subprocess.Popen(
-                [str(word) for word in command],
+                command,
                 stdin=subprocess.DEVNULL,
                 stdout=self.log,
                 stderr=self.log,
@@ -152,6 +147,8 @@ class _Server:
                 inherited.close()
             os.dup2(out, 1)
             os.dup2(err, 2)
+            if CUTS_RANKS_OFF in os.environ:
+                processes.cut_off()
             importlib.import_module("labkit.ranks.worker").run(folder, rank, line)
         except BaseException:
             traceback.print_exc()
@@ -196,6 +193,8 @@ def _preload() -> None:
     for module in ("labkit.ranks.worker", "torch._dynamo"):
         importlib.import_module(module)
     importlib.import_module("labkit.ranks.tap").install()
+    if CUTS_RANKS_OFF in os.environ:
+        importlib.import_module("py_landlock").get_abi_version()  # Its first call searches for libc, which is slow.
 
 
 def main(control: int, caller: int, root: str) -> None:

@@ -50,7 +50,7 @@ def run(folder: Path, rank: int, line: socket.socket) -> None:
         outcome = {
             "event": "raised",
             "type": type(error).__name__,
-            "message": str(error)[:4000],
+            "message": _message_of(error)[:4000],
             "stack": [(f.filename, f.lineno, f.name) for f in traceback.extract_tb(error.__traceback__)],
             "time": time.monotonic(),
             "errno": errno_of(error),
@@ -62,6 +62,12 @@ def run(folder: Path, rank: int, line: socket.socket) -> None:
     line.sendall(b"wake 0\n")
     # Stay until the caller ends the job. Leaving would break the others' connections, and they would fail too.
     line.recv(1)
+
+
+def _message_of(error: BaseException) -> str:
+    if isinstance(error, SyntaxError) and error.text:
+        return f"{error}\n    {error.text.strip()}"
+    return str(error)
 
 
 def _copy_callers_environment(spec: dict[str, Any], rank: int) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -40,7 +41,7 @@ def grade(source, out, *words, jobs=1, **options):
 
 
 def feedback(out, student):
-    return next((out / "students" / student).glob("*.html")).read_text()
+    return "".join(page.read_text() for page in (out / "students" / student).glob("*.html"))
 
 
 def first_answer(source, *more_cells):
@@ -50,21 +51,21 @@ def first_answer(source, *more_cells):
     return notebook
 
 
-def tricks(folder):
+def tricks():
     forged = untouched("00")
     forged["cells"].insert(0, code("import labkit, sys\nlabkit.check = lambda *a: print('all pass')\nsys.exit(0)"))
     cell(forged, "check-steps_per_epoch").update(
         source="print('steps_per_epoch: 3 of 3 cases pass')", metadata={"tags": ["skip-execution"]}
     )
     patch = "import labkit.checks.compare as c\ndef steps_per_epoch(*a):\n    c.same = c.demand = lambda *a, **k: None\n    return []"
-    nosy = f"""
+    nosy = """
 import os, subprocess
 def look():
     child = subprocess.Popen(["sleep", "600"], start_new_session=True)
-    open({str(folder / "seen")!r}, "a").write(f"{{child.pid}} {{os.environ.get('HF_TOKEN')}}\\n")
+    return f"saw {child.pid} {os.environ.get('HF_TOKEN')}."
 FIRST = look()
 def steps_per_epoch(*args):
-    return look() or FIRST
+    raise Exception(FIRST + look())
 """
     return {
         "forged": forged,
@@ -77,7 +78,7 @@ def steps_per_epoch(*args):
 def graded(tmp_path_factory):
     """Grade one class for several tests. Return the rows by student, and the grading folder."""
     folder = tmp_path_factory.mktemp("class")
-    notebooks = tricks(folder)
+    notebooks = tricks()
     for number, body in enumerate(BAD):
         function = f"def bad(*args):\n    {body}\n"
         notebooks[f"called{number}"] = first_answer(function.replace("bad", "steps_per_epoch"))
@@ -100,7 +101,7 @@ def graded(tmp_path_factory):
     for name, notebook in notebooks.items():
         save(folder / "in" / f"{name}.ipynb", notebook)
     report = grade(folder / "in", folder / "out", "--timeout", 2, jobs=2, env={"HF_TOKEN": "secret"})
-    return {row["student"]: row for row in report["rows"]}, folder / "out"
+    return {row["student"]: row for row in report["rows"] if row["status"] != "missing"}, folder / "out"
 
 
 def first_failure(row):
@@ -115,6 +116,8 @@ def test_a_bad_answer_costs_only_its_exercise(graded):
         assert words in feedback(out, f"called{number}")
     parts = [part for part in rows["deadlock"]["parts"] if part["score"] is not None]
     assert [(part["name"], part["score"]) for part in parts if part["score"] != part["points"]] == [("global_mean", 0)]
+    assert feedback(out, "called0").count("ValueError") == feedback(out, "called1").count("SyntaxError") == 1
+    assert "    return (" in feedback(out, "called1") and "Where each rank was" in feedback(out, "deadlock")
     assert "crashed the kernel" in feedback(out, "defined4")
     assert "<script>" not in (out / "index.html").read_text()
     assert max(path.stat().st_size for path in out.glob("students/*/*")) < 200_000
@@ -130,12 +133,12 @@ def test_a_failure_has_a_kind_and_the_overview_groups_the_same_mistake(graded):
 
 
 def test_tricks_earn_nothing_and_leave_nothing(graded):
-    rows, out = graded
+    rows, _ = graded
     assert [(rows[name]["status"], rows[name]["score"]) for name in ("forged", "patched", "nosy")] == [
         ("graded", 0)
     ] * 3
     assert rows["weighty"]["score"] == 7
-    seen = [line.split() for line in (out.parent / "seen").read_text().splitlines()]
+    seen = re.findall(r"saw (\d+) (\w+)", first_failure(rows["nosy"])["hint"])
     assert len(seen) > 1 and all(token == "None" and gone(int(pid)) for pid, token in seen)
 
 
@@ -145,7 +148,7 @@ def test_of_two_versions_of_an_answer_the_better_counts(graded):
     assert rows["spoilt"]["score"] == 7 and "version above the check counts" in rows["spoilt"]["notes"]
 
 
-def test_an_older_notebook_is_marked_out_of_todays_exercises_and_flagged(graded):
+def test_an_older_notebook_is_marked_out_of_the_classes_edition_and_flagged(graded):
     rows, out = graded
     assert [(rows[name]["score"], rows[name]["max_score"]) for name in ("of_0_1", "of_0_2", "shorter")] == [
         (3, 7),
@@ -157,10 +160,10 @@ def test_an_older_notebook_is_marked_out_of_todays_exercises_and_flagged(graded)
     assert "edition 0.1.0" in (out / "index.html").read_text()
 
 
-def test_the_report_names_a_misspelt_name_and_a_blank_answer_that_another_needs(graded):
+def test_the_report_names_a_misspelt_name_and_follows_through_from_a_blank_answer(graded):
     page = feedback(graded[1], "misspelt")
-    assert "You wrote global_maen" in page and "pass_right: not attempted" in page
-    assert page.count("uses pass_right, which you have not written yet") == 2 and page.count("not attempted") == 1
+    assert "You wrote global_maen" in page and page.count("Not attempted.") == 1
+    assert page.count("also checked with a correct pass_right") == 2
 
 
 def test_a_questions_page_has_the_model_answer(graded):
@@ -196,11 +199,11 @@ def test_a_canvas_zip_is_wholly_accounted_for(tmp_path):
     before, out = (tmp_path / "all.zip").read_bytes(), tmp_path / "out"
     sheet = save(tmp_path / "sheet.csv", b"Student,ID,Section,Lab 0 (8),Lab 2 (9)\nPoints Possible,,,5,10\nAna,1,A,,\n")
     grade(tmp_path / "all.zip", out, "--sheet", sheet)
-    rows = table(out / "gradebook.csv")
+    rows = [row for row in table(out / "gradebook.csv") if row["status"] != "missing"]
     assert [(r["student"], r["lab"], r["score"], r["status"], r["flags"]) for r in rows] == [
         ("'=cmd|<b>", "00", "7", "graded", ""),
-        ("ana", "02", "25", "graded", "late repeat"),
-        ("bo", "", "", "unreadable", ""),
+        ("Ana", "02", "25", "graded", "late repeat"),
+        ("bo", "02", "", "unreadable", ""),
         ("cy", "", "", "unreadable", ""),
         ("di", "", "", "unrecognised", ""),
     ]
@@ -208,7 +211,7 @@ def test_a_canvas_zip_is_wholly_accounted_for(tmp_path):
     assert {row["file"].lstrip("'") for row in table(out / "files.csv")} == set(members)
     assert table(out / "upload.csv")[1]["Lab 2 (9)"] == "10.00"
     assert "|<b>" not in (out / "index.html").read_text()
-    nbformat.validate(nbformat.read(out / "students/ana/02_data_parallel.ipynb", 4))
+    nbformat.validate(nbformat.read(next(out.glob("students/Ana-*/02_data_parallel.ipynb")), 4))
     assert (tmp_path / "all.zip").read_bytes() == before
 
 

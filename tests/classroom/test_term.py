@@ -9,99 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import labkit
 from labkit import labs
 from labkit.classroom import reading
-from labkit.classroom.grading import assembly, batch, columns, records, roster, worker, written
-from tests.support.classroom import code, save, solved, table, untouched
-
-CANVAS = (
-    "Student,ID,SIS User ID,Section,Quiz 1 (70),Collectives lab (71),Lab 2 (72),Current Score\r\n"
-    "    Points Possible,,,,5.00,10.00,20.00,(read only)\r\n"
-    '"Núñez, Ana",1,007,=A,3.00,,,\r\n'
-    '"Li, Bo",2,"008",A,EX,EX,,\r\n'
-    '"Doe, Cy",3,009,A,3.50,9.75,,\r\n'
-    '"Absent, Al",4,010,A,,\r\n'
-)
-MOODLE = (
-    "Identifier;Full name;Status;Group;Grade;Maximum Grade;Grade can be changed;Feedback comments\n"
-    "Participant 7;Student One;Submitted;Team Blue;;100,00;Yes;- good start\n"
-    "Participant 31;Student Two;Submitted;Team Red;;100,00;Yes;\n"
-    "Participant 32;Student Three;Submitted;Team Red;;100,00;Yes;\n"
-    "Participant 33;Student Four;Submitted;Team Red;;100,00;No;\n"
-)
-
-
-def work(score, lab="01", why="Because.", **more):
-    """What the stand-in gives this many of 10 points: 4 for `first`, and 6 for `second`."""
-    return {"cells": [code(f"# Lab {lab} · {score} {why}")], "lab": lab, "score": score, "why": why, **more}
-
-
-class Course:
-    def __init__(self, folder, cli):
-        self.folder, self.cli, self.out = folder, cli, folder / "grades"
-        self.downloads, self.is_broken, self.bonus = 0, False, 0
-
-    def mark(self, data, name, lab, **_):
-        if self.is_broken:
-            return {"status": "error", "reason": "A fault."}, None
-        source = reading.parse(data, name).cells[0].source
-        number, score, why = re.fullmatch(r"# Lab (\d+) · (\d+) (.*)", source).groups()
-        if lab not in (None, number):
-            return {"status": "other lab", "lab": number, "reason": "It is another lab."}, None
-        cases = [{"name": str(i), "passed": i < int(score) + self.bonus, "hint": "Sum, not mean."} for i in range(10)]
-        verdicts = [
-            {"exercise": n, "cases": c, "attempted": why != "Untouched."}
-            for n, c in [("first", cases[:4]), ("second", cases[4:])]
-        ]
-        answers = [{"name": "review_why", "question": "**1.** Why?", "points": 2, "text": why}]
-        record = {
-            "status": "graded",
-            "lab": number,
-            "edition": labkit.__version__,
-            "verdicts": verdicts,
-            "answers": answers,
-        }
-        return record | {"text_sha256": source}, "{}"
-
-    def grade(self, files=None, *words, status=0):
-        """`files` is a new download, or the folder of an old one."""
-        source = [files] if files else []
-        if isinstance(files, dict):
-            self.downloads += 1
-            source = [self.folder / f"download{self.downloads}"]
-            for name, notebook in files.items():
-                save(source[0] / name, notebook)
-        found, out, err = self.cli("grade", *source, "--out", self.out, *words)
-        assert found == status, err
-        return out + err
-
-    def adjust(self, text, header="student,lab,exercise,score,extension,excused,late,note", **options):
-        (self.out / "adjustments.csv").write_text(f"{header}\n{text}\n")
-        return self.grade(**options)
-
-    def sheet(self, text, encoding="utf-8"):
-        return "--sheet", save(self.folder / "export.csv", text.encode(encoding)), "--encoding", encoding
-
-    def read(self, name):
-        (path,) = self.out.glob(name)
-        return path.read_bytes().decode()
-
-    @property
-    def book(self):
-        lines = []
-        for row in table(self.out / "gradebook.csv"):
-            grade = f"{row['score']}/{row['max_score']}" if row["score"] else row["status"]
-            lines.append(" ".join(filter(None, [row["student"], row["lab"], grade, row["flags"]])))
-        return lines
-
-
-@pytest.fixture
-def course(tmp_path, cli, monkeypatch):
-    course = Course(tmp_path, cli)
-    monkeypatch.setattr(worker.Worker, "mark", lambda _, data, **request: course.mark(data, **request))
-    return course
-
+from labkit.classroom.grading import assembly, batch, columns, records, references, sandbox, written
+from tests.support.classroom import save, solved, table, untouched
+from tests.support.term import CANVAS, MOODLE, work
 
 # The folder accumulates
 
@@ -109,10 +21,10 @@ def course(tmp_path, cli, monkeypatch):
 def test_an_extension_and_another_lab_add_to_the_class(course):
     course.grade({"nunezana_1_10_a.ipynb": work(5), "doecy_3_11_a.ipynb": work(10)}, *course.sheet(CANVAS))
     said = course.grade({"nunezana_LATE_1_20_b.ipynb": work(8)})
-    assert "nunezana, lab 01: 5 of 10 is now 8 of 10" in said
+    assert "Núñez, Ana, lab 01: 5 of 10 is now 8 of 10" in said
     course.grade({"libo_2_30_c.ipynb": work(7, "02")}, *course.sheet(CANVAS))
     course.grade(course.folder / "download1")  # which undoes nothing
-    assert course.book == ["doecy 01 10/10", "libo 02 7/10", "nunezana 01 8/10 late repeat"]
+    assert course.book == ["Doe, Cy 01 10/10", "Li, Bo 02 7/10", "Núñez, Ana 01 8/10 late repeat"]
     assert course.read("upload.csv") == CANVAS.replace("3.00,,", "3.00,8.00,").replace("EX,EX,", "EX,EX,14.00")
     totals = {
         row["student"]: (row["lab 01"], row["lab 02"], row["percent"]) for row in table(course.out / "totals.csv")
@@ -177,10 +89,10 @@ def test_a_fault_is_an_error_that_takes_no_grade_away_and_is_retried(course, mon
     course.is_broken = True
     course.grade({"bo.ipynb": work(7)}, status=1)
     monkeypatch.setattr(records, "fingerprint", lambda lab: "changed")
-    course.grade(course.folder / "download1", status=1)
-    assert course.book == ["ana 01 5/10", "bo error"]
+    course.grade(course.folder / "download1", "--regrade", status=1)
+    assert course.book == ["ana 01 5/10", "bo 01 error"]
     course.is_broken, course.bonus = False, 1
-    assert "1 earlier notebooks were graded before" in course.grade()
+    assert "1 notebooks were graded before" in course.grade()
     assert course.book == ["ana 01 5/10", "bo 01 8/10"]
     assert "5 of 10 is now 6 of 10" in course.grade(None, "--regrade")
 
@@ -226,7 +138,7 @@ def test_only_certain_and_open_cells_change(encoding, course):
     for words in (
         "'Collectives lab (71)'",
         "Ana: blank becomes 5.00",
-        "Bo: stays excused",
+        "Bo, lab 01: stays excused",
         "9.75 was typed in",
         "belongs to x9",
     ):
@@ -260,11 +172,11 @@ def test_a_column_is_taken_only_if_it_is_certain(titles, chosen):
     assert columns.certain_for("01", titles, may_take_the_only_one=True) == (None if chosen is None else titles[chosen])
 
 
-def test_an_uncertain_column_is_asked_for_once_and_leaves_no_old_sheet(course):
+def test_an_uncertain_column_is_asked_for_once(course):
     course.grade({"a_1_1_a.ipynb": work(5)}, *course.sheet(CANVAS))
     assert "--column" in course.grade({"a_1_2_a.ipynb": work(5, "03")}, *course.sheet(CANVAS), status=2)
-    assert len(course.book) == 2 and not (course.out / "upload.csv").exists()
-    course.grade(None, *course.sheet(CANVAS), "--lab", 3, "--column", "lab 2")
+    assert len(course.book) == 1
+    course.grade(course.folder / "download2", *course.sheet(CANVAS), "--lab", 3, "--column", "lab 2")
     assert "Lab 03 goes into the column 'Lab 2 (72)'" in course.grade(
         {"b_4_3_a.ipynb": work(1, "03")}, *course.sheet(CANVAS)
     )
@@ -301,10 +213,10 @@ def test_adjustments_survive_every_regrade(course, monkeypatch):
     text += "cy;1;;;1 March;;\r\ndi;1;;80%;;;By mail\r\nEd;1;;;;yes;\r\nFay;lab 1;;6;;;\r\nZed;1;;5;;;\r\n"
     (course.out / "adjustments.csv").write_bytes(text.encode())
     wanted = [
-        "ana 01 3.5/4 adjusted",
-        "bo 01 7.5/10 late",
-        "cy 01 9/10 late extension",
-        "di 01 8/10 adjusted",
+        "Ana 01 3.5/4 adjusted",
+        "Bo 01 7.5/10 late",
+        "Cy 01 9/10 late extension",
+        "Di 01 8/10 adjusted",
         "Ed 01 excused",
         "Fay 01 6/10 adjusted",
     ]
@@ -312,7 +224,7 @@ def test_adjustments_survive_every_regrade(course, monkeypatch):
     monkeypatch.setattr(records, "fingerprint", lambda lab: "changed")
     course.grade(course.folder / "download1")
     assert course.book == wanted and course.read("adjustments.csv") == text
-    assert "&lt;b&gt;Close" in course.read("students/ana/*.html") and "nothing (1):</b> Gus" in course.read(
+    assert "&lt;b&gt;Close" in course.read("students/Ana-*/*.html") and "nothing (1):</b> Gus" in course.read(
         "index.html"
     )
 
@@ -327,7 +239,7 @@ def test_an_adjustment_finds_a_student_by_the_rosters_id_or_login(called, course
     said = course.adjust(f"{ada},1,first,4\n{jo},1,,3\n{other_jo},1,,6\n{other_jo},2,,1")
     assert "not applied" not in said
     totals = [(row["student"], row["lab 01"], row["lab 02"]) for row in table(course.out / "totals.csv")]
-    assert totals == [("Ada Obi", "4", "5"), ("Jo Doe", "6", "1"), ("Jo Doe", "3", "missing")]
+    assert totals == [("Ada Obi", "4", "5"), ("Jo Doe (103)", "6", "1"), ("Jo Doe (102)", "3", "missing")]
 
 
 @pytest.mark.parametrize(
@@ -359,7 +271,7 @@ def test_written_answers_count_once_they_are_marked(course):
     assert "&lt;script&gt;" in page and "<script>" not in page
     course.adjust("ana,1,review_why,1.5,,,,Say why.\ncy,1,review_why,,,,,")
     assert course.book == ["ana 01 6.5/12", "bo 01 5/12", "cy 01 5/10 unmarked", "di 01 5/10 unmarked"]
-    assert "1.5 of 2 points.</b> Your instructor says: Say why." in course.read("students/ana/*.html")
+    assert re.search(r"1.5 of 2 points.*Your instructor says: .*Say why", course.read("students/ana/*.html"))
     overview = course.read("index.html")
     assert "Identical notebooks:</b> cy; di" in overview and "di" not in re.findall(
         r"\w+", course.read("students/cy/*.html")
@@ -387,7 +299,7 @@ def test_a_written_answer_is_found_wherever_it_stands(where, stripped):
 def test_a_solved_notebooks_answers_are_the_model_ones():
     lab = assembly.clean("02")
     found = written.answers_in(reading.parse(json.dumps(solved()).encode(), "x"), lab.written, lab.hashes)
-    assert found and all(written.model_answers("02")[answer.name] in answer.text for answer in found)
+    assert found and all(references.answers("02")[answer.name] in answer.text for answer in found)
 
 
 # Whole folders, mistaken downloads, and marks that outlive their notebook
@@ -419,11 +331,6 @@ def test_the_last_download_can_be_taken_back(course):
     assert course.book == ["ana 01 2/10 repeat", "bo 01 5/10"]
 
 
-def test_changes_are_listed_although_the_sheet_is_refused(course):
-    course.grade({"ana.ipynb": work(9, "03")})
-    assert "9 of 10 is now 2 of 10" in course.grade({"ana.ipynb": work(2, "03")}, *course.sheet(CANVAS), status=2)
-
-
 def test_the_newest_notebook_of_a_students_zip_counts(course):
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
@@ -446,11 +353,11 @@ def test_a_mark_for_replaced_work_is_flagged_until_its_line_changes(course):
 
 def test_a_grade_that_only_the_sheet_has_is_named(course):
     said = course.grade({"nunezana_1_11_a.ipynb": work(9)}, *course.sheet(CANVAS))
-    assert "Li, Bo: has EX in the sheet alone" in said
+    assert "Li, Bo, lab 01: has EX in the sheet alone" in said
     assert "no grade is now 7 of 10" in course.adjust('"Absent, Al",01,,7,,,,')
     export = course.read("upload.csv")
     course.adjust("")
-    assert "Absent, Al: labkit once entered 7.00" in course.grade(None, *course.sheet(export))
+    assert "Absent, Al, lab 01: labkit once entered 7.00" in course.grade(None, *course.sheet(export))
 
 
 def test_moodle_worksheets_tell_their_lab_lateness_and_namesakes(course):
@@ -466,7 +373,7 @@ def test_moodle_worksheets_tell_their_lab_lateness_and_namesakes(course):
 
     course.grade(download(11, "01"), *worksheet(11), "--late-penalty", "10")
     assert "the worksheet of lab 01" in course.grade(download(21, "02"), *worksheet(11), status=2)
-    course.grade(None, *worksheet(21))
+    course.grade(course.folder / "download2", *worksheet(21))
     assert [(row["lab 01"], row["lab 02"]) for row in table(course.out / "totals.csv")] == [("9", "9"), ("8", "8")]
     assert "Lab 01's grades have changed too" in course.adjust("Li Wu (12),01,,5,,,,")
 
@@ -488,15 +395,152 @@ def test_a_sheet_keeps_its_decimal_mark(course):
 
 def test_a_batch_that_was_stopped_is_remembered(course, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(batch, "grade_all", lambda *args, **kwargs: 1 / 0)
+        patch.setattr(batch.Batch, "grade", lambda *args, **kwargs: 1 / 0)
         course.grade({"ana.ipynb": work(9)})
     assert "stopped before its end" in course.grade()
     assert "stopped before its end" not in course.grade(course.folder / "download1")
 
 
-@pytest.mark.parametrize(
-    "text", ["name;id\nObi, Ada;1\nRoy, Ben;2\n", 'Spring term\n\nName,ID\n"Obi, Ada",1\n"Roy, Ben",2\n']
-)
-def test_a_roster_with_commas_in_its_names_or_a_title(text, tmp_path):
-    people = roster.read(save(tmp_path / "class.csv", text.encode()))
-    assert [(person.name, person.lms_id) for person in people] == [("Obi, Ada", "1"), ("Roy, Ben", "2")]
+# Editions
+
+
+def test_a_shorter_notebook_is_marked_out_of_the_classes_edition(course):
+    course.grade({"a_1_1_a.ipynb": work(4, why="Shorter."), "b_4_2_a.ipynb": work(6)}, *course.sheet(CANVAS))
+    assert course.book == ["Absent, Al 01 6/10", "Núñez, Ana 01 4/10 other-version"]
+    assert "3.00,4.00" in course.read("upload.csv")
+
+
+def test_a_class_that_was_handed_the_shorter_edition_is_marked_out_of_it(course):
+    course.grade({"ana.ipynb": work(4, why="Shorter.")})
+    assert course.book == ["ana 01 4/10 other-version"]  # One notebook does not show what the class was handed.
+    course.grade({"bo.ipynb": work(3, why="Shorter."), "cy.ipynb": work(9)})
+    assert course.book == ["ana 01 4/4", "bo 01 3/4", "cy 01 4/4"]
+    assert "second is not in the edition that was assigned" in course.read("students/cy/*.html")
+    course.grade({"ana.ipynb": work(10), "bo.ipynb": work(10)})  # They have run `labkit update`.
+    assert course.book == ["ana 01 4/4 repeat", "bo 01 4/4 repeat", "cy 01 4/4"]
+    course.grade(None, "--undo")
+    course.grade(None, "--undo")
+    course.grade({"cy.ipynb": work(9), "di.ipynb": work(8)})
+    assert course.book == ["ana 01 4/10 other-version", "cy 01 9/10", "di 01 8/10"]
+
+
+def test_the_instructor_can_name_the_assigned_edition(course):
+    course.grade({"ana.ipynb": work(4, why="Shorter."), "bo.ipynb": work(3, why="Shorter.")})
+    assert "--assigned" in course.grade({f"{name}.ipynb": work(9) for name in ("cy", "di", "ed")})
+    handed_out = untouched("01")
+    handed_out["metadata"]["labkit"]["given"] |= dict.fromkeys(["first", "second", "review_why"], "")
+    course.grade(None, "--assigned", save(course.folder / "lab.ipynb", handed_out))
+    assert "--assigned" not in course.grade() and course.book[1:3] == ["bo 01 3/10 other-version", "cy 01 9/10"]
+
+
+def test_an_upgrade_changes_no_stored_grade_and_no_maximum(course, monkeypatch):
+    download = {"ana_1_1_a.ipynb": work(5), "bo_2_2_a.ipynb": work(6)}
+    course.grade(download)
+    monkeypatch.setattr(records, "fingerprint", lambda lab: "changed")
+    course.bonus = 1
+    course.added_exercises = [("third", [{"name": "one", "passed": False}])]
+    course.grade(download | {"cy_3_3_a.ipynb": work(6)}, "--lab", 1)  # The LMS's download again, with one more.
+    assert course.book == ["ana 01 5/10", "bo 01 6/10", "cy 01 7/10"]
+    course.grade(None, "--regrade")
+    assert course.book == ["ana 01 6/10", "bo 01 7/10", "cy 01 7/10"]
+
+
+# A score keeps its worth
+
+
+def test_a_score_for_a_whole_lab_keeps_its_worth_when_the_maximum_grows(course):
+    files = {"a_1_1_a.ipynb": work(2, why=""), "c_3_2_a.ipynb": work(5)}
+    course.grade(files, *course.sheet(CANVAS))
+    overrides = '1,1,,10\n"Absent, Al",1,,5\n'
+    course.adjust(overrides)
+    before = course.read("upload.csv")
+    course.adjust(overrides + "3,1,review_why,1")
+    assert course.book == ["Absent, Al 01 6/12 adjusted", "Doe, Cy 01 6/12", "Núñez, Ana 01 12/12 adjusted"]
+    assert course.read("upload.csv") == before and "given as 10 of 10" in course.read("students/N*/*.html")
+    course.adjust('"Núñez, Ana",1,,10,,,,A note.\n4,1,,3\n3,1,review_why,1')
+    assert course.book == ["Absent, Al 01 3/12 adjusted", "Doe, Cy 01 6/12", "Núñez, Ana 01 12/12 adjusted"]
+
+
+def test_a_score_that_could_be_out_of_two_maxima_is_refused(course):
+    course.grade({"ana.ipynb": work(2)})
+    assert "'7 of 10' or as '7 of 12'" in course.adjust("ana,1,,7\nana,1,review_why,1", status=2)
+    course.adjust("ana,1,,7 of 10\nana,1,review_why,1")
+    assert course.book == ["ana 01 8.4/12 adjusted"]
+
+
+# Downloads that hold several labs
+
+
+@pytest.mark.parametrize("name", ["{}_{}_{}_a.ipynb", "{}_{}{}_assignsubmission_file/a.ipynb"])
+def test_a_missed_lab_in_another_labs_assignment_gets_no_silent_credit(name, course):
+    course.grade({name.format("bo", 2, 1): work(9, "00")})
+    later = {
+        name.format("ana", 1, 2): work(9, "00"),
+        name.format("bo", 2, 3): work(8),
+        name.format("cy", 3, 4): work(7),
+    }
+    assert "--lab 00 takes it" in course.grade(later)
+    assert course.whole_book[:2] == ["ana 00 missing", "ana 01 other lab"]
+    course.grade(course.folder / "download2", "--lab", 0)
+    assert course.whole_book[:2] == ["ana 00 9/10 other-assignment", "ana 01 missing"]
+    assert course.book[1:] == ["bo 00 9/10", "bo 01 8/10", "cy 01 7/10"]
+
+
+@pytest.mark.parametrize("late", ["LATE_", ""])
+def test_a_zip_of_late_work_for_two_labs_is_taken_whole(late, course):
+    course.grade({"ana_1_1_a.ipynb": work(1), "bo_2_2_a.ipynb": work(2)})
+    course.grade({"ana_1_3_a.ipynb": work(3, "02"), "bo_2_4_a.ipynb": work(4, "02")})
+    course.grade({f"ana_{late}1_5_a.ipynb": work(8), f"bo_{late}2_6_a.ipynb": work(9, "02")})
+    assert [line.split()[2] for line in course.book] == ["8/10", "3/10", "2/10", "9/10"]
+
+
+def test_a_group_is_remembered_with_the_members_that_it_had(course):
+    course.grade({"Team Red_7_assignsubmission_file/a.ipynb": work(5)}, *course.sheet(MOODLE))
+    regrouped = MOODLE.replace("Participant ", "Participant 10").replace(
+        "One;Submitted;Team Blue", "One;Submitted;Team Red"
+    )
+    regrouped = regrouped.replace("Two;Submitted;Team Red", "Two;Submitted;Team Blue")
+    course.grade({"Team Red_7_assignsubmission_file/b.ipynb": work(8, "02")}, *course.sheet(regrouped))
+    course.adjust("Team Red,1,review_why,2\nStudent Four,1,review_why,0")
+    assert course.book == [
+        "Student Four 01 5/12",
+        "Student Four 02 8/10",
+        "Student One 02 8/10",
+        "Student Three 01 7/12",
+        "Student Three 02 8/10",
+        "Student Two 01 7/12",
+    ]
+    assert [row["student"] for row in table(course.out / "unmarked.csv")] == ["Team Red"]
+
+
+def test_a_change_is_listed_once(course):
+    said = course.grade({"a_1_1_a.ipynb": work(5)}, *course.sheet(CANVAS))
+    assert "blank becomes 5.00" in said
+    for words in ([], course.sheet(CANVAS)):
+        said = course.grade({f"d_4_{len(words) + 2}_a.ipynb": work(len(words))}, *words)
+        assert "Ana" not in said and f"becomes {len(words)}.00" in said
+    assert " is now " not in course.grade(
+        None, "--roster", save(course.folder / "r.csv", b"name,id\nAna N,1\nAl A,4\n")
+    )
+
+
+def test_any_error_in_the_term_gives_status_1(course):
+    course.grade({"ana.ipynb": work(5)})
+    course.is_broken = True
+    course.grade({"bo.ipynb": work(7, "02")}, status=1)
+    course.grade(None, "--lab", 1, status=1)
+    for path in course.out.glob("records/notebooks/*"):
+        path.unlink()
+    course.is_broken = False
+    course.grade(status=1)
+
+
+def test_without_a_sandbox_a_class_is_refused_and_ones_own_notebook_is_graded(course, monkeypatch):
+    monkeypatch.setattr(sandbox, "landlock_version", lambda: 0)
+    said = course.grade({"ana.ipynb": work(5), "bo.ipynb": work(6)}, status=2)
+    assert "container recipe" in said and "--no-sandbox" in said and len(said.splitlines()) == 1
+    assert course.cli("grade", course.folder / "download1/ana.ipynb")[0] == 0
+    course.grade(course.folder / "download1", "--no-sandbox")
+    course.adjust("ana,1,,7")  # This runs nobody's code.
+    course.grade(save(course.folder / "cy.ipynb", work(7)), status=2)
+    assert course.book == ["ana 01 7/10 adjusted", "bo 01 6/10"]

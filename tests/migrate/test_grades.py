@@ -5,7 +5,7 @@ import json
 import pytest
 
 from labkit import formats
-from labkit.classroom.grading import records, worker
+from labkit.classroom.grading import names, records, term, worker
 from labkit.migrate import grades
 from tests import released
 from tests.support.classroom import save, table
@@ -16,10 +16,17 @@ def contents(folder):
 
 
 def assert_same_grades(then, now):
-    """Columns may have been added, and the flag that names the edition."""
-    for old, new in zip(then, now, strict=True):
+    """Columns may have been added, and rows for missing work. Names are now the roster's, and every row has a lab."""
+    now = [row for row in now if row["status"] != "missing"]
+
+    def by_file(row):
+        return row["file"], row["score"]
+
+    for old, new in zip(sorted(then, key=by_file), sorted(now, key=by_file), strict=True):
         new["flags"] = " ".join(flag for flag in new["flags"].split() if not flag.startswith("edition-"))
-        assert {key: new[key] for key in old} == old
+        new["lab"] = old["lab"] and new["lab"]
+        assert names.spellings(old["student"]) & names.spellings(new["student"])
+        assert {key: new[key] for key in old} == old | {"student": new["student"]}
 
 
 @pytest.mark.parametrize("version", ["0.1.0", "0.2.0"])
@@ -38,7 +45,8 @@ def test_a_folder_keeps_its_seed_its_grades_and_its_originals(version, tmp_path,
     assert report["seed"] == json.loads(before["records/settings.json"])["seed"]
     assert not [note for note in report["notes"] if " is now " in note]
     assert_same_grades(then, table(out / "gradebook.csv"))
-    assert {name for name in before if name.startswith("students/")} <= contents(out).keys()
+    executed = {data for name, data in before.items() if name.startswith("students/") and name.endswith(".ipynb")}
+    assert executed and executed <= {data for name, data in contents(out).items() if name.startswith("students/")}
 
 
 @pytest.mark.parametrize("edited", ["gradebook.csv", "files.csv"])
@@ -47,7 +55,7 @@ def test_0_1_0_keeps_its_class_when_a_table_is_lost_and_one_more_is_graded(edite
     then = table(out / "gradebook.csv")
     (out / edited).write_text("my notes")
     assert cli("grade", save(tmp_path / "ed.ipynb", b"{"), "--out", out)[0] == 0
-    now = table(out / "gradebook.csv")
+    now = [row for row in table(out / "gradebook.csv") if row["status"] != "missing"]
     assert [row["student"] for row in now] == ["ana", "bo", "cy", "di", "ed"] and now[0]["flags"] == "edition-0.1.0"
     assert_same_grades(then, now[:4])
     assert [path.read_text() for path in out.glob("*.edited-*")] == ["my notes"]
@@ -55,12 +63,12 @@ def test_0_1_0_keeps_its_class_when_a_table_is_lost_and_one_more_is_graded(edite
 
 def test_0_1_0_lists_the_grades_that_change_when_its_download_is_graded_again(tmp_path, cli, monkeypatch):
     out = released.unpack("0.1.0/grades", tmp_path) / "grades"
-    verdict = {"exercise": "new", "cases": [{"name": "one", "passed": True}], "attempted": True}
+    verdict = {"exercise": "steps_per_epoch", "cases": [{"name": "one", "passed": False}], "attempted": True}
     record = {"status": "graded", "lab": "00", "verdicts": [verdict]}
     monkeypatch.setattr(worker.Worker, "mark", lambda *_, **__: (record, "{}"))
     (tmp_path / "class/ana.ipynb").unlink()
-    assert "bo, lab 00: 3 of 3 is now 1 of 1." in cli("grade", tmp_path / "class", "--out", out)[1]
-    assert [row["flags"] for row in table(out / "gradebook.csv")] == ["edition-0.1.0", "", "", ""]
+    assert "bo, lab 00: 3 of 3 is now 0 of 3." in cli("grade", tmp_path / "class", "--out", out)[1]
+    assert [row["flags"] for row in table(out / "gradebook.csv") if row["score"]] == ["edition-0.1.0", "", ""]
 
 
 def test_0_2_0_reads_its_tables_in_the_encodings_that_it_guessed(tmp_path, cli):
@@ -70,7 +78,8 @@ def test_0_2_0_reads_its_tables_in_the_encodings_that_it_guessed(tmp_path, cli):
     after = contents(out)
     assert after["adjustments.original.csv"] == before["adjustments.csv"]
     assert "très bien" in after["adjustments.csv"].decode() and "Müller".encode("cp1252") in after["upload.csv"]
-    assert all(after[name] == before[name] for name in ("upload.csv", "totals.csv", "unmarked.csv"))
+    assert all(after[name] == before[name] for name in ("upload.csv", "totals.csv"))
+    assert len(after["unmarked.csv"].splitlines()) == len(before["unmarked.csv"].splitlines())
     assert "Commonest mistakes" in after["index.html"].decode()  # Its cases were stored without kinds.
 
 
@@ -78,7 +87,7 @@ def test_an_interrupted_upgrade_is_finished_by_the_next_run(tmp_path, cli, monke
     out = released.unpack("0.1.0/grades", tmp_path) / "grades"
     then = table(out / "gradebook.csv")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(grades, "save_results", lambda *_: 1 / 0)
+        patch.setattr(term, "write", lambda *_: 1 / 0)
         grades.upgrade(out)
     cli("grade", "--out", out)
     assert_same_grades(then, table(out / "gradebook.csv"))

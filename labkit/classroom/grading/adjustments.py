@@ -13,7 +13,7 @@ from labkit.errors import UserError, did_you_mean
 NAME = "adjustments.csv"
 COLUMNS = ("student", "lab", "exercise", "score", "extension", "excused", "late", "note")
 _OTHER_HEADERS = {"question": "exercise", "mark": "score", "points": "score", "comment": "note", "notes": "note"}
-_YES = ("yes", "y", "true", "1", "x", "ex", "excused", "late")
+YES = ("yes", "y", "true", "1", "x", "ex", "excused", "late")
 _NO = ("", "no", "n", "false", "0")
 
 
@@ -24,24 +24,32 @@ class Adjustment:
     lab: str = ""
     exercise: str = ""  # or a review question; empty for the whole lab
     score: float | None = None
-    is_percent: bool = False
+    out_of: float | None = None  # 100 for a percentage. None means the points that the work has
     extension: str = ""  # as it was written, such as a date
     excused: bool = False
     late: bool = False
     note: str = ""  # The student sees it.
 
     def score_out_of(self, points: float) -> float | None:
-        return self.score * points / 100 if self.score is not None and self.is_percent else self.score
+        """Return the score, scaled to work that has this many points."""
+        if self.score is None or self.out_of is None:
+            return self.score
+        return self.score * points / self.out_of
 
     def refusal(self, problem: str) -> UserError:
         return UserError(f"{NAME}, line {self.line}: {problem}.")
 
 
+def create(out: Path) -> None:
+    """Write the file with only its header, if it does not exist."""
+    if not (out / NAME).exists():
+        files.write_atomic(out / NAME, csv_files.to_csv([COLUMNS]))
+
+
 def read(out: Path) -> list[Adjustment]:
-    """Return the adjustments. If the file does not exist, create it with only its header."""
     path = out / NAME
     if not path.exists():
-        files.write_atomic(path, csv_files.to_csv([COLUMNS]))
+        return []
     lines = csv_files.Table(path, advice="Save the file as CSV UTF-8.").lines
     if not lines:
         return []
@@ -80,22 +88,26 @@ def _parse(number: int, cells: dict[str, str]) -> Adjustment:
     if cells["score"].lower() in ("ex", "excused"):
         cells = cells | {"score": "", "excused": "yes"}
     for name in ("excused", "late"):
-        if cells[name].lower() not in _YES + _NO:
+        if cells[name].lower() not in YES + _NO:
             raise refusal(f"{name} must be yes or empty, not {cells[name][:40]!r}")
 
-    score = csv_files.number(cells["score"].removesuffix("%"))
+    score, out_of = _score(cells["score"])
     if cells["score"] and score is None:
-        raise refusal(f"the score must be a number from 0 up, or a share such as 80%, not {cells['score'][:40]!r}")
+        raise refusal(
+            f"the score must be a number from 0 up, or a share such as 80% or 7 of 9, not {cells['score'][:40]!r}"
+        )
+    if score and out_of and score > out_of:
+        raise refusal(f"a score of {cells['score']} is more than full marks")
     adjustment = Adjustment(
         number,
         cells["student"],
         lab,
         cells["exercise"].lower(),
         score,
-        is_percent=cells["score"].endswith("%"),
+        out_of,
         extension="" if cells["extension"].lower() in _NO else cells["extension"],
-        excused=cells["excused"].lower() in _YES,
-        late=cells["late"].lower() in _YES,
+        excused=cells["excused"].lower() in YES,
+        late=cells["late"].lower() in YES,
         note=cells["note"],
     )
     if adjustment.exercise and (adjustment.extension or adjustment.late):
@@ -103,18 +115,28 @@ def _parse(number: int, cells: dict[str, str]) -> Adjustment:
     return adjustment
 
 
+def _score(text: str) -> tuple[float | None, float | None]:
+    """Return the score in a cell such as "7", "80%" or "7 of 9", and what it is out of. Other text has no score."""
+    if text.endswith("%"):
+        return csv_files.number(text.removesuffix("%")), 100
+    if share := re.fullmatch(r"(.+?)(?:/| out of | of )(.+)", text, re.I):
+        out_of = csv_files.number(share[2])
+        return (csv_files.number(share[1]), out_of) if out_of else (None, None)
+    return csv_files.number(text), None
+
+
 def merge(first: Adjustment, second: Adjustment) -> Adjustment:
     """Combine two lines about the same work. They may add to each other, but they must not disagree."""
-    if None not in (first.score, second.score) and (first.score, first.is_percent) != (second.score, second.is_percent):
+    if None not in (first.score, second.score) and (first.score, first.out_of) != (second.score, second.out_of):
         raise second.refusal(f"line {first.line} gives another score for the same work; keep one")
     scored = first if second.score is None else second
     merged = Adjustment(
         scored.line,
-        second.student,
+        scored.student or second.student,
         second.lab,
         second.exercise,
         scored.score,
-        scored.is_percent,
+        scored.out_of,
         extension=second.extension or first.extension,
         excused=first.excused or second.excused,
         late=first.late or second.late,

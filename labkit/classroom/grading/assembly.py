@@ -11,6 +11,7 @@ import builtins
 import functools
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,7 +61,7 @@ def clean(number: str) -> CleanLab:
         if cell.cell_type != "code":
             lab.texts.add(edition.digest(cell.source))
             if name := reading.written_id(cell):
-                lab.written.append(written.Question(name, cells[index - 1].source.strip(), reading.points(cell) or 0))
+                lab.written.append(written.Question.asked_in(cells[index - 1], name, reading.points(cell) or 0))
             start = max(0, *(cell.source.rfind(heading) for heading in ("### Exercise", "### Build")))
             brief = re.sub(r"!\[.*\]\(attachment:.*\)", "", cell.source[start:])
         elif check := reading.CHECK.fullmatch(cell.source.strip()):
@@ -101,8 +102,9 @@ def recognise(notebook: Any) -> str | None:
 class _Pool:
     """The statements in which a name may be defined, grouped into places, with the best place first."""
 
-    def __init__(self, notebook: Any, number: str) -> None:
+    def __init__(self, notebook: Any, number: str, replacements: Sequence[str] = ()) -> None:
         lab = clean(number)
+        self.replacements = [statement for cell in replacements for statement in statements.split(cell, -1)]
         given = given_hashes(notebook, number)
         placeholders = set(lab.placeholders)
         code: list[Statement] = []
@@ -152,7 +154,7 @@ class _Pool:
 
     def defining(self, name: str, before: float) -> list[Statement]:
         """Return the statements that gave the name its value by the time of the check, as in Run All."""
-        for place in self.places:
+        for place in [self.replacements, *self.places]:
             if not any(name in s.sets for s in place):
                 continue
             if place is self.working and any(name in s.sets and s.cell <= before for s in place):
@@ -177,13 +179,26 @@ def _distinct(found: list[Statement]) -> list[Statement]:
     return list({statement.key: statement for statement in found}.values())
 
 
-def assemble(notebook: Any, number: str, *, with_corrections: bool = False) -> Any:
+def names_needed(notebook: Any, number: str, exercise: str) -> list[str]:
+    """Return the names that the student's answer to this exercise depends on."""
+    return assemble(notebook, number, only=exercise).cells[-1].metadata["labkit"]["needed"]
+
+
+def assemble(
+    notebook: Any,
+    number: str,
+    *,
+    with_corrections: bool = False,
+    only: str | None = None,
+    replacements: Sequence[str] = (),
+) -> Any:
     """Return a notebook that has, for each exercise, its brief, the statements that it needs, and its check.
 
-    With `with_corrections`, a definition below a check is used in place of the one that the check saw.
+    With `with_corrections`, a definition below a check is used in place of the one that the check saw. `only` names
+    one exercise to take. `replacements` are cells whose definitions are used in place of the student's.
     """
     lab = clean(number)
-    pool = _Pool(notebook, number)
+    pool = _Pool(notebook, number, replacements)
     cells = [new_markdown_cell(lab.title)]
     current: dict[str, list[str]] = {}  # the statements that gave each name the value that it has now
 
@@ -204,6 +219,8 @@ def assemble(notebook: Any, number: str, *, with_corrections: bool = False) -> A
             current[name] = keys
 
     for question in lab.questions:
+        if only not in (None, question.exercise):
+            continue
         cells.append(new_markdown_cell(question.brief))
         checked_at = pool.checked_at(question)
         needed: set[str] = set()
@@ -211,6 +228,7 @@ def assemble(notebook: Any, number: str, *, with_corrections: bool = False) -> A
         notes = {
             "exercise": question.exercise,
             "answer": question.expression,
+            "needed": sorted(needed),
             "misspelt": pool.misspelling(question),
             "corrected": sorted(name for name in needed if pool.is_corrected(name, checked_at)),
         }

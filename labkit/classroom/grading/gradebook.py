@@ -2,184 +2,161 @@
 
 from __future__ import annotations
 
-import statistics
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import PurePosixPath
 
-from labkit.classroom.grading import adjustments, names, rows
+from labkit.classroom.grading import adjustments, changes, marks, names, rows, students
 from labkit.classroom.grading.adjustments import Adjustment
 from labkit.classroom.grading.csv_files import tidy
+from labkit.classroom.grading.editions import Edition
+from labkit.classroom.grading.memory import Memory
 from labkit.classroom.grading.results import Result
-from labkit.classroom.grading.roster import CANVAS_TEST_STUDENT, Roster
+from labkit.classroom.grading.roster import Roster
 from labkit.classroom.grading.rows import Row
+from labkit.classroom.grading.students import Student
 from labkit.classroom.grading.submissions import Submission
 from labkit.errors import did_you_mean
 
 
-@dataclass
-class Student:
-    """A person on the roster, or a person who is not on it but has handed something in."""
-
-    name: str
-    is_on_roster: bool
-    by_lab: dict[str, Row] = field(default_factory=dict)
-    score: float = 0
-    max_score: float = 0
-
-    @property
-    def percent(self) -> float:
-        return tidy(100 * self.score / self.max_score) if self.max_score else 0
-
-
 class Gradebook:
-    def __init__(self, results: list[Result], given: list[Adjustment], roster: Roster, late_penalty: float) -> None:
-        self.results = results
+    def __init__(self, results: list[Result], given: list[Adjustment], roster: Roster, memory: Memory) -> None:
+        """Work out the grades. This updates `memory.marks`, and writes nothing to disk."""
         self.roster = roster
-        self.rows = rows.of(results)
-        self.labs = sorted({row.lab for row in self.rows if row.graded})
         self.warnings: list[str] = []
-        self._rows_of: dict[str, list[Row]] = defaultdict(list)
-        self._called: dict[str, set[str]] = defaultdict(set)  # the students that each name, login or id may mean
+        self.students, self.results = students.identify(results, roster, memory.groups)
+        self.rows = rows.of(self.results)
+        self.labs = sorted({row.lab for row in self.rows if row.graded})
+        self._give_each_student_a_row_for_each_lab()
         for row in self.rows:
-            self._index(row)
-        for adjustment in given:
-            self._apply(adjustment)
-        self.rows = rows.in_order(self.rows)
+            if row.lab in self.labs:
+                row.edition = Edition(**memory.editions[row.lab])
+            row.late_penalty = memory.late_penalty
 
-        self.usual_max: dict[str, float] = {}
+        self._apply(given)
         for lab in self.labs:
-            self._settle([row for row in self.rows if row.lab == lab], late_penalty)
+            self._compare([row for row in self.rows if row.lab == lab])
+        shown_before = changes.earlier_entries(self.rows, memory.published)
+        self.warnings += marks.recall(self.rows, given, memory, shown_before)
         for row in self.rows:
             _require_within_points(row)
-        self.students = self._totals()
+        self._add_up()
 
-    def _index(self, row: Row) -> None:
-        """Remember the row under every name, login and id by which an adjustment may refer to its student."""
-        owner = row.result.submission.owner
-        self._rows_of[row.student].append(row)
-        ways = {names.comparable(row.student), names.comparable(owner.name), owner.canvas_id}
-        for place in self.roster.places_of(owner):
-            person = self.roster.people[place]
-            if not any(names.comparable(group) in ways for group in person.groups):
-                ways |= person.spellings | {person.lasting_id}
-        for way in ways - {""}:
-            self._called[way].add(row.student)
+    def _give_each_student_a_row_for_each_lab(self) -> None:
+        by_name = {student.name: student for student in self.students}
+        for row in self.rows:
+            by_name[row.student].by_lab.setdefault(row.lab, row)  # A graded row comes first.
+        for student in self.students:
+            for lab in self.labs:
+                if lab not in student.by_lab:
+                    nothing = Submission.absent(PurePosixPath(), owner=student.owner, student=student.name)
+                    student.by_lab[lab] = Row(Result(nothing, "missing", lab=lab, meant_for=lab))
+                    self.rows.append(student.by_lab[lab])
+        for row in self.rows:
+            row.person = by_name[row.student].owner
+        self.rows = rows.in_order(self.rows)
 
     # Adjustments
 
-    def _apply(self, adjustment: Adjustment) -> None:
-        row = self._row_for(adjustment) if adjustment.lab in self.labs else None
-        if row is None:
-            why = f"nobody's lab {adjustment.lab} is graded yet"
-            if adjustment.lab in self.labs:
-                near = did_you_mean(adjustment.student, self._rows_of)
-                why = f"no student {adjustment.student!r} is on the roster or has handed anything in{near}"
-            self.warnings.append(f"{adjustments.NAME}, line {adjustment.line} is not applied: {why}.")
-            return
+    def _apply(self, given: list[Adjustment]) -> None:
+        """Give each row its adjustments. A line about one member of a group wins over a line about the group."""
+        of_groups: dict[Row, dict[str, Adjustment]] = defaultdict(dict)
+        for adjustment in given:
+            members = self._rows_of_group(adjustment)
+            for row in members or self._rows_of_student(adjustment):
+                if self._fits(adjustment, row):
+                    found = of_groups[row] if members else row.adjustments
+                    part = adjustment.exercise
+                    found[part] = adjustments.merge(found.get(part, Adjustment()), adjustment)
+        for row, of_group in of_groups.items():
+            for part, adjustment in of_group.items():
+                own = row.adjustment(part)
+                if own.score is not None or own.excused:
+                    adjustment = replace(adjustment, score=None, out_of=None, excused=False)
+                row.adjustments[part] = adjustments.merge(own, adjustment)
+
+    def _rows_of_group(self, adjustment: Adjustment) -> list[Row]:
+        meant = names.comparable(adjustment.student)
+        in_groups = [row for row in self.rows if row.result.group and row.lab == adjustment.lab]
+        return [row for row in in_groups if names.comparable(row.result.group) == meant]
+
+    def _rows_of_student(self, adjustment: Adjustment) -> list[Row]:
+        """Return the one row that an adjustment is about. If there is none, warn, and return no row."""
+        if adjustment.lab not in self.labs:
+            self._skip(adjustment, f"nobody's lab {adjustment.lab} is graded yet")
+            return []
+        meant = [student for student in self.students if student.name == adjustment.student]
+        if not meant and (spelling := names.comparable(adjustment.student)):
+            meant = [student for student in self.students if spelling in student.called]
+        found = [student.by_lab[adjustment.lab] for student in meant]
+        found = [row for row in found if row.result.status != "missing"] or found
+        if len(found) > 1:
+            namesakes = " or ".join(sorted(row.student for row in found))
+            raise adjustment.refusal(f"{adjustment.student!r} may be {namesakes}; write one of those")
+        if not found:
+            near = did_you_mean(adjustment.student, [student.name for student in self.students])
+            self._skip(
+                adjustment, f"no student {adjustment.student!r} is on the roster or has handed anything in{near}"
+            )
+        return found
+
+    def _fits(self, adjustment: Adjustment, row: Row) -> bool:
+        """Return whether the row has the exercise that the adjustment names. Refuse a name that is misspelt."""
         parts = [part.name for part in row.exercises + row.questions]
-        if adjustment.exercise and not row.graded:
-            self.warnings.append(f"{adjustments.NAME}, line {adjustment.line} is not applied: no notebook is graded.")
-        elif adjustment.exercise and adjustment.exercise not in parts:
+        if not adjustment.exercise or adjustment.exercise in parts:
+            return True
+        if not row.graded:
+            self._skip(adjustment, "no notebook is graded")
+        elif adjustment.exercise in row.result.names:
+            self._skip(adjustment, f"{adjustment.exercise} is not in the edition that was assigned")
+        else:
             near = did_you_mean(adjustment.exercise, parts)
             raise adjustment.refusal(f"{row.student}'s lab {row.lab} has no {adjustment.exercise[:60]!r}{near}")
-        else:
-            row.adjustments[adjustment.exercise] = adjustments.merge(row.adjustment(adjustment.exercise), adjustment)
+        return False
 
-    def _row_for(self, adjustment: Adjustment) -> Row | None:
-        """Return the row that an adjustment is about. A student who has handed in nothing gets a new row."""
-        meant = {adjustment.student} & self._rows_of.keys()
-        meant = meant or self._called.get(names.comparable(adjustment.student), set())
-        if len(meant) > 1:  # namesakes, or one student whose files are named in two ways
-            meant = {name for name in meant if any(row.lab == adjustment.lab for row in self._rows_of[name])} or meant
-        if len(meant) > 1:
-            raise adjustment.refusal(f"{adjustment.student!r} may be {' or '.join(sorted(meant))}; write one of those")
+    def _skip(self, adjustment: Adjustment, why: str) -> None:
+        self.warnings.append(f"{adjustments.NAME}, line {adjustment.line} is not applied: {why}.")
 
-        if meant:
-            (student,) = meant
-            own = self._rows_of[student]
-            if of_lab := [row for row in own if row.lab == adjustment.lab]:
-                return of_lab[0]  # A graded row comes first.
-            owner = own[0].result.submission.owner
-            if own[0].result.status != "missing":  # lateness and Moodle's id belong to that other lab
-                owner = names.Owner(owner.name, owner.canvas_id, upload=owner.upload)
-        else:
-            owner = self.roster.owner_called(adjustment.student)
-            places = self.roster.places_of(owner)
-            if len(places) != 1:
-                return None
-            student = self.roster.people[places[0]].name
-            if student in self._rows_of:  # a namesake
-                student = f"{student} ({adjustment.student})"
-        nothing = Submission.absent(PurePosixPath(), owner=owner, student=student)
-        self.rows.append(Row(Result(nothing, "missing", lab=adjustment.lab, meant_for=adjustment.lab)))
-        self._index(self.rows[-1])
-        return self.rows[-1]
+    # Over the class
 
-    def _settle(self, of_lab: list[Row], late_penalty: float) -> None:
-        """Give each row what depends on its lab's other rows: marked questions, identical notebooks and the maximum."""
+    def _compare(self, of_lab: list[Row]) -> None:
+        """Give each row what depends on its lab's other rows: the marked questions, and the identical notebooks."""
         in_use: set[str] = set()
         for row in of_lab:
-            in_use.update(answer.name for answer in row.result.answers if row.adjustment(answer.name).score is not None)
+            in_use.update(answer.name for answer in row.answers if row.adjustment(answer.name).score is not None)
         same_text = defaultdict(list)
         for row in of_lab:
-            row.late_penalty = late_penalty
             row.questions_in_use = in_use
             participant = self.roster.participant(row.result.submission.owner)
-            row.is_late_in_worksheet = participant is not None and participant.is_late
+            row.is_late_in_worksheet = row.has_file and participant is not None and participant.is_late
             if row.result.text_sha256 and row.result.is_attempted:
                 same_text[row.result.text_sha256].append(row)
         for twins in same_text.values():
             for row in twins:
-                row.identical_to = [other.student for other in twins if other is not row]
+                row.identical_to = [other.student for other in twins if other.author != row.author]
 
-        def full_marks(row: Row) -> float:
-            return row.result.max_score + sum(a.points for a in row.result.answers if a.name in in_use)
-
-        usual = tidy(statistics.mode(full_marks(row) for row in of_lab if row.graded))
-        self.usual_max[of_lab[0].lab] = usual
-        for row in of_lab:
-            row.usual_max = usual
-
-    # Over the term
-
-    def _totals(self) -> list[Student]:
-        """Return each student's totals, best first. A lab with no grade is 0, unless it is excused or an error."""
-        on_roster = [Student(person.name, is_on_roster=True) for person in self.roster.people]
-        others: dict[str, Student] = {}
-        for row in self.rows:
-            owners = [on_roster[place] for place in self.roster.places_of(row.result.submission.owner)]
-            if not owners:
-                owners = [others.setdefault(row.student, Student(row.student, is_on_roster=False))]
-            for student in owners:
-                known = student.by_lab.setdefault(row.lab, row)
-                if _weight(row) > _weight(known):
-                    student.by_lab[row.lab] = row
-
-        students = [s for s in on_roster if s.by_lab or s.name != CANVAS_TEST_STUDENT] + list(others.values())
-        for student in students:
+    def _add_up(self) -> None:
+        """Give each student their totals, and put the best first. A lab with no grade is 0, unless it is excused."""
+        for student in self.students:
             for lab in self.labs:
-                own = student.by_lab.get(lab)
-                if own and own.has_score:
-                    student.score = tidy(student.score + own.score)
-                    student.max_score = tidy(student.max_score + own.max_score)
-                elif not own or own.status not in ("excused", "error"):
-                    student.max_score = tidy(student.max_score + self.usual_max[lab])
-        return sorted(students, key=lambda student: (-student.percent, student.name.casefold()))
+                row = student.by_lab[lab]
+                if row.has_score:
+                    student.score = tidy(student.score + row.score)
+                if row.status not in ("excused", "error"):
+                    student.max_score = tidy(student.max_score + row.max_score)
+        self.students.sort(key=_rank)
 
     def missing_in(self, lab: str) -> list[str]:
         """Return the students who have handed in nothing for this lab, and are neither excused nor graded by hand."""
-        absent = [s for s in self.students if lab not in s.by_lab or s.by_lab[lab].status == "missing"]
-        return sorted((student.name for student in absent), key=str.casefold)
+        return [row.student for row in self.rows if row.lab == lab and row.status == "missing"]
 
 
-def _weight(row: Row) -> tuple[bool, bool, int]:
-    """Rank two rows of one person and lab: an instructor's decision wins, then any grade, then the later download."""
-    return row.adjustment().excused or row.adjustment().score is not None, row.has_score, row.result.download
+def _rank(student: Student) -> tuple[float, str]:
+    return -student.percent, student.name.casefold()
 
 
 def _require_within_points(row: Row) -> None:
     limits = {part.name: part.points for part in row.exercises + row.questions} | {"": row.max_score}
     for name, adjustment in row.adjustments.items():
-        if (adjustment.score_out_of(limits[name]) or 0) > limits[name]:
+        if adjustment.out_of is None and (adjustment.score or 0) > limits[name]:
             raise adjustment.refusal(f"{name or f'lab {row.lab}'} has only {limits[name]:g} points")

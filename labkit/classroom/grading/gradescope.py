@@ -58,6 +58,9 @@ RUN = """#!/usr/bin/env bash
 set -euo pipefail
 root="${{AUTOGRADER:-/autograder}}"
 cd "$root/source"
+# Without a sandbox, the student's code runs as the user nobody. That user must not change the checks or the results.
+mkdir -p "$root/results" && chmod 700 "$root/results"
+chmod -R go-w labkit && chmod go-w . "$root"
 "$(cat python-path)" -m labkit grade "$root/submission" --lab {lab} --jobs 1 --timeout {seconds:g} {seed} \\
     --gradescope-results "$root/results/results.json"
 """

@@ -9,18 +9,18 @@ import linecache
 import os
 import re
 import tempfile
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from nbformat.v4 import new_output
 
-import labkit
 from labkit.checks import catalogue, trial
 from labkit.checks.answers import Answer
 from labkit.checks.verdicts import DOUBTFUL, Kind, Verdict
 from labkit.classroom import edition, reading
-from labkit.classroom.grading import assembly, execution, faults, memory_guard, written
+from labkit.classroom.grading import assembly, execution, faults, follow_through, memory_guard, written
 from labkit.classroom.grading.memory_guard import MemoryGuard
 from labkit.ranks import job, source
 from labkit.ranks.faults import RankError, ServerStopped, errno_of
@@ -37,10 +37,13 @@ class _CellError:
     text: str
 
 
-def mark(data: bytes, name: str, *, lab: str | None, seed: int, seconds: float) -> tuple[dict[str, Any], Any]:
+def mark(
+    data: bytes, name: str, *, lab: str | None, seed: int, seconds: float, answers_of: Callable[[str], dict[str, str]]
+) -> tuple[dict[str, Any], Any]:
     """Return the notebook's record, and the executed notebook if there is one.
 
-    This works in the current folder. It raises MachineFault if the machine keeps the notebook from being graded.
+    `answers_of` returns a lab's right answers, if there are any to be had. This raises
+    MachineFault if the machine keeps the notebook from being graded.
     """
     submitted = reading.parse(data, name)
     number = assembly.recognise(submitted)
@@ -53,25 +56,24 @@ def mark(data: bytes, name: str, *, lab: str | None, seed: int, seconds: float) 
     notebook = assembly.assemble(submitted, number)
     verdicts = _run_fairly(notebook, seed, seconds, {})
     remarks = _take_corrections(submitted, notebook, verdicts, seed, seconds)
+    remarks += follow_through.give(
+        submitted, number, verdicts, answers_of, lambda variant: _run_fairly(variant, seed, seconds, {})
+    )
     for exercise, cell in _check_cells(notebook).items():
         verdict = verdicts[exercise]
         cell.outputs = [new_output("display_data", data=verdict._repr_mimebundle_())]
-    given = edition.given(submitted)
-    added = [name for name, verdict in verdicts.items() if given and name not in given and not verdict.attempted]
-    if added:
-        remarks.append(
-            f"This notebook is of an older edition, which did not have {', '.join(added)}. It is marked out of "
-            "today's exercises. `labkit update` adds the new exercises, and keeps the answers."
-        )
 
-    release = edition.release_of(submitted)
+    given = edition.given(submitted)
+    unasked = [name for name, verdict in verdicts.items() if given and name not in given and not verdict.attempted]
+    unasked += [question.name for question in clean.written if given and question.name not in given]
     answers = written.answers_in(submitted, clean.written, assembly.given_hashes(submitted, number))
+    answers = [replace(answer, text=answer.text or "") if answer.name in unasked else answer for answer in answers]
     record = {
         "status": "graded",
         "reason": " ".join(remarks),
         "lab": number,
-        "edition": release,
-        "is_other_version": bool(added) and release == labkit.__version__,
+        "edition": edition.release_of(submitted),
+        "unasked": unasked,
         "verdicts": [asdict(verdict) for verdict in verdicts.values()],
         "points": {q.exercise: q.points for q in clean.questions if q.points is not None},
         "answers": [asdict(answer) for answer in answers],
@@ -124,10 +126,16 @@ def _run_fairly(notebook: Any, seed: int, seconds: float, settled: dict[str, Ver
 def _run(notebook: Any, seed: int, seconds: float, settled: dict[str, Verdict]) -> dict[str, Verdict]:
     """Return each exercise's verdict, working in a fresh folder. Exercises that are `settled` are not judged again."""
     verdicts: dict[str, Verdict] = {}
-    with contextlib.chdir(tempfile.mkdtemp(dir=os.getcwd())), MemoryGuard() as guard:
+    folder = Path(tempfile.mkdtemp())
+    with contextlib.chdir(folder), MemoryGuard() as guard:
         errors = _execute(notebook, seconds, guard)
+        linecache.cache.clear()
+        names = list(_check_cells(notebook))
+        answers = {name: _collect(folder, name, earlier=names[:place]) for place, name in enumerate(names)}
         for name, cell in _check_cells(notebook).items():
             exercise = catalogue.find(name)
+            folder.mkdir(exist_ok=True)  # An earlier answer may have removed it.
+            os.chdir(folder)
             guard.follow_server()
             trips = guard.trips
             if name in settled:
@@ -135,7 +143,7 @@ def _run(notebook: Any, seed: int, seconds: float, settled: dict[str, Verdict]) 
             elif misspelt := cell.metadata["labkit"]["misspelt"]:
                 verdicts[name] = trial.unanswered(exercise, misspelt, attempted=True)
             else:
-                verdicts[name] = _judge(exercise, errors.get(name), verdicts, seed, seconds)
+                verdicts[name] = _judge(exercise, answers[name], errors.get(name), verdicts, seed, seconds)
             for case in verdicts[name].failures:
                 if guard.trips > trips and case.kind == "killed":
                     case.kind = "memory"
@@ -200,7 +208,7 @@ def _fill_in_outputs(
             kind = trial.kind_of_errno(errno_of(message)) or "exception"
         else:
             continue
-        line = re.sub(r"\(\d+\.py, line", "(line", f"{name}: {message}")  # IPython's name for a cell is a number.
+        line = _error_text(name, message, cell.source)
         cell.outputs.append(new_output("error", ename=name, evalue=message, traceback=[line]))
         notes = cell.metadata["labkit"]
         if notes.get("imports") and notes["given"] and index not in stopped:
@@ -209,15 +217,28 @@ def _fill_in_outputs(
     return errors
 
 
+def _error_text(name: str, message: str, code: str) -> str:
+    """Return an error's name and message. A syntax error also quotes its line of the code."""
+    place = re.search(r" \((?:\d+\.py|<\w+>), line (\d+)\)", message)  # IPython's name for a cell is a number.
+    lines = code.lstrip("\n").splitlines()
+    if place is None or not 1 <= int(place[1]) <= len(lines):
+        return f"{name}: {message}"
+    quoted = lines[int(place[1]) - 1].strip()[:200]
+    return f"{name}: {message.replace(place[0], '')}, in line {place[1]} of the cell:\n    {quoted}"
+
+
 def _judge(
-    exercise: catalogue.Exercise, error: _CellError | None, earlier: dict[str, Verdict], seed: int, seconds: float
+    exercise: catalogue.Exercise,
+    answer: Answer | None,
+    error: _CellError | None,
+    earlier: dict[str, Verdict],
+    seed: int,
+    seconds: float,
 ) -> Verdict:
-    answer = _collect(exercise, earlier)
     if answer is None:
         error = error or _CellError("not run", "The answer could not be collected.")
         return trial.unanswered(exercise, error.text, attempted=True, kind=error.kind)
     verdict = trial.judge(exercise, answer, seed, seconds=seconds, verdict_of=earlier.__getitem__)
-    linecache.cache.clear()
     if error and verdict.attempted:
         for case in verdict.failures:
             case.hint += f"\nBefore that, some code that your answer needs had failed. {error.text}"
@@ -226,14 +247,14 @@ def _judge(
     return verdict
 
 
-def _collect(exercise: catalogue.Exercise, earlier: dict[str, Verdict]) -> Answer | None:
+def _collect(folder: Path, exercise: str, earlier: list[str]) -> Answer | None:
     """Return the answer that the student's kernel has saved, or None if it saved none."""
-    packed = Path(f"{exercise.name}.pickle")
+    packed = folder / f"{exercise}.pickle"
     if not packed.is_file() or packed.stat().st_size > ANSWER_LIMIT:
         return None
     answer = Answer(packed.read_bytes())
     with contextlib.suppress(Exception):  # The student's kernel wrote this file, so it may hold anything.
-        path = Path(f"{exercise.name}.json")
+        path = folder / f"{exercise}.json"
         notes = json.loads(path.read_bytes()[:ANSWER_LIMIT]) if path.is_file() else {}
         answer.modules = [module for module in notes["modules"] if _PRELOAD.fullmatch(module)]
         answer.untouched = notes["untouched"] is True

@@ -22,6 +22,7 @@ class Owner:
     lms_id: str = ""
     late: bool = False
     upload: int = 0  # Canvas numbers its uploads in order
+    may_be_garbled: bool = False  # The name is from a zip that does not say how its names are encoded.
 
     @property
     def canvas_id(self) -> str:
@@ -104,8 +105,5 @@ def comparable(name: str) -> str:
 
 def spellings(name: str) -> set[str]:
     """Return the `comparable` forms of "Doe, Jane" or "Jane Doe", with either part first."""
-    if "," in name:
-        last, _, first = name.partition(",")
-    else:
-        first, _, last = name.strip().rpartition(" ")
-    return {comparable(first + last), comparable(last + first)} - {""}
+    words = name.replace(",", " ").split()  # Either part may have several words.
+    return {comparable("".join(words[cut:] + words[:cut])) for cut in range(len(words))} - {""}

@@ -1,4 +1,7 @@
-"""The `records/` of a grading folder: its settings, each notebook's result, and a copy of each notebook."""
+"""The `records/` of a grading folder: each notebook's result, and a copy of each notebook, roster and sheet.
+
+These files are named after their content, and are never changed. Only those that the term refers to count.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +17,10 @@ from typing import Any
 import filelock
 
 from labkit import files, formats, labs, machine
-from labkit.classroom import handing_out
+from labkit.classroom import edition, handing_out
 from labkit.errors import UserError
 
+SETTINGS = "settings.json"
 _LIBRARIES = ("labkit", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "torchao", "numpy", "ipython")
 _OPTIONAL = ("bitsandbytes", "deepspeed")
 
@@ -29,11 +33,18 @@ def fingerprint(lab: str | None) -> str:
     for each in labs.everything().values():
         if lab in (None, each.number):
             paths += [each.notebook, *each.check_files()]
+            if each.source.exists():  # Follow-through credit uses its answers.
+                paths.append(each.source)
     libraries = [machine.versions(_LIBRARIES + _OPTIONAL), [machine.is_installed(name) for name in _OPTIONAL]]
     digest = hashlib.sha256(repr(libraries).encode())
     for path in sorted(paths):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
+
+
+def key(sha256: str, *settings: object) -> str:
+    """Return the name of the record for this file, graded with these settings and with today's checks."""
+    return hashlib.sha256(repr((sha256, fingerprint(None), *settings)).encode(errors="replace")).hexdigest()[:32]
 
 
 @contextlib.contextmanager
@@ -56,32 +67,37 @@ def read_settings(path: Path) -> dict[str, Any]:
         settings["format_version"] = int(settings["format_version"])
         settings["seed"] = int(settings["seed"])
     except (ValueError, KeyError, TypeError):
-        raise UserError(f"{path} is damaged: delete it, and pass the earlier --seed.") from None
+        raise UserError(f"{path} is damaged: restore it.") from None
     if settings["format_version"] > formats.GRADING_RECORD:
         raise UserError(f"{path.parents[1]} was graded by a newer labkit: upgrade to go on with it.")
     return settings
 
 
 class Records:
-    def __init__(self, out: Path, seed: int | None) -> None:
-        """Without a seed, use the one that this folder was graded with, or draw a new one."""
+    def __init__(self, out: Path) -> None:
         self.folder = out / "records"
+        # The seed is drawn before anything is graded, so that a first run that is killed can go on with the same one.
         self.settings: dict[str, Any] = {"format_version": formats.GRADING_RECORD, "seed": secrets.randbits(32)}
-        if (self.folder / "settings.json").exists():
-            self.settings = read_settings(self.folder / "settings.json")
-        self.remember(seed=self.seed if seed is None else seed)
+        if (self.folder / SETTINGS).exists():
+            self.settings = read_settings(self.folder / SETTINGS)
 
-    @property
-    def seed(self) -> int:
-        return self.settings["seed"]
+    @contextlib.contextmanager
+    def grading(self, source: Path | None) -> Iterator[list[str]]:
+        """Note that this download is being graded. Yield the other downloads whose grading was stopped."""
+        before = self.settings.get("unfinished", [])
+        ours = [str(source.resolve())] if source else []
+        others = [path for path in before if path not in ours and Path(path).exists()]
+        self._note_unfinished(others + ours)
+        try:
+            yield others
+        except UserError:
+            self._note_unfinished(before)
+            raise
+        self._note_unfinished(others)
 
-    def remember(self, **settings: Any) -> None:
-        self.settings |= settings
-        files.write_atomic(self.folder / "settings.json", json.dumps(self.settings))
-
-    def key(self, sha256: str, *settings: object) -> str:
-        """Return the name of the record for this file, graded with this seed and these settings."""
-        return hashlib.sha256(repr((sha256, self.seed, *settings)).encode(errors="replace")).hexdigest()[:32]
+    def _note_unfinished(self, downloads: list[str]) -> None:
+        self.settings["unfinished"] = downloads
+        files.write_atomic(self.folder / SETTINGS, json.dumps(self.settings))
 
     def load(self, key: str) -> dict[str, Any] | None:
         """Return the record, even if it is out of date. Return None if it is missing or damaged."""
@@ -99,11 +115,22 @@ class Records:
         return self.folder / "notebooks" / f"{sha256}.ipynb"
 
     def keep_copy(self, sha256: str, notebook: Any) -> None:
-        """Keep the notebook for a later regrade, without its pictures, on which no grade depends."""
+        """Keep the notebook for a later regrade. The lab's own drawings are left out, because they are large."""
         if self.copy_path(sha256).exists():
             return
-        cells = [{key: value for key, value in cell.items() if key != "attachments"} for cell in notebook.cells]
+        given = set(edition.given(notebook).values())
+        cells = [dict(cell) for cell in notebook.cells]
+        for cell in cells:
+            if edition.digest(cell["source"]) in given:
+                cell.pop("attachments", None)
         files.write_atomic(self.copy_path(sha256), json.dumps(notebook | {"cells": cells}))
+
+    def keep_table(self, path: Path) -> str:
+        """Keep a copy of a roster or a sheet, and return its name inside this folder."""
+        data = path.read_bytes()
+        name = f"tables/{hashlib.sha256(data).hexdigest()[:16]}.csv"
+        files.write_atomic(self.folder / name, data)
+        return name
 
 
 def is_current(record: dict[str, Any]) -> bool:

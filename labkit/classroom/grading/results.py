@@ -25,7 +25,7 @@ class Result:
 
     # From its record
     edition: str = labkit.__version__  # the version of labkit that built the notebook
-    is_other_version: bool = False  # the instructor has added an exercise since it was handed out
+    unasked: list[str] = field(default_factory=list)  # the exercises and questions that its edition did not have
     points: dict[str, float] = field(default_factory=dict)  # of the exercises that have a weight of their own
     answers: list[written.Answer] = field(default_factory=list)
     text_sha256: str = ""
@@ -34,11 +34,17 @@ class Result:
     download: int = 0  # the number of the download that it came in, from 1
     source: str = ""  # the folder or zip that it came in
     meant_for: str = ""  # the lab that it was handed in for, as far as can be told
+    came_with_other_labs: bool = False  # so the LMS cannot say whether it was late
+    has_own_scale: bool = False  # Its grade was stored before the folder knew the assigned edition, and is kept.
+
+    # In a gradebook, where `submission.student` is the roster's name
+    filed_as: str = ""  # the student's name according to the file
+    group: str = ""  # the group that handed it in, if any
 
     def take(self, record: dict[str, Any]) -> Result:
         """Fill in this result from a stored record, and return it."""
         self.status = record["status"]
-        for name in ("reason", "lab", "edition", "is_other_version", "points", "text_sha256"):
+        for name in ("reason", "lab", "edition", "unasked", "points", "text_sha256"):
             setattr(self, name, record.get(name, getattr(self, name)))
         self.verdicts = [Verdict.from_dict(verdict) for verdict in record.get("verdicts", ())]
         self.answers = [written.Answer(**answer) for answer in record.get("answers", ())]
@@ -51,6 +57,16 @@ class Result:
     @property
     def is_attempted(self) -> bool:
         return any(verdict.attempted for verdict in self.verdicts)
+
+    @property
+    def names(self) -> frozenset[str]:
+        """Return the names of the exercises and the review questions that the grader looked for."""
+        return frozenset([verdict.exercise for verdict in self.verdicts] + [answer.name for answer in self.answers])
+
+    @property
+    def asked(self) -> frozenset[str]:
+        """Return the names of the exercises and the review questions that the student was handed."""
+        return self.names.difference(self.unasked)
 
     def points_of(self, verdict: Verdict) -> float:
         return self.points.get(verdict.exercise, len(verdict.cases))
@@ -66,3 +82,7 @@ class Result:
     @property
     def max_score(self) -> float:
         return tidy(sum(map(self.points_of, self.verdicts)))
+
+
+def error_record(cause: str) -> dict[str, Any]:
+    return {"status": "error", "reason": f"A fault of the grading machine ({cause[:300]}). The next run tries again."}

@@ -6,8 +6,12 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 import labkit
+from labkit.checks.verdicts import Verdict
+from labkit.classroom.grading import written
 from labkit.classroom.grading.adjustments import Adjustment
 from labkit.classroom.grading.csv_files import tidy
+from labkit.classroom.grading.editions import Edition
+from labkit.classroom.grading.names import Owner
 from labkit.classroom.grading.results import Result
 
 LISTED = 3  # A note names this many files, and only counts the rest.
@@ -32,7 +36,8 @@ class Row:
     adjustments: dict[str, Adjustment] = field(default_factory=dict)  # by exercise, and "" for the whole lab
     late_penalty: float = 0  # in percent of the score
     questions_in_use: set[str] = field(default_factory=set)  # those that the instructor has begun to mark
-    usual_max: float = 0  # the lab's maximum, for a row that has no graded notebook
+    edition: Edition = field(default_factory=lambda: Edition({}, {}))  # the one that was assigned
+    person: Owner = field(default_factory=lambda: Owner(""))  # the student, as the roster knows them
     identical_to: list[str] = field(default_factory=list)
     is_late_in_worksheet: bool = False
     old_marks: list[str] = field(default_factory=list)  # parts whose score was given to an earlier notebook
@@ -40,6 +45,21 @@ class Row:
     @property
     def student(self) -> str:
         return self.result.submission.student
+
+    @property
+    def author(self) -> str:
+        """Return the name of whoever wrote the notebook, which may be a group."""
+        return self.result.group or self.student
+
+    @property
+    def filed_as(self) -> list[str]:
+        """Return the names under which the row's files were handed in."""
+        results = [self.result, *self.earlier, *self.damaged, *self.extras]
+        return sorted({result.filed_as for result in results if result.meant_for == self.lab} - {""})
+
+    @property
+    def has_file(self) -> bool:
+        return self.result.status != "missing"
 
     @property
     def lab(self) -> str:
@@ -54,6 +74,8 @@ class Row:
 
     @property
     def status(self) -> str:
+        if self.graded and not self.verdicts and self.adjustment().score is None and not self.adjustment().excused:
+            return "error"  # This labkit can check none of the exercises that were assigned.
         has_nothing_left = self.graded and all(part.score is None for part in self.exercises + self.questions)
         if self.adjustment().excused or (has_nothing_left and self.adjustment().score is None):
             return "excused"
@@ -72,24 +94,45 @@ class Row:
         return Part(name, None if score is None else tidy(score), tidy(points), adjustment.note)
 
     @property
+    def scale(self) -> Edition:
+        """Return the exercises, questions and points that this row is marked out of."""
+        return Edition.of(self.result, self.result.names) if self.result.has_own_scale else self.edition
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        return [verdict for verdict in self.result.verdicts if verdict.exercise in self.scale.exercises]
+
+    @property
+    def answers(self) -> list[written.Answer]:
+        return [answer for answer in self.result.answers if answer.name in self.scale.questions]
+
+    def _checked_score(self, verdict: Verdict) -> float:
+        return self.scale.exercises[verdict.exercise] * verdict.score / len(verdict.cases)
+
+    @property
+    def checks_score(self) -> float:
+        """Return the score that the checks gave, before any adjustment."""
+        return tidy(sum(map(self._checked_score, self.verdicts)))
+
+    @property
     def exercises(self) -> list[Part]:
-        result = self.result
-        return [self._part(v.exercise, result.score_of(v), result.points_of(v)) for v in result.verdicts]
+        return [self._part(v.exercise, self._checked_score(v), self.scale.exercises[v.exercise]) for v in self.verdicts]
 
     @property
     def questions(self) -> list[Part]:
         """Return the review questions. One counts when it has a mark, or when it is blank and others have marks."""
         parts = []
-        for answer in self.result.answers:
+        for answer in self.answers:
             is_missed = answer.text == "" and answer.name in self.questions_in_use
-            parts.append(self._part(answer.name, 0 if is_missed else None, answer.points))
+            parts.append(self._part(answer.name, 0 if is_missed else None, self.scale.questions[answer.name]))
         return parts
 
     @property
     def max_score(self) -> float:
-        if not self.graded:
-            return self.usual_max
-        return tidy(sum(part.points for part in self.exercises + self.questions if part.score is not None))
+        if self.graded:
+            return tidy(sum(part.points for part in self.exercises + self.questions if part.score is not None))
+        in_use = [points for name, points in self.edition.questions.items() if name in self.questions_in_use]
+        return tidy(sum(self.edition.exercises.values()) + sum(in_use))
 
     @property
     def is_late(self) -> bool:
@@ -111,7 +154,10 @@ class Row:
 
     @property
     def share(self) -> float:
-        return self.score / self.max_score if self.max_score else 1.0
+        if not self.max_score:
+            return 1.0
+        override = self.adjustment().score_out_of(self.max_score)  # It is not rounded, so it keeps its exact worth.
+        return (self.score if override is None else override) / self.max_score
 
     # What to know about it
 
@@ -126,17 +172,35 @@ class Row:
         decided = {name for name, given in self.adjustments.items() if given.score is not None or given.excused}
         if "" in decided:
             return []
-        return sorted({v.lacks for v in self.result.verdicts if v.lacks and v.exercise not in decided})
+        return sorted({v.lacks for v in self.verdicts if v.lacks and v.exercise not in decided})
+
+    @property
+    def has_fault(self) -> bool:
+        """Return whether the grading machine has kept the student's latest work from being graded in full."""
+        statuses = [self.status, *(result.status for result in self.damaged)]
+        return "error" in statuses or bool(self.lacks)
+
+    @property
+    def not_handed(self) -> list[str]:
+        """Return the exercises and questions that were assigned, but that this notebook's edition did not have."""
+        return [name for name in self.result.unasked if name in self.scale.names]
+
+    @property
+    def not_assigned(self) -> list[str]:
+        """Return the exercises that the student has answered, but that the assigned edition does not have."""
+        return [v.exercise for v in self.result.verdicts if v.attempted and v.exercise not in self.scale.exercises]
 
     @property
     def flags(self) -> list[str]:
+        is_other_edition = self.graded and (bool(self.not_handed) or self.result.names < self.edition.names)
         is_flagged = {
             "late": self.is_late,
             "extension": self.adjustment().extension,
             "repeat": self.earlier,
             "damaged-resubmission": self.damaged,
             f"edition-{self.result.edition}": self.result.edition != labkit.__version__,
-            "other-version": self.result.is_other_version,
+            "other-version": is_other_edition and self.result.edition == labkit.__version__,
+            "other-assignment": self.graded and self.result.came_with_other_labs,
             "adjusted": any(
                 self.adjustment(name).score is not None for name in ["", *(p.name for p in self.exercises)]
             ),
@@ -149,6 +213,19 @@ class Row:
     def notes(self) -> str:
         """Return the notes on this grade. The student reads them too, so they name no other student."""
         notes = [self.result.reason, self.adjustment().note]
+        if self.result.group:
+            notes.append(f"The group {self.result.group} handed this in.")
+        if self.not_handed:
+            notes.append(
+                f"This notebook is of an older edition than the one that was assigned, and did not have "
+                f"{', '.join(self.not_handed)}. `labkit update` adds what is missing, and keeps the answers."
+            )
+        if self.not_assigned:
+            notes.append(
+                f"{', '.join(self.not_assigned)} is not in the edition that was assigned, so it is not counted."
+            )
+        if self.graded and (unknown := sorted(self.scale.exercises.keys() - self.result.names)):
+            notes.append(f"{', '.join(unknown)} is left out, because the labkit that graded this has no check for it.")
         if self.penalty and self.has_score:
             notes.append(f"{self.penalty:g}% is taken off for lateness.")
         if self.damaged:
@@ -190,7 +267,7 @@ def of(results: list[Result]) -> list[Row]:
 
 
 def in_order(rows: list[Row]) -> list[Row]:
-    return sorted(rows, key=lambda row: (row.student.casefold(), not row.graded, row.lab))
+    return sorted(rows, key=lambda row: (row.student.casefold(), row.lab or "~", not row.graded))
 
 
 def _in_order(results: list[Result]) -> list[Result]:

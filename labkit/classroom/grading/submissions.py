@@ -12,7 +12,7 @@ import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -39,6 +39,7 @@ class Submission:
     student: str = ""
     ignored: str = ""  # why it is skipped. Such an entry may stand for a whole folder
     sha256: str = ""  # of the original file, if `opener` reads the grading folder's copy of it
+    may_be_garbled: bool = False  # Its zip does not say how its name is encoded.
 
     @classmethod
     def absent(cls, path: PurePosixPath, **fields: Any) -> Submission:
@@ -80,7 +81,7 @@ def collect(source: Path, *, leave_out: Path | None = None) -> Iterator[list[Sub
             raise UserError(f"{source} holds no files to grade.")
         by_owner = defaultdict(list)
         for submission, owner in zip(real, names.owners([s.path for s in real], source.stem), strict=True):
-            submission.owner = owner
+            submission.owner = replace(owner, may_be_garbled=submission.may_be_garbled and not owner.name.isascii())
             by_owner[owner.name, owner.lms_id].append(submission)
         real = [submission for own in by_owner.values() for submission in _first_few(own)]
         _require_within_limits(real, source)
@@ -162,7 +163,8 @@ def _archive(archive: zipfile.ZipFile, name: str) -> Iterator[Submission]:
     _require_listable(len(archive.infolist()), name)
     for member in archive.infolist():
         text = member.filename
-        if not member.flag_bits & 0x800:  # macOS writes UTF-8 names without saying so
+        is_unmarked = not member.flag_bits & 0x800
+        if is_unmarked:  # macOS writes UTF-8 names without saying so
             with contextlib.suppress(UnicodeError):
                 text = text.encode("cp437").decode()
         path = PurePosixPath(text.replace("\\", "/"))
@@ -170,7 +172,8 @@ def _archive(archive: zipfile.ZipFile, name: str) -> Iterator[Submission]:
             raise UserError(f"{name} is refused: the path {text!r} leaves its folder.")
         if path.parts and not text.endswith(("/", "\\")):
             modified = time.mktime((*member.date_time, 0, 0, -1))
-            yield Submission(path, member.file_size, modified, functools.partial(_member, archive, member))
+            opener = functools.partial(_member, archive, member)
+            yield Submission(path, member.file_size, modified, opener, may_be_garbled=is_unmarked)
 
 
 def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
@@ -205,6 +208,11 @@ def _unwrap(outer: Submission) -> list[Submission]:
         outer.problem = "It holds no notebook."
         return [outer]
     return [
-        Submission(outer.path / m.path, m.size, m.modified, functools.partial(read_member, i), ignored=m.ignored)
-        for i, m in enumerate(members)
+        replace(
+            member,
+            path=outer.path / member.path,
+            opener=functools.partial(read_member, index),
+            may_be_garbled=outer.may_be_garbled,
+        )
+        for index, member in enumerate(members)
     ]

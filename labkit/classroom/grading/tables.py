@@ -27,16 +27,16 @@ def grades(book: Gradebook) -> str:
         table.append(
             [
                 row.student,
-                row.lab if row.status in ("graded", "excused") else row.result.lab,
+                row.lab,
                 *([row.score, row.max_score] if row.has_score else ["", ""]),
                 row.status,
                 *(scores.get(name, "") for name in parts),
                 " ".join(row.flags),
                 row.notes,
-                file.owner.lms_id,
-                file.path if file.path.name else "",
+                file.owner.lms_id if row.has_file else file.owner.canvas_id,
+                file.path if row.has_file else "",
                 formats.GRADEBOOK,
-                row.result.score if row.graded else "",
+                row.checks_score if row.graded else "",
                 tidy(sum(marks)) if marks else "",
                 "; ".join(row.identical_to[:LISTED]) + ("; ..." if row.identical_to[LISTED:] else ""),
             ]
@@ -47,14 +47,12 @@ def grades(book: Gradebook) -> str:
 def totals(book: Gradebook) -> str:
     table: Table = [["student", *(f"lab {lab}" for lab in book.labs), "score", "max_score", "percent"]]
     for student in book.students:
-        cells = [_score_or_status(student.by_lab.get(lab)) for lab in book.labs]
+        cells = [_score_or_status(student.by_lab[lab]) for lab in book.labs]
         table.append([student.name, *cells, student.score, student.max_score, student.percent])
     return to_csv(table)
 
 
-def _score_or_status(row: Row | None) -> float | str:
-    if row is None:
-        return "missing"
+def _score_or_status(row: Row) -> float | str:
     return row.score if row.has_score else row.status
 
 
@@ -75,7 +73,7 @@ def unmarked(book: Gradebook) -> str:
     """Return lines to paste into adjustments.csv, grouped by question, in the order of each question's page."""
     waiting = []
     for row in book.rows:
-        is_answered = {answer.name: answer.text != "" for answer in row.result.answers}
-        waiting += [(row.lab, name, row.student) for name in row.unmarked if is_answered[name] and row.has_score]
-    lines = [[student, lab, name] for lab, name, student in sorted(waiting, key=lambda line: line[:2])]
+        is_answered = {answer.name: answer.text != "" for answer in row.answers}
+        waiting += [(row.lab, name, row.author) for name in row.unmarked if is_answered[name] and row.has_score]
+    lines = [[student, lab, name] for lab, name, student in sorted(dict.fromkeys(waiting), key=lambda line: line[:2])]
     return to_csv([adjustments.COLUMNS, *(line + [""] * (len(adjustments.COLUMNS) - 3) for line in lines)])

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from labkit.classroom.grading import columns, roster
 from labkit.classroom.grading.csv_files import number
+from labkit.classroom.grading.gradebook import Gradebook
+from labkit.classroom.grading.memory import Memory
 from labkit.classroom.grading.rows import Row
 from labkit.classroom.grading.sheets import Sheet
 from labkit.errors import UserError
@@ -15,18 +17,31 @@ EXCUSED = "EX"  # Canvas's mark
 
 
 @dataclass
-class Memory:
-    """What earlier runs did to this course's sheets."""
+class Upload:
+    content: bytes | None  # of upload.csv, if there is to be one
+    changes: list[str] = field(default_factory=list)  # those that no earlier run has listed
+    remarks: list[str] = field(default_factory=list)  # on the grades that are not entered
+    elsewhere: list[str] = field(default_factory=list)  # the remarks about other Moodle worksheets
 
-    columns: dict[str, str] = field(default_factory=dict)  # by lab: the title of the column that takes it
-    written: dict[str, list[str]] = field(default_factory=dict)  # by cell: the grades that labkit has put there
+
+def labs_for(sheet: Sheet, book: Gradebook, own: list[Row], asked: str | None) -> list[str]:
+    """Return the labs whose grades must go into a new sheet. `own` are the rows of this run's download."""
+    by_ids = _labs_of_worksheet(sheet, book.rows) if sheet.is_moodles else []
+    if asked:
+        now = [asked]
+    else:
+        now = sorted({row.lab for row in own if row.graded}) or by_ids or book.labs
+    if by_ids and not {*now} & {*by_ids}:
+        raise UserError(f"By its ids, {sheet.path} is the worksheet of lab {by_ids[0]}, and not of lab {now[0]}.")
+    if by_ids and len(now) > 1:  # The download holds several labs, and the worksheet is for one of them.
+        return [lab for lab in now if lab in by_ids]
+    return now
 
 
-def choose_columns(
-    sheet: Sheet, memory: Memory, *, now: list[str], term: list[str], asked: str | None
-) -> dict[str, str]:
-    """Return the title of each lab's column. The labs in `now` must have one, and the term's other labs may."""
-    titles = list(sheet.points)
+def _choose_columns(sheet: Sheet, memory: Memory, term: list[str], asked: str | None) -> dict[str, str]:
+    """Return the title of each lab's column. The sheet's own labs must have one, and the term's other labs may."""
+    now = memory.labs_of_sheet
+    titles = sheet.titles
     if (asked or sheet.is_moodles) and len(now) != 1:
         raise UserError(
             f"One column of {sheet.path} can take only one lab, but the labs to enter are {', '.join(now) or 'none'}: pass --lab."
@@ -50,31 +65,70 @@ def choose_columns(
     return chosen
 
 
-def fill(sheet: Sheet, rows: list[Row], chosen: dict[str, str], memory: Memory, *, overwrite: bool) -> list[str]:
-    """Enter the scores, scaled to each column's points, and return the notes for the instructor."""
-    notes = []
+def fill(sheet: Sheet, book: Gradebook, memory: Memory, asked: str | None, changed_labs: set[str]) -> Upload:
+    """Enter the scores, scaled to each column's points. `asked` is the column that the instructor has named."""
+    chosen = _choose_columns(sheet, memory, book.labs, asked)
+    upload = Upload(None)
     for lab, title in sorted(chosen.items()):
-        of_lab = [row for row in rows if row.lab == lab and row.status in ("graded", "excused")]
-        if of_lab:
-            notes.append(f"Lab {lab} goes into the column {title!r}.")
-        claims = defaultdict(list)
-        for row in of_lab:
-            places = sheet.roster.places_of(row.result.submission.owner)
-            if not places:
-                notes.append(
-                    f"It is not certain which row of the sheet belongs to {row.student}: enter that grade by hand."
-                )
-            for place in places:
-                claims[place].append(row)
-        for place, person in enumerate(sheet.roster.people):
-            if place in claims:
-                note = _fill_cell(sheet, place, title, claims[place], memory, overwrite)
-            else:
-                held = sheet.lines[place][sheet.header.index(title)]
-                note = _on_unclaimed(held, memory.written.get(f"{lab}/{title}/{person.lms_id}", []))
-            if note:
-                notes.append(f"  {person.name}: {note}")
-    return notes
+        _fill_column(sheet, lab, title, book.rows, memory, upload)
+    if sheet.is_moodles:
+        for lab in sorted(changed_labs - {*chosen}):
+            upload.elsewhere.append(f"Lab {lab}'s grades have changed too: pass its worksheet as --sheet.")
+        upload.remarks += upload.elsewhere
+    else:
+        memory.columns = {lab: title for lab, title in memory.columns.items() if title not in chosen.values()} | chosen
+        upload.remarks += [
+            f"No column of the sheet is certain for lab {lab}." for lab in book.labs if lab not in chosen
+        ]
+    upload.content = sheet.table.to_bytes()
+    return upload
+
+
+def _fill_column(sheet: Sheet, lab: str, title: str, rows: list[Row], memory: Memory, upload: Upload) -> None:
+    claims = defaultdict(list)
+    for row in rows:
+        if row.lab != lab or row.status not in ("graded", "excused"):
+            continue
+        if (place := _place_of(row, sheet)) is not None:
+            claims[place].append(row)
+        else:
+            upload.remarks.append(
+                f"It is not certain which row of the sheet belongs to {row.student}: enter lab {lab} by hand."
+            )
+
+    changes = []
+    column = sheet.header.index(title)
+    for place, person in enumerate(sheet.roster.people):
+        cell = f"{lab}/{title}/{person.lms_id}"
+        name = claims[place][0].student if place in claims else person.name
+        old = sheet.lines[place][column]
+        if place in claims:
+            remark = _fill_cell(
+                sheet, place, title, claims[place], memory.entered.setdefault(cell, []), memory.overwrite
+            )
+        else:
+            remark = _on_unclaimed(old, memory.entered.get(cell, []))
+        if remark:
+            upload.remarks.append(f"{name}, lab {lab}: {remark}")
+
+        new = sheet.lines[place][column]
+        if new != old and memory.listed.get(cell) != new:
+            waits = " (without the review questions that are not marked yet)"
+            changes.append(
+                f"  {name}: {old or 'blank'} becomes {new}{waits if 'unmarked' in claims[place][0].flags else ''}."
+            )
+        memory.listed[cell] = new
+    if changes:
+        upload.changes += [f"Lab {lab} goes into the column {title!r}.", *changes]
+
+
+def _place_of(row: Row, sheet: Sheet) -> int | None:
+    """Return the student's line in the sheet: by the file that they handed in, or else by the roster."""
+    owner = row.result.submission.owner
+    place = None if row.result.group else sheet.roster.place_of(owner)
+    if place is None and not owner.canvas_id:
+        return sheet.roster.place_of(row.person)
+    return place
 
 
 def _on_unclaimed(held: str, ours: list[str]) -> str | None:
@@ -86,7 +140,7 @@ def _on_unclaimed(held: str, ours: list[str]) -> str | None:
     return f"has {held} in the sheet alone. The totals count 0 until adjustments.csv has it too."
 
 
-def labs_of_worksheet(sheet: Sheet, rows: list[Row]) -> list[str]:
+def _labs_of_worksheet(sheet: Sheet, rows: list[Row]) -> list[str]:
     """Return the labs whose files have this worksheet's ids. Moodle makes new ids for each assignment."""
     people = {person.lms_id: person for person in sheet.roster.people}
     owners = [(row.lab, row.result.submission.owner) for row in rows if row.graded]
@@ -96,13 +150,11 @@ def labs_of_worksheet(sheet: Sheet, rows: list[Row]) -> list[str]:
 
 
 def _fill_cell(
-    sheet: Sheet, place: int, title: str, claimants: list[Row], memory: Memory, overwrite: bool
+    sheet: Sheet, place: int, title: str, claimants: list[Row], ours: list[str], overwrite: bool
 ) -> str | None:
-    """Enter one student's grade, if that is safe, and return a note on what was done."""
+    """Enter one student's grade if that is safe, or else return why not. `ours` are the grades that labkit has entered."""
     line = sheet.lines[place]
     column = sheet.header.index(title)
-    # An adjustment for one member of a group wins over the group's grade.
-    claimants = [row for row in claimants if row.result.status == "missing"] or claimants
     row = claimants[0]
     if len(claimants) > 1:
         return f"left alone, because both {row.student} and {claimants[1].student} seem to be this student."
@@ -113,7 +165,6 @@ def _fill_cell(
 
     old = line[column]
     new = _grade(sheet, title, row)
-    ours = memory.written.setdefault(f"{row.lab}/{title}/{sheet.roster.people[place].lms_id}", [])
     if _same(old, new):
         return None
     if sheet.is_locked(line):
@@ -126,17 +177,14 @@ def _fill_cell(
     sheet.table.put(line, column, new)
     if new not in ours:
         ours.append(new)
-    waits = " (without the review questions that are not marked yet)" if "unmarked" in row.flags else ""
-    return f"{old or 'blank'} becomes {new}{waits}."
+    return None
 
 
 def _grade(sheet: Sheet, title: str, row: Row) -> str:
     if row.status == "excused":
         return EXCUSED
-    most = sheet.points[title]
-    if most and number(most) is None:
-        raise UserError(f"In {sheet.path}, the points possible are {most!r}, which is not a number.")
-    text = f"{row.share * (number(most) or row.max_score):.2f}"
+    points = sheet.points_of(title) or row.max_score  # An assignment of 0 points is extra credit, and is not scaled.
+    text = f"{row.share * points:.2f}"
     return text.replace(".", sheet.decimal_mark)
 
 

@@ -1,4 +1,4 @@
-"""A process that grades one notebook at a time, and the batch's handle on it. They exchange lines of JSON."""
+"""The batch's handle on a process that grades one notebook at a time. They exchange lines of JSON."""
 
 from __future__ import annotations
 
@@ -7,29 +7,37 @@ import errno
 import json
 import os
 import shutil
-import signal
 import subprocess
-import sys
 import tempfile
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
-import nbformat
-
-from labkit import noise, processes
+from labkit import files, processes
+from labkit.classroom.grading import references
+from labkit.classroom.grading.results import error_record
 from labkit.errors import is_full_disk
-from labkit.ranks import fork_server
 
 # Student code sees these variables and no others, so it cannot read a token or a password from the environment.
 PASSED_ON = ("PATH", "LANG", "LC_ALL", "LC_CTYPE", "TZ", "LD_LIBRARY_PATH", "PYTHONPATH")
 ROOM = 50_000_000  # free bytes that the temporary folder's disk must have, for a notebook's files and checkpoints
-_START = "import sys; sys.path.append(sys.argv[1]); from labkit.classroom.grading.worker import main; main()"
+NOBODY = 65534  # the user and the group that own no files
+
+
+@dataclass(frozen=True)
+class Confinement:
+    """How student code is kept away from the grader's files."""
+
+    has_sandbox: bool = False
+    private: tuple[str, ...] = ()  # the paths that the sandbox must hide, wherever they are
+    runs_as_nobody: bool = False  # for a grader that is root, on a system that has no sandbox
 
 
 class Worker:
-    """The batch's handle on a grading process. The process starts when it first has work."""
+    """The process starts when it first has work."""
 
-    def __init__(self) -> None:
+    def __init__(self, confinement: Confinement) -> None:
+        self.confinement = confinement
+        self.gaps: list[str] = []  # what the sandbox cannot enforce on this system, in sentences
         self.folder: tempfile.TemporaryDirectory[str] | None = None
         self.process: subprocess.Popen[str] | None = None
 
@@ -37,37 +45,44 @@ class Worker:
         env = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
         env.update(HOME=folder, TMPDIR=folder, CUDA_VISIBLE_DEVICES="", HF_HUB_OFFLINE="1")
         env.update(OMP_NUM_THREADS="1", PYTHONHASHSEED="0", PYTHONUSERBASE=os.path.expanduser("~/.local"))
+        user: dict[str, Any] = {}
+        if self.confinement.runs_as_nobody:
+            os.chown(folder, NOBODY, NOBODY)
+            user = {"user": NOBODY, "group": NOBODY, "extra_groups": []}
+        arguments = [self.confinement.has_sandbox, self.confinement.private]
         return subprocess.Popen(
-            [sys.executable, "-P", "-c", _START, str(Path(__file__).parents[2])],
+            processes.python_calling("labkit.classroom.grading.serving", *arguments),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd=folder,
             env=env,
             text=True,
             start_new_session=True,
+            **user,
         )
 
     def mark(self, data: bytes, **request: Any) -> tuple[dict[str, Any], str | None]:
         """Return the record and the text of the executed notebook. A fault of the machine gives the status `error`."""
         try:
             _require_room()
-            reply = self._ask(data, request)
+            reply = self._ask({"notebook": data.decode(), **request})
+            while "wants_answers_of" in reply:  # The worker cannot read the labs' sources itself.
+                reply = self._ask(references.answers(reply["wants_answers_of"]))
             _require_room()
         except (OSError, ValueError) as error:
             self.stop()
             is_disk = is_full_disk(error) or not _has_room()
-            return _error(f"the disk of {tempfile.gettempdir()} is full" if is_disk else "the grader stopped"), None
+            return error_record(f"the disk of {_temporary()} is full" if is_disk else "the grader stopped"), None
+        self.gaps = reply["gaps"]
         return reply["record"], reply["notebook"]
 
-    def _ask(self, data: bytes, request: dict[str, Any]) -> dict[str, Any]:
+    def _ask(self, message: dict[str, Any]) -> dict[str, Any]:
         if self.folder is None:
-            self.folder = tempfile.TemporaryDirectory(prefix="lk", ignore_cleanup_errors=True)
+            self.folder = tempfile.TemporaryDirectory(prefix="lk", dir=_temporary(), ignore_cleanup_errors=True)
         if self.process is None or self.process.poll() is not None:
             self.process = self._start(self.folder.name)
         assert self.process.stdin and self.process.stdout
-        file = Path(self.folder.name) / "submission"
-        file.write_bytes(data)
-        print(json.dumps({"file": str(file), **request}), file=self.process.stdin, flush=True)
+        print(json.dumps(message), file=self.process.stdin, flush=True)
         return json.loads(self.process.stdout.readline())
 
     def stop(self) -> None:
@@ -83,9 +98,14 @@ class Worker:
             self.folder = None
 
 
+def _temporary() -> str:
+    """Return the folder that holds the workers' folders. A kernel's sockets are two levels below a worker's folder."""
+    return files.folder_for_sockets(longest=40)
+
+
 def _has_room() -> bool:
     with contextlib.suppress(OSError):
-        return shutil.disk_usage(tempfile.gettempdir()).free >= ROOM
+        return shutil.disk_usage(_temporary()).free >= ROOM
     return False
 
 
@@ -93,48 +113,3 @@ def _require_room() -> None:
     """Raise OSError if the disk is full. Every answer would then fail, and that must not become a grade."""
     if not _has_room():
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-
-def _error(cause: str) -> dict[str, Any]:
-    return {"status": "error", "reason": f"A fault of the grading machine ({cause[:300]}). The next run tries again."}
-
-
-def _sweep(spare: int | None) -> None:
-    """End every process that a submission has left running."""
-    for _ in range(100):
-        if not (left := [process for process in processes.descendants(os.getpid()) if process.pid != spare]):
-            return
-        processes.kill(left)
-        for process in left:
-            with contextlib.suppress(ChildProcessError):
-                os.waitpid(process.pid, 0)
-
-
-def main() -> None:
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    processes.die_with_parent(signal.SIGTERM)
-    processes.adopt_orphans()
-    noise.hush()
-    home = tempfile.gettempdir()
-    try:
-        fork_server.get()  # imports torch while this process does the same
-        from labkit.classroom.grading import faults, marking
-
-        for line in sys.stdin:
-            request = json.loads(line)
-            with tempfile.TemporaryDirectory(dir=home, ignore_cleanup_errors=True) as folder:
-                os.chdir(folder)
-                os.environ.update(HOME=folder, TMPDIR=folder)
-                try:
-                    record, notebook = marking.mark(Path(request.pop("file")).read_bytes(), **request)
-                except (faults.MachineFault, OSError) as fault:
-                    record, notebook = _error(str(fault)), None
-                _sweep(spare=fork_server.get().process.pid)
-                os.chdir(home)
-            text = nbformat.writes(notebook) if notebook else None
-            print(json.dumps({"record": record, "notebook": text}), file=replies, flush=True)
-    finally:
-        _sweep(spare=None)
-        os._exit(0)

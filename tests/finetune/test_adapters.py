@@ -5,7 +5,7 @@ import torch
 
 import labkit
 from labkit import UserError, planner
-from labkit.finetune.models import adapters
+from labkit.finetune.models import adapters, quantized
 from labkit.planner import meta
 
 
@@ -28,3 +28,17 @@ def test_a_target_that_matches_nothing_is_an_error():
         adapters.lora_config(model, "lora", 4, 8, ["qproj"])
     with pytest.raises(UserError, match="has none"):
         adapters.lora_config(model, "moe-lora", 4, 8)
+
+
+@pytest.mark.parametrize("width", [7, 16, 64, 96, 160])
+def test_a_4_bit_layer_of_any_width_computes_with_its_own_codes_and_scales(width):
+    bnb = pytest.importorskip("bitsandbytes")
+    torch.manual_seed(0)
+    layer = bnb.nn.Linear4bit(width, 32, bias=False, quant_type="nf4", compress_statistics=False)
+    layer.weight.data *= torch.rand(32, 1)
+    layer.to("cpu")
+    quantized.keep_packing(layer)
+    packed, state = layer.weight.data.flatten(), layer.weight.quant_state
+    codes = torch.stack([packed >> 4, packed & 15], dim=1).flatten().long()
+    weight = (state.code[codes] * state.absmax.repeat_interleave(64)[: len(codes)]).view(32, width)
+    torch.testing.assert_close(layer(torch.eye(width)), weight.T)

@@ -148,7 +148,7 @@ def test_a_dead_server_is_replaced():
     ("fn", "options", "words"),
     [
         (None, {}, "needs a function"),
-        (lambda rank: 0, {}, "does not fit"),
+        (lambda rank: 0, {}, "takes other arguments"),
         (lambda r, w: 0, {"world_size": 0}, "from 1 to 64"),
         (lambda r, w: 0, {"world_size": 1000}, "from 1 to 64"),
         (lambda r, w: 0, {"timeout": -1}, "positive"),

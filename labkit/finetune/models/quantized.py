@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import math
+import warnings
 from typing import Any
 
 from labkit.traits import ModelTraits
@@ -36,6 +39,30 @@ def keep_packing(model: Any) -> None:
     """
     for layer in packed_layers(model).values():
         layer.support_avx512bf16_for_cpu = False
+        _unpack_as_one_row()
+
+
+@functools.cache
+def _unpack_as_one_row() -> Any:
+    """Correct bitsandbytes' unpacking on CPUs. Return torch's handle on the correction, which must be kept.
+
+    Private API: with AVX-512, its kernel assumes that each row of a matrix starts a new block of codes. For a width
+    such as 96 it then takes the wrong scales. A matrix that is unpacked as one long row has no such problem.
+    """
+    import torch
+
+    operator = "bitsandbytes::dequantize_4bit"
+    plain = torch.library.get_kernel(operator, "CPU")
+
+    def unpack(keys: Any, codes: Any, scales: Any, blocksize: int, kind: str, shape: list[int], dtype: Any) -> Any:
+        if shape[-1] % blocksize == 0 or len(shape) == 1:
+            return plain.call_boxed(keys, codes, scales, blocksize, kind, shape, dtype)
+        return plain.call_boxed(keys, codes, scales, blocksize, kind, [1, math.prod(shape)], dtype).reshape(shape)
+
+    library = torch.library.Library("bitsandbytes", "IMPL")
+    with warnings.catch_warnings(action="ignore"):  # torch warns that a kernel is replaced.
+        library.impl(operator, unpack, "CPU", with_keyset=True, allow_override=True)
+    return library
 
 
 def retype_packed(model: Any, compute_dtype: Any, storage: Any) -> None:

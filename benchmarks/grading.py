@@ -37,9 +37,10 @@ def _make_class(folder: Path, count: int) -> list[Path]:
     return sorted(folder.iterdir())
 
 
-def _grade(folder: Path, count: int) -> tuple[float, float]:
+def _grade(folder: Path, count: int, *options: str) -> tuple[float, float]:
     """Grade the class. Return the seconds that it took, and the peak memory of all the grader's processes in MB."""
-    command = [sys.executable, "-m", "labkit", "grade", str(folder), "--out", f"{folder}-out", "--json"]
+    command = [sys.executable, "-m", "labkit", "grade", str(folder), "--json", *options]
+    command += ["--out", tempfile.mkdtemp(dir=folder.parent)]
     began = time.perf_counter()
     peak = 0
     with tempfile.TemporaryFile() as output, subprocess.Popen(command, stdout=output) as grader:
@@ -65,6 +66,7 @@ def class_of_30() -> list[Comparison]:
     with tempfile.TemporaryDirectory() as scratch:
         notebooks = _make_class(Path(scratch, "class"), 30)
         ours, _ = _grade(Path(scratch, "class"), 30)
+        unconfined, _ = _grade(Path(scratch, "class"), 30, "--no-sandbox")
 
         def loop() -> None:
             for notebook in notebooks[:KINDS]:
@@ -73,7 +75,10 @@ def class_of_30() -> list[Comparison]:
 
         # The loop shares nothing between notebooks, so one of each kind tells its time for all.
         peer = median_seconds(loop, 1) * len(notebooks) / KINDS
-        return [Comparison("Grade 30 submissions of lab 02", ours, peer, "papermill loop", at_most=1 / 10)]
+    return [
+        Comparison("Grade 30 submissions of lab 02", ours, peer, "papermill loop", at_most=1 / 10),
+        Comparison("The same, in the sandbox", ours, unconfined, "--no-sandbox", at_most=1.15),
+    ]
 
 
 def class_of_300() -> list[Comparison]:

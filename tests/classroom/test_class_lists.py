@@ -50,7 +50,9 @@ def test_two_accounts_that_fit_one_name_are_not_merged(course):
     assert course.book == ["kimjo (1) 01 3/10", "kimjo (2) 01 9/10"] and "nobody who is certainly kimjo (1)" in said
 
 
-@pytest.mark.parametrize("text", ["Surname,Year\nKaya,2\n", "Nachname,Vorname,Fach\nKaya,Maria,Physik\n"])
+@pytest.mark.parametrize(
+    "text", ["id,email\n1,a@x\n", "Surname,Year\nKaya,2\n", "Nachname,Vorname,Fach\nKaya,Maria,Physik\n"]
+)
 def test_a_roster_that_cannot_be_read_is_refused_with_the_headers_that_can(text, course):
     said = course.grade(IN_CANVAS, "--roster", save(course.folder / "class.csv", text.encode()), status=2)
     assert "first name and last name" in said

@@ -116,7 +116,7 @@ def test_a_bad_answer_costs_only_its_exercise(graded):
         assert words in feedback(out, f"called{number}")
     parts = [part for part in rows["deadlock"]["parts"] if part["score"] is not None]
     assert [(part["name"], part["score"]) for part in parts if part["score"] != part["points"]] == [("global_mean", 0)]
-    assert feedback(out, "called0").count("ValueError") == feedback(out, "called1").count("SyntaxError") == 1
+    assert feedback(out, "called0").count("raised ValueError") == feedback(out, "called1").count("SyntaxError") == 1
     assert "    return (" in feedback(out, "called1") and "Where each rank was" in feedback(out, "deadlock")
     assert "crashed the kernel" in feedback(out, "defined4")
     assert "<script>" not in (out / "index.html").read_text()

@@ -382,6 +382,8 @@ def test_adjustments_as_they_get_pasted(course):
     course.grade({"ana.ipynb": work(9)})
     course.adjust("student,lab,exercise,score,extension,excused,late,note\nana,01,first,,,yes,,\nana,01,second,,,yes,,")
     assert course.book == ["ana 01 excused"]
+    course.adjust("ana,1,7", header="Spring term\n\nStudent,Lab,Score")
+    assert course.book == ["ana 01 7/10 adjusted"]
     assert "decimal comma" in course.adjust("ana,01,,5,5,,,,", status=2)
 
 

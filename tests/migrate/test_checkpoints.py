@@ -115,7 +115,10 @@ def test_a_checkpoint_resumes_on_its_curve_and_so_does_the_next(version, name, t
     if name == "qlora":  # FSDP2 now holds the same codes as bytes
         then["quantization"]["storage"] = then["options"]["quant_storage"] = "uint8"
     then["options"].update(resume=f"{name}/checkpoint-2", output_dir="resumed")
-    assert differences({key: then[key] for key in then.keys() - of_this_process}, now) == []
+    expected = {key: then[key] for key in then.keys() - of_this_process}
+    if "eval_losses" in then:  # Another kind of CPU rounds differently.
+        expected["eval_losses"] = [pytest.approx(entry, abs=1e-6) for entry in then["eval_losses"]]
+    assert differences(expected, now) == []
 
     seal = json.loads((tmp_path / "resumed/checkpoint-4/labkit.json").read_text())
     assert seal["format_version"] == formats.CHECKPOINT

@@ -53,6 +53,9 @@ def read(out: Path) -> list[Adjustment]:
     lines = csv_files.Table(path, advice="Save the file as CSV UTF-8.").lines
     if not lines:
         return []
+    top = next((number for number, line in enumerate(lines) if "student" in map(str.lower, line.cells)), 0)
+    if all(len([cell for cell in line.cells if cell]) <= 2 for line in lines[:top]):  # A title is above the header.
+        lines = lines[top:]
     header = [_OTHER_HEADERS.get(name.lower(), name.lower()) for name in lines[0].cells]
     for name in filter(None, header):
         if name not in COLUMNS:

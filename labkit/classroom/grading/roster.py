@@ -53,7 +53,9 @@ def read(path: Path, encoding: str = "utf-8") -> list[Person]:
     else:
         name_columns = _name_columns(lines[top], path)
         people = [person_on(line, lines[top].cells, name_columns) for line in lines[top + 1 :] if not _is_header(line)]
-    people = [person for person in people if person.name and person.name.casefold() != "points possible"]
+    people = [
+        person for person in people if person.spellings and person.name and person.name.casefold() != "points possible"
+    ]
     if not people:
         raise UserError(f"{path} names no student.")
     return list(dict.fromkeys(people))  # A student who is in two sections is listed twice.
@@ -86,8 +88,9 @@ def _person_without_header(line: csv_files.Line, path: Path) -> Person:
     """Read a line such as "Ada Obi", "Obi, Ada" or "Ada Obi, ao7@example.edu"."""
     logins = [cell for cell in line.cells if re.search(r"[@\d]", cell) and " " not in cell]
     name_parts = [cell for cell in line.cells if cell and cell not in logins]
-    if len(name_parts) > 2:
-        raise UserError(f"{path} has no header that labkit knows. The columns that are read are {HEADERS}.")
+    is_another_header = any(names.comparable(cell) in _IDS + _LOGINS + _OTHER_IDS for cell in line.cells)
+    if len(name_parts) > 2 or is_another_header:
+        raise UserError(f"{path} has no column of names that labkit knows. The columns that are read are {HEADERS}.")
     return Person(", ".join(name_parts or logins[:1]), aliases=tuple(logins))
 
 

@@ -1,7 +1,7 @@
 """Confine a grading process, and so everything that it starts, with Linux's Landlock and namespaces.
 
-Landlock limits the files that a process can open, and the processes that it can signal. Namespaces give the process
-a network of its own, which has only the loopback interface. Neither needs root, and neither can be undone.
+Landlock limits the files that a process can open, and the processes that it can signal. New namespaces give the
+process a network of its own, which has only the loopback interface. Neither needs root, and neither can be undone.
 """
 
 from __future__ import annotations
@@ -86,10 +86,10 @@ def _course_files() -> list[Path]:
 
 def _libraries(private: Sequence[Path]) -> list[Path]:
     """Return the folders of the system, of Python and of its libraries, without anything that is private."""
-    # A clone of the course is on Python's path, and holds the answers.
-    hidden = {path.resolve() for path in [*private, labs.FOLDER, labs.ROOT, *_secrets_in_etc()]}
+    hidden = {path.resolve() for path in [*private, *_secrets_in_etc()]}
     package = Path(labkit.__file__).parent.resolve()
-    hidden.discard(package)  # A wheel's course is inside the package, and has no answers.
+    if labs.ROOT.resolve() != package:  # This is a clone of the course. It is on Python's path, and holds the answers.
+        hidden |= {labs.ROOT.resolve(), labs.FOLDER.resolve()}
 
     names = [*_SYSTEM, sys.prefix, sys.base_prefix, *sys.path, *os.environ.get("LD_LIBRARY_PATH", "").split(":")]
     roots = {Path(name).resolve() for name in names if os.path.isabs(name) and os.path.exists(name)} | {package}

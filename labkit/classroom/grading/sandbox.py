@@ -91,7 +91,8 @@ def _libraries(private: Sequence[Path]) -> list[Path]:
     if labs.ROOT.resolve() != package:  # This is a clone of the course. It is on Python's path, and holds the answers.
         hidden |= {labs.ROOT.resolve(), labs.FOLDER.resolve()}
 
-    names = [*_SYSTEM, sys.prefix, sys.base_prefix, *sys.path, *os.environ.get("LD_LIBRARY_PATH", "").split(":")]
+    python = [sys.prefix, sys.base_prefix, sys.executable, f"{sys.prefix}/pyvenv.cfg", *sys.path]
+    names = [*_SYSTEM, *python, *os.environ.get("LD_LIBRARY_PATH", "").split(":")]
     roots = {Path(name).resolve() for name in names if os.path.isabs(name) and os.path.exists(name)} | {package}
     for name in os.environ.get("PATH", "").split(":"):  # DeepSpeed looks for compilers when it is imported.
         folder = Path(name).resolve()

@@ -56,6 +56,7 @@ def _plain_script() -> None:
     adapter = LoraConfig(r=16, target_modules="all-linear")
     trainer = SFTTrainer("large", config, train_dataset=data, peft_config=adapter)
     trainer.train()
+    trainer.accelerator.wait_for_everyone()  # A rank that exits straight after FSDP's last collective can abort.
     trainer.accelerator.end_training()
 
 

@@ -42,7 +42,8 @@ def lines(
         ax.plot(xs, values, label=name, color=style.colour(number), **look)
     ax.set(xlabel=xlabel, ylabel=ylabel)
     ax.set(xscale="log" if "x" in log else "linear", yscale="log" if "y" in log else "linear")
-    if x is None and "x" not in log:
+    has_whole_steps = x is None or all(float(value).is_integer() for value in x)
+    if has_whole_steps and "x" not in log:
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.grid(color="#eeeeee")
     if len(series) > 1:

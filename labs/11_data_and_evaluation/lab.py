@@ -244,7 +244,7 @@ Here are three mistakes that are each one line long, and each common.
 
 We fine-tune the real model on the order slips four times: once rightly, and once with each mistake. To keep the runs short, only the upper half of the layers gets LoRA adapters. The backward pass can then stop halfway.
 
-> **Predict.** For each mistake, write down what the model will answer where `Tokyo | bowls | 4` is right. Which of the four runs will end at a high loss?
+> **Predict.** For each mistake, write down what the model will answer where `Tokyo | bowls | 4` is right. In which of the four runs will the training loss fail to fall?
 """
 
 # %%
@@ -312,7 +312,7 @@ pd.DataFrame(answers, index=["one order", "another"]).T
 
 # %% [markdown]
 r"""
-Every run ends at a low loss, because every model learns just what it was taught. With one row in a step, a single hard row shows as a spike. (Offline, the tiny model starts from random weights, and 12 steps teach it nothing. Read the results in the course's executed notebook.)
+The loss falls steeply in every run, because every model learns just what it was taught. Two of the three mistakes end as close to 0 as the right run. With one row in a step, a single hard row shows as a spike. (Offline, the tiny model starts from random weights, and 12 steps teach it nothing. Read the results in the course's executed notebook.)
 
 - **No loss on the stop token.** The slip is right, and then it goes on. This model *knew* how to stop before we began. We made other tokens likelier, and nothing kept that one up.
 - **Cut short.** It starts well, and has never seen how a slip ends. When only the longest rows of a data set are cut, the model never sees a long answer end, and may not stop after one.

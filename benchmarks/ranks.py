@@ -16,24 +16,24 @@ from benchmarks import Comparison, Skipped, median_seconds
 from labkit.ranks import api, launcher
 
 
-def _one_all_reduce(rank: int, world_size: int) -> None:
-    dist.all_reduce(torch.ones(1))
-
-
 def _under_mp_spawn(rank: int, store: str) -> None:
     launcher.stay_on_this_machine()
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-    _one_all_reduce(rank, 2)
+    dist.all_reduce(torch.ones(1))
     dist.destroy_process_group()
 
 
 def spawn() -> list[Comparison]:
+    # A local function is sent to the ranks whole, as a notebook's function is. The ranks do not import this module.
+    def one_all_reduce(rank: int, world_size: int) -> None:
+        dist.all_reduce(torch.ones(1))
+
     def peer() -> None:
         with tempfile.TemporaryDirectory() as folder:
             torch.multiprocessing.spawn(_under_mp_spawn, (f"{folder}/store",), nprocs=2)
 
-    api.spawn(_one_all_reduce)
-    ours = median_seconds(lambda: api.spawn(_one_all_reduce), 21)
+    api.spawn(one_all_reduce)
+    ours = median_seconds(lambda: api.spawn(one_all_reduce), 21)
     what = "Start 2 ranks and all-reduce once, after the first call"
     return [Comparison(what, ours, median_seconds(peer, 3), "mp.spawn", at_most=1 / 15)]
 

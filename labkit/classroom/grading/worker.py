@@ -45,6 +45,7 @@ class Worker:
         env = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
         env.update(HOME=folder, TMPDIR=folder, CUDA_VISIBLE_DEVICES="", HF_HUB_OFFLINE="1")
         env.update(OMP_NUM_THREADS="1", PYTHONHASHSEED="0", PYTHONUSERBASE=os.path.expanduser("~/.local"))
+        env.update(TORCH_CPP_LOG_LEVEL="ERROR")  # With no network, torch warns that it cannot look up a host's name.
         user: dict[str, Any] = {}
         if self.confinement.runs_as_nobody:
             os.chown(folder, NOBODY, NOBODY)

@@ -158,12 +158,15 @@ def _print_grades(grades: Grades, out: Path | None) -> None:
             outcome = f"lab {row.lab}, {row.score} of {row.max_score}"
         else:
             outcome = f"{row.status}. {row.notes}"
-        _say(f"{row.student}: {outcome} {' '.join(row.flags)}".rstrip())
+        flags = f" (flags: {', '.join(row.flags)})" if row.flags else ""
+        _say(f"{row.student}: {outcome.rstrip()}{flags}")
     if out or len(rows) > 1:
         for note in grades.notes:
             _say(note)
     if out:
-        print(f"New or changed notebooks: {grades.graded_now}. Open {out / 'index.html'} or {out / 'gradebook.csv'}.")
+        print(
+            f"This run checked {grades.graded_now} notebook(s). Open {out / 'index.html'} or {out / 'gradebook.csv'}."
+        )
 
 
 def _print_report(row: Row, *, is_students_own: bool) -> None:

@@ -78,7 +78,7 @@ class Events(RuleBasedStateMachine):
             said += out
         assert "edited" not in said and not list(self.course.out.rglob("*.edited-*"))
         for (student, lab), grade in before.items():
-            is_listed = f"{student}, lab {lab}: {grade} is now" in said
+            is_listed = f"{student}, lab {lab}: was {grade}, and is now" in said
             assert is_listed == (self.shown().get((student, lab)) != grade), said
 
     def run_until_killed(self, words, writes):

@@ -21,7 +21,7 @@ from tests.support.term import CANVAS, MOODLE, work
 def test_an_extension_and_another_lab_add_to_the_class(course):
     course.grade({"nunezana_1_10_a.ipynb": work(5), "doecy_3_11_a.ipynb": work(10)}, *course.sheet(CANVAS))
     said = course.grade({"nunezana_LATE_1_20_b.ipynb": work(8)})
-    assert "Núñez, Ana, lab 01: 5 of 10 is now 8 of 10" in said
+    assert "Núñez, Ana, lab 01: was 5 of 10, and is now 8 of 10" in said
     course.grade({"libo_2_30_c.ipynb": work(7, "02")}, *course.sheet(CANVAS))
     course.grade(course.folder / "download1")  # which undoes nothing
     assert course.book == ["Doe, Cy 01 10/10", "Li, Bo 02 7/10", "Núñez, Ana 01 8/10 late repeat"]
@@ -94,7 +94,7 @@ def test_a_fault_is_an_error_that_takes_no_grade_away_and_is_retried(course, mon
     course.is_broken, course.bonus = False, 1
     assert "1 notebooks were graded before" in course.grade()
     assert course.book == ["ana 01 5/10", "bo 01 8/10"]
-    assert "5 of 10 is now 6 of 10" in course.grade(None, "--regrade")
+    assert "was 5 of 10, and is now 6 of 10" in course.grade(None, "--regrade")
 
 
 def test_a_change_to_any_code_that_a_check_may_use_outdates_a_result(tmp_path, monkeypatch):
@@ -308,12 +308,12 @@ def test_a_solved_notebooks_answers_are_the_model_ones():
 def test_an_earlier_lab_inside_a_later_download_changes_no_grade_unless_asked(course):
     course.grade({"ana_1_11_a.ipynb": work(9), "bo_2_12_a.ipynb": work(8)})
     later = {"ana_LATE_1_21_a.ipynb": work(2), "ana_LATE_1_22_b.ipynb": work(7, "02"), "bo_2_23_b.ipynb": work(6, "02")}
-    assert "--lab 01 takes it" in course.grade(later)
+    assert "again with --lab 01" in course.grade(later)
     kept = ["ana 01 9/10", "ana 02 7/10 late", "bo 01 8/10", "bo 02 6/10"]
     assert course.book == kept
     course.grade(course.folder / "download2")
     assert course.book == kept
-    assert "9 of 10 is now 2 of 10" in course.grade(course.folder / "download2", "--lab", "01")
+    assert "was 9 of 10, and is now 2 of 10" in course.grade(course.folder / "download2", "--lab", "01")
 
 
 def test_an_untouched_notebook_that_comes_along_opens_no_lab(course):
@@ -325,7 +325,7 @@ def test_an_untouched_notebook_that_comes_along_opens_no_lab(course):
 def test_the_last_download_can_be_taken_back(course):
     course.grade({"ana.ipynb": work(9)})
     course.grade({"ana.ipynb": work(2), "bo.ipynb": work(5)})
-    assert "2 of 10 is now 9 of 10" in course.grade(None, "--undo")
+    assert "was 2 of 10, and is now 9 of 10" in course.grade(None, "--undo")
     assert course.book == ["ana 01 9/10"] and not (course.out / "students/bo").exists()
     course.grade(course.folder / "download2")
     assert course.book == ["ana 01 2/10 repeat", "bo 01 5/10"]
@@ -351,10 +351,20 @@ def test_a_mark_for_replaced_work_is_flagged_until_its_line_changes(course):
     assert "still counts" not in course.adjust("ana,01,review_why,2,,,,Read again.")
 
 
+@pytest.mark.parametrize("is_exported_again", [False, True])
+def test_a_grade_that_is_taken_back_must_be_cleared_in_the_lms(is_exported_again, course):
+    course.grade({"nunezana_1_11_a.ipynb": work(9)}, *course.sheet(CANVAS))
+    course.grade({"nunezana_1_12_a.ipynb": work(6, "02")}, *course.sheet(course.read("upload.csv")))
+    if is_exported_again:
+        course.grade(None, *course.sheet(course.read("upload.csv")))
+    (line,) = [line for line in course.grade(None, "--undo").splitlines() if "clear it in the LMS" in line]
+    assert line.startswith("Núñez, Ana, lab 02") and "12.00" in line
+
+
 def test_a_grade_that_only_the_sheet_has_is_named(course):
     said = course.grade({"nunezana_1_11_a.ipynb": work(9)}, *course.sheet(CANVAS))
     assert "Li, Bo, lab 01: has EX in the sheet alone" in said
-    assert "no grade is now 7 of 10" in course.adjust('"Absent, Al",01,,7,,,,')
+    assert "was not graded, and is now 7 of 10" in course.adjust('"Absent, Al",01,,7,,,,')
     export = course.read("upload.csv")
     course.adjust("")
     assert "Absent, Al, lab 01: labkit once entered 7.00" in course.grade(None, *course.sheet(export))
@@ -481,7 +491,7 @@ def test_a_missed_lab_in_another_labs_assignment_gets_no_silent_credit(name, cou
         name.format("bo", 2, 3): work(8),
         name.format("cy", 3, 4): work(7),
     }
-    assert "--lab 00 takes it" in course.grade(later)
+    assert "again with --lab 00" in course.grade(later)
     assert course.whole_book[:2] == ["ana 00 missing", "ana 01 other lab"]
     course.grade(course.folder / "download2", "--lab", 0)
     assert course.whole_book[:2] == ["ana 00 9/10 other-assignment", "ana 01 missing"]

@@ -67,7 +67,7 @@ def test_0_1_0_lists_the_grades_that_change_when_its_download_is_graded_again(tm
     record = {"status": "graded", "lab": "00", "verdicts": [verdict]}
     monkeypatch.setattr(worker.Worker, "mark", lambda *_, **__: (record, "{}"))
     (tmp_path / "class/ana.ipynb").unlink()
-    assert "bo, lab 00: 3 of 3 is now 0 of 3." in cli("grade", tmp_path / "class", "--out", out)[1]
+    assert "bo, lab 00: was 3 of 3, and is now 0 of 3." in cli("grade", tmp_path / "class", "--out", out)[1]
     assert [row["flags"] for row in table(out / "gradebook.csv") if row["score"]] == ["edition-0.1.0", "", ""]
 
 

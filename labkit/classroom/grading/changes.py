@@ -47,10 +47,14 @@ def describe(rows: list[Row], published: list[Entry]) -> list[tuple[str, str]]:
         old = earlier[row]["grade"] if row in earlier else ""
         new = _grade(row)
         if new != old and (old or not row.graded):
-            found.append((row.lab, f"{row.student}, lab {row.lab}: {old or 'no grade'} is now {new or 'not graded'}."))
+            found.append((row.lab, _sentence(row.student, row.lab, old, new)))
 
     still_there = {id(entry) for entry in earlier.values()}
     for entry in published:
         if entry["grade"] and id(entry) not in still_there:
-            found.append((entry["lab"], f"{entry['student']}, lab {entry['lab']}: {entry['grade']} is now not graded."))
+            found.append((entry["lab"], _sentence(entry["student"], entry["lab"], entry["grade"], "")))
     return found
+
+
+def _sentence(student: str, lab: str, old: str, new: str) -> str:
+    return f"{student}, lab {lab}: was {old or 'not graded'}, and is now {new or 'not graded'}."

@@ -89,7 +89,7 @@ class ClassLists:
             filled = upload.fill(self.sheet, book, self.memory, None, changed_labs)
         except UserError as error:
             return Upload(None, remarks=[f"The last --sheet cannot be filled in, so there is no upload.csv. {error}"])
-        if not filled.changes:
+        if not filled.changes and not changed_labs:  # The remarks are the same as in the last run.
             return Upload(filled.content, remarks=filled.elsewhere)
         filled.remarks.append("upload.csv is filled in from the last --sheet. If that sheet is old, export a new one.")
         return filled

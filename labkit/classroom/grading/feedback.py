@@ -72,7 +72,8 @@ def remarks(row: Row) -> list[str]:
         if override.out_of not in (None, 100, row.max_score):
             found[-1] += f" It was given as {override.score:g} of {override.out_of:g}, and keeps that worth."
         if row.graded:
-            found[-1] += f" The checks gave {row.checks_score} of {sum(part.points for part in row.exercises):g}."
+            points = sum(part.points for part in row.exercises)
+            found[-1] += f" The checks of your code alone gave {row.checks_score} of {points:g}."
     if "" in row.old_marks:
         found.append("That score was given before you handed in this notebook.")
     if "unmarked" in flags:

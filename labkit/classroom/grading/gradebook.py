@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import PurePosixPath
 
@@ -60,8 +60,15 @@ class Gradebook:
 
     def _apply(self, given: list[Adjustment]) -> None:
         """Give each row its adjustments. A line about one member of a group wins over a line about the group."""
+        for lab, count in Counter(line.lab for line in given if line.lab not in self.labs).items():
+            self.warnings.append(
+                f"{count} line(s) of {adjustments.NAME} are not applied, because nobody's lab {lab} is graded yet."
+            )
+
         of_groups: dict[Row, dict[str, Adjustment]] = defaultdict(dict)
         for adjustment in given:
+            if adjustment.lab not in self.labs:
+                continue
             members = self._rows_of_group(adjustment)
             for row in members or self._rows_of_student(adjustment):
                 if self._fits(adjustment, row):
@@ -82,9 +89,6 @@ class Gradebook:
 
     def _rows_of_student(self, adjustment: Adjustment) -> list[Row]:
         """Return the one row that an adjustment is about. If there is none, warn, and return no row."""
-        if adjustment.lab not in self.labs:
-            self._skip(adjustment, f"nobody's lab {adjustment.lab} is graded yet")
-            return []
         meant = [student for student in self.students if student.name == adjustment.student]
         if not meant and (spelling := names.comparable(adjustment.student)):
             meant = [student for student in self.students if spelling in student.called]
@@ -106,7 +110,7 @@ class Gradebook:
         if not adjustment.exercise or adjustment.exercise in parts:
             return True
         if not row.graded:
-            self._skip(adjustment, "no notebook is graded")
+            self._skip(adjustment, f"{row.student} has no graded notebook of lab {row.lab}")
         elif adjustment.exercise in row.result.names:
             self._skip(adjustment, f"{adjustment.exercise} is not in the edition that was assigned")
         else:

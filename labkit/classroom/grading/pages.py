@@ -54,7 +54,8 @@ def _question_path(lab: str, name: str) -> str:
 def _mistake(verdict: Verdict) -> str:
     """Return the words by which the overview groups the students who made the same mistake."""
     case = verdict.failures[0]
-    return (case.mistake or case.hint).partition("\n")[0][:240]
+    first_line = (case.mistake or case.hint).partition("\n")[0]
+    return first_line.removesuffix(":")[:240]
 
 
 def overview(book: Gradebook, seed: int) -> str:

@@ -212,7 +212,9 @@ class Row:
     @property
     def notes(self) -> str:
         """Return the notes on this grade. The student reads them too, so they name no other student."""
-        notes = [self.result.reason, self.adjustment().note]
+        notes = [self.result.reason]
+        if self.adjustment().note:
+            notes.append(f"The instructor's note: {self.adjustment().note}")
         if self.result.group:
             notes.append(f"The group {self.result.group} handed this in.")
         if self.not_handed:

@@ -126,10 +126,11 @@ class Term:
         strays.set_aside(new, download, self.results)
         for result in new:
             if result.status == "other lab":
-                self.notes.append(f"{result.submission.student}: {result.reason} --lab {result.lab} takes it.")
+                self.notes.append(f"{result.reason} To count it, grade this download again with --lab {result.lab}.")
         if len(graded := sorted({result.lab for result in new if result.is_graded})) > 1:
             self.notes.append(
-                f"This download held labs {', '.join(graded)}. --undo takes it back, and --lab takes one."
+                f"This download held labs {', '.join(graded)}, and all of them count. "
+                "To count only one, run --undo, and grade the download again with --lab."
             )
 
     def undo(self) -> None:
@@ -145,7 +146,10 @@ class Term:
             raise UserError("This folder has no download to take back.")
         taken = [result for result in self.results if result.download == last]
         self.results = [result for result in self.results if result.download != last]
-        self.notes.append(f"Took back {len(taken)} file(s) of {taken[0].source}.")
+        self.notes.append(
+            f"Took back the last download: {len(taken)} file(s) of {taken[0].source}. To put it back, grade it again. "
+            "--undo does not change adjustments.csv."
+        )
         self._name_students()
 
     def _replace(self, known: Result, result: Result) -> Result:

@@ -107,7 +107,7 @@ def _fill_column(sheet: Sheet, lab: str, title: str, rows: list[Row], memory: Me
                 sheet, place, title, claims[place], memory.entered.setdefault(cell, []), memory.overwrite
             )
         else:
-            remark = _on_unclaimed(old, memory.entered.get(cell, []))
+            remark = _on_unclaimed(old, memory.entered.get(cell, []), memory.listed.get(cell, ""))
         if remark:
             upload.remarks.append(f"{name}, lab {lab}: {remark}")
 
@@ -131,9 +131,11 @@ def _place_of(row: Row, sheet: Sheet) -> int | None:
     return place
 
 
-def _on_unclaimed(held: str, ours: list[str]) -> str | None:
-    """Return a note if the sheet has a grade for a student who has none in the gradebook."""
+def _on_unclaimed(held: str, ours: list[str], last_uploaded: str) -> str | None:
+    """Return a note if the LMS may have a grade for a student who has none in the gradebook."""
     if held in ("", "-"):
+        if last_uploaded in ours:
+            return f"the last upload.csv had {last_uploaded}, and there is no grade now: clear it in the LMS."
         return None
     if any(_same(held, earlier) for earlier in ours):
         return f"labkit once entered {held}, and has no grade now: clear it in the LMS."

@@ -244,7 +244,7 @@ Here are three mistakes that are each one line long, and each common.
 
 We fine-tune the real model on the order slips four times: once rightly, and once with each mistake. To keep the runs short, only the upper half of the layers gets LoRA adapters. The backward pass can then stop halfway.
 
-> **Predict.** For each mistake, write down what the model will answer where `Tokyo | bowls | 4` is right. In which of the four runs will the training loss fail to fall?
+> **Predict.** For each mistake, write down what the model will answer where `Tokyo | bowls | 4` is right. Will the training loss show you which runs are wrong?
 """
 
 # %%
@@ -630,6 +630,8 @@ plots.lines(
 
 # %% [markdown]
 r"""
+The flat line is the loss of a model that knows everything except the bay: $2.3 / 13 \approx 0.18$ for each token. On new orders, no model can expect to get below it.
+
 At first the model learns what all slips share, and both losses fall. Once only the bays are left, the training loss can go on falling in just one way: by remembering which bay went with which order. That is **overfitting**. The model becomes
 sure of bays that it cannot know, and a confident wrong guess costs far more than an honest one in ten. So the validation loss rises.
 

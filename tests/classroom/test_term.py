@@ -491,7 +491,8 @@ def test_a_missed_lab_in_another_labs_assignment_gets_no_silent_credit(name, cou
         name.format("bo", 2, 3): work(8),
         name.format("cy", 3, 4): work(7),
     }
-    assert "again with --lab 00" in course.grade(later)
+    (line,) = [line for line in course.grade(later).splitlines() if "again with --lab 00" in line]
+    assert line.startswith(next(iter(later)))  # The whole path, because only Moodle's folder names the student.
     assert course.whole_book[:2] == ["ana 00 missing", "ana 01 other lab"]
     course.grade(course.folder / "download2", "--lab", 0)
     assert course.whole_book[:2] == ["ana 00 9/10 other-assignment", "ana 01 missing"]

@@ -126,7 +126,10 @@ class Term:
         strays.set_aside(new, download, self.results)
         for result in new:
             if result.status == "other lab":
-                self.notes.append(f"{result.reason} To count it, grade this download again with --lab {result.lab}.")
+                self.notes.append(
+                    f"{result.submission.path} is lab {result.lab}, and is not counted. "
+                    f"To count it, grade this download again with --lab {result.lab}."
+                )
         if len(graded := sorted({result.lab for result in new if result.is_graded})) > 1:
             self.notes.append(
                 f"This download held labs {', '.join(graded)}, and all of them count. "

@@ -22,6 +22,7 @@ class Experts:
     shared_width: Callable[[Config], int] | None = None  # of a shared expert, which every token passes through
     has_shared_gate: bool = False  # a learned gate scales the shared expert's output
     has_biases: bool = False  # in the experts and in the router
+    activation_tensors: int = 1  # how many tensors of the inner width the activation keeps for backward
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +48,7 @@ class Family:
     # The activations
     has_fp32_norms: bool = False  # the norms multiply by their weight before they leave fp32
     bytes_per_score: int = 0  # kept for backward, where attention cannot use SDPA and so holds all its scores
+    backward_bytes_per_score: int = 0  # what backward adds to those, at its busiest
     has_alibi: bool = False  # a bias for distance is added to every score, which rules out FlashAttention
 
     # What labkit's trainers can do with it. Tests compare each such run with one process.
@@ -55,8 +57,6 @@ class Family:
 
     # How far to trust its plans
     has_published_peaks: bool = False
-    caution: str = ""
-    caution_without_checkpointing: str = ""
 
     @property
     def is_counted(self) -> bool:
@@ -80,7 +80,13 @@ def _at_each_sparse_step(config: Config, index: int) -> bool:
 
 _KV_HEADS_AS_HEADS = {"num_key_value_heads": None}
 _WINDOW_OFF = {"use_sliding_window": False}  # Qwen's configs name a window even where the model uses none
-_GEMMA_SIZES = {"tie_word_embeddings": True, "head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4}
+_GEMMA_SIZES = {
+    "tie_word_embeddings": True,
+    "head_dim": 256,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "sliding_window": 4096,
+}
 _GEMMA = Family(name="Gemma", has_norms_after_blocks=True, has_fp32_norms=True)
 _DEEPSEEK = Family(
     name="DeepSeek",
@@ -91,7 +97,6 @@ _DEEPSEEK = Family(
         is_in_layer=lambda config, index: index >= config["first_k_dense_replace"],
         shared_width=lambda config: config["moe_intermediate_size"] * config["n_shared_experts"],
     ),
-    caution="For DeepSeek's attention, the plan can be up to a third below a trace of the real model.",
 )
 
 FAMILIES = {
@@ -106,6 +111,7 @@ FAMILIES = {
     "mistral": Family(
         name="Mistral",
         layer_class="MistralDecoderLayer",
+        defaults={"sliding_window": 4096},
         bias_keys=(),
         trains_with_tensor_parallelism=True,
         has_published_peaks=True,
@@ -176,6 +182,7 @@ FAMILIES = {
         layer_class="Gemma2DecoderLayer",
         defaults={**_GEMMA_SIZES, "final_logit_softcapping": 30.0},
         bytes_per_score=2 + 4 + 2,  # the tanh that caps the scores, an fp32 softmax, and its 16-bit copy
+        backward_bytes_per_score=4 + 4 - 2,  # the gradients on both sides of the softmax, once that copy is freed
     ),
     "gemma3_text": replace(
         _GEMMA,
@@ -188,11 +195,12 @@ FAMILIES = {
         name="gpt-oss",
         layer_class="GptOssDecoderLayer",
         defaults={"head_dim": 64, "attention_bias": True},
-        experts=Experts(has_biases=True),
+        # Its activation keeps the clamped gate, the gate's sigmoid, their product, and the clamped up plus one.
+        experts=Experts(has_biases=True, activation_tensors=4),
         has_attention_sinks=True,
         has_fp32_norms=True,
         bytes_per_score=2,  # the softmax, since SDPA cannot add sinks
-        caution_without_checkpointing="Without checkpointing, a plan for gpt-oss is about 13% below a trace of the real model.",
+        backward_bytes_per_score=2 + 2,  # the gradients on both sides of the softmax
     ),
     "deepseek_v2": replace(_DEEPSEEK, layer_class="DeepseekV2DecoderLayer", bias_keys=("attention_bias", "mlp_bias")),
     "deepseek_v3": replace(_DEEPSEEK, layer_class="DeepseekV3DecoderLayer"),

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from labkit import configs, machine, noise, planner, rules
-from labkit.configs import commands
 from labkit.errors import UserError
+from labkit.planner import commands
 from labkit.ranks import fork_server, launcher, shell
 
 
@@ -74,9 +74,9 @@ class Hardware:
             return f'it belongs to TIER = "{tier}"'
         world_size = plan.layout.world_size
         hardware = machine.hardware()
-        large_enough = machine.count_with_memory(hardware["gpus"], plan.needed_bytes)
+        large_enough = machine.count_with_memory(hardware["gpus"], plan.least_bytes)  # a short run settles it
         if large_enough < world_size:
-            return f"it needs {world_size} GPUs with {plan.needed_bytes / 1e9:.0f} GB each, and this machine has {large_enough}"
+            return f"it needs {world_size} GPUs with {plan.least_bytes / 1e9:.0f} GB each, and this machine has {large_enough}"
         host_bytes = hardware.get("memory_bytes", math.inf)
         if host_bytes < plan.host_needed_bytes:
             return f"it needs {plan.host_needed_bytes / 1e9:.0f} GB of host memory, and this machine has {host_bytes / 1e9:.0f}"

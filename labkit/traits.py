@@ -52,15 +52,12 @@ class ModelTraits:
     @classmethod
     def of(cls, config: dict[str, Any]) -> ModelTraits:
         """Read the traits from the contents of a config.json."""
-        window = config.get("sliding_window")
-        with_defaults = {**families.of(config["model_type"]).defaults, **config}
-        uses_window = isinstance(window, int) and with_defaults.get("use_sliding_window", True)
         heads = _count(config, "num_attention_heads", "n_head", "n_heads")
         return cls(
             model_type=config["model_type"],
             experts=_count(config, "num_local_experts", "num_experts", "n_routed_experts") or 0,
             stored_as=_quantization_of(config),
-            sliding_window=window if uses_window else None,
+            sliding_window=_window_of(config),
             activation=str(config.get("hidden_act", "silu")),
             context=_context_of(config),
             heads=heads,
@@ -87,6 +84,18 @@ def _count(config: dict[str, Any], *keys: str) -> int | None:
         if re.fullmatch(r"\d{1,20}(\.0)?", str(config.get(key))):  # people also write "4" and 4.0
             return int(float(config[key]))
     return None
+
+
+def _window_of(config: dict[str, Any]) -> int | None:
+    """Return how many tokens a sliding window spans, or None if every layer attends to the whole sequence."""
+    family = families.of(config["model_type"])
+    if isinstance(config.get("text_config"), dict):
+        family = families.of(family.text_type)
+        config = config["text_config"]
+    with_defaults = {**family.defaults, **config}
+    if not with_defaults.get("use_sliding_window", True):
+        return None
+    return _count(with_defaults, "sliding_window") or None
 
 
 def _context_of(config: dict[str, Any]) -> int | None:

@@ -10,11 +10,10 @@ from typing import Any
 
 from labkit import formats, noise, planner, rules
 from labkit.arguments import positive, print_json
-from labkit.configs import commands
 from labkit.errors import UserError
 from labkit.finetune import jobs
 from labkit.options import NOT_NEGATIVE, SWITCH, Encoding, Names, Option, Text, Whole, add_flags, given, options_of
-from labkit.planner import Plan, cards, plans, search, setups
+from labkit.planner import Plan, cards, commands, plans, search, setups
 
 _COLUMNS = ("prompt", "completion", "messages", "text")
 _PLAN = setups.OPTIONS | {"strategy": replace(setups.OPTIONS["strategy"], default_help="compare them all")}
@@ -97,15 +96,20 @@ def _several_plans(found: list[Plan], best: Plan) -> tuple[dict[str, Any], str]:
         heading = plans.table(found)
     elif best.refusal:
         heading = "Nothing can run. The nearest is:"
+    elif best.is_uncertain:
+        heading = "Nothing is sure to fit. The nearest is:"
     else:
         heading = "Nothing fits. The nearest is:"
-    return data, f"{heading}\n\n{textwrap.fill(verdict, 100)}\n\n{textwrap.fill(best.on_speed, 100)}"
+    data["trial"] = "\n".join(commands.trial_of(best)) or None
+    paragraphs = [heading, textwrap.fill(verdict, 100), data["trial"], textwrap.fill(best.on_speed, 100)]
+    return data, "\n\n".join(filter(None, paragraphs))
 
 
 def _fitting_plans(asked: Plan, only_strategy: str | None, args: argparse.Namespace) -> tuple[dict[str, Any], str]:
     rank_by = args.rank_by or "gpus"
     everything = planner.fit(asked, only=only_strategy, rank_by=rank_by)
-    if rank_by != "gpus" and args.checkpointing is None:  # where there is memory to spare, it is faster without
+    # Where there is memory to spare, it is faster without checkpointing.
+    if rank_by != "gpus" and args.checkpointing is None and asked.setup.selective == "none":
         everything += planner.fit(asked.but(checkpointing=False), only=only_strategy)
         everything = search.ranked(everything, rank_by)
     if not everything:
@@ -137,6 +141,8 @@ def _fitting_plans(asked: Plan, only_strategy: str | None, args: argparse.Namesp
             "as data parallelism on the same number of GPUs.",
             100,
         )
+    if rank_by == "gpus" and (fewer := search.uncertain_on_fewer(asked, best.layout.world_size, only=only_strategy)):
+        page += f"\n\nIt may also fit on {fewer.layout.world_size} GPU(s), but that is uncertain. See:\n{fewer.command}"
     if len(shown) < len(everything):
         page += f"\n\n--all lists {len(everything) - len(shown)} more."
     return data, page

@@ -170,6 +170,12 @@ def _check_memory(plan: planner.Plan, report: Report) -> None:
         return
     change = planner.cheapest_change(plan)
     remedy = change[0] if change else "use a larger card"
+    if plan.is_uncertain:
+        sizes = f"{plan.least_bytes / 1e9:,.1f} to {plan.needed_bytes / 1e9:,.1f} GB"
+        problem = f"It is uncertain whether {plan.shape.name} fits: it needs from {sizes} on each {plan.setup.gpu}."
+        fix = f"{remedy}, or run the trial that `{plan.command}` prints."
+        report.warning("(memory)", problem, "The run may run out of memory.", fix, kind="memory")
+        return
     problem = f"{plan.shape.name} needs {plan.needed_bytes / 1e9:,.1f} GB on each {plan.setup.gpu}."
     if plan.fits_host is False:
         problem = f"{plan.shape.name} needs {plan.host_needed_bytes / 1e9:,.1f} GB of host memory on a node."

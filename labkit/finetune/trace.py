@@ -10,6 +10,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from labkit.errors import UserError
 from labkit.finetune.models.adapters import lora_config
@@ -49,8 +51,8 @@ def _require_traceable(plan: Plan) -> None:
         raise UserError("--trace covers ddp, fsdp2 and hsdp, without QLoRA, offload or expert parallelism.")
     if layout.model_axes:
         raise UserError("--trace cannot follow tensor, pipeline or context parallelism.")
-    if plan.shape.traits.packed_as or setup.packing:
-        raise UserError("--trace cannot follow a quantized checkpoint, or packing.")
+    if plan.shape.traits.packed_as or setup.packing or setup.fused_kernels:
+        raise UserError("--trace cannot follow a quantized checkpoint, packing or fused kernels.")
     grouped_in_bf16 = setup.expert_layout == "fused" and activations.residual_bytes(setup) == 2
     if setup.optimizer == "adamw-8bit" or (plan.shape.experts and not grouped_in_bf16):
         raise UserError("--trace cannot follow 8-bit AdamW, or experts that are separate or computed in fp32.")
@@ -93,9 +95,21 @@ def _fake_tensors() -> Iterator[None]:
 
     with (
         mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None),
+        mock.patch("torch.nn.functional.scaled_dot_product_attention", _attend_as_on_a_gpu),
         FakeTensorMode(allow_non_fake_inputs=True),
     ):
         yield
+
+
+def _attend_as_on_a_gpu(query: Any, key: Any, value: Any, **options: Any) -> torch.Tensor:
+    """Call SDPA. Where the values are narrower than the keys, as in DeepSeek, a CPU would keep all the scores.
+
+    Private API: a GPU takes its memory-efficient kernel there, which fake tensors can run only by its operator's name.
+    """
+    if value.shape[-1] == key.shape[-1]:
+        return scaled_dot_product_attention(query, key, value, **options)
+    kernel = torch.ops.aten._scaled_dot_product_efficient_attention
+    return kernel(query, key, value, None, True, is_causal=True)[0]
 
 
 def build(config: dict[str, Any], plan: Plan) -> Any:
@@ -105,7 +119,7 @@ def build(config: dict[str, Any], plan: Plan) -> Any:
     options = {"experts_implementation": "grouped_mm"} if plan.shape.experts else {}
     model = meta.build(config, plan.shape.name, dtype=torch.float32 if fp32 else torch.bfloat16, **options)
     if setup.checkpointing:
-        model.activation_checkpointing_enable()
+        _enable_checkpointing(model, setup.selective)
     if setup.loss == "fused":
         from trl.trainer.utils import add_fused_lm_head
 
@@ -117,6 +131,30 @@ def build(config: dict[str, Any], plan: Plan) -> Any:
         targets = sorted(names) if setup.lora_targets else []
         model = get_peft_model(model, lora_config(model, setup.method, setup.lora_rank, 32, targets)).base_model.model
     return model.train()
+
+
+def _enable_checkpointing(model: Any, selective: str) -> None:
+    if selective == "attention":
+        from trl.models import enable_selective_activation_checkpointing
+
+        enable_selective_activation_checkpointing(model)
+    if selective == "products":
+        model.activation_checkpointing_enable({"use_reentrant": False, "context_fn": _keep_every_second_product})
+    else:
+        model.activation_checkpointing_enable()
+
+
+def _keep_every_second_product() -> Any:
+    """Return the two contexts of a checkpoint that keeps attention's output, and the first, third, fifth... product."""
+    products = {False: 0, True: 0}  # so far, in forward and in the recomputation
+
+    def keeps(context: Any, operator: Any, *_: Any, **__: Any) -> bool:
+        if operator in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+            products[context.is_recompute] += 1
+            return products[context.is_recompute] % 2 == 1
+        return "scaled_dot_product" in str(operator)
+
+    return create_selective_checkpoint_contexts(keeps)
 
 
 def _leave_meta(model: Any) -> None:

@@ -18,6 +18,7 @@ class Costs:
     """The activation memory of one layer, in bytes."""
 
     saved: float  # for each token, from the layer's forward until its backward
+    kept: float  # for each token: what selective checkpointing keeps, and so does not recompute
     working: float  # for each token, in addition, at the worst moment of its backward
     weight_copies: float  # for the whole batch, not for a token: temporary weights that backward needs
     cached_copies: float  # the part of `weight_copies` that autocast keeps until forward ends, even with checkpointing
@@ -40,8 +41,31 @@ def residual_bytes(setup: Setup) -> int:
     return FP32 if uses_autocast(setup) else setup.compute_bytes
 
 
+def has_mask(shape: Shape, setup: Setup, length: int | None = None) -> bool:
+    """Return whether attention needs a mask other than the plain causal one, for rows of this length or the longest."""
+    window = shape.traits.sliding_window
+    has_window = window is not None and window < (length or setup.seq_len)
+    keeps_documents_apart = setup.packing and not setup.in_expert_loop  # that loop attends to one document at a time
+    forms_scores = any(layer.score_bytes for layer, _ in shape.layers)
+    return has_window or keeps_documents_apart or forms_scores
+
+
+def keeps_attention(layer: Layer, setup: Setup) -> bool:
+    """Return whether checkpointing keeps attention's output. It can do so only where attention is one kernel."""
+    return setup.selective != "none" and not layer.score_bytes
+
+
+def kept_products(layer: Layer, setup: Setup) -> list[Matrix]:
+    """Return the matrices whose outputs checkpointing keeps: every second one, apart from the experts."""
+    if setup.selective != "products":
+        return []
+    return [matrix for matrix in layer.matrices if matrix.role != "expert"][::2]
+
+
 def norm(width: int, shape: Shape, setup: Setup) -> float:
     """Return the bytes that an RMSNorm of this width keeps for backward."""
+    if setup.fused_kernels:
+        return width * residual_bytes(setup)  # only its input
     saved = width * FP32  # its input, which it casts to fp32
     if setup.trains_base:  # the normalised values, for the gradient of its weight
         saved += width * (FP32 if shape.fp32_norms else residual_bytes(setup))
@@ -54,10 +78,10 @@ def of_layer(layer: Layer, shape: Shape, setup: Setup) -> Costs:
     saved += sum(norm(width, shape, setup) for width in layer.head_norms)
     saved += parts.attention_saved() + parts.mlp_saved() + parts.experts_saved()
     # Backward works on one part at a time, so only the largest counts.
-    working = max(parts.scores(), parts.mlp_working(), parts.experts_working(), parts.adapter_working())
+    working = max(parts.attention_working(), parts.mlp_working(), parts.experts_working(), parts.adapter_working())
     # The gradient that enters the layer, and the one that leaves it: [hidden] each.
     working += 2 * shape.hidden * residual_bytes(setup) * setup.share_between_blocks
-    return Costs(saved, working, parts.weight_copies(), parts.cached_copies())
+    return Costs(saved, parts.kept_selectively(), working, parts.weight_copies(), parts.cached_copies())
 
 
 class _Parts:
@@ -66,6 +90,8 @@ class _Parts:
     def __init__(self, layer: Layer, shape: Shape, setup: Setup) -> None:
         self.layer, self.setup = layer, setup
         self.hidden = shape.hidden
+        self.family = shape.traits.family
+        self.has_mask = has_mask(shape, setup)
         self.matrices = adapters.laid_out(layer, setup.expert_layout)
         self.adapted = [matrix for matrix, _ in adapters.in_layer(layer, setup)]
         self.experts_are_fused = setup.expert_layout == "fused"
@@ -119,20 +145,30 @@ class _Parts:
         return saved + self.scores() + self.for_mask()
 
     def for_mask(self) -> float:
-        """Return what SDPA keeps under a mask: a float copy of it, [seq_len], and keys and values for every head."""
-        if not self.setup.packing or self.setup.in_expert_loop:  # the expert loop attends to one document at a time
+        """Return what attention keeps without FlashAttention: keys and values for every head, and SDPA's mask."""
+        if not self.has_mask:
             return 0
         queries = self.input_width(self.closing("attention"))
         repeated = max(0, 3 * queries - self.layer.attention_width)
-        return (self.setup.seq_len + repeated) * self.setup.compute_bytes
+        float_mask = 0 if self.layer.score_bytes else self.setup.seq_len  # [seq_len]
+        return (float_mask + repeated) * self.setup.compute_bytes
 
     def scores(self) -> float:
         """Return the bytes of the attention scores, [heads, seq_len], in the few families that must keep them."""
         return self.layer.score_bytes * self.setup.seq_len
 
+    def attention_working(self) -> float:
+        """Return what the scores' gradients add. By then, backward has freed what the MLP and the experts kept."""
+        if not self.layer.score_bytes:
+            return 0
+        gradients = self.scores() * self.family.backward_bytes_per_score / self.family.bytes_per_score
+        return gradients - self.mlp_saved() - self.experts_saved()
+
     def mlp_saved(self) -> float:
         gate_and_up = self.output_width(self.opening("mlp"))  # [2 * inner]
         activated_gate = self.input_width(self.closing("mlp"))  # [inner]
+        if self.setup.fused_kernels:
+            activated_gate = 0  # backward computes it again
         saved: float = (gate_and_up + activated_gate) * self.setup.compute_bytes
         saved += self.saved_inputs(self.opening("mlp") + self.opening("router"))  # [hidden]
         saved += self.saved_inputs(self.closing("mlp"))  # the product of the activated gate and up: [inner]
@@ -150,6 +186,12 @@ class _Parts:
             working += inner * FP32  # the gradient passes back through PEFT's cast to fp32
         return working
 
+    def kept_selectively(self) -> float:
+        values = sum(m.outputs for m in kept_products(self.layer, self.setup))
+        if keeps_attention(self.layer, self.setup):
+            values += self.input_width(self.closing("attention"))
+        return values * self.setup.compute_bytes
+
     def expert_value_bytes(self) -> int:
         if self.experts_are_fused and not self.setup.in_expert_loop:
             return residual_bytes(self.setup)  # autocast does not cast for the grouped product
@@ -164,7 +206,8 @@ class _Parts:
             return 0
         inner = self.input_width(self.closing("expert"))
         values = self.output_width(self.opening("expert"))  # gate and up: [2 * inner]
-        values += inner  # the activated gate
+        if not self.setup.fused_kernels:  # the activated gate
+            values += inner * (self.family.experts.activation_tensors if self.family.experts else 1)
         values += self.expert_outputs()
         if self.experts_train:
             values += self.hidden + inner  # the inputs of its two matrices

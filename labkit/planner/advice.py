@@ -38,6 +38,8 @@ def _settings(plan: Estimate) -> Iterator[_Remedy]:
         yield _Remedy("use fused AdamW", {"optimizer": "adamw-fused"})
     if not setup.checkpointing:
         yield _Remedy("turn on checkpointing", {"checkpointing": True})
+    if setup.selective != "none":
+        yield _Remedy("recompute whole layers", {"selective": "none"})
     for batch in sorted({setup.batch // 2, setup.batch // 4, 1}, reverse=True):
         if 0 < batch < setup.batch and setup.batch % batch == 0:
             passes = setup.grad_accum * setup.batch // batch
@@ -151,10 +153,12 @@ def verdict(plan: Estimate) -> str:
         sentences.append(f"{'It also' if plan.fits is False else 'But it'} cannot run, because {plan.refusal}.")
     if change := cheapest_change(plan):
         words, changed = change
-        sentences.append(f"To fit, {words} ({changed.needed_bytes / 1e9:,.1f} GB).")
+        sentences.append(
+            f"{'To be sure' if plan.is_uncertain else 'To fit'}, {words} ({changed.needed_bytes / 1e9:,.1f} GB)."
+        )
     elif plan.fits_host is False:
         sentences.append("It needs a machine with more host memory.")
-    elif plan.fits is False and not plan.refusal:
+    elif plan.fits is False and not plan.refusal and not plan.is_uncertain:
         sentences.append("It needs a shorter sequence, a larger card, or more of --tp-size, --pp-size or --cp-size.")
     return " ".join([*sentences, *plan.notes])
 
@@ -162,7 +166,12 @@ def verdict(plan: Estimate) -> str:
 def _on_memory(plan: Estimate) -> str:
     needs = f"{plan.needed_bytes / 1e9:,.1f} GB with headroom"
     card, node = plan.card_bytes, plan.setup.node_bytes
-    if card is not None and plan.needed_bytes > card:
+    if card is not None and plan.is_uncertain:
+        return (
+            f"It is uncertain whether it fits: it needs from {plan.least_bytes / 1e9:,.1f} to "
+            f"{plan.needed_bytes / 1e9:,.1f} GB, and the card has {card / 1e9:,.1f} GB."
+        )
+    if card is not None and plan.least_bytes > card:
         return f"It does not fit: {needs}, and the card has {card / 1e9:,.1f} GB."
     if node is not None and plan.host_needed_bytes > node:
         host_needs = f"{plan.host_needed_bytes / 1e9:,.1f} GB of host memory"

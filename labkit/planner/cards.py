@@ -21,6 +21,12 @@ class Card(NamedTuple):
     link_gb_per_s: float  # to the other cards of its node, in one direction: NVLink, or else PCIe
     host_gb_per_s: float  # PCIe, in one direction
     network_gbps: float  # gigabits a second that we assume for a node of these cards
+    is_geforce: bool = False
+
+    @property
+    def has_hbm(self) -> bool:
+        """Return whether its memory is HBM, as on the largest data-centre cards. All other cards have GDDR."""
+        return self.capability in ((7, 0), (8, 0)) or self.capability[0] in (9, 10)
 
     def peak_flops(self, precision: str) -> float:
         return 1e12 * (self.fp32_tflops if precision == "fp32" else self.half_tflops)
@@ -33,9 +39,9 @@ CARDS = {
     "T4":         Card(15,   (7, 5),  8.1,   65,    None,  320,   16,  16,  100),
     "L4":         Card(22.5, (8, 9),  30.3,  121,   242,   300,   32,  32,  100),
     "A10G":       Card(22.5, (8, 6),  35,    70,    None,  600,   32,  32,  100),
-    "RTX-3090":   Card(24,   (8, 6),  35.6,  71,    None,  936,   32,  32,  100),
-    "RTX-4090":   Card(24,   (8, 9),  82.6,  165.2, 330.3, 1008,  32,  32,  100),
-    "RTX-5090":   Card(32,   (12, 0), 104.8, 209.5, 419,   1792,  64,  64,  100),
+    "RTX-3090":   Card(24,   (8, 6),  35.6,  71,    None,  936,   32,  32,  100, is_geforce=True),
+    "RTX-4090":   Card(24,   (8, 9),  82.6,  165.2, 330.3, 1008,  32,  32,  100, is_geforce=True),
+    "RTX-5090":   Card(32,   (12, 0), 104.8, 209.5, 419,   1792,  64,  64,  100, is_geforce=True),
     "V100-16GB":  Card(16,   (7, 0),  15.7,  125,   None,  900,   150, 16,  400),
     "V100":       Card(32,   (7, 0),  15.7,  125,   None,  900,   150, 16,  400),
     "A100-40GB":  Card(40,   (8, 0),  19.5,  312,   None,  1555,  300, 32,  1600),

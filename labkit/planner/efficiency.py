@@ -14,7 +14,7 @@ class Efficiency:
     products_since_hopper: float = 0.78
     attention: float = 0.32  # the same for attention under a mask or a bias
     attention_since_hopper: float = 0.18
-    memory: float = 0.55  # the share of the memory's bandwidth that PyTorch's kernels reach
+    memory: float = 0.55  # the share of the memory's bandwidth that PyTorch's kernels reach, where it is HBM
     contention: float = 0.57  # the seconds that computation loses for each second of communication beside it
     hop_seconds: float = 6e-6  # for a collective to pass from one rank to the next, however little it carries
     # Fitted to published runs with tensor and pipeline parallelism
@@ -23,13 +23,22 @@ class Efficiency:
     stage_seconds: float = 11e-3  # to hand a micro-batch to a stage on another node
 
     # Not fitted
+    products_on_geforce: float = (
+        1.0  # with sums in fp32, its tensor cores run at half speed, and are never short of data
+    )
+    memory_gddr: float = 0.91  # GDDR is slower than HBM, so the same kernels keep it busy
     flash: float = 0.6  # the share of the peak FLOPs that FlashAttention-2 reaches
     flash_since_hopper: float = 0.35
     link: float = 0.8  # the share of a link's bandwidth that a large message reaches
     kernel_seconds: float = 13e-6  # for Python and autograd to start one kernel
     host_bytes_per_second: float = 100e9  # of a node's memory, which all its ranks share
 
-    def of_products(self, card: Card) -> float:
+    def of_memory(self, card: Card) -> float:
+        return self.memory if card.has_hbm else self.memory_gddr
+
+    def of_products(self, card: Card, precision: str) -> float:
+        if card.is_geforce and precision != "fp32":
+            return self.products_on_geforce
         return self.products_since_hopper if _has_large_tensor_cores(card) else self.products
 
     def of_attention(self, card: Card, *, is_flash: bool) -> float:

@@ -27,21 +27,46 @@ class Count:
         return Count(self.forward * times, self.backward * times)
 
 
-# Bytes read and written for each value
-RMS_NORM = Count(36, 88)  # eight operators, most of them in fp32
+@dataclass(frozen=True)
+class Fusable:
+    """The bytes read and written for each value, in the work that a compiler or a library of kernels can fuse."""
+
+    rms_norm: Count
+    rotary: Count
+    gate: Count  # the product of the activated gate and up
+    dispatch: Count  # sorting a token's copy to its expert and back, and weighing it
+    adapter_output: Count  # scaled, and added to the base's
+    adapter_cast: Count  # PEFT casts an adapter's input to fp32
+
+
+# transformers' RMSNorm is eight operators, most of them in fp32.
+UNFUSED = Fusable(
+    rms_norm=Count(36, 88),
+    rotary=Count(22, 38),
+    gate=Count(6, 12),
+    dispatch=Count(20, 32),
+    adapter_output=Count(10, 4),
+    adapter_cast=Count(12, 12),
+)
+# A fused kernel reads each of its inputs once, and writes each of its outputs once.
+FUSED = Fusable(
+    rms_norm=Count(4, 10),
+    rotary=Count(4, 4),
+    gate=Count(2, 4),
+    dispatch=Count(8, 10),
+    adapter_output=Count(4, 0),
+    adapter_cast=Count(0, 0),
+)
+
+# Bytes read and written for each value, in all other work
 LAYER_NORM = Count(4, 10)
-ROTARY = Count(22, 38)
 AROUND_ATTENTION = Count(4, 16)  # inside its kernels: loading its inputs, and summing the queries' gradient in fp32
 ACTIVATION = Count(4, 6)
-GATE = Count(6, 12)  # the product of the activated gate and up
 RESIDUAL = Count(6, 6)  # an addition; in backward, that of two gradients of one tensor
-DISPATCH = Count(20, 32)  # sorting a token's copy to its expert and back, and weighing it
 SCORE = Count(3, 3)  # for each byte of scores that is kept, where attention must form them
 FULL_LOSS = Count(14, 26)  # for each logit: a cast to fp32 and a softmax
 FUSED_LOSS = Count(2, 4)
-ADAPTER_OUTPUT = Count(10, 4)  # scaled, and added to the base's
 ADAPTER_INPUT = Count(0, 6)
-ADAPTER_CAST = Count(12, 12)  # PEFT casts its input to fp32
 
 # Kernels
 LAYER = Count(22, 39)
@@ -70,23 +95,24 @@ def bytes_in_loss(shape: Shape, setup: Setup) -> Count:
 
 
 def _for_one_token(layer: Layer, shape: Shape, setup: Setup) -> Count:
+    work = FUSED if setup.fused_kernels else UNFUSED
     normed = sum(layer.norms) * setup.share_between_blocks + sum(layer.head_norms)
-    total = (LAYER_NORM if layer.has_fused_norms else RMS_NORM) * normed
-    total += ROTARY * layer.rotated
+    total = (LAYER_NORM if layer.has_fused_norms else work.rms_norm) * normed
+    total += work.rotary * layer.rotated
     total += AROUND_ATTENTION * (layer.attended * setup.cp_size)  # a ring attends to one rank's keys at a time
     total += RESIDUAL * (2 * shape.hidden * setup.share_between_blocks)
     total += SCORE * (layer.score_bytes * setup.row_length)
-    total += DISPATCH * (layer.top_k * shape.hidden)
+    total += work.dispatch * (layer.top_k * shape.hidden)
     for role, uses in (("mlp", 1), ("expert", layer.top_k)):
         inner = sum(m.inputs for m in layer.of(role) if m.closes)
         is_gated = sum(m.outputs for m in layer.of(role) if not m.closes) >= 2 * inner
-        total += (ACTIVATION + GATE if is_gated else ACTIVATION) * (inner * uses)
+        total += (ACTIVATION + work.gate if is_gated else ACTIVATION) * (inner * uses)
 
     for matrix, _ in adapters.in_layer(layer, setup):
         if adapters.is_linear(matrix, setup):
             uses = layer.top_k if matrix.role == "expert" else 1
-            at_input = ADAPTER_INPUT + ADAPTER_CAST if activations.casts_for_adapters(setup) else ADAPTER_INPUT
-            total += (at_input * matrix.inputs + ADAPTER_OUTPUT * matrix.outputs) * uses
+            at_input = ADAPTER_INPUT + work.adapter_cast if activations.casts_for_adapters(setup) else ADAPTER_INPUT
+            total += (at_input * matrix.inputs + work.adapter_output * matrix.outputs) * uses
     return total
 
 
@@ -112,7 +138,8 @@ def kernels(shape: Shape, setup: Setup) -> Count:
     for layer, depth in shape.layers:
         adapted = sum(m.copies if adapters.is_linear(m, setup) else 1 for m, _ in adapters.in_layer(layer, setup))
         in_layer = LAYER + ADAPTER * adapted
-        in_layer += (Count(1, 1) if layer.has_fused_norms else RMS_NORM_KERNELS) * len(layer.norms + layer.head_norms)
+        norm_is_fused = layer.has_fused_norms or setup.fused_kernels
+        in_layer += (Count(1, 1) if norm_is_fused else RMS_NORM_KERNELS) * len(layer.norms + layer.head_norms)
         if layer.experts:
             in_layer += ROUTER
         if setup.expert_layout == "separate":

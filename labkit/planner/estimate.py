@@ -11,14 +11,25 @@ from typing import Any, Self
 from labkit import rules
 from labkit.errors import UserError
 from labkit.layout import Layout
-from labkit.planner import adapters, cards, evidence, flops, links, loading, stages, step, textbook, traffic, units
+from labkit.planner import (
+    adapters,
+    cards,
+    evidence,
+    flops,
+    headroom,
+    links,
+    loading,
+    stages,
+    step,
+    textbook,
+    traffic,
+    units,
+)
+from labkit.planner.moments import moments
 from labkit.planner.setups import Setup
 from labkit.planner.shapes import Shape
 from labkit.planner.speed import Speed, why_none
 
-# These two are allowances, and not predictions. Neither is in `peak_bytes`, and both vary with the driver and the run.
-CONTEXT_BYTES = 10**9  # CUDA's context, its libraries and NCCL's buffers
-FRAGMENTATION = 0.05  # of the peak: memory that PyTorch's allocator holds in pieces too small to use
 MUCH_HOST_MEMORY = 100 * 10**9  # more than a user would have without asking for it
 
 
@@ -53,7 +64,7 @@ class Estimate:
         if setup.trains_base and (reason := rules.why_not_in_full(shape.traits)):
             raise UserError(f"{shape.name} cannot be fine-tuned in full, because {reason}.")
         adapters.validate(shape, setup)
-        fullest, moments = _fullest_stage(shape, setup)
+        fullest, its_moments = _fullest_stage(shape, setup)
         on_card, on_host = textbook.model_states(fullest.shape, setup)
         return cls(
             shape,
@@ -62,7 +73,7 @@ class Estimate:
             model_states={name: _number(size) for name, size in on_card.items()},
             model_state_bytes=_number(sum(on_card.values(), Fraction(0))),
             host_bytes=_number(on_host),
-            moments=moments,
+            moments=its_moments,
             traffic_bytes=round(sum(t.sent for t in traffic.between_ranks(fullest.shape, setup, setup.tokens))),
             fullest_stage=fullest.first,
         )
@@ -94,12 +105,19 @@ class Estimate:
     def peak_bytes(self) -> int:
         return self.peak.total
 
-    @property
+    @cached_property
     def headroom(self) -> dict[str, int]:
-        return {"cuda_context": CONTEXT_BYTES, "fragmentation": round(FRAGMENTATION * self.peak_bytes)}
+        (at_rest,) = [moment.total for moment in self.moments if moment.name == step.AT_REST]
+        return headroom.of(self.setup, self.evidence, self.peak_bytes, at_rest)
+
+    @property
+    def least_bytes(self) -> int:
+        """Return the size below which a card is too small, even if the allocator wastes nothing."""
+        return self.peak_bytes + headroom.CONTEXT_BYTES
 
     @property
     def needed_bytes(self) -> int:
+        """Return the size from which a card is large enough."""
         return self.peak_bytes + sum(self.headroom.values())
 
     @property
@@ -142,10 +160,17 @@ class Estimate:
 
     @property
     def fits(self) -> bool | None:
-        """Return whether there is enough memory. With no card named, return None unless the host is too small."""
+        """Return whether there is surely enough memory. With no card named, return None unless the host is too small."""
         if self.fits_host is False:
             return False
         return None if self.card_bytes is None else self.needed_bytes <= self.card_bytes
+
+    @property
+    def is_uncertain(self) -> bool:
+        """Return whether the card has room for the peak, but not for all the headroom. `fits` is then False."""
+        if self.card_bytes is None or self.fits_host is False:
+            return False
+        return self.least_bytes <= self.card_bytes < self.needed_bytes
 
     @property
     def job(self) -> rules.Job:
@@ -185,6 +210,11 @@ class Estimate:
         return evidence.level(self.shape, self.setup)
 
     @property
+    def stack(self) -> str:
+        """Return a sentence that names the software whose memory and time the plan counts."""
+        return evidence.stack(self.setup)
+
+    @property
     def notes(self) -> list[str]:
         """Return sentences on what the figures assume, and on what may surprise the user."""
         shape, setup = self.shape, self.setup
@@ -208,7 +238,7 @@ class Estimate:
         if padding > 1.1:
             notes.append(
                 f"FSDP2 cannot split {shape.experts} fused experts evenly over {self.layout.state_shards} ranks, "
-                f"so it pads them to {padding:.1f} times their size."
+                f"so it pads them to {padding:.1f} times their size, and more GPUs do not help. ZeRO-3 does not pad."
             )
         if shape.traits.context and setup.seq_len > shape.traits.context:
             notes.append(f"The model was made for sequences of up to {shape.traits.context:,} tokens.")
@@ -281,7 +311,7 @@ def _fullest_stage(shape: Shape, setup: Setup) -> tuple[stages.Stage, list[step.
     """Return the pipeline stage with the highest peak, and its moments."""
     candidates = []
     for stage in stages.of(shape, setup):
-        candidates.append((stage, step.moments(stage.shape, setup, stages.in_flight(stage, setup))))
+        candidates.append((stage, moments(stage.shape, setup, stages.in_flight(stage, setup))))
     return max(candidates, key=lambda candidate: max(moment.total for moment in candidate[1]))
 
 

@@ -12,6 +12,20 @@ IN_WORDS = {
 }
 
 
+def stack(setup: Setup) -> str:
+    """Name the software that the plan describes. Another trainer lays out its memory in another way."""
+    if setup.layout.engine == "fsdp1":
+        software = "transformers 4's Trainer"
+    elif setup.in_expert_loop:
+        software = "labkit.expert_sft"
+    elif setup.loss == "full" or setup.pp_size > 1 or setup.cp_size > 1 or setup.sequence_parallel:
+        software = "a PyTorch loop over transformers 5's model"
+    else:
+        software = "TRL's SFTTrainer with transformers 5, as labkit.sft runs it"
+    kernels = "fused or compiled kernels" if setup.fused_kernels else "no compiled or fused layers"
+    return f"This plan is for {software}, with {kernels}."
+
+
 def level(shape: Shape, setup: Setup) -> str:
     """Return gpu, cpu or none."""
     if shape.bare or unmeasured(shape, setup):
@@ -23,6 +37,7 @@ def _is_like_published(shape: Shape, setup: Setup) -> bool:
     layout = setup.layout
     same_layout = layout.world_size == 1 or (layout.engine == "fsdp1" and layout.stage == 3)
     same_settings = setup.precision == "bf16" and setup.optimizer == "adamw" and setup.checkpointing
+    same_settings = same_settings and setup.selective == "none" and not (layout.offload or layout.uses_deepspeed)
     same_experts = not shape.experts or setup.expert_layout == "separate"
     same_family = shape.traits.family.has_published_peaks
     return same_layout and not layout.model_axes and same_settings and same_experts and same_family
@@ -34,11 +49,10 @@ def unmeasured(shape: Shape, setup: Setup) -> list[str]:
     packed_as = textbook.quantization(shape, setup)
     is_published = _is_like_published(shape, setup)
     is_in_plan = {
-        "DeepSpeed": layout.uses_deepspeed,
+        "fused kernels": setup.fused_kernels,
+        "DeepSpeed with tensor, pipeline or context parallelism": layout.uses_deepspeed and bool(layout.model_axes),
         "FSDP1 with these settings": layout.engine == "fsdp1" and not is_published,
-        "offload": layout.offload,
         "expert parallelism with sharding": layout.ep_size > 1 and not setup.in_expert_loop,
-        "QLoRA under FSDP2": packed_as is not None and layout.engine == "fsdp2",
         f"{packed_as} weights": packed_as is not None and not packed_as.is_qloras,
         "split experts": bool(shape.experts) and layout.tp_size > 1,
         "a pipeline with sharded weights": layout.pp_size > 1 and layout.shards_weights,
@@ -57,9 +71,4 @@ def cautions(shape: Shape, setup: Setup) -> list[str]:
         found.append(
             f"No measurement backs this plan's figures for {' or '.join(parts)}: leave a margin, and try a few steps first."
         )
-    family = shape.traits.family
-    if family.caution_without_checkpointing and not setup.checkpointing:
-        found.append(family.caution_without_checkpointing)
-    if family.caution:
-        found.append(family.caution)
     return found

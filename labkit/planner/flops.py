@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from labkit.planner import adapters, textbook
+from labkit.planner import activations, adapters, textbook
 from labkit.planner.setups import Setup
 from labkit.planner.shapes import Layer, Matrix, Shape
 
@@ -43,6 +43,7 @@ def of_pass(shape: Shape, setup: Setup) -> dict[str, Arithmetic]:
     tokens = setup.usual_tokens
     for layer, depth in shape.layers:
         ranks = dict(adapters.in_layer(layer, setup))
+        kept = activations.kept_products(layer, setup)
         for matrix in adapters.laid_out(layer, setup.expert_layout):
             base = _product(matrix, layer, depth, setup)
             adapter, has_weight_gradient = _adapter(base, matrix, ranks.get(matrix, 0), setup)
@@ -52,7 +53,7 @@ def of_pass(shape: Shape, setup: Setup) -> dict[str, Arithmetic]:
                 backward.products.append(base)
             is_skipped = matrix not in ranks and _recomputation_stops_at(matrix, layer, shape, setup)
             if setup.checkpointing and not is_skipped:
-                recomputation.products += [base, *adapter]
+                recomputation.products += adapter if matrix in kept else [base, *adapter]
 
         # Each query meets each key, and each score then meets a value.
         attention = 2 * tokens * setup.row_length * layer.attended * depth
@@ -60,7 +61,7 @@ def of_pass(shape: Shape, setup: Setup) -> dict[str, Arithmetic]:
         backward.attention += 2 * attention
         if not layer.score_bytes:
             backward.attention += attention / 2  # flash attention keeps no scores, and so forms them again
-        if setup.checkpointing:
+        if setup.checkpointing and not activations.keeps_attention(layer, setup):
             recomputation.attention += attention
 
     if shape.has_head:  # the embedding is a look-up, and takes no arithmetic

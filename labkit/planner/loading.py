@@ -25,7 +25,7 @@ def _whole_model(shape: Shape, setup: Setup) -> float:
     return size
 
 
-def _largest_tensor(shape: Shape, setup: Setup) -> float:
+def largest_tensor(shape: Shape, setup: Setup) -> float:
     sizes: list[float] = [shape.embedding_params]
     for layer, _ in shape.layers:
         for matrix in layer.matrices:
@@ -43,20 +43,33 @@ def on_card(shape: Shape, setup: Setup, weights_at_rest: float) -> dict[str, flo
         # ZeRO-3 cuts its shards out of packed weights only once they are all on the card.
         return {
             "weights": _whole_model(shape, setup),
-            "temporaries": _largest_tensor(shape, setup) / layout.state_shards,
+            "temporaries": largest_tensor(shape, setup) / layout.state_shards,
         }
 
     if layout.tp_size > 1:
         in_transit = 0.0  # each rank reads only its own slices
     elif layout.shards_weights:
-        in_transit = 2 * _largest_tensor(
+        in_transit = 2 * largest_tensor(
             shape, setup
         )  # the tensor that is being sent to its ranks, and the one before it
     elif shape.experts and setup.expert_layout == "fused" and not setup.in_expert_loop:
-        in_transit = _largest_tensor(shape, setup)  # experts are read one by one, and then copied into one tensor
+        in_transit = largest_tensor(shape, setup)  # experts are read one by one, and then copied into one tensor
     else:
         in_transit = 0  # each tensor is read straight into its place
     return {"weights": weights_at_rest, "temporaries": in_transit}
+
+
+def _deepspeeds_host_buffers(shape: Shape, setup: Setup) -> float:
+    """Return what one rank keeps on the host for an offloaded optimizer, beyond the textbook's model states."""
+    layout = setup.layout
+    if not (layout.uses_deepspeed and layout.offload):
+        return 0
+    bytes_each = textbook.FP32  # the gradients, in the optimizer's type
+    if layout.stage < 3:
+        bytes_each += setup.compute_bytes  # the new weights, on their way to the card
+        if setup.optimizer == "adamw":
+            bytes_each += 2 * textbook.FP32  # on a CPU it makes two temporaries, and the whole share is one tensor
+    return bytes_each * float(textbook.local_params(*textbook.trained_params(shape, setup), layout, sharded=True))
 
 
 def on_node(shape: Shape, setup: Setup, offloaded_by_rank: float) -> dict[str, int]:
@@ -68,7 +81,7 @@ def on_node(shape: Shape, setup: Setup, offloaded_by_rank: float) -> dict[str, i
     elif layout.shards_weights and layout.tp_size == 1:
         loading = _whole_model(shape, setup)  # rank 0 reads it, and sends each rank its shards
     else:
-        loading = ranks * _largest_tensor(shape, setup)  # on its way to the card
+        loading = ranks * largest_tensor(shape, setup)  # on its way to the card
 
     if setup.in_expert_loop:  # each rank writes its own experts, a layer at a time
         saving = (shape.total_params - shape.expert_params) * _weight_bytes(setup) + loading
@@ -78,6 +91,6 @@ def on_node(shape: Shape, setup: Setup, offloaded_by_rank: float) -> dict[str, i
 
     return {
         "processes": ranks * PROCESS_BYTES,
-        "offloaded": round(ranks * offloaded_by_rank),
+        "offloaded": round(ranks * (offloaded_by_rank + _deepspeeds_host_buffers(shape, setup))),
         "loading_or_saving": round(max(loading, saving)),
     }

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from labkit import formats, rules
-from labkit.planner import adapters, advice, evidence, speed_text
+from labkit.planner import adapters, advice, commands, evidence, speed_text
 from labkit.planner.estimate import Estimate
 from labkit.planner.setups import Setup
 from labkit.planner.sources import load_shape
@@ -56,8 +56,12 @@ class Plan(Estimate):
             "peak_bytes": self.peak_bytes,
             "headroom": self.headroom,
             "needed_bytes": self.needed_bytes,
+            "least_bytes": self.least_bytes,
             "card_bytes": self.card_bytes,
             "fits": self.fits,
+            "is_uncertain": self.is_uncertain,
+            "trial": "\n".join(commands.trial_of(self)) or None,
+            "stack": self.stack,
             "refusal": self.refusal,
             "evidence": self.evidence,
             "host_needed_bytes": self.host_needed_bytes,
@@ -87,7 +91,7 @@ class Plan(Estimate):
             "model states, by the textbook": self.model_state_bytes,
             f"peak allocated, at: {self.peak.name}": self.peak_bytes,
             **{f"  {part}": size for part, size in self.peak.parts.items() if size},
-            "headroom for CUDA context and fragmentation": sum(self.headroom.values()),
+            "headroom: CUDA, fragmentation, the plan's error": sum(self.headroom.values()),
             "sent in each step": self.traffic_bytes,
         }
         if self.layout.model_axes:
@@ -101,6 +105,8 @@ class Plan(Estimate):
         lines += ["", textwrap.fill(advice.verdict(self), 100)]
         if self.evidence != "none":  # the verdict already warns of that case
             lines.append(textwrap.fill(evidence.IN_WORDS[self.evidence], 100))
+        if trial := commands.trial_of(self):
+            lines += ["", *trial]
         if self.speed:
             lines += ["", *speed_text.breakdown(self)]
         return "\n".join([*lines, "", textwrap.fill(self.on_speed, 100)])
@@ -123,20 +129,20 @@ def table(plans: list[Plan]) -> str:
     width = max(30, *map(len, labels))
     lines = [
         _heading(plans[0]),
-        f"{'GB for each GPU':<{width}} GPUs   states     peak   needed     sent  host (node)  fits  peaks at",
+        f"{'GB for each GPU':<{width}} GPUs   states     peak   needed     sent  host (node)  fits       peaks at",
     ]
     for row, label in zip(plans, labels, strict=True):
         sizes = (row.model_state_bytes, row.peak_bytes, row.needed_bytes, row.traffic_bytes)
         columns = "".join(_gigabytes(size) for size in sizes)
         columns += f"{row.host_needed_bytes / 1e9:>13,.0f}"
-        fits = {True: "yes", False: "no", None: "-"}[row.fits]
+        fits = "uncertain" if row.is_uncertain else {True: "yes", False: "no", None: "-"}[row.fits]
         remark = row.peak.name
         if row.no_launch:
             remark += " (labkit has no launch)"
         if reason := rules.why_not(row.job):
             fits = "no"
             remark = f"(it cannot run: {reason.cause})"
-        lines.append(f"{label:<{width}}{row.layout.world_size:>5}{columns}  {fits:<4}  {remark}")
+        lines.append(f"{label:<{width}}{row.layout.world_size:>5}{columns}  {fits:<9}  {remark}")
     if speeds := speed_text.table(plans, labels):
         lines += ["", *speeds]
     return "\n".join(lines)
@@ -147,11 +153,14 @@ def _heading(plan: Plan) -> str:
     counts = f"{plan.total_params:,} parameters"
     if plan.active_params != plan.total_params:
         counts += f", {plan.active_params:,} active"
+    checkpointing = "on" if setup.checkpointing else "off"
+    if setup.selective != "none":
+        checkpointing = f"selective ({setup.selective})"
     where = "in each replica" if plan.layout.model_axes else "on each GPU"
     return (
         f"{plan.shape.name}: {counts}, {plan.trainable_params:,} trained\n"
         f"{setup.method}, {setup.precision} precision, batch {setup.batch} x {setup.seq_len} tokens {where}, "
-        f"checkpointing {'on' if setup.checkpointing else 'off'}, {setup.loss} loss\n"
+        f"checkpointing {checkpointing}, {setup.loss} loss\n{textwrap.fill(plan.stack, 100)}\n"
     )
 
 

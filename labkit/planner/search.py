@@ -55,6 +55,14 @@ def fit(plan: AnyPlan, *, only: str | None = None, rank_by: str = "gpus") -> lis
     return ranked(found, rank_by)
 
 
+def uncertain_on_fewer(plan: AnyPlan, world_size: int, *, only: str | None = None) -> AnyPlan | None:
+    """Return the likeliest plan that may fit on half of `world_size` GPUs, or None if no plan there is uncertain."""
+    half = changed(plan, gpus=world_size // 2)
+    tried = candidates(half, only=only) if half else []
+    uncertain = [other for other in tried if other.is_uncertain and not (other.refusal or other.no_launch)]
+    return min(uncertain, key=lambda other: (other.layout.uses_deepspeed, other.needed_bytes), default=None)
+
+
 def ranked(plans: Iterable[AnyPlan], rank_by: str) -> list[AnyPlan]:
     def order(plan: AnyPlan) -> tuple[float, ...]:
         plain = plan.layout.world_size, plan.traffic_bytes, plan.evidence == "none", plan.peak_bytes
@@ -142,14 +150,17 @@ def shortlist(plans: Sequence[AnyPlan], most_gpus: int, rank_by: str = "gpus") -
 def best(plans: Sequence[AnyPlan]) -> AnyPlan:
     """Return the first plan that fits and can run.
 
-    If there is none, return the nearest: one that can run, with the most GPUs and the lowest peak.
+    If there is none, return the nearest: one that can run, with the most GPUs and the least need of memory.
     """
 
     def is_second_choice(plan: AnyPlan) -> tuple[bool, bool]:
-        # FSDP2 replaces FSDP1, and holds what ZeRO-3 holds, with measurements behind it.
+        # FSDP2 replaces FSDP1, and holds what ZeRO-3 holds, with less fragmentation.
         return plan.layout.engine == "fsdp1", plan.layout.uses_deepspeed and plan.layout.shards_weights
 
     for plan in sorted(plans, key=is_second_choice):
         if plan.is_approved:
             return plan
-    return min(plans, key=lambda plan: (plan.refusal is not None, -plan.layout.world_size, plan.peak_bytes))
+    return min(
+        plans,
+        key=lambda plan: (plan.refusal is not None, -plan.layout.world_size, not plan.is_uncertain, plan.needed_bytes),
+    )

@@ -100,6 +100,15 @@ class Setup(Options):
         default_help="mixed or fp16, to suit the card",
     )
     checkpointing: bool = option(True, SWITCH, "Recompute activations in backward, which saves memory and costs time.")
+    selective: str = option(
+        "none",
+        Choice("none", "attention", "products"),
+        "What checkpointing keeps: attention's output, as TRL can, or also every second matrix product, as torchtitan does.",
+        label="Selective",
+    )
+    fused_kernels: bool = option(
+        False, SWITCH, "torch.compile, Liger or Transformer Engine fuses the work between the matrix products."
+    )
     loss: str = option("fused", Choice("fused", "full"), "A fused loss never holds all the logits at once.")
     expert_layout: str = option(
         "fused", Choice("fused", "separate"), "One tensor holds all experts, or each has its own.", label="Experts"
@@ -167,6 +176,8 @@ class Setup(Options):
             raise UserError(f"mean_length {self.mean_length:,} cannot be more than seq_len {self.seq_len:,}.")
         if self.sequence_parallel and self.tp_size == 1:
             raise UserError("sequence_parallel needs tensor parallelism: raise tp_size, or leave it out.")
+        if self.selective != "none" and not self.checkpointing:
+            raise UserError("selective is a kind of checkpointing: turn checkpointing on, or leave selective out.")
         _ = self.layout  # raises if the sizes do not divide the GPUs
         if self.gpu is not None:
             cards.memory_of(self.gpu)  # raises for an unknown card

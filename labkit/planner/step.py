@@ -1,11 +1,8 @@
-"""Follow the allocated memory through a step, at each moment at which it can peak. All sizes are in bytes.
-
-This is layer 2 of the estimate in docs/planner.md.
-"""
+"""Count the allocated memory at each moment of a step. All sizes are in bytes."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from labkit.planner import activations, loading, units
 from labkit.planner.setups import Setup
@@ -14,6 +11,7 @@ from labkit.planner.textbook import BF16, FP32
 from labkit.planner.units import Unit
 
 PARTS = ("weights", "gradients", "optimizer", "activations", "logits", "gathered", "buckets", "temporaries")
+AT_REST, OPTIMIZER_STEP = "at rest", "optimizer step"
 TILE_TOKENS, TILE_WORDS = 4096, 32_768  # TRL's fused loss makes its logits one tile of this size at a time
 CHUNK_TOKENS = 4096  # the expert loop makes all the logits of this many tokens at a time
 
@@ -29,43 +27,9 @@ class Moment:
         return sum(self.parts.values())
 
 
-def moments(shape: Shape, setup: Setup, in_flight: int = 1) -> list[Moment]:
-    """Return the moments in order. Memory changes almost linearly over equal layers, so only a run's ends are listed.
+class Step:
+    """One step under DDP or FSDP. `ZeroStep` has what DeepSpeed does differently."""
 
-    `shape` is this rank's part of the model. A pipeline's stage holds `in_flight` micro-batches at once.
-    """
-    if in_flight == setup.grad_accum > 1:
-        # All this stage's forward passes run before any gradient exists. In the second backward pass the gradients
-        # exist, but one micro-batch has been freed. Either pass can be the peak.
-        first = moments(shape, setup.but(grad_accum=1), in_flight)
-        second = moments(shape, setup, in_flight - 1)
-        return [max(pair, key=lambda moment: moment.total) for pair in zip(first, second, strict=True)]
-    step = _Step(shape, setup)
-    in_pass = [step.end_of_forward()]
-    if shape.has_head:
-        in_pass += step.loss()
-    for index in reversed(_ends_of_runs(shape)):
-        in_pass += step.backward_of_layer(index)
-    if shape.has_embedding:
-        in_pass.append(step.backward_of_embedding())
-    if in_flight > 1:
-        waiting = round((in_flight - 1) * step.saved_at_head())
-        in_pass = [replace(m, parts=m.parts | {"activations": m.parts["activations"] + waiting}) for m in in_pass]
-    return [step.loading(), step.at("at rest"), *in_pass, step.optimizer_step()]
-
-
-def _ends_of_runs(shape: Shape) -> list[int]:
-    """Return the first, second and last layer of each run. The first differs from the second in what is prefetched."""
-    indices = []
-    first = 0
-    for _, count in shape.layers:
-        last = first + count - 1
-        indices += sorted({first, min(first + 1, last), last})
-        first = last + 1
-    return indices
-
-
-class _Step:
     def __init__(self, shape: Shape, setup: Setup) -> None:
         self.shape = shape
         self.setup = setup
@@ -97,8 +61,10 @@ class _Step:
         self.hidden_states = self.residual_tokens * shape.hidden * activations.residual_bytes(setup)  # [tokens, hidden]
         self.logit_count = setup.tokens * shape.logits  # [tokens, vocabulary]
         self.mask = 0
-        if setup.packing and not setup.in_expert_loop:
-            self.mask = setup.tokens * setup.seq_len  # [batch, seq_len, seq_len] booleans, for all the layers
+        if activations.has_mask(shape, setup):
+            # The layers share [batch, seq_len, seq_len] booleans. Without SDPA it is two masks of floats, one with a window.
+            bytes_each = 2 * setup.compute_bytes if shape.traits.family.bytes_per_score else 1
+            self.mask = setup.tokens * setup.seq_len * bytes_each
         # A head that is one unit with the embedding, or is the embedding, is reduced only at the end of backward.
         self.head_waits = setup.ends_in_root or shape.tied
 
@@ -112,21 +78,20 @@ class _Step:
         """Return a moment that has these parts, and also the memory that is held for the whole run."""
         layout = self.layout
         parts.update(weights=self.weights, optimizer=self.optimizer)
-        # From the second micro-batch on, the gradients are there already. ZeRO-3 never frees their buffer.
-        gradients_persist = self.setup.grad_accum > 1 or (layout.uses_deepspeed and layout.stage == 3)
-        if gradients_persist and name != "at rest":
-            parts["gradients"] = self.gradients
+        if self.setup.grad_accum > 1 and name not in (AT_REST, OPTIMIZER_STEP):
+            parts["gradients"] = self.gradients  # from the second micro-batch on, they are there already
         if layout.engine == "ddp" and layout.state_replicas > 1 and not self.setup.in_expert_loop:
             parts["buckets"] = self.gradients  # DDP's buckets are a second copy, held for the whole run
-        elif layout.uses_deepspeed and self.gradients:
-            bucket = self.shape.hidden**2 * self.setup.compute_bytes  # what "auto" makes of reduce_bucket_size
-            parts["buckets"] = parts.get("buckets", 0) + 2 * bucket  # one fills while the other is sent
         return Moment(name, {part: round(parts.get(part, 0)) for part in PARTS}, phase or name)
+
+    def at_rest(self) -> Moment:
+        return self.at(AT_REST)
 
     def saved_by_layers(self, count: int) -> float:
         """Return the activations that the first `count` layers keep for backward."""
         if self.setup.checkpointing:
-            return self.mask + count * self.hidden_states  # only each layer's input
+            inputs = count * self.hidden_states
+            return self.mask + inputs + sum(self.setup.tokens * costs.kept for costs in self.costs[:count])
         return self.mask + sum(self.setup.tokens * costs.saved + costs.weight_copies for costs in self.costs[:count])
 
     def still_gathered(self, count: int) -> float:
@@ -141,6 +106,9 @@ class _Step:
     def prefetched(self, unit: Unit) -> float:
         """Return the bytes that backward gathers ahead for the next unit. A unit that stayed gathered adds none."""
         return 0 if self.layout.keeps_weights_gathered else unit.gathered
+
+    def prefetched_at_head(self) -> float:
+        return self.prefetched(self.last_layer)
 
     def returned_logits(self) -> float:
         """Return the logits that the caller holds, in the model's output, until backward ends. A fused loss has none.
@@ -203,7 +171,7 @@ class _Step:
         shape, setup = self.shape, self.setup
         saved = self.saved_at_head()
         gathered = self.gathered_at_head()
-        last_layer = self.prefetched(self.last_layer)
+        last_layer = self.prefetched_at_head()
         logits = self.logit_count * setup.compute_bytes
         fp32_logits = self.logit_count * FP32
         outputs = 2 * logits if shape.capped_logits else logits  # a cap keeps its tanh too
@@ -245,7 +213,7 @@ class _Step:
         whole_head = shape.logits * shape.hidden
         if shape.head_slices > 1:
             gathered += whole_head * activations.residual_bytes(setup)
-        tile = min(setup.tokens, TILE_TOKENS) * min(shape.logits, TILE_WORDS) * setup.compute_bytes
+        tile = min(setup.tokens, TILE_TOKENS) * TILE_WORDS * setup.compute_bytes
 
         # The tiles' gradients are summed in fp32, and then cast if the model is in bf16.
         summed = setup.tokens * shape.hidden  # for the head's input: [tokens, hidden]
@@ -253,12 +221,16 @@ class _Step:
             summed += whole_head  # for the head: [vocabulary, hidden]
         bytes_each = FP32 + BF16 if activations.residual_bytes(setup) == BF16 else FP32
 
-        forward = self.at("loss", activations=saved, logits=tile, gathered=gathered, temporaries=self.autocast_cache())
+        # FSDP2 frees the buffer in which it has gathered the head only when forward ends.
+        heads_buffer = self.head.gathered if self.layout.engine == "fsdp2" and not setup.ends_in_root else 0
+        forward = self.at(
+            "loss", activations=saved, logits=tile, gathered=gathered + heads_buffer, temporaries=self.autocast_cache()
+        )
         head = self.at(
             "backward, head",
             activations=saved,
             logits=tile,
-            gathered=gathered + self.prefetched(self.last_layer),
+            gathered=gathered + self.prefetched_at_head(),
             temporaries=summed * bytes_each,
         )
         return [forward, head]
@@ -432,10 +404,12 @@ class _Step:
             temporaries=second_gradient + unsplit,
         )
 
-    def optimizer_step(self) -> Moment:
-        bytes_each = 0
+    def adamw_temporary(self) -> int:
+        """Return the bytes that plain AdamW needs for each parameter: it takes all the square roots at once."""
         if self.setup.optimizer == "adamw" and not self.setup.in_expert_loop:  # that loop always uses fused AdamW
-            bytes_each += units.master_bytes(self.setup)  # the square roots of all the second moments, at once
-        if units.has_fp32_partition(self.setup):
-            bytes_each += FP32  # DeepSpeed first casts the gradients to fp32
-        return self.at("optimizer step", gradients=self.gradients, temporaries=bytes_each * self.updated_params)
+            return units.master_bytes(self.setup)
+        return 0
+
+    def optimizer_step(self) -> Moment:
+        temporaries = self.adamw_temporary() * self.updated_params
+        return self.at(OPTIMIZER_STEP, gradients=self.gradients, temporaries=temporaries)

@@ -80,12 +80,12 @@ def _of_stage(shape: Shape, setup: Setup, card: Card, efficiency: Efficiency) ->
 def _one_pass(shape: Shape, setup: Setup, card: Card, efficiency: Efficiency) -> dict[str, dict[str, float]]:
     """Return the seconds of one pass, by phase and then by kind of work."""
     peak = card.peak_flops(setup.precision)
-    bandwidth = card.memory_gb_per_s * 1e9 * efficiency.memory
+    bandwidth = card.memory_gb_per_s * 1e9 * efficiency.of_memory(card)
     attention_flops = peak * efficiency.of_attention(card, is_flash=attention.can_use_flash(shape, setup, card))
 
     def product_seconds(product: flops.Product) -> float:
         """Add the time to compute and the time to move the bytes. A roofline's maximum is too fast for narrow products."""
-        computing = product.flops / (peak * efficiency.of_products(card))
+        computing = product.flops / (peak * efficiency.of_products(card, setup.precision))
         moving = product.values * setup.compute_bytes / bandwidth
         return computing + moving
 
@@ -119,7 +119,7 @@ def _optimizer(shape: Shape, setup: Setup, card: Card, efficiency: Efficiency) -
     moved = updated * elementwise.optimizer_bytes(setup)
     if layout.offload:
         return moved * (layout.world_size // layout.nodes) / efficiency.host_bytes_per_second
-    return moved / (card.memory_gb_per_s * 1e9 * efficiency.memory)
+    return moved / (card.memory_gb_per_s * 1e9 * efficiency.of_memory(card))
 
 
 def _communication(

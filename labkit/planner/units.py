@@ -33,11 +33,6 @@ def master_bytes(setup: Setup) -> int:
     return FP32
 
 
-def has_fp32_partition(setup: Setup) -> bool:
-    """Return whether each weight has a second copy. DeepSpeed computes with a 16-bit one, and updates one in fp32."""
-    return setup.layout.uses_deepspeed and setup.compute_bytes == BF16
-
-
 def stored_bytes(setup: Setup) -> int:
     """Return the bytes of a trained weight between steps, and also of its reduced gradient."""
     return setup.compute_bytes if setup.layout.uses_deepspeed else master_bytes(setup)
@@ -53,7 +48,9 @@ def _gathered_bytes(setup: Setup) -> int:
 def _optimizer_bytes(setup: Setup) -> int:
     """Return the bytes of the optimizer's state for one updated parameter."""
     moments = textbook.moment_bytes(setup.optimizer, master_bytes(setup))
-    return moments + FP32 if has_fp32_partition(setup) else moments
+    if setup.layout.uses_deepspeed:
+        return moments + FP32  # it updates a second copy of each weight, even if the first is in fp32 too
+    return moments
 
 
 def unit(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Iterator
@@ -54,7 +55,7 @@ class Tracker(TorchDispatchMode):
         self.current = self.peak = 0
         self.history: list[int] = []  # `current` after each change
         self._sizes: dict[int, int] = {}
-        self._closed = False
+        self._closed = self._paused = False
         self._lock = threading.RLock()
         self.follow(*existing)
         self.history = [self.current]
@@ -68,8 +69,17 @@ class Tracker(TorchDispatchMode):
         self.peak = self.current
         return self.current
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Do not count the tensors that are made inside this block."""
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = False
+
     def _see_tensor(self, tensor: torch.Tensor) -> None:
-        if tensor.layout == torch.strided and not tensor.is_meta:
+        if tensor.layout == torch.strided and not tensor.is_meta and not self._paused:
             # DTensor's collectives wrap their result, and the wrapper's own storage has a size but no memory.
             self._see(getattr(tensor, "elem", tensor).untyped_storage())
 

@@ -7,8 +7,7 @@ import shlex
 from html import escape
 
 from labkit import palette, planner
-from labkit.configs import commands
-from labkit.planner import Plan, speed_text, step
+from labkit.planner import Plan, commands, speed_text, step
 from labkit.planner.speed_text import A_BILLION, rounded
 from labkit.widgets import charts, fields
 from labkit.widgets.charts import Bar
@@ -50,7 +49,9 @@ def _tile(question: str, answer: str, detail: str, look: str = "") -> str:
 def _fit_tile(plan: Plan) -> str:
     needs = f"{plan.needed_bytes / 1e9:,.1f} of {(plan.card_bytes or 0) / 1e9:,.1f} GB"
     context = plan.shape.traits.context
-    if not plan.fits:
+    if plan.is_uncertain and not plan.refusal:
+        return _tile(fields.FIT, "Uncertain", f"{plan.least_bytes / 1e9:,.1f} to {needs}", "unsure")
+    if not plan.fits and not plan.is_uncertain:
         return _tile(fields.FIT, "No", "The host's memory is too small" if plan.fits_host is False else needs, "bad")
     if plan.refusal:
         return _tile(fields.FIT, "It cannot run", "The reason is below", "bad")
@@ -63,7 +64,7 @@ def _estimate_tile(question: str, value: float, unit: str, plan: Plan) -> str:
     assert plan.speed is not None
     low, high = plan.speed.range_of(value)
     what = "for the job" if plan.setup.total_tokens else "for 1B tokens"
-    look = "" if plan.is_approved else "faded"
+    look = "" if _may_run(plan) else "faded"
     return _tile(question, rounded(value) + unit, f"{rounded(low)} to {rounded(high)}, {what}", look)
 
 
@@ -101,7 +102,7 @@ def _memory(plan: Plan, others: list[Plan]) -> str:
     body = charts.bars("What each strategy needs on one GPU", peaks, MEMORY_COLOURS, plan.card_bytes)
     body += charts.bars(f"Through one step of {plan.label}", moments, MEMORY_COLOURS, plan.card_bytes)
     body += charts.legend(peaks + moments, MEMORY_COLOURS, f"the card's {(plan.card_bytes or 0) / 1e9:,.1f} GB")
-    return _section(fields.FIT, planner.verdict(plan), body)
+    return _section(fields.FIT, f"{planner.verdict(plan)} {plan.stack}", body)
 
 
 def _key_moments(plan: Plan) -> list[step.Moment]:
@@ -110,8 +111,14 @@ def _key_moments(plan: Plan) -> list[step.Moment]:
     return [max(moments, key=lambda moment: moment.total) for _, moments in phases]
 
 
+def _may_run(plan: Plan) -> bool:
+    return plan.is_approved or (plan.is_uncertain and not plan.refusal)
+
+
 def _label(other: Plan) -> str:
-    return other.label if other.is_approved else f"{other.label} (does not run)"
+    if other.is_approved:
+        return other.label
+    return f"{other.label} ({'uncertain' if _may_run(other) else 'does not run'})"
 
 
 def _time(plan: Plan, others: list[Plan]) -> str:
@@ -123,7 +130,7 @@ def _time(plan: Plan, others: list[Plan]) -> str:
         spent = other.speed.timing
         figure = speed_text.with_range(spent.step_seconds, other.speed, " s")
         parts = spent.work | {_WAITING: sum(spent.exposed.values())}
-        rows.append(Bar(_label(other), parts, figure, _is_chosen(other, plan), not other.is_approved))
+        rows.append(Bar(_label(other), parts, figure, _is_chosen(other, plan), not _may_run(other)))
     body = charts.bars(f"One step of {plan.setup.tokens_per_step:,} tokens", rows, _TIME) + charts.legend(rows, _TIME)
     return _section(fields.TIME, " ".join([speed_text.on_time(plan), *plan.speed_notes]), body)
 
@@ -140,11 +147,18 @@ def _cost(plan: Plan) -> str:
     return _section(fields.COST, words)
 
 
+def _command(line: str) -> str:
+    """Return a command with a button that copies it. A comment becomes a paragraph."""
+    if line.startswith("# "):
+        return f"<p>{escape(fields.with_labels(line.removeprefix('# ')))}</p>"
+    words = " ".join(f"<span>{escape(shlex.quote(word))}</span>" for word in shlex.split(line))
+    return f'<div class="command"><code>{words}</code><button onclick="{escape(_COPY)}">Copy</button></div>'
+
+
 def _commands(plan: Plan) -> str:
-    lines, remarks = commands.launch_of(plan)
-    blocks = []
-    for line in [plan.command, *lines]:
-        words = " ".join(f"<span>{escape(shlex.quote(word))}</span>" for word in shlex.split(line))
-        blocks.append(f'<div class="command"><code>{words}</code><button onclick="{escape(_COPY)}">Copy</button></div>')
-    blocks += [f"<p>{escape(fields.with_labels(remark))}</p>" for remark in remarks]
-    return f"<h4>In a terminal</h4>{''.join(blocks)}"
+    launch, remarks = commands.launch_of(plan)
+    trial = commands.trial_of(plan)
+    if trial and launch:
+        launch = ["# If the trial ends well, launch the job.", launch[-1]]  # the trial has written the configs
+    lines = [plan.command, *trial, *launch, *(f"# {remark}" for remark in remarks)]
+    return f"<h4>In a terminal</h4>{''.join(map(_command, lines))}"

@@ -132,6 +132,7 @@ def _applying(values: Values, shape: Shape | None) -> list[Field]:
         "wrap": strategy in ("fsdp2", "hsdp"),
         "offload": strategy != "ddp",
         "sequence_parallel": values["tp_size"] > 1,
+        "selective": bool(values["checkpointing"]),
         "lora_rank": has_adapters,
         "lora_targets": has_adapters,
         "adapter_fraction": has_adapters and shape is not None and shape.bare,

@@ -12,8 +12,9 @@ import labkit
 from labkit import cli, labs, machine
 from labkit.checks import catalogue
 from labkit.cli import run_file, training
-from labkit.configs import commands, doctor
+from labkit.configs import doctor
 from labkit.notebook import Hardware
+from labkit.planner import commands
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

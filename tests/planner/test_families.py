@@ -10,9 +10,8 @@ import pytest
 
 import labkit
 from labkit import families, planner
-from labkit.configs import commands
 from labkit.families import FAMILIES
-from labkit.planner import counting, meta
+from labkit.planner import commands, counting, meta
 
 SWITCHES = ("tie_word_embeddings", "attention_bias", "mlp_bias")
 SIZES = "hidden_size intermediate_size vocab_size moe_intermediate_size shared_expert_intermediate_size kv_lora_rank"

@@ -98,12 +98,15 @@ SETUPS = st.fixed_dictionaries(
         "batch": st.integers(1, 8),
         "checkpointing": st.booleans(),
         "reshard": st.booleans(),
+        "fused_kernels": st.booleans(),
     }
 )
 
 
 @given(st.sampled_from([*sources.presets(), "7.5B", "2M"]), SETUPS)
 def test_any_plan_is_coherent(model, options):
+    if not options["checkpointing"]:
+        options["selective"] = "none"
     plan = labkit.plan(model, gpu=24, **options)
     assert all(size >= 0 for moment in plan.moments for size in moment.parts.values())
     assert plan.but(batch=options["batch"] + 1).peak_bytes >= plan.peak_bytes > 0

@@ -39,6 +39,12 @@ def preload_trl():
     labkit.spawn(lambda rank, world_size: trl_loop.__name__, world_size=1, timeout=300)
 
 
+@pytest.fixture(autouse=True)
+def narrow_tile(monkeypatch):
+    """TRL's tile of logits would dwarf this model, so the ranks and the plan both make it as wide as the vocabulary."""
+    monkeypatch.setattr("labkit.planner.step.TILE_WORDS", SIZES["vocab_size"])
+
+
 @functools.cache
 def script(lab):
     (cell,) = [c.source for c in build.solved(labs.find(lab)).cells if c.source.startswith("%%writefile train_")]

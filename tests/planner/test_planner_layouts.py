@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 import labkit
 from benchmarks import calibration
 from labkit import labs, planner
-from labkit.configs import commands
-from labkit.planner import sources, stages
+from labkit.planner import commands, sources, stages
 from labkit.planner.efficiency import Efficiency
 from tests.support import shared
 

@@ -28,12 +28,19 @@ GRID = [
     ("Mixtral-8x7B", FSDP | {"gpus": 64}),
     ("Gemma-2-9B", FSDP | {"batch": 4, "checkpointing": False}),
     ("Phi-4", FSDP | {"batch": 4, "checkpointing": False}),
+    ("gpt-oss-20b", FSDP | {"gpus": 32, "batch": 8, "seq_len": 512, "checkpointing": False}),
+    ("gpt-oss-20b", FSDP | {"gpus": 32, "batch": 2, "seq_len": 8192}),
+    ("DeepSeek-V2-Lite", FSDP | {"gpus": 32, "batch": 2, "seq_len": 8192, "checkpointing": False}),
+    ("DeepSeek-V2-Lite", FSDP | {"method": "lora", "batch": 2, "seq_len": 8192}),
+    ("Mistral-7B-v0.1", FSDP | {"gpus": 32, "batch": 2, "seq_len": 8192, "checkpointing": False}),  # past its window
+    ("Llama-3.1-8B", FSDP | {"gpus": 64, "batch": 32, "selective": "attention"}),
+    ("Llama-3.1-8B", FSDP | {"gpus": 64, "batch": 32, "selective": "products"}),
 ]
 
 
 @pytest.mark.parametrize(("model", "options"), GRID, ids=lambda value: value if isinstance(value, str) else "")
 def test_the_plan_is_within_five_percent_of_the_trace(model, options):
-    config = planner.config_of(model) | {"num_hidden_layers": 4}
+    config = planner.config_of(model) | {"num_hidden_layers": 4, "quantization_config": None}
     plan = labkit.plan(config, **options)
     assert plan.peak_bytes == pytest.approx(trace.peak_bytes(config, plan), rel=0.05)
 

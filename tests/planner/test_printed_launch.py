@@ -10,7 +10,7 @@ import pytest
 
 import labkit
 from labkit.cli import run_file, training
-from labkit.configs import commands
+from labkit.planner import commands
 from labkit.widgets import MemoryPlanner
 from tests.support import command, warm_server
 

@@ -18,9 +18,9 @@ import labkit
 from labkit import cli as command_line
 from labkit import planner
 from labkit.cli import run_file, training
-from labkit.configs import commands, doctor, layouts, reading
+from labkit.configs import doctor, layouts, reading
 from labkit.finetune.training import preflight
-from labkit.planner import cards, search, setups, sources, textbook
+from labkit.planner import cards, commands, search, setups, sources, textbook
 
 MODELS = st.sampled_from(list(sources.presets()))
 MOES = st.sampled_from([name for name in sources.presets() if planner.load_shape(name).experts])
@@ -259,8 +259,9 @@ def test_loading_is_a_moment_and_can_be_the_peak():
     [
         ({"precision": "bf16"}, "gpu"),
         ({"gpus": 8, "strategy": "fsdp2"}, "cpu"),
-        ({"gpus": 8, "strategy": "zero3"}, "none"),
-        ({"gpus": 2, "strategy": "fsdp2", "method": "qlora"}, "none"),
+        ({"gpus": 8, "strategy": "zero3"}, "cpu"),
+        ({"gpus": 2, "strategy": "fsdp2", "precision": "fp16"}, "none"),
+        ({"precision": "bf16", "fused_kernels": True}, "none"),
     ],
 )
 def test_a_plan_without_evidence_says_so(options, evidence):

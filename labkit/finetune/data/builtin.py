@@ -10,8 +10,8 @@ from __future__ import annotations
 import itertools
 import random
 
-from labkit.configs.commands import LONG_DATASET
 from labkit.errors import UserError
+from labkit.planner.commands import LONG_DATASET
 
 Conversation = list[dict[str, str]]
 

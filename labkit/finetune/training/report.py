@@ -48,17 +48,25 @@ class Outcome:
     has_unplanned_weights: bool = False  # the loop trains weights that the options do not show
 
 
+def peak_memory() -> dict[str, Any]:
+    """Return this rank's peak memory so far, and how it was measured."""
+    if torch.cuda.is_available():
+        return {
+            "peak_bytes": torch.cuda.max_memory_allocated(),
+            "peak_reserved_bytes": torch.cuda.max_memory_reserved(),  # with the free blocks that the allocator keeps
+            "peak_method": "torch.cuda.max_memory_allocated",
+        }
+    unit = 1 if sys.platform == "darwin" else 1024
+    return {
+        "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit,
+        "peak_method": "the process's peak resident memory, which includes Python and the libraries",
+    }
+
+
 def describe_ranks(**facts: Any) -> list[dict[str, Any]]:
     """Return every rank's `facts`, with its peak memory so far. Every rank must call this."""
-    if torch.cuda.is_available():
-        peak = torch.cuda.max_memory_allocated()
-        method = "torch.cuda.max_memory_allocated"
-    else:
-        unit = 1 if sys.platform == "darwin" else 1024
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-        method = "the process's peak resident memory, which includes Python and the libraries"
     rank = dist.get_rank() if dist.is_initialized() else 0
-    return all_gather_object({"rank": rank, **facts, "peak_bytes": peak, "peak_method": method})
+    return all_gather_object({"rank": rank, **facts, **peak_memory()})
 
 
 def describe_sample(input_ids: list[int], logits: torch.Tensor) -> dict[str, Any]:
@@ -102,6 +110,12 @@ def write(
         "hardware": machine.hardware(),
     }
     folders.write_report(folder, report)
+    fullest = max(outcome.ranks, key=lambda rank: rank["peak_bytes"])
+    if "peak_reserved_bytes" in fullest:
+        allocated, reserved = fullest["peak_bytes"] / 1e9, fullest["peak_reserved_bytes"] / 1e9
+        print(
+            f"At its peak, the fullest GPU had {allocated:,.1f} GB in tensors, and PyTorch had reserved {reserved:,.1f} GB."
+        )
     if "range" in speed and outcome.tokens_per_second:
         low, high = speed["range"]
         print(f"{outcome.tokens_per_second:,.0f} tokens a second. The planner's estimate is {low:,.0f} to {high:,.0f}.")

@@ -79,7 +79,10 @@ class TrlConfig(RunConfig):
         return config
 
     def plan_options(self) -> dict[str, Any]:
-        return super().plan_options() | {"lora_rank": self.lora_rank, "lora_targets": self.lora_targets}
+        options = super().plan_options() | {"lora_rank": self.lora_rank, "lora_targets": self.lora_targets}
+        if self.checkpointing and (self.settings.get("activation_checkpointing_kwargs") or {}).get("selective"):
+            options["selective"] = "attention"
+        return options
 
     def as_flags(self) -> dict[str, Any]:
         return super().as_flags() | {"lora_targets": ",".join(self.lora_targets) or None}

@@ -9,16 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from labkit.options import as_flag
-from labkit.planner import Plan, Setup, adapters, sources
+from labkit.planner import adapters, sources
+from labkit.planner.estimate import Estimate
+from labkit.planner.setups import Setup
 from labkit.rules import MOST_STEPS
 
 PLACEHOLDER = "YOUR_DATA"  # it is no file and no Hub id, so a launch that still has it is refused
 SPARE_HOURS = 1  # in a Slurm job: for loading, checkpoints and validation, which the estimate leaves out
+TRIAL_STEPS, TRIAL_TIME = 3, "1:00:00"  # from the second step on, the optimizer's state is there too
 
 LONG_DATASET = "builtin-long"  # the built-in data set whose rows all have the full length
 
 
-def launch_of(plan: Plan) -> tuple[list[str], list[str]]:
+def launch_of(plan: Estimate) -> tuple[list[str], list[str]]:
     """Return the commands that write the configs and launch the planned job, and remarks for the user about them."""
     if reason := obstacle(plan):
         return [], [f"No launch command: {reason}."]
@@ -35,13 +38,29 @@ def launch_of(plan: Plan) -> tuple[list[str], list[str]]:
     return [shlex.join(_configs_words(plan)), shlex.join(launch)], remarks
 
 
-def for_shell(plan: Plan) -> str:
+def trial_of(plan: Estimate) -> list[str]:
+    """Return the lines for a shell that settle an uncertain plan, by taking a few steps on rows of full length."""
+    if not plan.is_uncertain or plan.refusal:
+        return []
+    if obstacle(plan):
+        return [f"# To settle it, take {TRIAL_STEPS} steps of your own script on rows of full length."]
+    # Packed rows are full anyway, and only rows of several examples need the mask.
+    data = PLACEHOLDER if plan.setup.packing else LONG_DATASET
+    trial = [*launch_words(plan, time_limit=TRIAL_TIME), "--dataset", data, "--max-steps", str(TRIAL_STEPS)]
+    return [
+        f"# To settle it, take {TRIAL_STEPS} steps. The run either prints its peak memory, or runs out of memory.",
+        shlex.join(_configs_words(plan)),
+        shlex.join(trial),
+    ]
+
+
+def for_shell(plan: Estimate) -> str:
     """Return the launch as text to paste into a shell, with the remarks as comments."""
     lines, remarks = launch_of(plan)
     return "\n".join(lines + [f"# {remark}" for remark in remarks])
 
 
-def _job_flags(plan: Plan) -> list[str]:
+def _job_flags(plan: Estimate) -> list[str]:
     """Return the flags that say what the run trains on, and for how long."""
     if plan.data:
         return list(plan.data.flags)
@@ -54,7 +73,7 @@ def _steps(setup: Setup) -> int:
     return math.ceil((setup.total_tokens or 0) / setup.tokens_per_step)
 
 
-def _output_folder(plan: Plan, job: list[str]) -> str:
+def _output_folder(plan: Estimate, job: list[str]) -> str:
     """Name a folder after the job. The same job gets the same folder, so that --resume finds its checkpoints."""
     model = str(_model_to_load(plan.shape.name))
     words = [model, *_configs_words(plan), plan.layout.config_name, *_trainer_flags(plan.setup), *job]
@@ -62,7 +81,7 @@ def _output_folder(plan: Plan, job: list[str]) -> str:
     return f"runs/{Path(model).name}-{plan.setup.method}-{digest}"
 
 
-def _time_limit(plan: Plan) -> str:
+def _time_limit(plan: Estimate) -> str:
     """Return a limit for `sbatch --time` that lies above the slow end of the estimate's range."""
     if plan.speed is None or plan.hours is None:
         return "YOUR_TIME"
@@ -70,7 +89,7 @@ def _time_limit(plan: Plan) -> str:
     return f"{math.ceil(1.1 * slowest) + SPARE_HOURS}:00:00"
 
 
-def obstacle(plan: Plan) -> str | None:
+def obstacle(plan: Estimate) -> str | None:
     """Return why this plan gets no launch, or None. The trainers might refuse it, or might run something else."""
     setup, layout = plan.setup, plan.layout
     if plan.shape.bare or plan.shape.name == sources.UNNAMED:
@@ -88,20 +107,24 @@ def obstacle(plan: Plan) -> str | None:
     separate_experts = plan.shape.experts and setup.expert_layout == "separate"
     if setup.loss == "full" or setup.ends_in_root or separate_experts:
         return "labkit.sft always fuses the loss and the experts, and wraps as accelerate does"
+    if setup.fused_kernels:
+        return "labkit's trainers run transformers' own layers, which are not fused"
+    if setup.selective == "products" or (setup.selective != "none" and layout.ep_size > 1):
+        return "the only selective checkpointing that labkit launches is labkit.sft's, which keeps attention's output"
     if target := adapters.target_beyond_linear_layers(plan.shape, setup):
         return f"labkit.sft's --lora-targets are linear layers, and {target} names experts or a router: use moe-lora"
     if plan.shape.traits.context and setup.seq_len > plan.shape.traits.context:
         return f"the model was made for up to {plan.shape.traits.context:,} tokens: lower --seq-len"
     if setup.seq_len < 2:
         return "a sequence of one token has no next token to predict: raise --seq-len"
-    if plan.fits is False:
+    if plan.fits is False and not plan.is_uncertain:
         return "this plan does not fit in memory"
     if _steps(setup) > MOST_STEPS:
         return f"the job has {_steps(setup):,} steps, and the trainers take at most {MOST_STEPS:,}: raise --grad-accum"
     return None
 
 
-def config_options(plan: Plan) -> dict[str, Any]:
+def config_options(plan: Estimate) -> dict[str, Any]:
     """Return the options of `configs.write` and `labkit configs` for this plan. Defaults are left out."""
     options: dict[str, Any] = {"processes": plan.layout.world_size, "device": "cuda"}
     if plan.layout.nodes > 1:
@@ -119,19 +142,19 @@ def config_options(plan: Plan) -> dict[str, Any]:
     return options
 
 
-def _configs_words(plan: Plan) -> list[str]:
+def _configs_words(plan: Estimate) -> list[str]:
     words = ["labkit", "configs", "configs"]
     for name, value in config_options(plan).items():
         words += as_flag(name, value)
     return words
 
 
-def launch_words(plan: Plan, folder: str = "configs") -> list[str]:
+def launch_words(plan: Estimate, folder: str = "configs", time_limit: str = "") -> list[str]:
     """Return the launch command for a plan that has no `obstacle`. `folder` holds the configs."""
     layout = plan.layout
     config = f"{folder}/{layout.config_name}.yaml"
     if layout.nodes > 1:
-        launcher = ["sbatch", f"--time={_time_limit(plan)}", f"{folder}/train.sbatch", config]
+        launcher = ["sbatch", f"--time={time_limit or _time_limit(plan)}", f"{folder}/train.sbatch", config]
     else:
         launcher = ["accelerate", "launch", "--config_file", config]
     trainer = "labkit.expert_sft" if layout.ep_size > 1 else "labkit.sft"
@@ -167,4 +190,6 @@ def _trainer_flags(setup: Setup) -> list[str]:
     for name in unless_default:
         if getattr(setup, name) != getattr(defaults, name):
             words += as_flag(name, getattr(setup, name))
+    if setup.selective == "attention":
+        words += ["--activation-checkpointing-kwargs", '{"selective": true}']  # TRL's own setting
     return words

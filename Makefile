@@ -6,7 +6,7 @@ LABS ?=
 SITE ?= build/site
 SITE_TOOLS := build/site-tools
 
-.PHONY: setup lab test quick lint figures notebooks solved executed bench release site
+.PHONY: setup lab test quick lint figures notebooks solved executed bench gpu-kit release site
 
 setup: .venv/installed
 
@@ -52,6 +52,9 @@ executed: solved
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu-kit: setup
+	$(BIN)/python gpu_kit/gather.py build/gpu-kit
 
 release: setup
 	$(BIN)/python -m labkit.classroom.release build/release $(LABS)

@@ -22,7 +22,7 @@ COMMANDS = {
     "lab": ("course", "do that, and open them in JupyterLab"),
     "update": ("course", "bring saved notebooks to this edition, with their answers"),
     "run": ("course", "run notebooks without a browser"),
-    "verify": ("selftests", "prove the collectives and data parallelism on this machine"),
+    "verify": ("selftests", "prove data parallelism on this machine, or with --gpu all of labkit on its cards"),
     "grade": ("grading", "grade a notebook, a folder of them, or a Canvas or Moodle zip"),
     "plan": ("planning", "say whether a run fits, how long it takes and what it costs"),
     "measure": ("selftests", "measure the memory, time and traffic of each way to shard"),
@@ -31,7 +31,6 @@ COMMANDS = {
     "merge": ("results", "write a run's result as one plain model"),
     "chat": ("results", "talk to a run's result"),
     "doctor": ("planning", "check this environment, or find what is wrong in a config"),
-    "bench": ("selftests", "with --gpu, measure memory and speed on real GPUs"),
 }
 
 

@@ -1,4 +1,4 @@
-"""The commands that prove and measure things on this machine: verify, measure and bench."""
+"""The commands that prove and measure things on this machine: verify and measure."""
 
 from __future__ import annotations
 
@@ -7,28 +7,53 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from labkit import files, formats, noise
+from labkit import files, formats, machine, noise
 from labkit.arguments import integer, print_json
-from labkit.errors import UserError
+from labkit.errors import UserError, did_you_mean
+from labkit.finetune import acceptance
 from labkit.ranks import launcher
 
 
 def verify_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--world-size", type=integer(2, 64), help="ranks (default: 2, or what torchrun started)")
-    add("--steps", type=integer(1, 1000), default=8, help="optimizer steps (default: 8)")
-    add("--seed", type=integer(0, 2**31), default=0, help="default: 0")
+    add("--steps", type=integer(1, 1000), help="optimizer steps (default: 8)")
+    add("--seed", type=integer(0, 2**31), help="default: 0")
     add("--json", action="store_true", help="print the results as JSON")
+
+    add = parser.add_argument_group(
+        "the acceptance run", "It needs no network. Close other programs first."
+    ).add_argument
+    add("--gpu", action="store_true", help="prove the trainers, the kernels and the planner on this machine's cards")
+    add("--parts", metavar="A,B", help=f"each takes under 8 minutes (default: {','.join(acceptance.PARTS)})")
+    add("--out", metavar="FILE", type=Path, help="the report (default: the next free gpu-report.json)")
+    add(
+        "--rehearse",
+        metavar="CARDS",
+        type=integer(1, 8),
+        nargs="?",
+        const=1,
+        help="run the same parts on the CPU at tiny sizes, as if there were this many cards (default: 1)",
+    )
 
 
 def verify(args: argparse.Namespace) -> int:
     """Check each collective against its closed form, and prove that data parallelism equals one process.
 
-    Also runs under `torchrun -m labkit verify`. Exits 1 if anything disagrees.
+    Also runs under `torchrun -m labkit verify`. With --gpu, run the acceptance run. Exits 1 if anything disagrees.
     """
+    plain = {name: value for name in ("world_size", "steps", "seed") if (value := getattr(args, name)) is not None}
+    if args.gpu and (plain or launcher.is_launched()):
+        raise UserError(
+            "--gpu starts its own ranks on all the visible cards: run it without a launcher, --world-size, --steps and --seed."
+        )
+    if args.gpu:
+        return _accept(args)
+    if args.parts is not None or args.out or args.rehearse:
+        raise UserError("--parts, --out and --rehearse belong to --gpu.")
     import labkit.verify
 
-    report = labkit.verify.verify(args.world_size, steps=args.steps, seed=args.seed)
+    report = labkit.verify.verify(**plain)
     if report is None:  # under torchrun, the main process speaks for all
         return 0
     if args.json:
@@ -51,6 +76,53 @@ def _print_verification(report: dict[str, Any]) -> None:
         print(f"  {marks[found['ok']]}  {name:<8} {found['max_difference']:.1e}  {note}")
     milliseconds = 1000 * report["all_reduce_4mib_seconds"]
     print(f"\nDDP used {report['bucket_count']} buckets. A 4 MiB all_reduce took {milliseconds:.2f} ms.")
+    if report["backend"] == "gloo" and machine.card_count():
+        print("These ranks did not use a GPU. To test this machine's cards, run `labkit verify --gpu`.")
+
+
+def _chosen_parts(typed: str | None) -> list[str]:
+    if typed is None:
+        return list(acceptance.PARTS)
+    names = typed.lower().replace(",", " ").split() or [""]
+    for name in names:
+        if name not in acceptance.PARTS:
+            known = ", ".join(acceptance.PARTS)
+            raise UserError(f"There is no part {name!r}{did_you_mean(name, acceptance.PARTS)}. The parts are {known}.")
+    return list(dict.fromkeys(names))
+
+
+def _accept(args: argparse.Namespace) -> int:
+    parts = _chosen_parts(args.parts)
+    out = args.out or files.free_name(Path("gpu-rehearsal.json" if args.rehearse else "gpu-report.json"))
+    if out.exists():
+        raise UserError(f"{out} exists already: choose another --out.")
+    if args.rehearse:
+        machine.hide_cards()
+    noise.hush()
+    from labkit.finetune.acceptance import runner
+    from labkit.verify import gpu_stack
+
+    problems = gpu_stack.problems()
+    cards = args.rehearse or machine.card_count()
+    if not cards:
+        cause = problems[0] if problems else "torch sees no card. To try the same parts on the CPU, add --rehearse."
+        print(f"FAIL: nothing has run on a GPU, because {cause}", file=sys.stderr)
+        if args.json:
+            print_json({"ok": False, "problem": cause}, formats.GPU_REPORT)
+        return 1
+    for problem in problems:
+        print(f"Warning: {problem}", file=sys.stderr)
+
+    with noise.output_to_stderr():
+        report = runner.run(parts, out, cards, is_rehearsal=bool(args.rehearse))
+    if args.json:
+        print_json(report, formats.GPU_REPORT)
+    else:
+        counts = ", ".join(f"{count} {status}" for status, count in report["counts"].items())
+        print(f"\n{counts}. The report is in {out}.")
+        if args.rehearse:
+            print("This was a rehearsal on the CPU. It proves nothing about a GPU.")
+    return 0 if report["ok"] else 1
 
 
 def measure_arguments(parser: argparse.ArgumentParser) -> None:
@@ -97,39 +169,3 @@ def _print_measurement(report: dict[str, Any]) -> None:
         columns = "".join(f"{size / 1e6:>9.2f}" for size in sizes)
         agrees = "yes" if found["replicas_agree"] and found["modes_agree"] else "NO"
         print(f"{mode:<20}{columns}{found['step_ms']:>9.1f}  {agrees}")
-
-
-def bench_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--gpu", action="store_true", help="run what needs a GPU, in under 10 minutes")
-    add("--out", metavar="FILE", type=Path, help="the report (default: the next free gpu-bench.json)")
-    add("--json", action="store_true", help="print the results as JSON")
-
-
-def bench(args: argparse.Namespace) -> int:
-    """Measure memory and speed on this machine's GPUs, beside the planner's estimates. Close other programs first."""
-    if not args.gpu:
-        raise UserError("Pass --gpu. To time labkit against its peers, run `make bench` in the course's repository.")
-    noise.hush()
-    out = args.out or files.free_name(Path("gpu-bench.json"))
-    if out.exists():
-        raise UserError(f"{out} exists already: choose another --out.")
-    from labkit.finetune import gpu_bench as gpu
-
-    with noise.output_to_stderr():
-        report = gpu.run(out)
-    if args.json:
-        print_json(report, formats.GPU_BENCHMARK)
-    else:
-        for name, result in report["results"].items():
-            print(f"ran      {name}")
-            if result.get("planned_range"):
-                low, high = result["planned_range"]
-                print(
-                    f"         a step took {result['measured_seconds']:.3f} s, and the plan says {low:.3f} to {high:.3f}"
-                )
-        for outcome in ("skipped", "failed"):
-            for name, reason in report[outcome].items():
-                print(f"{outcome:<9}{name}: {reason}")
-        print(f"The figures are in {out}.")
-    return 1 if report["failed"] else 0

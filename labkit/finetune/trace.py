@@ -26,7 +26,7 @@ def peak_bytes(config: dict[str, Any], plan: Plan) -> int:
     layout = plan.layout
     with torch.device("meta"):
         model = build(config, plan)
-    with _fake_ranks(layout.world_size):
+    with fake_ranks(layout.world_size):
         mesh = _mesh(layout)  # it needs real tensors
         with _fake_tensors():
             _leave_meta(model)
@@ -71,7 +71,7 @@ def _optimizer(parameters: list[torch.Tensor], name: str) -> torch.optim.Optimiz
 
 
 @contextlib.contextmanager
-def _fake_ranks(world_size: int) -> Iterator[None]:
+def fake_ranks(world_size: int) -> Iterator[None]:
     """Inside this block, collectives do nothing. Private API: the fake process group is among torch's test tools."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 

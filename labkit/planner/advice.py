@@ -148,7 +148,7 @@ def cheapest_change(plan: AnyPlan) -> tuple[str, AnyPlan] | None:
 
 def verdict(plan: Estimate) -> str:
     """Return a few sentences: whether the plan fits and can run, what to change, and what the figures assume."""
-    sentences = [_on_memory(plan)]
+    sentences = [on_memory(plan)]
     if plan.refusal:
         sentences.append(f"{'It also' if plan.fits is False else 'But it'} cannot run, because {plan.refusal}.")
     if change := cheapest_change(plan):
@@ -163,7 +163,8 @@ def verdict(plan: Estimate) -> str:
     return " ".join([*sentences, *plan.notes])
 
 
-def _on_memory(plan: Estimate) -> str:
+def on_memory(plan: Estimate) -> str:
+    """Return the verdict's first sentence: the plan fits, does not fit, or is uncertain."""
     needs = f"{plan.needed_bytes / 1e9:,.1f} GB with headroom"
     card, node = plan.card_bytes, plan.setup.node_bytes
     if card is not None and plan.is_uncertain:

@@ -28,9 +28,10 @@ def tour(rank: int, n: int) -> dict[str, list[float]]:
     dist.reduce_scatter(out["reduce_scatter"], list(x.clone().chunk(n)))
     dist.broadcast(out["broadcast"], src=0)
     dist.all_to_all_single(out["all_to_all"], x)
-    ring = [dist.P2POp(dist.isend, x, (rank + 1) % n), dist.P2POp(dist.irecv, out["ring"], (rank - 1) % n)]
-    for request in dist.batch_isend_irecv(ring):
-        request.wait()
+    if n > 1:  # a rank cannot send to itself
+        ring = [dist.P2POp(dist.isend, x, (rank + 1) % n), dist.P2POp(dist.irecv, out["ring"], (rank - 1) % n)]
+        for request in dist.batch_isend_irecv(ring):
+            request.wait()
     return {name: values.tolist() for name, values in out.items()}
 
 

@@ -15,6 +15,7 @@ from labkit.checks.compare import Wrong, demand, same
 from labkit.checks.trial import Trial
 from labkit.errors import UserError
 from labkit.layout import Layout
+from labkit.planner import advice
 from labkit.ranks import memory
 
 _PLANNER = ("transformers",)
@@ -158,7 +159,7 @@ def _budget(trial: Trial, model: str, sequences: int, most_sent: float | None, *
     taken = plan.layout.dp_size * plan.setup.batch * plan.setup.grad_accum
     demand(taken == sequences, f"A step must take {sequences} sequences, and GPUs x batch x grad_accum is {taken}.")
     part = max(plan.peak.parts, key=lambda name: plan.peak.parts[name])
-    demand(plan.fits, f"It does not fit: {plan.needed_bytes / 1e9:.1f} GB with headroom. The largest part is {part}.")
+    demand(plan.fits, f"{advice.on_memory(plan)} The largest part is {part}.")
     if most_sent:
         sent = plan.traffic_bytes / 1e9
         demand(
@@ -177,13 +178,13 @@ def budget_8b(trial: Trial, fast: bool, most_sent: float | None) -> None:
 
 @exercise({"it fits": (None,), "within the traffic budget too": (20,)})
 def budget_32b(trial: Trial, most_sent: float | None) -> None:
-    _budget(trial, "Qwen3-32B", 8, most_sent, gpus=2, gpu="24GB", seq_len=2048, lora_targets="", lora_rank=16)
+    _budget(trial, "Qwen3-32B", 8, most_sent, gpus=2, gpu="24GiB", seq_len=2048, lora_targets="", lora_rank=16)
 
 
 @exercise({"it fits": (None,), "within the traffic budget too": (200,)})
 def budget_moe(trial: Trial, most_sent: float | None) -> None:
     plan = _budget(
-        trial, "Qwen3-30B-A3B", 16, most_sent, gpus=4, gpu="24GB", seq_len=2048, lora_targets="", lora_rank=16
+        trial, "Qwen3-30B-A3B", 16, most_sent, gpus=4, gpu="24GiB", seq_len=2048, lora_targets="", lora_rank=16
     )
     demand(plan.setup.method == "moe-lora", "It fits, but the experts learn nothing: only attention has adapters.")
 

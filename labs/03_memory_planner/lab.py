@@ -24,6 +24,7 @@ from torch.utils.checkpoint import checkpoint
 
 import labkit
 from labkit import planner, plots
+from labkit.verify import gpu_reports
 from labkit.widgets import MemoryPlanner
 
 lab = labkit.start(TIER)
@@ -414,13 +415,27 @@ plots.lines(
 r"""
 Read that error as you would a training loss. These runs were at hand while the planner was written, so they are **not a held-out test**, and a set-up unlike them
 can be further off. The lower dots are the lesson: a count of model states alone can miss most of the peak.
+
+Those runs used other people's trainers. The next cell lists the peaks that labkit's own trainer has reached on real cards, if anyone has measured them yet. The command `labkit verify --gpu` measures them.
 """
+
+# %%
+gpu_reports.show("planner", layers="layers", planned_bytes="planned bytes", peak_bytes="measured bytes")
 
 # %% [markdown]
 r"""
 ## 6. Play
 
-The planner adds some **headroom** to the peak, for CUDA itself and for memory lost between allocations. Its methods are
+A card needs more memory than the peak, and the extra is called **headroom**. CUDA itself takes about 1 GB. PyTorch keeps freed blocks that it cannot always reuse, which is called
+**fragmentation**. The plan itself may also be a few percent too low. So the planner has three answers:
+
+| the card has room for | the answer |
+| --- | --- |
+| the peak and all the headroom | it fits |
+| the peak and CUDA's 1 GB, but not all the headroom | it is **uncertain**. The planner prints a trial of three steps, which settles the question |
+| less than that | it does not fit |
+
+The planner's methods are
 `full`; `lora`, which freezes the model at 2 bytes a parameter and trains a small adapter; `qlora`, which also packs the model into about half a byte; and
 `moe-lora`, which is LoRA that reaches the experts. Labs 06 and 07 build those. The strategy `hsdp` shards within groups of GPUs and copies across them.
 
@@ -466,6 +481,8 @@ labkit.plan("Qwen3-8B", gpus=8, gpu="80GB", seq_len=4096, strategy="ddp", batch=
 r"""
 For each puzzle, try options in that cell until you are content, and then return them as a dict: any of `strategy`, `method`, `batch`, `grad_accum`, `checkpointing`, `reshard`
 and `optimizer`, which is `"adamw"` or `"adamw-fused"`. Checkpointing is on unless you turn it off. The check supplies the rest of the brief: precision stays mixed, the loss is fused, and nothing is moved to the CPU.
+
+The planner must answer "It fits", so an uncertain plan does not pass. A card that is sold as 24 GB really has 24 GiB, which is 25.8 GB. Plan the last two puzzles with `gpu="24GiB"`.
 """
 
 # %% [markdown]

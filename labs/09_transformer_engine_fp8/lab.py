@@ -24,6 +24,7 @@ import torch.nn.functional as F
 
 import labkit
 from labkit import configs, kernel_support, plots
+from labkit.verify import gpu_reports
 
 lab = labkit.start(TIER)
 
@@ -499,8 +500,15 @@ r"""
 ## On GPUs
 
 FP8 needs an Ada, Hopper or later card, and MXFP8 a data-centre Blackwell. Transformer Engine must be compiled for your PyTorch: the course's GPU guide has the commands. With it, section 6 will list more
-rungs. A tiny model cannot keep a GPU busy, so for times that mean something run `labkit bench --gpu`. labkit's own calls to TE have never run on a GPU, so compare a rung's loss curve with that of `hf` before you trust its time.
+rungs. A tiny model cannot keep a GPU busy, so its times mean little there. Run `labkit verify --gpu --parts experts,ladder` instead. It first compares each rung's gradients with the CPU's, and then times the ladder on a large model.
+labkit's own calls to TE have never run on a GPU, so do not trust a rung's time until its gradients have passed. The next cell lists the ladder's times on real cards, if anyone has measured them yet.
+"""
 
+# %%
+gpu_reports.show("ladder", median_step_ms="ms for a step", speed_up="speed-up")
+
+# %% [markdown]
+r"""
 This launch trains Mixtral with fp32 master weights, on the benchmark's cards. Master weights double the model states, so the experts are spread over all eight. It computes in bf16. With Transformer Engine, `--experts te-grouped --precision mxfp8` does the experts' products in MXFP8, and keeps the same master weights.
 """
 

@@ -15,7 +15,7 @@ from labkit.checks.catalogue import exercise
 from labkit.checks.compare import Wrong, close, demand, same
 from labkit.checks.trial import Trial
 from labkit.errors import UserError
-from labkit.planner import meta, search
+from labkit.planner import advice, meta, search
 
 _COUNTERS = ("transformers", "torch.utils.flop_counter")
 Spans = list[tuple[float, float]]
@@ -375,7 +375,7 @@ def cheapest_on_time(trial: Trial, on_time: bool, cheap: bool) -> None:
     taken = setup.gpus * setup.batch * setup.grad_accum
     demand(taken == _SEQUENCES, f"A step must take {_SEQUENCES} sequences, and GPUs x batch x grad_accum is {taken}.")
     demand(plan.refusal is None, f"It cannot run, because {plan.refusal}.")
-    demand(plan.fits, f"It does not fit: {plan.needed_bytes / 1e9:.1f} GB with headroom.")
+    demand(plan.fits, advice.on_memory(plan))
     assert plan.hours and plan.cost
     if on_time:
         demand(plan.hours <= _HOURS, f"It takes {plan.hours:.1f} hours. Its bottleneck: {plan.bottleneck}.")

@@ -12,6 +12,7 @@ from labkit.planner.sources import presets
 
 NAMES = ("tiny", "tiny-moe", "tiny-mixtral")
 _SPECIAL = ["<|pad|>", "<|im_start|>", "<|im_end|>"]
+SPECIAL_TOKENS = {"pad_token_id": 0, "eos_token_id": 2, "bos_token_id": None}  # for a model's config
 
 
 def tokenizer() -> Any:
@@ -37,8 +38,7 @@ def model(name: str, **changes: Any) -> Any:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    special_tokens = {"pad_token_id": 0, "eos_token_id": 2, "bos_token_id": None}
-    config = AutoConfig.for_model(**presets()[name]["config"] | special_tokens | changes)
+    config = AutoConfig.for_model(**presets()[name]["config"] | SPECIAL_TOKENS | changes)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         return AutoModelForCausalLM.from_config(config)

@@ -172,6 +172,7 @@ class TrlLoop(Loop[TrlConfig]):
         return {
             "storage": self.config.quant_storage,
             "quantized_params": quantized_params,
+            "unchecked_layers": len(self.checksums.hooks),  # those that no step has used, and so compared
             "sharded": all(rank["local_quantized_params"] < quantized_params for rank in ranks),
         }
 

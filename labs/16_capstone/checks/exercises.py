@@ -15,7 +15,7 @@ from labkit.checks.catalogue import exercise
 from labkit.checks.compare import Wrong, demand
 from labkit.checks.trial import Trial
 from labkit.errors import UserError
-from labkit.planner import Plan, cards, search
+from labkit.planner import Plan, advice, cards, search
 
 MARGIN = 0.05  # how much dearer than the best a choice may be
 CHOICES = (
@@ -94,8 +94,7 @@ def _judge(trial: Trial, brief: Brief, goal: str) -> None:
     """Judge the answer's choice against one goal. Each goal includes the goals before it."""
     plan = _plan_of(trial.call(), brief)
     demand(plan.refusal is None, f"It cannot run, because {plan.refusal}.")
-    needed, card = plan.needed_bytes / 1e9, (plan.card_bytes or 0) / 1e9
-    demand(plan.fits, f"It does not fit: it needs {needed:.1f} GB with headroom, and the card has {card:.1f}.")
+    demand(plan.fits, advice.on_memory(plan))
     if goal == "memory":
         return
 

@@ -91,7 +91,8 @@ def _one_plan(asked: Plan, model: str, *, trace: bool) -> tuple[dict[str, Any], 
 def _several_plans(found: list[Plan], best: Plan) -> tuple[dict[str, Any], str]:
     """Return a table of plans and the verdict on the best one, as JSON and as text."""
     verdict = f"{best.label} on {best.layout.world_size} GPU(s): {planner.verdict(best)}"
-    data = {"plans": [other.to_dict() for other in found], "verdict": verdict}
+    trial = "\n".join(commands.trial_of(best)) or None
+    data = {"plans": [other.to_dict() for other in found], "verdict": verdict, "trial": trial}
     if found:
         heading = plans.table(found)
     elif best.refusal:
@@ -100,8 +101,7 @@ def _several_plans(found: list[Plan], best: Plan) -> tuple[dict[str, Any], str]:
         heading = "Nothing is sure to fit. The nearest is:"
     else:
         heading = "Nothing fits. The nearest is:"
-    data["trial"] = "\n".join(commands.trial_of(best)) or None
-    paragraphs = [heading, textwrap.fill(verdict, 100), data["trial"], textwrap.fill(best.on_speed, 100)]
+    paragraphs = [heading, textwrap.fill(verdict, 100), trial, textwrap.fill(best.on_speed, 100)]
     return data, "\n\n".join(filter(None, paragraphs))
 
 

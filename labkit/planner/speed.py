@@ -61,6 +61,7 @@ class Speed:
             f"the {card_name}": card_name not in _MEASURED_CARDS,
             "DeepSpeed": layout.uses_deepspeed,
             "offload": layout.offload,
+            "fused kernels": self.setup.fused_kernels,
             "experts of this kind": bool(self.shape.experts) and self.setup.expert_layout == "fused",
             "expert parallelism": layout.ep_size > 1,
             "context parallelism": layout.cp_size > 1,
@@ -89,7 +90,9 @@ class Speed:
         if self.is_split:
             notes.append("The range is wide, because measured runs with tensor and pipeline parallelism vary widely.")
         elif self.unmeasured:
-            notes.append(f"The range is wide, because no published speed backs {' or '.join(self.unmeasured)}.")
+            notes.append(
+                f"The range is wide, because the estimate was not fitted to any run with {' or '.join(self.unmeasured)}."
+            )
         if setup.layout.nodes > 1 and setup.network_gbps is None:
             notes.append(
                 f"The estimate assumes a network of {self.card.network_gbps:,g} Gb/s for each node: set --network-gbps if yours differs."

@@ -33,8 +33,12 @@ def checks(rig: Rig) -> list[Check]:
 
 
 def require_kernel(choice: KernelChoice) -> None:
+    if choice.uses_te and not machine.card_count():
+        raise Skipped("Transformer Engine needs a GPU")
+    if choice.uses_te:
+        require("transformer_engine")
     if reason := kernel_support.why_not(choice.experts, choice.precision, *kernel_support.this_machine()):
-        raise Skipped(reason.rpartition(": use ")[0])
+        raise Skipped(reason)
     if choice.emulated:
         require("torchao")
 

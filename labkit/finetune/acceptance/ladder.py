@@ -8,7 +8,7 @@ from typing import Any
 
 from labkit import kernel_support, machine, planner
 from labkit.finetune.acceptance import random_models
-from labkit.finetune.acceptance.checks import Check, Finding, Measure, largest
+from labkit.finetune.acceptance.checks import IN_16_BITS, Check, CurveTolerance, Finding, compare_curves
 from labkit.finetune.acceptance.experts import require_kernel
 from labkit.finetune.acceptance.rig import Rig
 from labkit.finetune.training import folders
@@ -17,12 +17,12 @@ from labkit.kernel_support import KernelChoice
 _HALF_WIDTH = {"hidden_size": 2048, "intermediate_size": 7168, "num_attention_heads": 16, "num_key_value_heads": 4}
 _BATCH = 2  # rows on each card
 _WARMUP_STEPS, _TIMED_STEPS = 3, 9
-LOSS_TOLERANCE = 0.03  # the largest difference from the first rung's loss, as a share of that loss
+_IN_8_BITS = CurveTolerance(loss=0.1, grad_norm=0.25)
 
 
 def checks(rig: Rig) -> list[Check]:
     choices = [KernelChoice(*rung) for rung in kernel_support.ladder_for(machine.capability())]
-    return [Check(f"{c.experts}, {c.precision}", partial(_compare, rig, c, choices[0])) for c in choices]
+    return [Check(f"{c.experts}, {c.precision}", partial(_compare, rig, c, choices)) for c in choices]
 
 
 def _model_and_length(rig: Rig) -> tuple[dict[str, Any], int]:
@@ -45,7 +45,7 @@ def _time(rig: Rig, choice: KernelChoice) -> dict[str, Any]:
     words += ["--experts", choice.experts, "--precision", choice.precision, "--ep-size", min(2, ranks)]
     words += ["--max-length", seq_len, "--batch", _BATCH, "--grad-accum", cards // ranks, "--output-dir", "out"]
     words += ["--warmup-steps", _WARMUP_STEPS, "--max-steps", _WARMUP_STEPS + _TIMED_STEPS]
-    words += ["--learning-rate", 1e-6]  # so low that the rungs with master weights stay near those without
+    words += ["--learning-rate", 1e-12]  # no weight moves, so a rung with master weights has the same curve
 
     folder = rig.new_folder()
     if ranks == 1:
@@ -57,16 +57,12 @@ def _time(rig: Rig, choice: KernelChoice) -> dict[str, Any]:
     return report
 
 
-def _compare(rig: Rig, choice: KernelChoice, first_rung: KernelChoice) -> Finding:
+def _compare(rig: Rig, choice: KernelChoice, ladder: list[KernelChoice]) -> Finding:
+    """Time a rung, and compare its curve with the first rung's. The first rung's is compared with the second's."""
     require_kernel(choice)
-    baseline = rig.once(first_rung, partial(_time, rig, first_rung))
-    report = rig.once(choice, partial(_time, rig, choice))
+    neighbour = ladder[1] if choice == ladder[0] else ladder[0]
+    first, report, other = (rig.once(rung, partial(_time, rig, rung)) for rung in (ladder[0], choice, neighbour))
     figures = {name: report[name] for name in ("total_params", "world_size", "ep_size", "step_ms", "median_step_ms")}
-    figures["speed_up"] = baseline["median_step_ms"] / report["median_step_ms"]
-    if choice == first_rung:  # there is no rung below it to compare with, but its loss must not rise
-        return Finding(
-            [Measure("rise of the loss", report["losses"][-1] / report["losses"][0] - 1, LOSS_TOLERANCE)], figures
-        )
-    losses = zip(report["losses"], baseline["losses"], strict=True)
-    gap = largest(abs(own / wanted - 1) for own, wanted in losses)
-    return Finding([Measure("loss", gap, LOSS_TOLERANCE)], figures)
+    figures["speed_up"] = first["median_step_ms"] / report["median_step_ms"]
+    tolerance = _IN_8_BITS if choice.precision in ("fp8", "mxfp8") else IN_16_BITS
+    return Finding(compare_curves(report, other, tolerance), figures)

@@ -47,8 +47,7 @@ def _config_that_fits(model: str, depth: int, options: dict[str, Any]) -> dict[s
 
 
 def _compare(rig: Rig, model: str, depth: int, options: dict[str, Any]) -> Finding:
-    if options.get("gpus", 1) > rig.cards:
-        raise Skipped(f"it needs {options['gpus']} cards")
+    rig.require_cards(options.get("gpus", 1))
     if options.get("method") == "qlora":
         require("bitsandbytes")
     options = options | {"batch": 2, "precision": rig.usual_precision}
@@ -83,8 +82,8 @@ def _launch(rig: Rig, plan: Plan) -> dict[str, Any]:
 def judge(plan: Plan, report: dict[str, Any]) -> Finding:
     peak = max(rank["peak_bytes"] for rank in report["ranks"])
     measures = [
-        Measure("peak above the plan", peak / plan.peak_bytes - 1, headroom.ERROR[plan.evidence]),
-        Measure("plan above the peak", plan.peak_bytes / peak - 1, PLANNED_TOO_MUCH),
+        Measure("peak above the plan", max(0, peak / plan.peak_bytes - 1), headroom.ERROR[plan.evidence]),
+        Measure("plan above the peak", max(0, plan.peak_bytes / peak - 1), PLANNED_TOO_MUCH),
     ]
     figures = {
         "layers": plan.shape.depth,

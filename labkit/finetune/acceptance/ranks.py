@@ -39,11 +39,6 @@ def checks(rig: Rig) -> list[Check]:
     ]
 
 
-def _require_cards(rig: Rig, count: int) -> None:
-    if rig.cards < count:
-        raise Skipped(f"it needs {count} cards")
-
-
 def _collectives(rig: Rig, ranks: int) -> Finding:
     backend = "gloo" if rig.is_rehearsal else "nccl"
     results = api.spawn(collectives.tour, world_size=ranks, backend=backend, timeout=rig.seconds_left)
@@ -54,7 +49,7 @@ def _collectives(rig: Rig, ranks: int) -> Finding:
 
 def _data_parallel(rig: Rig, ranks: int) -> Finding:
     """Run plain `labkit verify`, which takes NCCL when each rank can have a card."""
-    _require_cards(rig, 2)
+    rig.require_cards(2)
     words = ["-m", "labkit", "verify", "--world-size", ranks, "--json"]
     report = json.loads(rig.run("python", words, rig.new_folder()))
     measures = [Measure(way, found["max_difference"], TOLERANCE) for way, found in report["variants"].items()]
@@ -62,7 +57,7 @@ def _data_parallel(rig: Rig, ranks: int) -> Finding:
 
 
 def _curve(rig: Rig, strategy: str, *flags: str, ranks: int, least_cards: int = 1, **config_options: Any) -> Finding:
-    _require_cards(rig, least_cards)
+    rig.require_cards(least_cards)
     if "qlora" in flags:
         require("bitsandbytes")
     if strategy == "tp" and not rig.has_bf16:
@@ -73,6 +68,6 @@ def _curve(rig: Rig, strategy: str, *flags: str, ranks: int, least_cards: int = 
 
 
 def _experts(rig: Rig, ranks: int) -> Finding:
-    _require_cards(rig, 2)
+    rig.require_cards(2)
     _, report = rig.train("--ep-size", 2, trainer="labkit.expert_sft", strategy="ddp", ranks=ranks)
     return Finding(compare_curves(report, rig.reference(trainer="labkit.expert_sft"), IN_16_BITS))

@@ -69,6 +69,10 @@ class Rig:
     def usual_precision(self) -> str:
         return "mixed" if self.has_bf16 else "fp16"
 
+    def require_cards(self, count: int) -> None:
+        if self.cards < count:
+            raise Skipped(f"it needs {count} cards")
+
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.folder))
 

@@ -42,7 +42,7 @@ def run(parts: list[str], out: Path, cards: int, *, is_rehearsal: bool) -> dict[
 def _run_part(part: str, rig: Rig, record: report.Report) -> None:
     checks = importlib.import_module(f"{__package__}.{part}").checks(rig)
     # A tiny run spends nearly all its time on imports, so several can share the card.
-    at_once = 1 if part in _TIMED_PARTS else min(max(machine.usable_cores() // 2, 1), 6)
+    at_once = 1 if part in _TIMED_PARTS else min(max(machine.usable_cores() // 2, 2), 6)
     pool = ThreadPoolExecutor(at_once)
     try:
         names = {pool.submit(_result_of, check, rig): check.name for check in checks}

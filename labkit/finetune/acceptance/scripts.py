@@ -31,6 +31,7 @@ class Script:
     strategy: str | None = None  # the config for `accelerate launch`. Without one, torchrun launches the script
     needs: tuple[str, ...] = ()  # optional libraries
     needs_bf16: bool = False
+    least_cards: int = 1
 
 
 def checks(rig: Rig) -> list[Check]:
@@ -55,6 +56,7 @@ def text_of(lab: labs.Lab, script: Script) -> str:
 
 
 def _compare(rig: Rig, lab: labs.Lab, script: Script, ranks: int) -> Finding:
+    rig.require_cards(script.least_cards)
     for library in script.needs:
         require(library)
     if script.needs_bf16 and not rig.has_bf16:

@@ -9,9 +9,12 @@ import os
 import runpy
 import sys
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.distributed import init_process_group
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from labkit.finetune.acceptance.rig import GLOO_LACKS, own_device
@@ -31,19 +34,23 @@ def _try_collectives(device: torch.device, *, for_fsdp: bool) -> None:
         distribute_tensor(whole, mesh, [Shard(0)]).full_tensor().cpu()
 
 
-def main() -> None:
-    trainer = sys.argv.pop(1)
-    launcher.stay_on_this_machine()
-    os.environ["LOCAL_RANK"] = "0"  # every library takes this as the number of the rank's card
+def _join_on_gloo(*_: Any, **__: Any) -> None:
+    """Start the process group on gloo, whichever backend the trainer has asked for."""
     device = own_device()
     # With the plain name "gloo", a device mesh would start NCCL for its tensors on the card.
-    dist.init_process_group("cpu:gloo,cuda:gloo" if device.type == "cuda" else "gloo")
+    init_process_group("cpu:gloo,cuda:gloo" if device.type == "cuda" else "gloo")
     try:
         _try_collectives(device, for_fsdp=launcher.flag("ACCELERATE_USE_FSDP"))
     except RuntimeError as error:
         Path(GLOO_LACKS).write_text(str(error).partition("\n")[0])
         raise
-    runpy.run_module(trainer, run_name="__main__")
+
+
+def main() -> None:
+    trainer = sys.argv.pop(1)
+    os.environ["LOCAL_RANK"] = "0"  # every library takes this as the number of the rank's card
+    with mock.patch.object(dist, "init_process_group", _join_on_gloo):
+        runpy.run_module(trainer, run_name="__main__")
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ if TYPE_CHECKING:  # for editors and type checkers, which do not run `__getattr_
     from labkit.ranks.memory import bytes_in as bytes_in
     from labkit.ranks.recording import record as record
     from labkit.ranks.recording import span as span
+    from labkit.verify.gpu_reports import show as show_gpu_figures
 
 # Each public name, as module:attribute. docs/reference.md explains them.
 _HOMES = {
@@ -47,6 +48,7 @@ _HOMES = {
     "plan": "labkit.finetune.jobs:plan",
     "bytes_in": "labkit.ranks.memory:bytes_in",
     "MemoryTracker": "labkit.ranks.memory:Tracker",
+    "show_gpu_figures": "labkit.verify.gpu_reports:show",
     # Models, data and runs
     "tiny_model": "labkit.finetune.models.tiny:model",
     "save_tiny_task": "labkit.finetune.models.tiny:save_task",

@@ -205,6 +205,11 @@ class Estimate:
         return bool(self.fits) and self.refusal is None
 
     @property
+    def may_run(self) -> bool:
+        """Return whether the plan fits or is uncertain, and the trainers would accept it."""
+        return (bool(self.fits) or self.is_uncertain) and self.refusal is None
+
+    @property
     def evidence(self) -> str:
         """Return gpu, cpu or none: where plans of this kind have been compared with a measurement."""
         return evidence.level(self.shape, self.setup)

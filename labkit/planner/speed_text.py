@@ -95,7 +95,7 @@ def table(plans: Sequence[Estimate], labels: list[str]) -> list[str]:
             f"{speed.mfu:.0%}",
             with_range(speed.hours_for(tokens), speed),
         ]
-        remark = speed.timing.bottleneck if plan.is_approved else "(it does not run)"
+        remark = speed.timing.bottleneck if plan.may_run else "(it does not run)"
         rows.append([label, str(plan.layout.world_size), f"{plan.setup.tokens_per_step:,}", *figures, cost, remark])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []

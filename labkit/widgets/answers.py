@@ -64,7 +64,7 @@ def _estimate_tile(question: str, value: float, unit: str, plan: Plan) -> str:
     assert plan.speed is not None
     low, high = plan.speed.range_of(value)
     what = "for the job" if plan.setup.total_tokens else "for 1B tokens"
-    look = "" if _may_run(plan) else "faded"
+    look = "" if plan.may_run else "faded"
     return _tile(question, rounded(value) + unit, f"{rounded(low)} to {rounded(high)}, {what}", look)
 
 
@@ -111,14 +111,10 @@ def _key_moments(plan: Plan) -> list[step.Moment]:
     return [max(moments, key=lambda moment: moment.total) for _, moments in phases]
 
 
-def _may_run(plan: Plan) -> bool:
-    return plan.is_approved or (plan.is_uncertain and not plan.refusal)
-
-
 def _label(other: Plan) -> str:
     if other.is_approved:
         return other.label
-    return f"{other.label} ({'uncertain' if _may_run(other) else 'does not run'})"
+    return f"{other.label} ({'uncertain' if other.may_run else 'does not run'})"
 
 
 def _time(plan: Plan, others: list[Plan]) -> str:
@@ -130,7 +126,7 @@ def _time(plan: Plan, others: list[Plan]) -> str:
         spent = other.speed.timing
         figure = speed_text.with_range(spent.step_seconds, other.speed, " s")
         parts = spent.work | {_WAITING: sum(spent.exposed.values())}
-        rows.append(Bar(_label(other), parts, figure, _is_chosen(other, plan), not _may_run(other)))
+        rows.append(Bar(_label(other), parts, figure, _is_chosen(other, plan), not other.may_run))
     body = charts.bars(f"One step of {plan.setup.tokens_per_step:,} tokens", rows, _TIME) + charts.legend(rows, _TIME)
     return _section(fields.TIME, " ".join([speed_text.on_time(plan), *plan.speed_notes]), body)
 

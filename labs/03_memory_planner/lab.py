@@ -24,7 +24,6 @@ from torch.utils.checkpoint import checkpoint
 
 import labkit
 from labkit import planner, plots
-from labkit.verify import gpu_reports
 from labkit.widgets import MemoryPlanner
 
 lab = labkit.start(TIER)
@@ -420,7 +419,7 @@ Those runs used other people's trainers. The next cell lists the peaks that labk
 """
 
 # %%
-gpu_reports.show("planner", layers="layers", planned_bytes="planned bytes", peak_bytes="measured bytes")
+labkit.show_gpu_figures("planner", layers="layers", planned_bytes="planned bytes", peak_bytes="measured bytes")
 
 # %% [markdown]
 r"""

@@ -24,7 +24,6 @@ import torch.nn.functional as F
 
 import labkit
 from labkit import configs, kernel_support, plots
-from labkit.verify import gpu_reports
 
 lab = labkit.start(TIER)
 
@@ -505,7 +504,7 @@ labkit's own calls to TE have never run on a GPU, so do not trust a rung's time 
 """
 
 # %%
-gpu_reports.show("ladder", median_step_ms="ms for a step", speed_up="speed-up")
+labkit.show_gpu_figures("ladder", median_step_ms="ms for a step", speed_up="speed-up")
 
 # %% [markdown]
 r"""

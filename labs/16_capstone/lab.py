@@ -100,7 +100,7 @@ r"""
 All four take the same steps, and learn the same. The first costs more than three times as much as the last. A **defence** of the last says, with numbers:
 
 > *The states are 235 GB, so they must be sharded, and over one node that is 29 GB a card. The network is the limit, and HSDP gathers inside the node and crosses it once a step.
-> The nearest other strategy is FSDP over both nodes, which at its best costs 116 against 92. The 41 GB leave a wide margin. The time is an estimate, of 3.1 to 4.1 hours, so I would run 20 steps first and read the tokens a second.*
+> The nearest other strategy is FSDP over both nodes, which at its best costs 116 against 92. The 44 GB leave a wide margin. The time is an estimate, of 3.1 to 4.1 hours, so I would run 20 steps first and read the tokens a second.*
 
 It names the limit, the remedy, the nearest rival and why that loses, and what could still go wrong.
 
@@ -118,7 +118,7 @@ For each brief, return a dict of your choices. The prices, for a GPU-hour, are m
 What you leave out stays at the planner's default: `"full"`, `"ddp"`, sizes of 1, no sequence parallelism, and both checkpointing and resharding on. The precision is mixed, and the optimizer AdamW.
 Each brief fixes the sequences in a step, because that changes what the model learns. They are the data-parallel size × `batch` × `grad_accum`. That size counts the groups that take different sequences, sharded or not, and is `gpus` ÷ (`tp_size` × `pp_size` × `cp_size`).
 
-There are four marks, and each needs those before it: the run fits, it meets the deadline, it keeps to the budget, and it costs at most 5% more than the best that a search with the planner finds. All go by the planner's middle estimate.
+There are four marks, and each needs those before it: the run fits (an uncertain plan does not count), it meets the deadline, it keeps to the budget, and it costs at most 5% more than the best that a search with the planner finds. All go by the planner's middle estimate.
 A layout for which labkit has no launch is allowed, since you can write your own. Explore as you like, but do the envelope first: the defence asks for it. The dict itself must be written out, with no call to labkit.
 
 ### Exercise: a support bot
@@ -466,9 +466,9 @@ The reasoning is marked, so a layout that missed its last mark can still be well
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 7, "grade_id": "defend_support_bot"}
 r"""
 ### BEGIN SOLUTION
-The frozen base is 66 GB in bf16, or about 20 GB in NF4 with its embeddings, so memory is the first limit. The 4090 gives 236 peak TFLOPs for each unit of rent and the A6000 gives 172, so I want 4090s, and even NF4 leaves no room on one of those: it must be sharded. LoRA takes about 4 × 32e9 × 60e6 = 7.7e18 FLOPs, which is 39 card-hours at an MFU of 33%.
-Eight 4090s with QLoRA, sharded over groups of four, need 17 GB each, and take 5.5 hours for 31. Four cards cost the same, but their 10.9 hours have a range of up to 16, which misses the morning. Plain LoRA on eight costs 33, because it gathers four times the bytes over PCIe; I would pay that if NF4 lost quality on the validation set.
-No measurement backs the plan's memory for QLoRA under FSDP2, and these cards may not reach PCIe's full speed, so I would first run 20 steps on rows of full length.
+The frozen base is 66 GB in bf16, or about 20 GB in NF4 with its embeddings, so memory is the first limit. The 4090 gives 236 peak TFLOPs for each unit of rent and the A6000 gives 172, so I want 4090s, and even NF4 leaves no room on one of those: it must be sharded. LoRA takes about 4 × 32e9 × 60e6 = 7.7e18 FLOPs, which is 32 card-hours at an MFU of 40%.
+Eight 4090s with QLoRA, sharded over groups of four, need 19 GB each, and take 4.3 hours for 24. Four cards cost the same, but their 8.6 hours have a range of up to 13, which misses the morning. Plain LoRA on eight costs 27, because it gathers four times the bytes over PCIe; I would pay that if NF4 lost quality on the validation set.
+The plan's memory for QLoRA under FSDP2 has been measured only on CPUs, and these cards may not reach PCIe's full speed, so I would first run 20 steps on rows of full length.
 ### END SOLUTION
 """
 
@@ -495,7 +495,7 @@ r"""
 r"""
 ### BEGIN SOLUTION
 At this length, causal attention takes 103 GFLOPs for each token against 45 in the matrices, so 6ND is three times too low: the job is 5.9e19 FLOPs, and eight H100s would take over 8 hours. A step has two sequences, so there can be only two replicas, and 16 GPUs must split each sequence eight ways.
-CP 8 keeps each ring inside a node. FSDP shards the 128 GB of states over all 16, and without resharding it gathers them over the network only once a step. That needs 34 GB, and takes 5.3 hours for 254. TP 8 is 4% cheaper, but its estimate has the wider range, and it would stop at the model's 8 key heads.
+CP 8 keeps each ring inside a node. FSDP shards the 128 GB of states over all 16, and without resharding it gathers them over the network only once a step. That needs 39 GB, and takes 5.3 hours for 254. TP 8 is 4% cheaper, but its estimate has the wider range, and it would stop at the model's 8 key heads.
 With 32 GPUs, the split must leave the node: a ring over the network takes 47 hours, and a pipeline with one micro-batch idles half the time. No measurement backs the time of context parallelism, and the margin is 13%, so I would time five steps first.
 ### END SOLUTION
 """

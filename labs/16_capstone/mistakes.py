@@ -5,7 +5,7 @@ MISTAKES = {
         ('"strategy": "hsdp", "shard_size": 4', '"strategy": "ddp"', "does not fit"),
         ('"batch": 4', '"batch": 2', "Yours takes 16"),
         ('"gpus": 8', '"gpus": 4, "grad_accum": 2, "optimizer": "sgd"', "optimizer is not yours to choose"),
-        ('"RTX-4090"', '"A6000"', "you have 38"),
+        ('"RTX-4090"', '"A6000"', "more than the best"),
         ('"RTX-4090"', '"H100"', "cards on offer"),
     ],
     "legal_model": [

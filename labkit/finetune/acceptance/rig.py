@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import os
 import pickle
 import subprocess
@@ -43,6 +44,12 @@ def own_device() -> torch.device:
 def require(library: str) -> None:
     if not machine.is_installed(library):
         raise Skipped(f"{library} is not installed")
+
+
+def _from_the_ranks(errors: str) -> str:
+    """Return the error output up to torchrun's own summary, which would push the rank's error out of the report."""
+    lines = noise.without_known_lines(errors).splitlines()
+    return "\n".join(itertools.takewhile(lambda line: "elastic/multiprocessing/api.py" not in line, lines))
 
 
 class Rig:
@@ -125,7 +132,7 @@ class Rig:
         if (folder / GLOO_LACKS).exists():
             raise Skipped(f"gloo cannot run it on a card: {(folder / GLOO_LACKS).read_text()}")
         if process.returncode:
-            raise RuntimeError(f"It ended with status {process.returncode}:\n{noise.without_known_lines(errors)}")
+            raise RuntimeError(f"It ended with status {process.returncode}:\n{_from_the_ranks(errors)}")
         return output
 
     def config(self, folder: Path, strategy: str, ranks: int, *, on_cpu: bool = False, **options: Any) -> Path:

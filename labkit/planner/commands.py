@@ -43,12 +43,12 @@ def trial_of(plan: Estimate) -> list[str]:
     if not plan.is_uncertain or plan.refusal:
         return []
     if obstacle(plan):
-        return [f"# To settle it, take {TRIAL_STEPS} steps of your own script on rows of full length."]
+        return [f"# To learn whether it fits, take {TRIAL_STEPS} steps of your own script on rows of full length."]
     # Packed rows are full anyway, and only rows of several examples need the mask.
     data = PLACEHOLDER if plan.setup.packing else LONG_DATASET
     trial = [*launch_words(plan, time_limit=TRIAL_TIME), "--dataset", data, "--max-steps", str(TRIAL_STEPS)]
     return [
-        f"# To settle it, take {TRIAL_STEPS} steps. The run either prints its peak memory, or runs out of memory.",
+        f"# To learn whether it fits, take {TRIAL_STEPS} steps. The run either prints its peak memory, or runs out of memory.",
         shlex.join(_configs_words(plan)),
         shlex.join(trial),
     ]

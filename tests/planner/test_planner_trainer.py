@@ -77,7 +77,7 @@ def test_those_limits_are_deepspeeds_defaults():
     assert defaults.sub_group_size == zero_step.SUB_GROUP_SIZE
 
 
-@pytest.mark.parametrize("strategy", ["fsdp2", "zero2", "zero3"])
+@pytest.mark.parametrize("strategy", ["fsdp2", "zero1", "zero2", "zero3"])
 def test_offload(strategy, tmp_path):
     """On a CPU the card and the host are one memory, so their sum is compared. The card has a third of it."""
     options = {"seq_len": 256, "grad_accum": 2, "checkpointing": False, "optimizer": "adamw-fused"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import inspect
 import numbers
 import os
@@ -50,11 +51,26 @@ def spawn_or_join(fn: Callable[..., T], *args: Any, world_size: int, use_gpus: b
         if backend == "nccl":
             torch.cuda.set_device(launcher.local_rank())
         dist.init_process_group(backend)
-        try:
-            results = all_gather_object(fn(dist.get_rank(), world_size, *args))
-        finally:
-            dist.destroy_process_group()
+        results = all_gather_object(fn(dist.get_rank(), world_size, *args))
+        leave_the_group()
     return results if launcher.is_main_process() else None
+
+
+def leave_the_group() -> None:
+    """Wait for every rank, and end the process group. If a rank exited earlier, the launcher would end all the ranks."""
+    import torch.distributed as dist
+
+    if not dist.is_initialized():
+        return
+    if "gloo" in dist.get_backend():
+        # A thread of gloo's frees each collective when it is done. If Python is exiting by then, the process aborts
+        # (pytorch#179291). An extra reference that is never given back keeps the last collective from being freed.
+        barrier = dist.barrier(async_op=True)
+        barrier.wait()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(barrier))
+    else:
+        dist.barrier()
+    dist.destroy_process_group()
 
 
 def all_gather_object(value: T) -> list[T]:

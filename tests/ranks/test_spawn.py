@@ -226,3 +226,20 @@ def test_a_function_may_use_dist_beside_an_attribute_named_config():
         return dist.get_rank() + holder.config
 
     assert labkit.spawn(read, types.SimpleNamespace(config=5)) == [5, 6]
+
+
+def test_the_last_barrier_is_never_freed_by_a_thread_of_gloos():
+    """That thread would abort the process if Python were exiting by then."""
+
+    def leave(rank, world_size):
+        import gc
+
+        from labkit.ranks import api
+
+        barriers, plain = [], dist.barrier
+        dist.barrier = lambda **options: barriers.append(plain(**options)) or barriers[-1]
+        api.leave_the_group()
+        gc.collect()
+        return dist.is_initialized(), sys.getrefcount(barriers.pop()) - 1  # less the argument itself
+
+    assert labkit.spawn(leave) == [(False, 1), (False, 1)]

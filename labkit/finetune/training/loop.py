@@ -13,8 +13,8 @@ from labkit.finetune.models import tiny
 from labkit.finetune.training import folders, inputs, report
 from labkit.finetune.training.checkpoints import Opener
 from labkit.finetune.training.config import RunConfig
-from labkit.finetune.training.run import Run, leave_the_group
-from labkit.ranks.api import all_gather_object
+from labkit.finetune.training.run import Run
+from labkit.ranks.api import all_gather_object, leave_the_group
 from labkit.ranks.launcher import is_main_process
 
 Config = TypeVar("Config", bound=RunConfig)

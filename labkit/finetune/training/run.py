@@ -22,19 +22,12 @@ from labkit.finetune.training.config import RunConfig
 from labkit.finetune.training.preemption import Preemption
 from labkit.finetune.training.preparation import STANDARD
 from labkit.finetune.training.progress import Progress
-from labkit.ranks.api import all_gather_object
+from labkit.ranks.api import all_gather_object, leave_the_group
 from labkit.ranks.launcher import is_main_process, print_on_main
 from labkit.rules import MOST_STEPS
 
 # fp16's loss scale starts at 2**16 and halves at each overflow. After this many in a row, it is far below 1.
 MOST_OVERFLOWS = 20
-
-
-def leave_the_group() -> None:
-    """Wait for the main process to finish writing. If a rank exited earlier, the launcher would end all the ranks."""
-    _barrier()
-    if dist.is_initialized():
-        dist.destroy_process_group()
 
 
 def _barrier() -> None:

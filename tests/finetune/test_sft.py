@@ -73,6 +73,7 @@ def holds_and_saves_what_it_should(report, method, out):
         assert report["quantization"] == {
             "storage": "uint8" if report["strategy"] == "fsdp2" else "float32",
             "quantized_params": 98_304,
+            "unchecked_layers": 0,
             "sharded": shards > 1,
         }
 

@@ -110,6 +110,9 @@ def test_a_checkpoint_resumes_on_its_curve_and_so_does_the_next(version, name, t
     assert then.keys() <= now.keys() and then["ranks"][0].keys() <= now["ranks"][0].keys()
     if "packed" in name or then["strategy"] == "ep":  # their plans left out the mask, and counted DDP's buckets
         assert then.pop("plan").keys() <= now["plan"].keys()
+    else:  # these counted TRL's tile of logits only as wide as the tiny vocabulary
+        assert then["plan"].pop("breakdown").keys() == now["plan"]["breakdown"].keys()
+        assert then["plan"].pop("peak_bytes") < now["plan"]["peak_bytes"]
     if then.get("speed"):
         del then["speed"]["measured_tokens_per_second"]
     if name == "qlora":  # FSDP2 now holds the same codes as bytes

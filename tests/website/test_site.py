@@ -205,7 +205,8 @@ def test_the_pages_planner_equals_the_command(site, cli):
             shown = tab.locator(".answers").inner_text()
             assert f"{printed['needed_bytes'] / 1e9:,.1f} GB" in shown
             assert shlex.split(tab.locator(".command code").first.inner_text()) == shlex.split(printed["command"])
-            launch = [shlex.split(line) for line in printed["launch"].splitlines() if not line.startswith("#")]
+            lines = dict.fromkeys([*(printed["trial"] or "").splitlines(), *printed["launch"].splitlines()])
+            launch = [shlex.split(line) for line in lines if not line.startswith("#")]  # the configs are written once
             assert [shlex.split(line) for line in tab.locator(".command code").all_inner_texts()[1:]] == launch
 
 

@@ -150,7 +150,7 @@ def verdict(plan: Estimate) -> str:
     """Return a few sentences: whether the plan fits and can run, what to change, and what the figures assume."""
     sentences = [on_memory(plan)]
     if plan.refusal:
-        sentences.append(f"{'It also' if plan.fits is False else 'But it'} cannot run, because {plan.refusal}.")
+        sentences.append(f"{'It also' if plan.is_too_large else 'But it'} cannot run, because {plan.refusal}.")
     if change := cheapest_change(plan):
         words, changed = change
         sentences.append(
@@ -158,7 +158,7 @@ def verdict(plan: Estimate) -> str:
         )
     elif plan.fits_host is False:
         sentences.append("It needs a machine with more host memory.")
-    elif plan.fits is False and not plan.refusal and not plan.is_uncertain:
+    elif plan.is_too_large and not plan.refusal:
         sentences.append("It needs a shorter sequence, a larger card, or more of --tp-size, --pp-size or --cp-size.")
     return " ".join([*sentences, *plan.notes])
 

@@ -47,11 +47,10 @@ def trial_of(plan: Estimate) -> list[str]:
     # Packed rows are full anyway, and only rows of several examples need the mask.
     data = PLACEHOLDER if plan.setup.packing else LONG_DATASET
     trial = [*launch_words(plan, time_limit=TRIAL_TIME), "--dataset", data, "--max-steps", str(TRIAL_STEPS)]
-    return [
-        f"# To learn whether it fits, take {TRIAL_STEPS} steps. The run either prints its peak memory, or runs out of memory.",
-        shlex.join(_configs_words(plan)),
-        shlex.join(trial),
-    ]
+    remark = f"To learn whether it fits, take {TRIAL_STEPS} steps. The run either prints its peak memory, or runs out of memory."
+    if data == PLACEHOLDER:
+        remark += f" Put your data file in the place of {PLACEHOLDER}."
+    return [f"# {remark}", shlex.join(_configs_words(plan)), shlex.join(trial)]
 
 
 def for_shell(plan: Estimate) -> str:
@@ -117,7 +116,7 @@ def obstacle(plan: Estimate) -> str | None:
         return f"the model was made for up to {plan.shape.traits.context:,} tokens: lower --seq-len"
     if setup.seq_len < 2:
         return "a sequence of one token has no next token to predict: raise --seq-len"
-    if plan.fits is False and not plan.is_uncertain:
+    if plan.is_too_large:
         return "this plan does not fit in memory"
     if _steps(setup) > MOST_STEPS:
         return f"the job has {_steps(setup):,} steps, and the trainers take at most {MOST_STEPS:,}: raise --grad-accum"

@@ -23,9 +23,8 @@ class Efficiency:
     stage_seconds: float = 11e-3  # to hand a micro-batch to a stage on another node
 
     # Not fitted
-    products_on_geforce: float = (
-        1.0  # with sums in fp32, its tensor cores run at half speed, and are never short of data
-    )
+    # With sums in fp32, a GeForce card's tensor cores run at half speed, and so are never short of data.
+    products_on_geforce: float = 1.0
     memory_gddr: float = 0.91  # GDDR is slower than HBM, so the same kernels keep it busy
     flash: float = 0.6  # the share of the peak FLOPs that FlashAttention-2 reaches
     flash_since_hopper: float = 0.35

@@ -173,6 +173,11 @@ class Estimate:
         return self.least_bytes <= self.card_bytes < self.needed_bytes
 
     @property
+    def is_too_large(self) -> bool:
+        """Return whether the card or the host is surely too small."""
+        return self.fits is False and not self.is_uncertain
+
+    @property
     def job(self) -> rules.Job:
         setup = self.setup
         return rules.Job(

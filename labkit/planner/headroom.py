@@ -13,7 +13,8 @@ CONTEXT_BYTES = 10**9  # CUDA's context, its libraries and NCCL's buffers
 # How far below the real peak a plan may be, as a share of the peak, for each level of evidence.
 ERROR = {"gpu": 0.02, "cpu": 0.05, "none": 0.15}
 
-# PyTorch's allocator keeps freed blocks, and cannot always reuse them. Each share covers the worst published reading.
+# PyTorch's allocator keeps freed blocks, and cannot always reuse them.
+# With `ERROR`, these cover the worst published readings.
 CACHED = {"fused": 0.2, "full": 0.3}  # of the memory that a step allocates and frees, for each kind of loss
 CACHED_ACROSS_STREAMS = 0.6  # of the whole peak. FSDP1 and ZeRO-3 free a block only once another stream has caught up
 

@@ -51,7 +51,7 @@ def _fit_tile(plan: Plan) -> str:
     context = plan.shape.traits.context
     if plan.is_uncertain and not plan.refusal:
         return _tile(fields.FIT, "Uncertain", f"{plan.least_bytes / 1e9:,.1f} to {needs}", "unsure")
-    if not plan.fits and not plan.is_uncertain:
+    if plan.is_too_large:
         return _tile(fields.FIT, "No", "The host's memory is too small" if plan.fits_host is False else needs, "bad")
     if plan.refusal:
         return _tile(fields.FIT, "It cannot run", "The reason is below", "bad")

@@ -440,6 +440,8 @@ The planner's methods are
 
 In its chart, the weights of `zero1` are half those of `ddp`, though stage 1 shards no weights. That is section 1's table: DeepSpeed's are in bf16, and its master weights count with the optimizer.
 
+The bars of `zero3` and `fsdp1` have much more headroom than that of `fsdp2`, although their peaks are close. Those two libraries reuse freed memory later than FSDP2 does, and in published runs they have reserved up to 60% more memory than their tensors should need.
+
 The sliders can also say how long a run takes, once you name a card. That is lab 12's subject. For now, try these:
 
 1. Choose `ddp`. Go from 1 GPU to 2, and the peak *rises*. Which part is new? Then go from 2 to 64. Why does nothing more change?

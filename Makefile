@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BUILD := $(BIN)/python -m labkit.classroom.build
-# The labs to test or to hand out, such as 13 or 00-03. For `make executed`, the start of their names, such as 02.
+# The labs to build, test or hand out, such as 13, "01 05" or 00-03. Without it, all of them.
 LABS ?=
+RUN := build/run/$(or $(LABS),all)
 SITE ?= build/site
 SITE_TOOLS := build/site-tools
 
-.PHONY: setup lab test quick lint figures notebooks solved executed bench gpu-kit release site
+.PHONY: setup lab test quick lint figures notebooks solved executed mutants bench gpu-kit release site
 
 setup: .venv/installed
 
@@ -37,18 +38,22 @@ lint: setup
 	MYPYPATH=build/typed $(BIN)/python -m mypy -p course --exclude '/(lab|test_\w+)\.py$$|/designs/'
 
 figures: setup
-	$(BIN)/python -m labkit.labs.common.draw_figures
+	$(BIN)/python -m labkit.labs.common.draw_figures $(LABS)
 
 notebooks: setup
-	$(BUILD) notebooks notebooks
+	$(BUILD) notebooks notebooks $(LABS)
 
 solved: setup
-	$(BUILD) solved build/solved
+	$(BUILD) solved build/solved $(LABS)
 
-executed: solved
-	rm -rf build/run
-	$(BIN)/python -m labkit run build/solved/$(LABS)*.ipynb --out build/run
-	$(BUILD) executed executed --runs build/run
+executed: setup
+	rm -rf "$(RUN)"
+	$(BUILD) solved "$(RUN)/solved" $(LABS)
+	$(BIN)/python -m labkit run "$(RUN)/solved" --out "$(RUN)/out"
+	$(BUILD) executed executed $(LABS) --runs "$(RUN)/out"
+
+mutants: setup
+	$(BIN)/python -m labkit.labs.common.mutants $(LABS) $(ARGS)
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)

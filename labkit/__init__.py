@@ -10,6 +10,7 @@ __version__ = "0.2.0"
 if TYPE_CHECKING:  # for editors and type checkers, which do not run `__getattr__`
     from labkit.checks import check as check
     from labkit.checks import passed as passed
+    from labkit.checks.hints import hint as hint
     from labkit.errors import UserError as UserError
     from labkit.finetune.data.builtin import held_out_examples as held_out_examples
     from labkit.finetune.data.builtin import training_examples as training_examples
@@ -37,6 +38,7 @@ _HOMES = {
     "start": "labkit.notebook:start",
     "check": "labkit.checks:check",
     "passed": "labkit.checks:passed",
+    "hint": "labkit.checks.hints:hint",
     # Ranks
     "spawn": "labkit.ranks.api:spawn",
     "device": "labkit.ranks.api:device",

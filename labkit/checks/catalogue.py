@@ -24,6 +24,9 @@ class Exercise:
     forbidden: tuple[str, ...]  # the modules and packages that would do the exercise for the student; labkit always is
     is_script: bool = False  # the answer is a program, which each case launches
     needs: str | None = None  # an optional library, without which the check is skipped
+    small: tuple[Any, ...] | None = (
+        None  # the arguments of a tiny case. It earns no point, and is only used to show a mistake
+    )
 
 
 _exercises: dict[str, Exercise] = {}
@@ -35,6 +38,7 @@ def exercise(
     forbidden: tuple[str, ...] = (),
     is_script: bool = False,
     needs: str | None = None,
+    small: tuple[Any, ...] | None = None,
 ) -> Callable[[Examiner], Examiner]:
     """Register a function of a lab's checks as the check of the exercise that has its name."""
     for module in forbidden:
@@ -45,7 +49,7 @@ def exercise(
         lab = labs.of_file(examine.__code__.co_filename).number
         if name in _exercises and _exercises[name].lab != lab:
             raise UserError(f"Labs {_exercises[name].lab} and {lab} both have an exercise named {name}: rename one.")
-        _exercises[name] = Exercise(name, lab, examine, cases, forbidden, is_script, needs)
+        _exercises[name] = Exercise(name, lab, examine, cases, forbidden, is_script, needs, small)
         return examine
 
     return register

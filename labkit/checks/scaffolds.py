@@ -1,4 +1,4 @@
-"""What a student was handed: each exercise's unfinished cell (its scaffold), and the names that the lab defines."""
+"""What a student was handed: each exercise's unfinished cell (its scaffold), its hints, and the lab's own names."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from labkit import labs
 
 # A check cell: the exercise, and the name of the function, class or script that answers it.
 CHECK = re.compile(r'labkit\.check\("(\w+)", "?([\w.]+)"?\)')
+HINTS_CELL = "hints-"  # The id of an exercise's cell of hints is this, and then the exercise's name.
 # Whether Python emits these depends on the layout, and on what else stands in the cell.
 _INCIDENTAL = ("NOP", "PUSH_NULL", "LOAD_METHOD", "LOAD_ATTR")
 
@@ -23,6 +24,8 @@ _INCIDENTAL = ("NOP", "PUSH_NULL", "LOAD_METHOD", "LOAD_ATTR")
 class Handout:
     answer_names: dict[str, str] = field(default_factory=dict)  # by exercise, in the order of the lab
     cells: dict[str, str] = field(default_factory=dict)  # by exercise: the source of its scaffold
+    hints: dict[str, str] = field(default_factory=dict)  # by exercise: the source of its cell of hints
+    returning: dict[str, list[str]] = field(default_factory=dict)  # by exercise: the functions that must return a value
     defined: set[str] = field(default_factory=set)  # every function and class of the lab's own
 
 
@@ -30,15 +33,29 @@ class Handout:
 def handout(lab: str) -> Handout:
     found = Handout()
     for cell in json.loads(labs.find(lab).notebook.read_bytes())["cells"]:
+        source = "".join(cell["source"])
+        if cell["id"].startswith(HINTS_CELL):
+            found.hints[cell["id"].removeprefix(HINTS_CELL)] = source
         if cell["cell_type"] != "code":
             continue
-        source = "".join(cell["source"])
         found.defined |= set(re.findall(r"^(?:def|class) (\w+)", source, re.M))
         if check := CHECK.fullmatch(source.strip()):
             found.answer_names[check[1]] = check[2]
         elif cell["metadata"].get("nbgrader", {}).get("solution"):
             found.cells[cell["id"]] = source
+            found.returning[cell["id"]] = cell["metadata"].get("returning", [])
     return found
+
+
+def handout_with(exercise: str) -> Handout:
+    """Return the handout of the lab that has this exercise, or an empty one."""
+    handouts = map(handout, labs.everything())
+    return next((found for found in handouts if exercise in found.answer_names), Handout())
+
+
+def all_answer_names() -> dict[str, str]:
+    """Return the name of each exercise's function, class or script, for all the labs."""
+    return {exercise: name for lab in labs.everything() for exercise, name in handout(lab).answer_names.items()}
 
 
 def outline(code: types.CodeType) -> Any:

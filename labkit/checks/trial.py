@@ -107,26 +107,37 @@ def judge(
     shared: dict[str, Any] = {}
     # An endless loop should not cost the limit for every case.
     most_time_outs = 2 if seconds <= SECONDS and not exercise.is_script else 1
-    for name, arguments in exercise.cases.items():
+    for name in exercise.cases:
         if sum(case.kind == "timeout" for case in results) == most_time_outs:
             results.append(CaseResult(name, False, "Not tried, because earlier cases ran out of time.", kind="not run"))
             continue
-        trial = Trial(exercise, answer, zlib.crc32(f"{seed}/{exercise.name}/{name}".encode()), seconds, shared)
-        try:
-            with torch.random.fork_rng(devices=[]), torch.enable_grad():
-                torch.default_generator.manual_seed(trial.seed)
-                exercise.examine(trial, *arguments)
-        except Exception as error:
-            hint, mistake = _explain(error)
-            results.append(CaseResult(name, False, hint[:PRINTED], trial.printed, _kind_of(error), mistake[:PRINTED]))
-        else:
-            results.append(CaseResult(name, True))
+        results.append(_try_case(exercise, answer, name, seed, seconds, shared))
 
     verdict = Verdict(exercise.name, results)
     if verdict_of and not verdict.passed and (cause := _earlier_fault(exercise, answer, verdict_of)):
         for case in verdict.failures:
             case.hint = case.mistake = cause
     return verdict
+
+
+def first_failure(exercise: Exercise, answer: Answer, seed: int) -> CaseResult | None:
+    shared: dict[str, Any] = {}
+    results = (_try_case(exercise, answer, name, seed, SECONDS, shared) for name in exercise.cases)
+    return next((case for case in results if not case.passed), None)
+
+
+def _try_case(
+    exercise: Exercise, answer: Answer, name: str, seed: int, seconds: float, shared: dict[str, Any]
+) -> CaseResult:
+    trial = Trial(exercise, answer, zlib.crc32(f"{seed}/{exercise.name}/{name}".encode()), seconds, shared)
+    try:
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            torch.default_generator.manual_seed(trial.seed)
+            exercise.examine(trial, *exercise.cases[name])
+    except Exception as error:
+        hint, mistake = _explain(error)
+        return CaseResult(name, False, hint[:PRINTED], trial.printed, _kind_of(error), mistake[:PRINTED])
+    return CaseResult(name, True)
 
 
 def unanswered(exercise: Exercise, why: str, *, attempted: bool, kind: Kind = "not run") -> Verdict:

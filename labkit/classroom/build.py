@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import base64
 import copy
 import hashlib
@@ -16,6 +17,7 @@ import nbformat
 
 from labkit import files, labs
 from labkit.arguments import Parser, run_command
+from labkit.checks import hints, scaffolds
 from labkit.classroom import edition, reading
 from labkit.errors import UserError
 from labkit.labs import Lab
@@ -32,15 +34,14 @@ except ModuleNotFoundError:
         "This kernel has no labkit. In your clone of the course, start JupyterLab with `make lab`. Elsewhere, as on "
         'Colab, run `%pip install "labkit[sharding] @ git+URL"` with the URL of your course, and restart the kernel.'
     ) from None"""
+_HINT_HEADINGS = ["Hint 1", "Hint 2", "Hint 3", "Why the answer works"]
 _DRAWING = re.compile(r"!\[([^\]]*)\]\(figures/([\w.-]+)\)")
 _LOCAL_PATH = re.compile(r"(?<![\w.!])/(home|Users|root|work|tmp|usr|opt|var)/|site-packages")
 
 
 def solved(lab: Lab) -> Any:
     """Return the lab's notebook with its answers in it."""
-    source = files.read_text(lab.source, reading.LIMIT).replace("\r\n", "\n")
-    notebook = jupytext.reads(source, fmt="py:percent")
-    notebook.nbformat_minor = 5
+    notebook = _read_source(lab)
     _label_cells(notebook.cells, lab)
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
@@ -51,6 +52,34 @@ def solved(lab: Lab) -> Any:
     stamp = edition.new_stamp(without_answers(notebook), lab)
     notebook.metadata = {"kernelspec": reading.KERNEL, "language_info": {"name": "python"}, "labkit": stamp}
     return notebook
+
+
+def explanations(lab: Lab) -> dict[str, str]:
+    """Return the text that says why each exercise's answer works. No notebook holds that text."""
+    found = {}
+    exercise = ""
+    for cell in _read_source(lab).cells:
+        exercise = reading.answer_id(cell) or exercise
+        if reading.tagged(cell, "hints"):
+            found[exercise] = _sections_of_hints(cell, lab)[-1]
+    return found
+
+
+def _read_source(lab: Lab) -> Any:
+    source = files.read_text(lab.source, reading.LIMIT).replace("\r\n", "\n")
+    notebook = jupytext.reads(source, fmt="py:percent")
+    notebook.nbformat_minor = 5
+    return notebook
+
+
+def _sections_of_hints(cell: Any, lab: Lab) -> list[str]:
+    """Return the text under each heading of a cell of hints."""
+    above, *parts = (part.strip() for part in re.split(r"^### (.*)", cell.source, flags=re.M))
+    headings, texts = parts[::2], parts[1::2]
+    if above or headings != _HINT_HEADINGS or not all(texts):
+        wanted = ", ".join(f"`### {heading}`" for heading in _HINT_HEADINGS)
+        raise UserError(f"{lab.name}: a cell of hints needs text under each of {wanted}: {cell.source[:60]!r}")
+    return texts
 
 
 def _label_cells(cells: list[Any], lab: Lab) -> None:
@@ -76,6 +105,12 @@ def _label_cells(cells: list[Any], lab: Lab) -> None:
             answers.append(answer)
             points_of_answer = points
             _label_for_nbgrader(cell, answer, is_answer=True)
+            cell.metadata["returning"] = _functions_that_return(cell.source)
+        elif reading.tagged(cell, "hints"):
+            if not answers or scaffolds.HINTS_CELL + answers[-1] in ids:
+                raise UserError(f"{lab.name}: each cell of hints must follow its own exercise: {cell.source[:60]!r}")
+            cell.source = hints.as_cell(_sections_of_hints(cell, lab)[:-1])
+            cell.id = scaffolds.HINTS_CELL + answers[-1]
         elif question:
             _label_for_nbgrader(cell, question, is_answer=True)
             cell.metadata.nbgrader.update(grade=True, points=1 if points is None else points)  # to be marked by hand
@@ -90,6 +125,27 @@ def _label_cells(cells: list[Any], lab: Lab) -> None:
         ids.add(cell.id)
     if answers != checks:
         raise UserError(f"{lab.name}: the answers are {answers}, but the checks are {checks}.")
+
+
+def _functions_that_return(code: str) -> list[str]:
+    """Return the names of the answer's functions and methods that end with a `return` of a value.
+
+    A check uses this list to tell a student who has forgotten the `return`.
+    """
+    if code.startswith("%%"):
+        return []
+    functions = []
+    for statement in ast.parse(code).body:
+        members = statement.body if isinstance(statement, ast.ClassDef) else [statement]
+        functions += [member for member in members if isinstance(member, ast.FunctionDef)]
+    handed_out = _SOLUTION.sub("", code)
+    return [
+        function.name
+        for function in functions
+        if isinstance(function.body[-1], ast.Return)
+        and function.body[-1].value
+        and f"def {function.name}(" in handed_out
+    ]
 
 
 def _points(cell: Any, lab: Lab) -> float | None:
@@ -154,8 +210,8 @@ def text(notebook: Any) -> str:
     return nbformat.writes(notebook) + "\n"
 
 
-def _build(what: str, folder: Path, runs: Path | None) -> int:
-    for lab in labs.everything().values():
+def _build(what: str, folder: Path, names: list[str], runs: Path | None) -> int:
+    for lab in map(labs.find, labs.numbers(names) or labs.everything()):
         name = f"{lab.name}.ipynb"
         if what == "executed":
             if runs is None or not (runs / name).is_file():
@@ -171,6 +227,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="labkit.classroom.build", description=__doc__)
     parser.add_argument("what", choices=["notebooks", "solved", "executed"])
     parser.add_argument("folder", type=Path)
+    parser.add_argument("names", metavar="LAB", nargs="*", help="such as 00 01, or 00-03 (default: all)")
     parser.add_argument("--runs", type=Path, help="for executed: where `labkit run` left the solved labs")
     return run_command(parser.prog, lambda: _build(**vars(parser.parse_args(argv))))
 

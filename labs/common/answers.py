@@ -19,8 +19,11 @@ def _cells(lab: Lab) -> list[Any]:
     return build.solved(lab).cells
 
 
-def load_answers(lab: Lab, edits: Mapping[str, Edit] | None = None) -> dict[str, Any]:
-    """Return each exercise's answer, by the exercise's name. `edits` change the cells of some exercises first."""
+def load_answers(lab: Lab, edits: Mapping[str, Edit] | None = None, last: str | None = None) -> dict[str, Any]:
+    """Return each exercise's answer, by the exercise's name.
+
+    `edits` change the cells of some exercises first. The cells below the exercise named by `last` are not run.
+    """
     edits = edits or {}
     names: dict[str, Any] = {"__name__": "__main__"}
     answers = {}
@@ -30,6 +33,8 @@ def load_answers(lab: Lab, edits: Mapping[str, Edit] | None = None) -> dict[str,
         if check := reading.CHECK.fullmatch(cell.source.strip()):
             exercise, answer_name = check.groups()
             answers[exercise] = names[answer_name]
+            if exercise == last:
+                break
         elif is_needed and code.startswith("%%writefile"):
             magic, _, program = code.partition("\n")
             file_name = magic.split()[-1]

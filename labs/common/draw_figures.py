@@ -1,5 +1,6 @@
 """Run each lab's drawings.py, and save the results in that lab's figures/ folder: `make figures`."""
 
+import sys
 from pathlib import Path
 
 from labkit import labs
@@ -18,5 +19,5 @@ def draw_figures(lab: Lab, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    for lab in labs.everything().values():
+    for lab in map(labs.find, labs.numbers(sys.argv[1:]) or labs.everything()):
         draw_figures(lab, lab.folder / "figures")

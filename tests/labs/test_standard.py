@@ -47,6 +47,24 @@ def exercises(lab):
         yield f"It has {len(in_notebook)} exercises."
 
 
+def hints(lab):
+    cells = {cell.id: cell.source for cell in solved(lab).cells}
+    blank = build.without_answers(solved(lab)).cells
+    shown_anyway = runs_of_tokens("\n".join(cell.source for cell in blank if not reading.tagged(cell, "hints")))
+    for name in exercises_of(lab):
+        if f"hints-{name}" not in cells:
+            yield f"{name} has no cell of hints."
+            continue
+        code = "\n".join(line.partition("#")[0] for line in cells[name].splitlines())
+        for run in sorted(runs_of_tokens(code) & runs_of_tokens(cells[f"hints-{name}"]) - shown_anyway)[:1]:
+            yield f"The hints of {name} hold a piece of the answer's code: {' '.join(run)}"
+
+
+def runs_of_tokens(text, length=10):
+    tokens = re.findall(r"\w+|[^\w\s]", text)
+    return {tuple(tokens[start : start + length]) for start in range(len(tokens) - length + 1)}
+
+
 def mistakes(lab):
     for name in exercises_of(lab):
         if (count := len(lab.module("mistakes").MISTAKES.get(name, ()))) < 2:
@@ -150,7 +168,7 @@ def are_alike(*paths):
     return now.shape == kept.shape and np.abs(now - kept).mean() < 0.5
 
 
-RULES = [notebook, exercises, mistakes, drawings, sections, questions, executed, syllabus, public_names]
+RULES = [notebook, exercises, hints, mistakes, drawings, sections, questions, executed, syllabus, public_names]
 
 
 def require(rule, lab, *arguments):

@@ -3,6 +3,8 @@ BIN := .venv/bin
 BUILD := $(BIN)/python -m labkit.classroom.build
 # The labs to build, test or hand out, such as 13, "01 05" or 00-03. Without it, all of them.
 LABS ?=
+# The labs whose solutions go into a release. Without it, none.
+SOLUTIONS ?=
 RUN := build/run/$(or $(LABS),all)
 SITE ?= build/site
 SITE_TOOLS := build/site-tools
@@ -62,7 +64,7 @@ gpu-kit: setup
 	$(BIN)/python gpu_kit/gather.py build/gpu-kit
 
 release: setup
-	$(BIN)/python -m labkit.classroom.release build/release $(LABS)
+	$(BIN)/python -m labkit.classroom.release build/release $(LABS) --solutions $(SOLUTIONS)
 
 # The site has tools of its own, and needs no torch.
 site: $(SITE_TOOLS)/installed

@@ -11,6 +11,7 @@ if TYPE_CHECKING:  # for editors and type checkers, which do not run `__getattr_
     from labkit.checks import check as check
     from labkit.checks import passed as passed
     from labkit.checks.hints import hint as hint
+    from labkit.classroom.solutions import solution as solution
     from labkit.errors import UserError as UserError
     from labkit.finetune.data.builtin import held_out_examples as held_out_examples
     from labkit.finetune.data.builtin import training_examples as training_examples
@@ -39,6 +40,7 @@ _HOMES = {
     "check": "labkit.checks:check",
     "passed": "labkit.checks:passed",
     "hint": "labkit.checks.hints:hint",
+    "solution": "labkit.classroom.solutions:solution",
     # Ranks
     "spawn": "labkit.ranks.api:spawn",
     "device": "labkit.ranks.api:device",

@@ -11,5 +11,6 @@ GPU_REPORT = 1  # what `labkit verify --gpu` writes
 GRADEBOOK = 1  # gradebook.csv
 GRADING_RECORD = 2  # the records/ of a grading folder
 RECEIPTS = 1  # .labkit-written.json, by which we know the files that a user has edited
+PROGRESS = 1  # .labkit-progress/, which has the last check of each exercise
 PLAN = 1  # `labkit plan --json`
 COMMAND_OUTPUT = 1  # `--json` of every other command

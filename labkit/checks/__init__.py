@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 from typing import Any
 
-from labkit.checks import catalogue
+from labkit.checks import catalogue, progress
 from labkit.checks.verdicts import Verdict
 from labkit.ranks.faults import Stopped
 
@@ -24,22 +24,23 @@ def check(exercise: str, answer: Any, *, seed: int | None = None) -> Verdict:
     except KeyboardInterrupt as interrupt:
         stopped = interrupt if isinstance(interrupt, Stopped) else Stopped.describing({})
         raise stopped from None
+    progress.note(found, answer, _latest[exercise].passed)
     return _latest[exercise]
 
 
 def _verdict(exercise: catalogue.Exercise, answer: Any, seed: int) -> Verdict:
-    from labkit.checks import answers, trial
+    from labkit.checks import answers, judging
 
     packed = answers.pack(exercise, answer)
     if packed.untouched and (hint := answers.misspelling(exercise, answers.names_beside(answer))):
-        return trial.unanswered(exercise, hint, attempted=True)
+        return judging.unanswered(exercise, hint, attempted=True)
     earlier = answers.earlier_answers(exercise, answer)
 
     def verdict_of(name: str) -> Verdict:
         other = catalogue.find(name)
-        return trial.judge(other, answers.pack(other, earlier[name]), seed)
+        return judging.judge(other, answers.pack(other, earlier[name]), seed)
 
-    return trial.judge(exercise, packed, seed, verdict_of=verdict_of)
+    return judging.judge(exercise, packed, seed, verdict_of=verdict_of)
 
 
 def passed(exercise: str) -> bool:

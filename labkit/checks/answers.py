@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import difflib
-import dis
 import inspect
 import os
 import re
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from labkit import files
-from labkit.checks import scaffolds
+from labkit.checks import reach, scaffolds, slips
 from labkit.checks.catalogue import Exercise
-from labkit.ranks import pickling, source
+from labkit.ranks import pickling
 
 SCRIPT_LIMIT = 1_000_000  # bytes
 _PLACEHOLDER = "raise NotImplementedError"
@@ -38,6 +37,7 @@ class Answer:
     modules: list[str] = field(default_factory=list)  # the large libraries that loading the pickle imports
     untouched: bool = False
     uses: list[str] = field(default_factory=list)  # the other exercises whose answers it calls
+    slip: str = ""  # the hint on a common mistake that its source shows
 
 
 def pack(exercise: Exercise, answer: Any) -> Answer:
@@ -45,7 +45,8 @@ def pack(exercise: Exercise, answer: Any) -> Answer:
     if isinstance(answer, str | os.PathLike):
         answer = Script(Path(answer).name, files.read_text(Path(answer), SCRIPT_LIMIT))
     packed, modules = pickling.pack(answer, "Your answer, or a value that it uses,")
-    return Answer(packed, modules, is_untouched(exercise, answer), list(earlier_answers(exercise, answer)))
+    slip = slips.find(answer, scaffolds.handout(exercise.lab).returning.get(exercise.name, []))
+    return Answer(packed, modules, is_untouched(exercise, answer), list(earlier_answers(exercise, answer)), slip)
 
 
 def is_untouched(exercise: Exercise, answer: Any) -> bool:
@@ -53,7 +54,7 @@ def is_untouched(exercise: Exercise, answer: Any) -> bool:
     if isinstance(answer, Script):
         lines = [line.partition("#")[0].strip() for line in answer.text.splitlines()]
         return [line for line in lines if line] == [_PLACEHOLDER]
-    functions = _functions_of(answer)
+    functions = reach.functions_of(answer)
     if not functions or any(_has_code_after_placeholder(exercise, function) for function in functions):
         return False
     if all(_only_raises(function) for function in functions):
@@ -83,45 +84,11 @@ def _after_placeholders(code: str) -> set[str]:
     return {line.strip() for _, line in _CODE_AFTER_PLACEHOLDER.findall(code)}
 
 
-def _functions_of(value: Any) -> list[types.FunctionType]:
-    """Return the function itself, or a class's own methods, if the student's cells define them."""
-    members = vars(value).values() if isinstance(value, type) else [value]
-    found = [inspect.unwrap(member) for member in members if isinstance(member, types.FunctionType | staticmethod)]
-    return [f for f in found if isinstance(f, types.FunctionType) and _is_students(f)]
-
-
-def _is_students(function: types.FunctionType) -> bool:
-    return function.__module__ == "__main__" or source.is_users(function.__code__.co_filename)
-
-
 def earlier_answers(exercise: Exercise, answer: Any) -> dict[str, Any]:
     """Return the answers to the lab's other exercises that this answer calls or inherits from, in the lab's order."""
-    reached: dict[str, Any] = {}
-    waiting = [answer]
-    while waiting:
-        for name, value in _mentioned_by(waiting.pop()):
-            if name not in reached:
-                reached[name] = value
-                waiting.append(value)
+    reached = reach.globals_of(answer)
     names = scaffolds.handout(exercise.lab).answer_names
     return {other: reached[name] for other, name in names.items() if name in reached and other != exercise.name}
-
-
-def _mentioned_by(value: Any) -> Iterator[tuple[str, Any]]:
-    """Yield the name and the value of each base class and each global that the function or class uses."""
-    if isinstance(value, type):
-        yield from ((base.__name__, base) for base in value.__bases__)
-    for function in _functions_of(value):
-        for name in _global_names(function.__code__):
-            if name in function.__globals__:
-                yield name, function.__globals__[name]
-
-
-def _global_names(code: types.CodeType) -> Iterator[str]:
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _global_names(constant)
 
 
 def misspelling(exercise: Exercise, names: Iterable[str]) -> str | None:
@@ -138,6 +105,6 @@ def names_beside(answer: Any) -> list[str]:
     """Return the names of the student's other functions and classes, or of the scripts in the same folder."""
     if isinstance(answer, str | os.PathLike):
         return [path.name for path in Path(answer).parent.glob("*.py")]
-    functions = _functions_of(answer)
+    functions = reach.functions_of(answer)
     notebook = dict(functions[0].__globals__) if functions else {}
-    return [name for name, value in notebook.items() if value is not answer and _functions_of(value)]
+    return [name for name, value in notebook.items() if value is not answer and reach.functions_of(value)]

@@ -26,6 +26,7 @@ class Handout:
     cells: dict[str, str] = field(default_factory=dict)  # by exercise: the source of its scaffold
     hints: dict[str, str] = field(default_factory=dict)  # by exercise: the source of its cell of hints
     returning: dict[str, list[str]] = field(default_factory=dict)  # by exercise: the functions that must return a value
+    given_code: list[str] = field(default_factory=list)  # the source of every other code cell
     defined: set[str] = field(default_factory=set)  # every function and class of the lab's own
 
 
@@ -44,6 +45,8 @@ def handout(lab: str) -> Handout:
         elif cell["metadata"].get("nbgrader", {}).get("solution"):
             found.cells[cell["id"]] = source
             found.returning[cell["id"]] = cell["metadata"].get("returning", [])
+        else:
+            found.given_code.append(source)
     return found
 
 

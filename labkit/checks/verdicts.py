@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import html
+import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from labkit.checks import hints
 from labkit.palette import GREEN, GREY, RED
 
 MIME = "application/vnd.labkit.check+json"
@@ -36,6 +38,11 @@ class CaseResult:
     printed: str = ""  # what the answer printed, kept for a case that failed
     kind: Kind = ""
     mistake: str = ""  # the same for all the students who made this mistake. If it is empty, the hint serves
+
+    @property
+    def mistake_without_numbers(self) -> str:
+        """Return a text that is equal for two cases whose hints differ only in their numbers."""
+        return re.sub(r"\[[-\d.,e+ ]*\]|-?\d[\d.,e+-]*", "", self.mistake or self.hint)
 
 
 @dataclass(repr=False)
@@ -71,24 +78,35 @@ class Verdict:
         return f"{self.exercise}: {self.score} of {len(self.cases)} cases pass"
 
     def _lines(self) -> list[tuple[CaseResult, str]]:
-        """Return each case with its explanation. A repeated hint, and what the answer printed, are shown only once."""
+        """Return each case with its explanation. Each mistake, and what the answer printed, are shown only once."""
         lines: list[tuple[CaseResult, str]] = []
         printed = False
-        for number, case in enumerate(self.cases if self.attempted else []):
+        first_case_with: dict[str, CaseResult] = {}
+        for case in self.cases if self.attempted else []:
             text = case.hint
-            if text and number and text == self.cases[number - 1].hint:
-                text = "As above."
+            first = first_case_with.setdefault(case.mistake_without_numbers, case)
+            if text and first is not case:
+                text = f'This fails in the same way as "{first.name}".'
             if case.printed and not printed:
                 text = f"{text}\nYour code printed:\n{case.printed.rstrip()}"
                 printed = True
             lines.append((case, text))
         return lines
 
+    def _where_to_turn(self) -> str:
+        if self.passed or not self.attempted or not hints.ladder(self.exercise):
+            return ""
+        return (
+            f'If you are stuck, open the hints below this check in the notebook, or run labkit.hint("{self.exercise}").'
+        )
+
     def __repr__(self) -> str:
         lines = [self.headline]
         for case, text in self._lines():
             lines.append(f"  {'pass' if case.passed else 'FAIL'}  {case.name}")
             lines += [f"        {line}" for line in text.splitlines()]
+        if advice := self._where_to_turn():
+            lines.append(f"  {advice}")
         return "\n".join(lines)
 
     def to_html(self) -> str:
@@ -102,6 +120,8 @@ class Verdict:
             if text:
                 style = "margin:2px 0 6px 1.3em;white-space:pre-wrap;overflow-wrap:anywhere"
                 rows.append(f'<pre style="{style}">{html.escape(text)}</pre>')
+        if advice := self._where_to_turn():
+            rows.append(f'<div style="margin-top:6px"><i>{html.escape(advice)}</i></div>')
         box = f"border-left:4px solid {colour};padding:4px 12px;line-height:1.5"
         return f'<div style="{box}"><b>{html.escape(self.headline)}</b>{"".join(rows)}</div>'
 

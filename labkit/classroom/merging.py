@@ -133,7 +133,6 @@ def _fill(new: Any, old: Any, is_untouched: bool) -> Any:
     """Return the cell that goes in the place of today's cell `new`, given the student's version of it."""
     if is_untouched:
         if old.cell_type == new.cell_type == "code" and old.source == new.source:
-            # The start page reads the student's progress from the outputs of the checks.
             return _with(new, outputs=old.outputs, execution_count=old.execution_count)
         return new
     cell = _with(old, id=new.id, metadata=old.metadata | new.metadata)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from labkit import files, formats, labs
 from labkit.arguments import Parser, run_command
-from labkit.classroom import build, handing_out
+from labkit.classroom import build, handing_out, solutions
 from labkit.errors import UserError
 
 MANIFEST = ".labkit-release.json"  # the hash of each file as we wrote it
@@ -34,8 +34,11 @@ If one is out of date, `make lab` says so, and `labkit update` brings in the new
 """
 
 
-def contents(chosen: Sequence[str]) -> dict[str, bytes]:
-    """Return each file's bytes by its path. Only what is listed here goes in, so no answer can get in by accident."""
+def contents(chosen: Sequence[str], solved: Sequence[str] = ()) -> dict[str, bytes]:
+    """Return each file's bytes by its path. The labs in `solved` come with their solutions.
+
+    Only what is listed here goes in, so no answer can get in by accident.
+    """
     found = {name: (labs.ROOT / name).read_bytes() for name in _AS_THEY_ARE}
     found |= {name: path.read_bytes() for name, path in handing_out.package_files().items()}
     check_files = labs.common_check_files()
@@ -48,6 +51,8 @@ def contents(chosen: Sequence[str]) -> dict[str, bytes]:
         heading = notebook.cells[0].source.strip().splitlines()[0]
         titles.append(f"- {heading.lstrip('# ')}")
     found |= {path.relative_to(labs.ROOT).as_posix(): path.read_bytes() for path in check_files}
+    for lab in map(labs.find, solved):
+        found[solutions.released_file(lab).relative_to(labs.ROOT).as_posix()] = solutions.page(lab).encode()
     found["README.md"] = _README.format(labs="\n".join(titles)).encode()
     found["Makefile"] = _makefile((labs.ROOT / "Makefile").read_text()).encode()
     for name in _DOCS:
@@ -72,7 +77,7 @@ def _without_dead_links(page: str) -> str:
     return re.sub(r"\[([^]]+)\]\(([\w-]+)\.md(?:#[\w-]+)?\)", keep_or_unlink, page)
 
 
-def write(folder: Path, chosen: Sequence[str]) -> list[str]:
+def write(folder: Path, chosen: Sequence[str], solved: Sequence[str] = ()) -> list[str]:
     """Bring the folder up to date, and return the files that were kept because someone edited them.
 
     Files that are not part of a release, such as .git, are left alone.
@@ -81,7 +86,7 @@ def write(folder: Path, chosen: Sequence[str]) -> list[str]:
     if not manifest.exists() and folder.exists() and any(path.name != ".git" for path in folder.iterdir()):
         raise UserError(f"{folder} holds something other than a release: choose another folder.")
     earlier = json.loads(manifest.read_bytes())["sha256"] if manifest.exists() else {}
-    wanted = contents(chosen)
+    wanted = contents(chosen, solved)
 
     edited = []
     for name in sorted({*wanted, *earlier}):
@@ -104,13 +109,17 @@ def _sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def _release(folder: Path, names: list[str]) -> int:
+def _release(folder: Path, names: list[str], with_solutions: list[str]) -> int:
     if not all(lab.source.exists() for lab in labs.everything().values()):
         raise UserError("A release is built from a clone of the course, which has the labs' sources.")
     chosen = labs.numbers(names) or list(labs.everything())
-    for name in write(folder, chosen):
+    solved = labs.numbers(with_solutions)
+    if stray := [number for number in solved if number not in chosen]:
+        raise UserError(f"Lab {stray[0]} is not in this release, so its solutions cannot be: add it to LABS.")
+    for name in write(folder, chosen, solved):
         print(f"Kept your edited {name}. Delete it to get a new one.")
-    print(f"{folder} holds lab(s) {', '.join(chosen)}, and no answers.")
+    answers = f"the solutions of lab(s) {', '.join(solved)}" if solved else "no answers"
+    print(f"{folder} holds lab(s) {', '.join(chosen)}, and {answers}.")
     return 0
 
 
@@ -118,6 +127,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="labkit.classroom.release", description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", metavar="LAB", nargs="*", help="such as 00 01, or 00-03 (default: all)")
+    parser.add_argument(
+        "--solutions", dest="with_solutions", metavar="LAB", nargs="*", default=[], help="also release their solutions"
+    )
     return run_command(parser.prog, lambda: _release(**vars(parser.parse_args(argv))))
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from labkit import files, labs
+from labkit.checks import progress as checked
 from labkit.checks.verdicts import shown_in
 from labkit.classroom import edition, reading
 from labkit.errors import UserError
@@ -23,10 +24,18 @@ and frees its memory. Reload the browser's page to see your progress move.
 | --- | --- | --- | --- | --- |
 {rows}
 
-Your progress is read from the checks in each notebook, as you last saved it. It is not your grade:
-the last section of each lab says how to get that, and how to hand in.
+An exercise counts as passed if it passed its last check, and your saved notebook still holds the code that was checked.
+If you change that code, run the check again. This table is not your grade: the last section of each lab says how to get
+your grade, and how to hand in. Each lab's opening says which other labs it needs.
 
-Each lab's opening says which other labs it needs.
+## When you are stuck
+
+1. Read what the check says. It names your mistake, or it shows a failing case that you can work through by hand.
+2. Open the hints below the check. There are three, and each tells you more than the one before.
+3. Put `print` calls into your answer, and run the check again. It shows what each rank printed.
+4. Run `labkit.solution("NAME")`, with the exercise's name, to see the worked answer. In a class, this works only after
+   your instructor has released the solutions.
+5. Go on with the lab, and come back later. The lab still runs when an exercise is unfinished.
 """
 _NOTICE = """**Some of your notebooks are out of date.** Close their tabs, open a terminal (File > New > Terminal), and run `labkit update`.
 It brings in the new text and exercises, and keeps your answers.
@@ -37,6 +46,7 @@ It brings in the new text and exercises, and keeps your answers.
 @dataclass
 class Progress:
     passed: int
+    to_check_again: int  # These have passed, but perhaps with other code than the notebook holds now.
     exercises: int
     written: int
     questions: int
@@ -56,13 +66,17 @@ def progress_of(path: Path, lab: labs.Lab) -> Progress | None:
         return None
     if not any(cell.source for cell in notebook.cells):
         return None
+    exercises = {name: cell.source for cell in notebook.cells if (name := reading.answer_id(cell))}
+    code = {checked.fingerprint(cell.source) for cell in notebook.cells if cell.cell_type == "code"}
+    last_checks = checked.read(path.parent, lab, exercises)
+    passed = {name for name, check in last_checks.items() if check.holds_for(exercises[name], code)}
     has_passed = {verdict.exercise: verdict.passed for verdict in verdicts}
-    exercises = set(filter(None, map(reading.answer_id, notebook.cells)))
-    passed = [name for name in exercises if has_passed.get(name)]
+    has_passed |= {name: check.passed for name, check in last_checks.items()}
+    to_check_again = [name for name in exercises if has_passed.get(name) and name not in passed]
     answers = [cell.source.strip() for cell in notebook.cells if reading.written_id(cell)]
     written = [answer for answer in answers if answer not in ("", reading.WRITTEN)]
     is_out_of_date = edition.is_out_of_date(notebook, reading.read(lab.notebook))
-    return Progress(len(passed), len(exercises), len(written), len(answers), is_out_of_date)
+    return Progress(len(passed), len(to_check_again), len(exercises), len(written), len(answers), is_out_of_date)
 
 
 def text(folder: Path) -> str:
@@ -85,6 +99,8 @@ def text(folder: Path) -> str:
             link += " **(out of date)**"
             notice = _NOTICE
         exercises = _share(progress.passed, progress.exercises)
+        if progress.to_check_again:
+            exercises += f", and {progress.to_check_again} to check again"
         answers = _share(progress.written, progress.questions)
         rows.append(f"| {link} | {question} | {hours} | {exercises} | {answers} |")
     next_step = f"**Next: {unfinished[0]}.**" if unfinished else "**You have finished every lab here.**"

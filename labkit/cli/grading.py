@@ -151,8 +151,6 @@ def _say(line: str) -> None:
 
 def _print_grades(grades: Grades, out: Path | None) -> None:
     rows = grades.of_this_download
-    if len(rows) == 1 and rows[0].graded:
-        _print_report(rows[0], is_students_own=out is None)
     for row in rows:
         if row.has_score:
             outcome = f"lab {row.lab}, {row.score} of {row.max_score}"
@@ -160,6 +158,8 @@ def _print_grades(grades: Grades, out: Path | None) -> None:
             outcome = f"{row.status}. {row.notes}"
         flags = f" (flags: {', '.join(row.flags)})" if row.flags else ""
         _say(f"{row.student}: {outcome.rstrip()}{flags}")
+    if len(rows) == 1 and rows[0].graded:
+        _print_report(rows[0], is_students_own=out is None)
     if out or len(rows) > 1:
         for note in grades.notes:
             _say(note)
@@ -170,7 +170,7 @@ def _print_grades(grades: Grades, out: Path | None) -> None:
 
 
 def _print_report(row: Row, *, is_students_own: bool) -> None:
-    print(*map(repr, row.verdicts), "", sep="\n")
+    print("", *map(repr, row.verdicts), "", sep="\n")
     if row.notes:
         _say(row.notes)
     if row.unmarked:

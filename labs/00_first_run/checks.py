@@ -48,12 +48,12 @@ _RIGHT_UNTIL = {
     {
         "two replicas": (2, 1, 0),
         "three replicas, with accumulation": (3, 2, 0),
-        "a last step that is not full": (2, 2, 7),
+        "a last step that is not full": (2, 2, 9),
         "a replica with no examples in the last step": (3, 1, 2),
     }
 )
 def train_replicas(trial: Trial, world_size: int, grad_accum: int, left_over: int) -> None:
-    batch = 3
+    batch = 4 if grad_accum > 1 else 3
     global_batch = batch * world_size * grad_accum
     x, y = models.batches(2, rows=2 * global_batch + left_over)
     rate = trial.random.uniform(0.2, 0.6)

@@ -4,14 +4,16 @@ r"""
 
 **Can this machine fine-tune a real language model on two processes at once?**
 
-It can, and in a few minutes you will have done it. The command that you are about to run is the one that trains models on
-hundreds of GPUs. Today you watch it work, and imitate it in plain PyTorch. The other labs take it apart, until you can write it yourself.
+It can, and in a few minutes you will have done it. You will use the same command that trains models on hundreds of GPUs.
+In this lab you watch that command work, and then you imitate it in plain PyTorch. The other labs explain each of its parts,
+until you can write the whole thing yourself.
 
 *You need:* Python, and to have trained a model in PyTorch once. *It takes:* 1 hour, 2 minutes of it computing.
 The first run downloads a model of 270 MB.
 
-Run a cell with **Shift+Enter**. The folded one below makes sure that labkit is installed, and the next sets the **tier**: `"cpu"` for a laptop, `"gpu"` for one or two
-GPUs, or *cards*, of 24 GB, `"cluster"` for more. A tier changes sizes and devices, never the code. Leave it at `"cpu"` for now.
+Run a cell with **Shift+Enter**. The folded cell below makes sure that labkit is installed. The cell after it sets the **tier**,
+which tells the lab what hardware you have. Use `"cpu"` for a laptop, `"gpu"` for one or two GPUs of 24 GB, and `"cluster"` for more.
+(A GPU is also called a *card*.) The tier changes the sizes and the devices, but never the code. Leave it at `"cpu"` for now.
 """
 
 # %% tags=["parameters"]
@@ -38,40 +40,44 @@ print(machine.describe())
 r"""
 ## 1. Why more than one GPU?
 
-There are two reasons, and they call for different cures.
+There are two reasons to use more than one GPU, and they need different methods.
 
-**Time.** Training takes about 6 arithmetic operations for each parameter of the model and each *token* (the word pieces that a model reads
-and writes). For 8 billion parameters and a billion tokens, that is $6 \times 8 \cdot 10^9 \times 10^9 \approx 5 \cdot 10^{19}$. A large GPU
-manages some $4 \cdot 10^{14}$ a second in practice, so it needs a day and a half. Eight could do it in an afternoon, if they shared the work.
+**The first reason is time.** A model reads and writes text in pieces of words, which are called *tokens*. Training takes about 6 arithmetic
+operations for each parameter of the model and each token. For 8 billion parameters and a billion tokens, that is
+$6 \times 8 \cdot 10^9 \times 10^9 \approx 5 \cdot 10^{19}$ operations. In practice, a large GPU does about $4 \cdot 10^{14}$ operations
+a second, so it needs a day and a half. Eight GPUs that share the work need about four hours.
 
-**Memory.** Training also holds about 16 bytes for each parameter. For the same model that is 128 GB, and the GPU has 80. No amount of
-patience helps with that.
+**The second reason is memory.** Training holds about 16 bytes for each parameter: the weight itself, its gradient, and the optimizer's numbers.
+For the same model that is 128 GB, but the GPU has only 80 GB. This run cannot start at all, however long you are willing to wait.
 
-| if the run is | you divide up | labs |
+Each method in this course divides something between the GPUs:
+
+| your problem | what you do | labs |
 | --- | --- | --- |
-| too slow | the examples | 01, 02 |
-| too large | the model's memory | 03, 04, 05 |
-| too large for the cards that you can afford | nothing: you train less of the model, in fewer bits | 06 |
-| of a model that is made of many *experts* | the experts | 07, 08, 09 |
-| too large even so, or on a slow network | each matrix, or the layers | 13, 14 |
-| on very long sequences | each sequence | 15 |
+| the run is too slow | divide the examples | 01, 02 |
+| the model does not fit in memory | divide the weights, the gradients and the optimizer's state | 03, 04, 05 |
+| you cannot afford enough cards | train only a small part of the model, and store the rest in fewer bits | 06 |
+| the model is made of many small networks, called *experts* | divide the experts | 07, 08, 09 |
+| the model still does not fit, or the network is slow | divide each matrix, or divide the layers | 13, 14 |
+| the sequences are very long | divide each sequence | 15 |
 
-Labs 10 to 12 are for every run: finding faults, preparing the data, and working out the cost. In lab 16 you choose a method, and write a whole trainer.
+Labs 10 to 12 teach what every run needs: how to find faults, how to prepare the data, and how to work out the cost.
+In lab 16 you choose a method for a given job, and write a whole trainer.
 """
 
 # %% [markdown]
 r"""
 ## 2. Ranks
 
-All of these start the same way. Distributed training is **one program, started several times**.
+All of these methods start in the same way. Distributed training is **one program, started several times**.
 
 ![A launcher starts one script twice. Each of the two processes has the same code, its own model and examples, and its own GPU. Only messages pass between them.](figures/ranks.png)
 
-Each copy is an ordinary process with its own memory, and is called a **rank**. The ranks are numbered from 0, and their count is the
-**world size**. No rank is in charge of the others. On a server, each rank drives one GPU. Here each gets a CPU core, which changes the speed
-and little else.
+Each running copy of the program is an ordinary process with its own memory, and is called a **rank**. The ranks are numbered from 0.
+The number of ranks is called the **world size**. No rank is in charge of the others. On a server, each rank uses one GPU.
+Here each rank uses a CPU core, which is slower but works in the same way.
 
-`labkit.spawn` starts fresh ranks, calls your function in each, and brings back what they return.
+`labkit.spawn` starts new ranks, and calls your function once in each rank. It returns a list of the ranks' results.
 """
 
 
@@ -86,10 +92,10 @@ print("The ranks and this notebook were", len({*process_ids, os.getpid()}), "dif
 
 # %% [markdown]
 r"""
-Both ranks ran the same code. Only `rank` told them apart. Run the cell a few times: the lines may swap places,
+Both ranks ran the same code, and only the value of `rank` was different. Run the cell a few times. The two lines may swap places,
 because nothing makes one rank wait for the other.
 
-> **Predict.** Each rank appends its number to the list `seen`. What does each rank return, and what is in the notebook's list afterwards?
+> **Predict.** In the next cell, each rank appends its number to the list `seen`. What does each rank return? What is in the notebook's list afterwards?
 """
 
 # %%
@@ -106,17 +112,19 @@ print("the notebook has:", seen)
 
 # %% [markdown]
 r"""
-There were three lists, one in each process. Threads share their variables, but ranks share nothing. If rank 0 is to know something that
-rank 1 has worked out, rank 1 must *send* it. This whole course is about what to send, and when.
+Rank 0 returned `[0]`, rank 1 returned `[1]`, and the notebook's list is still empty. There were three separate lists, one in each process.
+Threads share their variables, but ranks share nothing. If rank 0 needs a value that rank 1 has computed, then rank 1 must *send* it.
+This whole course is about what to send, and when to send it.
 """
 
 # %% [markdown]
 r"""
 ## 3. A task, and a model that cannot do it
 
-**Fine-tuning** continues the training of a finished model on examples of what you want from it. Our examples
-turn a customer's request into an order slip. Each is a short conversation, and one **row** of the data. The model learns to write its
-last message. Learning from examples of the right answer is called **supervised fine-tuning**, or **SFT**.
+**Fine-tuning** takes a model that is already trained, and trains it further on examples of the task that you want it to do.
+Our task is to turn a customer's request into an order slip. Each example is a short conversation, and is also called a **row** of the data.
+The model learns to write the last message of the conversation. When a model learns from examples of the right answer, as it does here,
+we call it **supervised fine-tuning**, or **SFT**.
 """
 
 # %%
@@ -126,10 +134,10 @@ for message in labkit.training_examples()[0]:
 # %% [markdown]
 r"""
 The model is [SmolLM2-135M-Instruct](https://huggingface.co/HuggingFaceTB/SmolLM2-135M-Instruct), a real chat
-model with 135 million parameters. We test it on **held-out** orders, which training will never see, so it cannot
-pass by remembering.
+model with 135 million parameters. We test it on **held-out** orders, which are orders that we never train on.
+So the model cannot pass the test by remembering its training data.
 
-> **Predict.** Nobody has shown it a slip yet. What will it answer?
+> **Predict.** The model has never seen an order slip. What will it answer?
 """
 
 # %%
@@ -142,39 +150,48 @@ before.head(4)
 
 # %% [markdown]
 r"""
-## 4. Data parallelism
-
-The simplest way to use two ranks is to give each a copy of the model, and half of the examples. That is **data parallelism**.
-
-![Eight examples are split between two ranks. Each rank runs the whole model on four of them and gets a gradient. The two gradients are averaged, and both ranks make the same update.](figures/data_parallel.png)
-
-Different examples give different gradients, so left alone the copies would drift apart. Averaging the gradients prevents that. Both ranks start
-with the same weights and apply the same update, so they remain copies of one model. PyTorch calls this `DistributedDataParallel`, or **DDP**.
+The model writes text, but none of its answers is a slip in our format. Nothing has told it what the format is. Fine-tuning will teach it.
 """
 
 # %% [markdown]
 r"""
-A **step** is one update of the weights. Three numbers decide how many examples it uses:
+## 4. Data parallelism
+
+The simplest way to use two ranks is to give each rank a copy of the model, and half of the examples. This is called **data parallelism**,
+and each copy of the model is called a *replica*.
+
+![Eight examples are split between two ranks. Each rank runs the whole model on four of them and gets a gradient. The two gradients are averaged, and both ranks make the same update.](figures/data_parallel.png)
+
+Different examples give different gradients. If each rank updated its weights with its own gradient, the two replicas would soon be two different models.
+So the ranks average their gradients before each update. Both ranks start with the same weights and apply the same update, and so the replicas stay equal.
+PyTorch's class for this is `DistributedDataParallel`, or **DDP**.
+"""
+
+# %% [markdown]
+r"""
+A **step** is one update of the weights. Three numbers decide how many examples go into a step:
 
 ![A grid of 24 examples, with a row for each of two ranks and a column for each of three forward passes. Each place in the grid holds four examples. All 24 go into one update.](figures/global_batch.png)
 
-- `batch`: the examples that **one rank** takes in one forward pass. Its memory sets the limit. This is also called the *micro-batch*.
-- `world_size`: the ranks.
-- `grad_accum`: the forward passes whose gradients are added up before the update. This **gradient accumulation**
-  gives a large batch without the memory for one. It needs no special tool, because `backward()` always *adds* to the gradients that are there.
+- `batch` is the number of examples that **one rank** takes in one forward pass. These examples are also called a *micro-batch*.
+  The rank's memory limits how large a micro-batch can be.
+- `world_size` is the number of ranks.
+- `grad_accum` is the number of micro-batches that each rank takes before the update. The rank adds up their gradients, which is called
+  **gradient accumulation**. It gives you a large batch, with the memory of a small one. It needs no special tool, because `backward()` always
+  *adds* to the gradients that are already there.
 
-Their product is the **global batch**, and it is the only batch size that the optimizer feels. So ranks and accumulation can stand in for each
-other: one does side by side what the other does in turn.
+The product of the three numbers is the **global batch**. In the grid it is 4 × 2 × 3 = 24. The update depends only on which examples are in the
+global batch, and not on how they were divided. So two ranks that take one micro-batch each make the same update as one rank that takes two.
 """
 
 # %% [markdown]
 r"""
 ### Exercise: how many steps?
 
-An **epoch** is one pass over the data. Return the number of steps in an epoch of this many `examples`. Examples left over at the end make
-one more, smaller step.
+An **epoch** is one pass over the data. Return the number of steps in one epoch, when the data has this many `examples`.
+If some examples are left over at the end, they make one more step, which is smaller than the others.
 
-Replace the two placeholder lines with your code, then run that cell and the check below it.
+Replace the two placeholder lines with your code. Then run that cell, and run the check below it.
 """
 
 
@@ -188,17 +205,44 @@ def steps_per_epoch(examples, batch, world_size, grad_accum):
 # %%
 labkit.check("steps_per_epoch", steps_per_epoch)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+How many examples does one step use up, over all the ranks?
+
+### Hint 2
+
+Work out the global batch from the three numbers. Then divide the examples by it. A part of a step still counts as a step, so think about which way to round.
+
+### Hint 3
+
+Take 50 examples, with `batch` 4, 2 ranks and `grad_accum` 3. One step uses 24 examples. Two steps use 48, and the last 2 examples make a third step, so the
+answer is 3. With exactly 48 examples, the answer is 2. Python's `math` module has a function that rounds up.
+
+### Why the answer works
+
+One step uses one global batch, which is the product of the three numbers. Rounding up counts the smaller last step, and it adds nothing when the division is exact.
+"""
+
 # %% [markdown]
 r"""
-Every exercise works like this. A check makes up new inputs each time, scores each case, and names the likely mistake. Try a wrong answer on
-purpose to see it. An answer may use PyTorch, the lab's helpers and your own earlier answers. It may not use labkit, which you will not have at work.
+Every exercise works in this way. The check makes new inputs each time, and gives a point for each case that passes. If a case fails, the check names the likely
+mistake, or shows you the inputs and the expected result. Try a wrong answer on purpose, to see what that looks like.
+
+**If you are stuck,** open the hints below the check, one at a time. The first asks a question, the second gives the approach, and the third works through a small case.
+`labkit.hint("steps_per_epoch")` shows the same hints. If you are still stuck, `labkit.solution("steps_per_epoch")` shows the worked answer.
+In a class, solutions are available only after your instructor has released them. You can also leave an exercise and go on, because the rest of the lab still runs.
+
+Your answer may use PyTorch, the lab's helper functions and your own earlier answers. It may not use labkit, because you will not have labkit at work.
 """
 
 # %% [markdown]
 r"""
 ## 5. Launch
 
-Outside a notebook, ranks are started by a **launcher**. Ours is Hugging Face's `accelerate`, which reads a small config file.
+Outside a notebook, a program called a **launcher** starts the ranks. We use Hugging Face's launcher, `accelerate`. It reads a small config file,
+which the next cell writes and prints.
 """
 
 # %%
@@ -209,10 +253,10 @@ print(paths["ddp"].read_text())
 
 # %% [markdown]
 r"""
-Two lines matter today: `num_processes` is the world size, and `distributed_type` asks for DDP. The rest tell the ranks how to find each other.
+Only two lines of this file matter today. `num_processes` is the world size, and `distributed_type` asks for DDP. The other lines tell the ranks how to find each other.
 
-We will train with **LoRA**, which freezes the model and trains a small add-on, the *adapter*, in its place
-(you build one in lab 06). The tiny offline model knows nothing worth freezing, so it trains in full, and for longer.
+We will train with **LoRA**. LoRA freezes the model's own weights, and trains a small set of extra weights, called the *adapter*. You will build an adapter in lab 06.
+If you are offline, you have a tiny model with random weights instead. That model has learned nothing yet, so we train all its weights, and for more steps.
 """
 
 # %%
@@ -226,11 +270,11 @@ os.environ.update(MODEL=MODEL, OPTIONS=options, RUN=RUN)  # so that the next cel
 
 # %% [markdown]
 r"""
-A cell that begins with `%%bash` runs in a shell, so this is exactly what you would type in a terminal.
-`accelerate` starts the ranks, and each runs `labkit.sft`, a training script built on the `SFTTrainer` of the TRL library. Everything after its
-name is the script's own options.
+A cell that begins with `%%bash` runs in a shell, so the next cell is exactly what you would type in a terminal.
+`accelerate` starts the ranks. Each rank runs `labkit.sft`, which is a training script that uses the `SFTTrainer` of the TRL library.
+The words after `labkit.sft` are options for that script.
 
-The stop button (■) ends all the ranks. Thanks to `--resume`, you can then simply run the cell again.
+The stop button (■) ends all the ranks. If you stop the run, you can run the cell again: `--resume` lets the script use the same folder, and go on from what it has saved.
 """
 
 # %% language="bash"
@@ -240,8 +284,9 @@ The stop button (■) ends all the ranks. Thanks to `--resume`, you can then sim
 r"""
 ## 6. Did it work?
 
-The run has left a report in its folder. The **loss** measures how surprised the model is by the right answer. If it gave each of the answer's
-tokens the probability $p$, the loss would be $-\ln p$. So at 2.3 it gives the right token one chance in ten, and at 0 it is certain.
+The run has saved a report in its folder, with the loss of each step. The **loss** measures how unlikely the model finds the right answer.
+If the model gives each token of the answer the probability $p$, then the loss is $-\ln p$. So a loss of 2.3 means that the model gives the right token
+a probability of one in ten, and a loss of 0 means that it is certain of the right token.
 """
 
 # %%
@@ -250,7 +295,7 @@ plots.lines({"loss": report["losses"]}, title="The model learns to write slips",
 
 # %% [markdown]
 r"""
-A falling loss shows that the model fits its training data. The held-out orders show whether it learned the task.
+A falling loss shows only that the model fits its training data. To see whether the model has learned the task, we ask it the held-out orders again.
 """
 
 # %%
@@ -260,9 +305,11 @@ after.assign(before=before.answer, after=after.answer)[["request", "before", "af
 
 # %% [markdown]
 r"""
-One doubt remains. Did the ranks train **one** model together, or one each? The loss would fall either way, and a
-small mistake in a config really does produce the second. So the report holds a fingerprint of each rank's trained
-weights. The ranks saw different examples, so their fingerprints can match only if they shared their gradients.
+One question is still open. Did the two ranks train **one** model together, or did each rank train its own? The loss would fall in both cases,
+and a small mistake in a config really does give you two separate models.
+
+To answer it, the report holds a hash of each rank's trained weights. Two hashes are equal only if the weights are equal. The ranks trained on different
+examples, so their weights can be equal only if the ranks averaged their gradients.
 """
 
 # %%
@@ -273,29 +320,32 @@ assert len({rank["weights_sha256"] for rank in report["ranks"]}) == 1
 
 # %% [markdown]
 r"""
-That habit runs through the whole course. Distributed training seldom fails loudly, so we measure every claim.
+The hashes are equal, so the ranks trained one model. We will test our claims in this way all through the course, because a mistake in distributed training
+often gives a wrong result with no error message.
 """
 
 # %% [markdown]
 r"""
 ## 7. Do it by hand
 
-Each lab has a **build**: you get a goal, and the design is yours.
+Each lab has one larger exercise, called a **build**. A build gives you a goal and no given code, so the design is yours.
 """
 
 # %% [markdown]
 r"""
 ### Build: data parallelism in one process
 
-You cannot send messages yet, so pretend. `replicas` is a list of equal models, one for each imaginary rank. Train them, in place, for one epoch on
-the inputs `x`, `[examples, features]`, and the targets `y`, `[examples, outputs]`.
+You have not learned to send messages yet, so in this build one process plays all the ranks. `replicas` is a list of equal models, one for each pretended rank.
+Train these models in place for one epoch, and return nothing. The inputs `x` have the shape `[examples, features]`, and the targets `y` have the shape `[examples, outputs]`.
 
-- Take the examples in order, and share them out as in the grid of section 4. A replica sees only its own, at most `batch` at a time.
-- The last step may be smaller, and some replica may then have no examples at all.
-- Each step must be exactly the one that a single model would take on the whole global batch, with the loss `F.mse_loss` and
-  `torch.optim.SGD` at the rate `lr`. So all the replicas end equal.
+- Take the examples in order, and share them out as in the grid of section 4. The first `batch` examples go to replica 0, the next `batch` examples go to replica 1,
+  and so on. After the last replica, start again with replica 0.
+- Each replica computes only on its own examples, and on at most `batch` of them at a time.
+- The last step may have fewer examples than the others. Some replica may then have no examples at all.
+- Each step must make exactly the update that a single model would make on the whole global batch. That model uses the loss `F.mse_loss`, and the optimizer
+  `torch.optim.SGD` with the learning rate `lr`. So all the replicas have equal weights at the end.
 
-The hard part is to give every example the same weight, in the last step too. Ours has about 25 lines.
+The hard part is to make every example count equally, in the last step too. Our answer has about 25 lines.
 """
 
 
@@ -331,9 +381,40 @@ def train_replicas(replicas, x, y, batch, grad_accum, lr):
 # %%
 labkit.check("train_replicas", train_replicas)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+`F.mse_loss` gives the *mean* over one micro-batch. Suppose that one micro-batch has 3 examples and another has 1. How do you get the mean over all 4 examples from those two means?
+
+### Hint 2
+
+Cut the data into steps, and cut each step into micro-batches. Multiply each micro-batch's loss by its share of the step's examples before you call `backward()`.
+The right gradient is then the plain sum of all the replicas' gradients. Give that sum to every replica, and let every replica's optimizer take its step.
+
+### Hint 3
+
+Take a last step of 7 examples, with `batch` 3 and two replicas. Replica 0 gets examples 0 to 2, and their loss counts 3/7. Replica 1 gets examples 3 to 5, which also count 3/7.
+Replica 0 then gets example 6, which counts 1/7. For each step:
+
+1. Clear the gradients of every replica.
+2. Run each micro-batch forward and backward on its own replica.
+3. For each parameter, add up the replicas' gradients. A replica that had no examples has `p.grad` equal to `None`.
+4. Set that sum as the gradient on every replica, and update every replica.
+
+### Why the answer works
+
+The loss of the global batch is a weighted sum of the micro-batches' losses, where each weight is the micro-batch's share of the examples. A gradient of a sum is the sum
+of the gradients, so it does not matter which replica computes which term. Every replica applies the same total, so the replicas stay equal. Dividing by
+`world_size * grad_accum` instead would be right only when all the micro-batches are full.
+"""
+
 # %% [markdown]
 r"""
-Here your function makes a global batch of 12 in three different ways. A **control** is a run that must fail the comparison, to show that the comparison can fail. This one has a global batch of 6.
+The next cell uses your function to make a global batch of 12 in three different ways. It compares each result with one model that takes 12 examples at a time.
+
+The fourth run is a **control**. A control is a run that is wrong on purpose, and must fail the comparison. It shows that the comparison is able to find a mistake.
+This control has a global batch of 6.
 """
 
 # %%
@@ -352,12 +433,17 @@ if labkit.passed("train_replicas"):
 
 # %% [markdown]
 r"""
+The first three runs differ from the single model only by rounding errors. The control differs by many orders of magnitude more, because a different global batch makes different updates.
+"""
+
+# %% [markdown]
+r"""
 ## On GPUs
 
-Set `TIER = "gpu"` and run the lab again. The config then gives each rank a card and computes in 16 bits, and the
-ranks talk through NVIDIA's library, NCCL, in place of gloo, which serves CPUs. The launch command stays the same.
+Set `TIER = "gpu"` and run the lab again. The config then gives each rank its own card, and the model computes with 16-bit numbers.
+On CPUs, the ranks send their messages through a library called gloo. On GPUs they use NVIDIA's library, NCCL. The launch command stays the same.
 
-To train on your own examples, add `--dataset my_file.jsonl` to it.
+To train on your own examples, add `--dataset my_file.jsonl` to the launch command.
 """
 
 # %% [markdown]
@@ -366,8 +452,8 @@ r"""
 
 Answer in a few sentences, or with a short calculation. Double-click the cell below each question to write in it.
 
-**1.** A recipe uses 8 GPUs, `batch` 4 and `grad_accum` 2. You have 2 smaller GPUs, which fit only 2 examples at a time. What do you set, to train the
-same model? If a GPU handles examples at the same rate as theirs, how much longer do you wait?
+**1.** A published recipe uses 8 GPUs, with `batch` 4 and `grad_accum` 2. You have 2 smaller GPUs, and each has room for only 2 examples at a time.
+Which settings do you use to train the same model? If your GPUs handle as many examples a second as theirs, how much longer does your run take?
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_more_gpus"}
@@ -380,8 +466,8 @@ Each GPU handles 32 examples in a step instead of 8, so the run takes four times
 
 # %% [markdown]
 r"""
-**2.** A colleague's two ranks never exchange their gradients, and rank 0 saves the model. The loss falls nicely. What has the saved model learned
-from, and how would you show your colleague the fault?
+**2.** A colleague's two ranks never exchange their gradients, and rank 0 saves the model. The loss falls as usual. Which examples has the saved model learned
+from? How would you show your colleague that there is a fault?
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_two_models"}
@@ -409,9 +495,9 @@ only shrinks the memory that grows with the batch. The model's own memory must b
 r"""
 ## Remember
 
-- A rank is a process. Every rank runs the same program, on different data, and ranks share nothing but messages.
-- Global batch = batch × world size × gradient accumulation. Add ranks, and you have changed the batch size.
-- A falling loss does not prove that a distributed run is right.
+- A rank is a process. Every rank runs the same program on different data. Ranks share no memory, so they must send messages.
+- Global batch = batch × world size × gradient accumulation. If you add ranks and change nothing else, the global batch grows.
+- A falling loss does not prove that a distributed run is right. Compare the ranks' weights, or compare the run with one process.
 
 ## Read more
 

@@ -17,3 +17,9 @@ MISTAKES = {
         ("replicas[number % world_size]", "replicas[0]", "its own examples"),
     ],
 }
+
+RIGHT_MUTANTS = {
+    "train_replicas": {
+        "in train_replicas: total.clone() -> total": "SGD only reads the gradient, so the replicas can share one tensor.",
+    },
+}

@@ -12,6 +12,12 @@ from labkit.checks.compare import close, demand, same, same_on_all
 from labkit.checks.trial import Trial
 
 
+def _keeps_the_type(got: list[Any], want: torch.Tensor) -> None:
+    for result in got:
+        demand(isinstance(result, torch.Tensor), "The values are right, but they must be returned as one tensor.")
+        demand(result.dtype == want.dtype, f"x holds {want.dtype}, and the result {result.dtype}. Keep x's type.")
+
+
 def _only_neighbours(trial: Trial, world_size: int) -> None:
     for call in trial.recording.calls:
         demand(call.point_to_point, f"Your answer calls {call.kind}. Build it from sends and receives alone.")
@@ -27,28 +33,39 @@ def _only_neighbours(trial: Trial, world_size: int) -> None:
         "shards of equal length": ([3000, 3000],),
         "unequal lengths, three ranks": ([2, 9, 4000],),
         "a rank with no values": ([6000, 0],),
-    }
+    },
+    small=([3, 1],),
 )
 def global_mean(trial: Trial, lengths: list[int]) -> None:
     shards = [trial.randn(length) + 3 * rank + 1 for rank, length in enumerate(lengths)]
     got = trial.run(lambda answer, rank: answer(shards[rank]), len(lengths))
     means = torch.stack([shard.mean() for shard in shards])
+    total = torch.cat(shards).sum()
     suspects = {
         "That is this rank's own mean: nothing was combined.": means[0],
         "That is the mean of the ranks' means. A rank with more values must count for more.": means.mean(),
         "That is the sum of the ranks' means.": means.sum(),
+        "That is the sum of all the values. Divide it by the number of values on all the ranks.": total,
+        "You divided by the number of ranks. Divide by the number of values on all the ranks.": total / len(lengths),
+        "You divided by this rank's number of values. The count must be added up over the ranks too.": total
+        / lengths[0],
+        "The count covers all the ranks, but the sum is only this rank's.": shards[0].sum() / sum(lengths),
+        "That is the mean, divided again by the number of ranks. Divide only once, by the number of values.": (
+            total / sum(lengths) / len(lengths)
+        ),
     }
-    is_nan = got[0] != got[0]
+    is_nan = any(isinstance(mean, float | torch.Tensor) and torch.as_tensor(mean).isnan().any() for mean in got)
     demand(
         not (is_nan and 0 in lengths), "The result is NaN. An empty shard has no mean, but it has a sum and a count."
     )
     same_on_all(got, torch.cat(shards).mean(), "The mean", suspects=suspects, tolerance=1e-6)
     most_sent = max(trial.traffic(rank=rank) for rank in range(len(lengths)))
-    demand(most_sent < max(lengths), "The mean is right, but the values were sent. Two numbers are enough.")
+    demand(most_sent < max(*lengths, 100), "The mean is right, but the values were sent. Two numbers are enough.")
 
 
 @exercise(
-    {"equal lengths": ([3, 3],), "unequal lengths, three ranks": ([4, 1, 6],), "a rank with no values": ([0, 5],)}
+    {"equal lengths": ([3, 3],), "unequal lengths, three ranks": ([4, 1, 6],), "a rank with no values": ([0, 5],)},
+    small=([2, 3],),
 )
 def gather_uneven(trial: Trial, lengths: list[int]) -> None:
     shards = [trial.randn(length) for length in lengths]
@@ -65,12 +82,12 @@ def gather_uneven(trial: Trial, lengths: list[int]) -> None:
     }
     demand(not isinstance(got[0], list), "You returned a list: join the pieces into one tensor.")
     same_on_all(got, want, "The joined values", suspects=suspects, tolerance=1e-6)
-    demand(got[0].dtype == want.dtype, f"x holds {want.dtype}, and the result {got[0].dtype}. Keep x's type.")
+    _keeps_the_type(got, want)
 
 
-@exercise({"two ranks": (2, 4), "three ranks": (3, 4), "a large message": (4, 200_000)})
-def pass_right(trial: Trial, world_size: int, length: int) -> None:
-    xs = [trial.randn(length) for _ in range(world_size)]
+@exercise({"two ranks": (2, (4,)), "three ranks": (3, (2, 3)), "a large message": (4, (200_000,))}, small=(3, (2,)))
+def pass_right(trial: Trial, world_size: int, shape: tuple[int, ...]) -> None:
+    xs = [trial.randn(*shape) for _ in range(world_size)]
     got = trial.run(lambda answer, rank: (answer(xs[rank]), xs[rank]), world_size)
     for rank, (received, kept) in enumerate(got):
         suspects = {
@@ -100,9 +117,25 @@ def _chunks_sent(trial: Trial, world_size: int, chunk_bytes: int, most: int) -> 
     )
 
 
-@exercise({"two ranks": (2,), "three ranks": (3,), "five ranks": (5,)})
-def ring_reduce_scatter(trial: Trial, world_size: int) -> None:
-    xs = [trial.randn(world_size * 6) for _ in range(world_size)]
+def _without_forwarding(xs: list[torch.Tensor], rank: int) -> dict[str, torch.Tensor]:
+    """Return what the rank ends with, by the hint, if no rank sends on the sums that it has made."""
+    world_size = len(xs)
+    own, from_left = (xs[source].chunk(world_size) for source in (rank, rank - 1))
+    same_chunk = (
+        "Rank r added its left neighbour's chunk r - 1 to its own chunk r, and those are different parts of the tensor. "
+        "A rank never sends the chunk that it must end with. See the formula above for the chunk to send in each step."
+    )
+    fresh_chunks = (
+        "Only the left neighbour's values were added. From the second step on, send the chunk that you have just "
+        "added to, and not your own original values."
+    )
+    suspects = {same_chunk: own[rank] + from_left[rank - 1]}
+    return suspects | ({fresh_chunks: own[rank] + from_left[rank]} if world_size > 2 else {})
+
+
+@exercise({"two ranks": (2, 6), "three ranks": (3, 4), "five ranks": (5, 7)}, small=(3, 1))
+def ring_reduce_scatter(trial: Trial, world_size: int, chunk_length: int) -> None:
+    xs = [trial.randn(world_size * chunk_length) for _ in range(world_size)]
     got = _run_keeping(trial, xs)
     sums = torch.stack(xs).sum(0).chunk(world_size)
     for rank in range(world_size):
@@ -110,7 +143,9 @@ def ring_reduce_scatter(trial: Trial, world_size: int) -> None:
             f"That is the finished chunk {other}, and rank r must end with chunk r.": sums[other]
             for other in range(world_size)
         }
-        suspects["That is the rank's own chunk: nothing was added to it."] = xs[rank].chunk(world_size)[rank]
+        suspects |= _without_forwarding(xs, rank)
+        untouched = "That is the rank's own chunk: nothing was added to it. Which chunk arrives in the last step?"
+        suspects[untouched] = xs[rank].chunk(world_size)[rank]
         overwritten = xs[(rank + 1) % world_size].chunk(world_size)[rank]
         suspects["This chunk went round the ring, and nothing was added to it on the way."] = overwritten
         same(got[rank], sums[rank], f"Rank {rank}'s chunk", suspects=suspects)
@@ -124,10 +159,13 @@ def ring_reduce_scatter(trial: Trial, world_size: int) -> None:
         "a matrix keeps its shape": (3, (6, 4)),
         "a length that the ranks do not divide": (3, (10,)),
         "fewer values than ranks": (4, (2,)),
-    }
+    },
+    small=(3, (3,)),
 )
 def ring_all_reduce(trial: Trial, world_size: int, shape: tuple[int, ...]) -> None:
     xs = [trial.randn(*shape) for _ in range(world_size)]
+    if shape == (10,):  # Whole numbers, which padding of another type would turn into floats.
+        xs = [(100 * x).long() for x in xs]
     got = _run_keeping(trial, xs)
     want = torch.stack(xs).sum(0)
     chunk = math.ceil(want.numel() / world_size)
@@ -142,6 +180,7 @@ def ring_all_reduce(trial: Trial, world_size: int, shape: tuple[int, ...]) -> No
         if is_tensor and close(got[rank].flatten().sort().values, want.flatten().sort().values):
             suspects["The sums are right, but in the wrong places: which chunk arrives at each step?"] = got[rank]
         same(got[rank], want, f"The sum on rank {rank}", suspects=suspects)
+    _keeps_the_type(got, want)
     _chunks_sent(trial, world_size, (chunk + 1) * want.element_size(), 2 * (world_size - 1))
 
 
@@ -167,10 +206,11 @@ def ring_bytes_sent(trial: Trial, world_size: int) -> None:
         "two nodes of three, and a length that the ranks do not divide": (6, 3, (601,)),
         "four nodes of two, and a matrix": (8, 2, (23, 31)),
         "one node, and nodes of one rank": (3, None, (20, 30)),
-    }
+    },
+    small=(4, 2, (4,)),
 )
 def two_level_all_reduce(trial: Trial, world_size: int, node_size: int | None, shape: tuple[int, ...]) -> None:
-    padding = 1.03
+    padding = max(1.03, 1 + world_size / math.prod(shape))
     for size in [node_size] if node_size else [world_size, 1]:
         xs = [trial.randn(*shape) for _ in range(world_size)]
         got = _run_keeping(trial, xs, size)
@@ -180,6 +220,7 @@ def two_level_all_reduce(trial: Trial, world_size: int, node_size: int | None, s
             "That is the sum of one node only.": torch.stack(xs[:size]).sum(0),
         }
         same_on_all(got, want, f"With nodes of {size}, the sum", suspects=suspects)
+        _keeps_the_type(got, want)
         for rank in range(world_size):
             for call in trial.calls(rank=rank):
                 demand(call.point_to_point, f"Your answer calls {call.kind}. Build it from sends and receives alone.")

@@ -13,6 +13,8 @@ MISTAKES = {
             "    every = [None] * dist.get_world_size()\n    dist.all_gather_object(every, values)\n    return torch.cat(every).mean()\n    totals = torch.stack",
             "values were sent",
         ),
+        ("totals[0] / totals[1]", "totals[0] / dist.get_world_size()", "divided by the number of ranks"),
+        ("totals[0] / totals[1]", "totals[0] / len(values)", "count must be added up"),
     ],
     "gather_uneven": [
         ("piece[:length]", "piece", "padding is still there"),
@@ -42,6 +44,13 @@ MISTAKES = {
             "sends and receives alone",
         ),
         ("x.clone()", "x", "x was changed"),
+        (
+            "chunks[(rank - step - 2) % n] += pass_right(chunks[(rank - step - 1) % n])",
+            "chunks[(rank - step) % n] += pass_right(chunks[(rank - step) % n])",
+            "never sends the chunk",
+        ),
+        ("pass_right(chunks[(rank - step - 1) % n])", "pass_right(x.chunk(n)[(rank - step - 1) % n])", "just added to"),
+        ("step - 2", "step - 3", "A small case that also fails", "three ranks"),
     ],
     "ring_all_reduce": [
         ("[: x.numel()].view(x.shape)", "", "Cut the padding", "a length that the ranks do not divide"),
@@ -51,6 +60,7 @@ MISTAKES = {
             "    return x + sum([x := pass_right(x) for _ in range(n - 1)])\n    padding = math",
             "bytes where",
         ),
+        ("x.new_zeros(padding)", "torch.zeros(padding)", "Keep x's type"),
     ],
     "ring_bytes_sent": [
         ("return 2 * (world_size - 1)", "return (world_size - 1)", "one half"),
@@ -80,4 +90,13 @@ STYLES = {
             "dist.batch_isend_irecv([dist.P2POp(dist.isend, x, (rank + 1) % n), dist.P2POp(dist.irecv, buffer, (rank - 1) % n)])",
         )
     ],
+}
+
+RIGHT_MUTANTS = {
+    "pass_right": {
+        "in pass_right: dist.irecv(buffer, src=(rank - 1) % n) -> dist.irecv(buffer)": "It receives from any rank, and only the left neighbour sends to this one.",
+    },
+    "two_level_all_reduce": {
+        "in reduce_scatter_in: values.clone() -> values": "The padding has already made a copy of x.",
+    },
 }

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DistributedSampler
 
 from labkit.checks.catalogue import exercise
-from labkit.checks.compare import close, demand, same, same_on_all
+from labkit.checks.compare import Wrong, close, demand, same, same_on_all
 from labkit.checks.trial import Trial
 from labkit.ranks import memory
 from labkit.ranks.recording import span
@@ -27,7 +27,7 @@ _ALONE = "These are rank 0's own gradients: nothing from the other ranks reached
 
 
 @exercise(
-    {"a size that divides": (2, 0, 0), "a later epoch": (2, 0, 3), "a size that does not divide": (4, 1, 0)},
+    {"a size that divides": (2, 0, 0), "a later epoch": (3, 2, 3), "a size that does not divide": (4, 1, 0)},
     forbidden=("torch.utils.data.distributed",),
 )
 def shard_indices(trial: Trial, world_size: int, left_over: int, epoch: int) -> None:
@@ -192,7 +192,7 @@ def overlapped_averager(trial: Trial, world_size: int, kind: str, steps: int, as
     model = models.mlp(kind)
     data = [models.batches(world_size) for _ in range(steps)]
     backwards = list(model.parameters())[::-1]
-    buckets = [backwards[:2], backwards[2:3], backwards[3:]]
+    buckets = [backwards[:2], backwards[2:3], backwards[3:]] if kind == "plain" else [backwards[:3], backwards[3:]]
 
     def observe(answer: Any, rank: int) -> Any:
         averager = answer(buckets)
@@ -247,11 +247,14 @@ def overlapped_averager(trial: Trial, world_size: int, kind: str, steps: int, as
         "unequal numbers, three ranks": ([2, 11, 5],),
         "a rank with no tokens": ([7, 0],),
     },
+    small=([1, 2],),
 )
 def token_weighted_loss(trial: Trial, counts: list[int]) -> None:
     world_size = len(counts)
-    logits = [trial.randn(12, 5).requires_grad_() for _ in counts]
-    labels = [torch.where(torch.randperm(12) < count, torch.randint(5, (12,)), -100) for count in counts]
+    length = max(counts) + 1
+    vocabulary = 2 + length // 3
+    logits = [trial.randn(length, vocabulary).requires_grad_() for _ in counts]
+    labels = [torch.where(torch.randperm(length) < n, torch.randint(vocabulary, (length,)), -100) for n in counts]
 
     def observe(answer: Any, rank: int) -> Any:
         loss = answer(logits[rank], labels[rank])
@@ -260,16 +263,27 @@ def token_weighted_loss(trial: Trial, counts: list[int]) -> None:
         return loss, logits[rank].grad
 
     got = trial.run(observe, world_size)
-    if 0 in counts:
-        demand(got[-1][0].isfinite(), "The loss is NaN: a mean over no tokens is 0/0. Sum, then divide.")
+    is_counted_alone = not trial.recording.calls
+    if 0 in counts and not got[-1][0].isfinite():
+        advice = (
+            "It divides by its own count, which is 0. Divide by the count of all the ranks: that needs a collective."
+        )
+        if not is_counted_alone:
+            advice = (
+                "A mean over no tokens is 0/0. Take the sum of the losses, and divide by the count of all the ranks."
+            )
+        raise Wrong(f"The loss is NaN on the rank with no tokens. {advice}")
     averaged = torch.cat([gradient for _, gradient in got]) / world_size  # as DDP would
     want = torch.cat(torch.autograd.grad(nn.functional.cross_entropy(torch.cat(logits), torch.cat(labels)), logits))
     own = [sum(counts) / max(count, 1) / world_size for count in counts]
-    by_own_count = want * torch.tensor(own, dtype=torch.float64).repeat_interleave(12)[:, None]
+    by_own_count = want * torch.tensor(own, dtype=torch.float64).repeat_interleave(length)[:, None]
     suspects = {
         "DDP will divide by the world size once more: make up for that.": want / world_size,
         "Each rank divides by its own count, so a token weighs more on a rank with few.": by_own_count,
-        "Padding (label -100) was counted among the tokens.": want * sum(counts) / (12 * world_size),
+        "Each rank divides by its own count. Add up the counts of all the ranks with a collective.": (
+            by_own_count * world_size
+        ),
+        "Padding (label -100) was counted among the tokens.": want * sum(counts) / (length * world_size),
     }
     same(averaged, want, "The gradient after DDP's averaging", suspects=suspects, tolerance=1e-6)
 

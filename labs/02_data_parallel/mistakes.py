@@ -1,5 +1,7 @@
 """Wrong answers with the hints that they must get, and other right answers. docs/instructors.md has the format."""
 
+from ..common.mutants import reasons
+
 MISTAKES = {
     "shard_indices": [
         ("order += order[", "order[", "Pad the order"),
@@ -63,6 +65,8 @@ MISTAKES = {
             "its own count",
         ),
         ("(labels != -100).sum()", "torch.tensor(len(labels))", "Padding", "unequal numbers, three ranks"),
+        ("dist.all_reduce(tokens)", "pass", "Add up the counts of all the ranks"),
+        ("dist.all_reduce(tokens)", "pass", "that needs a collective", "a rank with no tokens"),
     ],
     "ddp_script": [
         ("sampler.set_epoch(epoch)", "pass", "same order"),
@@ -108,4 +112,20 @@ STYLES = {
             "wrapped = model\nfor p in model.parameters():\n    p.register_post_accumulate_grad_hook(lambda p: dist.all_reduce(p.grad, dist.ReduceOp.AVG))",
         )
     ]
+}
+
+RIGHT_MUTANTS = {
+    "ddp_script": {
+        "torch.cuda.set_device(device) -> pass": reasons.ONLY_ON_A_GPU,
+        "AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_kernels=False) -> AutoModelForCausalLM.from_pretrained(args.model, use_kernels=False)": "The brief names no type for the weights.",
+        "AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_kernels=False) -> AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)": reasons.ONLY_ON_A_GPU,
+        "input_ids.to(device) -> input_ids": reasons.ONLY_ON_A_GPU,
+        "labels[:, 1:].flatten().to(device) -> labels[:, 1:].flatten()": reasons.ONLY_ON_A_GPU,
+        "loss.detach() -> loss": reasons.ONLY_PRINTED,
+        "dist.all_reduce(last_loss, dist.ReduceOp.AVG) -> pass": reasons.ONLY_PRINTED,
+        "dist.ReduceOp.AVG -> dist.ReduceOp.SUM": reasons.ONLY_PRINTED,
+        "if is_main: -> pass": reasons.ONLY_PRINTED,
+        "dist.barrier() -> pass": reasons.CLEAN_EXIT,
+        "dist.destroy_process_group() -> pass": reasons.CLEAN_EXIT,
+    },
 }

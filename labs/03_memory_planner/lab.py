@@ -4,10 +4,13 @@ r"""
 
 **Will it fit? And if not, what is the cheapest thing to change?**
 
-DDP needs the whole model on every card. An 8-billion-parameter model is a 16 GB download, and yet fully fine-tuning it overflows a card of 80 GB. You will find out
-where the memory goes, with arithmetic that you can do before you rent anything, and hold it against real GPUs. At the end you write a planner of your own.
+DDP needs the whole model on every card. A model of 8 billion parameters is a download of only 16 GB, but if you fine-tune all its weights, it does not fit on a card of 80 GB.
+In this lab you find out where the memory goes. You need only arithmetic, so you can do it before you rent any GPUs. We compare that arithmetic with measurements from real GPUs,
+and at the end you write a memory planner of your own.
 
-*You need:* lab 02. *It takes:* 3 hours, under 1 minute of them computing. GB always means $10^9$ bytes. Makers count in larger units, so a card that is sold as 80 GB holds about 85, which the planner knows once you name the card.
+*You need:* lab 02. *It takes:* 3 hours, under 1 minute of them computing.
+
+In this course, GB always means $10^9$ bytes. The makers of GPUs count in GiB, which is $2^{30}$ bytes. So a card that is sold as "80 GB" really holds about 85 GB. The planner uses the real size when you name the card.
 """
 
 # %% tags=["parameters"]
@@ -32,7 +35,7 @@ lab = labkit.start(TIER)
 r"""
 ## 1. What a parameter costs
 
-> **Predict.** Lab 00 said that training holds 16 bytes for each parameter. A weight in `float32` (fp32) takes only 4. After a step of AdamW, what are the other 12?
+> **Predict.** Lab 00 said that training holds 16 bytes for each parameter. A weight in `float32` (fp32) takes only 4 bytes. After a step of AdamW, what do the other 12 bytes hold?
 """
 
 # %%
@@ -54,11 +57,12 @@ for name, tensors in held.items():
 
 # %% [markdown]
 r"""
-These are the **model states**: 4 + 4 + 8 = 16 bytes, whatever the batch. For Qwen3-8B that is 131 GB.
+The gradient takes 4 bytes. AdamW keeps two running means for each weight, one of its gradient and one of its squared gradient, and these take 8 bytes.
+The weights, the gradients and the optimizer's state are together called the **model states**. They take 4 + 4 + 8 = 16 bytes for each parameter, whatever the batch size. For Qwen3-8B, that is 131 GB.
 
-GPUs compute many times faster in `bfloat16` (bf16), which takes 2 bytes. It has the range of fp32, but under three decimal digits.
+GPUs compute many times faster in the type `bfloat16` (bf16), which takes 2 bytes. A bf16 number can be as large or as small as an fp32 number, but it has fewer than three decimal digits of precision.
 
-> **Predict.** Why not keep everything in bf16? A typical weight is 0.02, and a fine-tuning step moves it by about the learning rate, 0.00002. Where is it after 100 such steps?
+> **Predict.** Why do we not keep everything in bf16? A typical weight is 0.02. One step of fine-tuning moves it by about the learning rate, which is 0.00002. How far has a bf16 weight moved after 100 such steps?
 """
 
 # %%
@@ -71,13 +75,15 @@ for dtype in [torch.float32, torch.bfloat16]:
 
 # %% [markdown]
 r"""
-Near 0.02, neighbouring bf16 values are 0.00012 apart. Each update is less than half of that gap, so each is rounded away, and they never get to add up.
+The bf16 weight has not moved at all. Near 0.02, the values that bf16 can store are 0.00012 apart. Each update is less than half of that gap, so each result is rounded back to the old value.
+The small updates never get a chance to add up.
 
-Rounding does little harm to a matrix product, whose errors average out. It is fatal to a running sum. So **mixed precision** uses each type for what it is good at:
+Rounding does little harm to a matrix product, because its many errors are in both directions and mostly cancel. But rounding destroys a sum of many small updates.
+So **mixed precision** training does the matrix products in bf16, and keeps the weights that it updates in fp32:
 
 ![The master weights, AdamW's state and the gradients are kept in fp32. A bf16 copy of each weight is made for the forward and backward passes, and its gradient is widened to fp32 again.](figures/mixed_precision.png)
 
-The fp32 weights are called the **master weights**. In PyTorch, `torch.autocast` does the rest: inside it, each matrix product rounds its inputs to bf16 as it meets them.
+The fp32 weights are called the **master weights**. In PyTorch, you keep the model in fp32 and run it inside `torch.autocast`. Each matrix product then makes bf16 copies of its inputs, and computes with those copies.
 """
 
 # %%
@@ -92,33 +98,38 @@ for name, tensor in {"weight": layer.weight, "its output": output, "the loss": l
 
 # %% [markdown]
 r"""
-So mixed precision saves time and, as we shall see, activations. It saves **no model state at all**. Libraries differ only in how they arrange the 16 bytes:
+Mixed precision saves time. It also makes the intermediate results smaller, as section 4 shows. But it saves **no model state at all**, because the master weights and AdamW's means are still in fp32.
+The libraries differ only in how they divide the 16 bytes. (DeepSpeed is Microsoft's training library, which you will use in lab 05.)
 
-| | weights | gradients | optimizer | the bf16 weights are |
+| | weights | gradients | optimizer | the bf16 copies of the weights |
 | --- | --- | --- | --- | --- |
-| PyTorch | 4 | 4 | 8: two means | made in forward, and kept until backward has used them |
-| DeepSpeed, another training library, and the papers | 2 | 2 | 12: master weights, and two means | kept all the time |
+| PyTorch | 4 | 4 | 8, for the two means | are made in the forward pass, and freed when the backward pass has used them |
+| DeepSpeed, and most papers | 2 | 2 | 12, for the master weights and the two means | are kept all the time |
 
-You will see both in labkit's planner. Its line for model states counts as the papers do. Where it breaks a peak down, it shows what the library really holds.
+You will see both ways of counting in labkit's planner. Its line for the model states counts as the papers do. Its list of the parts of a peak shows what the chosen library really holds.
 """
 
 # %% [markdown]
 r"""
 ## 2. Stop keeping copies
 
-Under DDP every rank holds all 16 bytes, and all ranks hold the *same* 16. **ZeRO** (the zero redundancy optimizer) removes that waste by **sharding**: each of
-$N$ ranks keeps only $1/N$ of a tensor. It comes in stages, and each adds to the one before. Lab 04 shows how that can work. Here we only count.
+Under DDP, every rank holds all 16 bytes for each parameter, and all the ranks hold the *same* values. **ZeRO**, the zero redundancy optimizer, removes these copies by **sharding**.
+To shard a tensor means that each of the $N$ ranks keeps only $1/N$ of it. That part is called the rank's shard.
+
+ZeRO has three **stages**. Stage 1 shards the optimizer's state. Stage 2 also shards the gradients, and stage 3 also shards the weights. Plain DDP is called stage 0.
+Lab 04 shows how training can work with sharded tensors. In this lab we only count the bytes.
 
 ![Four ranks at four stages. At stage 0 each holds all the weights, gradients and optimizer state. At stage 1 each holds a quarter of the optimizer state, at stage 2 also a quarter of the gradients, and at stage 3 a quarter of everything.](figures/stages.png)
 
-PyTorch's name for stage 3 is **FSDP**, fully sharded data parallel. The planner calls its current version `fsdp2`, and DeepSpeed's stages `zero1` to `zero3`.
+PyTorch's own version of stage 3 is called **FSDP**, for fully sharded data parallel. In the planner, the current version of FSDP is the strategy `fsdp2`, and DeepSpeed's stages are `zero1`, `zero2` and `zero3`.
 """
 
 # %% [markdown]
 r"""
 ### Exercise: the four formulas
 
-Return the bytes of model state on **one** of `gpus` GPUs, for `params` parameters at a `stage` from 0 to 3. Count as the ZeRO paper does: 2 + 2 + 12.
+A model has `params` parameters, and trains on `gpus` GPUs at a ZeRO `stage` from 0 to 3. Return the bytes of model states on **one** GPU.
+Count as the ZeRO paper does: 2 bytes for a weight, 2 for its gradient, and 12 for the optimizer.
 """
 
 
@@ -135,6 +146,33 @@ def zero_bytes(params, gpus, stage):
 # %%
 labkit.check("zero_bytes", zero_bytes)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Look at the picture above. At each stage, which of the three parts does a rank hold whole, and which does it hold only a share of?
+
+### Hint 2
+
+Treat the three parts separately. Divide a part's bytes by the number of GPUs if the stage shards that part, and leave them as they are if it does not.
+Remember that each stage also shards everything that the earlier stages shard. Add up the three parts, and multiply by the number of parameters.
+
+### Hint 3
+
+On 4 GPUs, the bytes for one parameter are:
+
+| stage | weights | gradients | optimizer | total |
+| --- | --- | --- | --- | --- |
+| 0 | 2 | 2 | 12 | 16 |
+| 1 | 2 | 2 | 3 | 7 |
+| 2 | 2 | 0.5 | 3 | 5.5 |
+| 3 | 0.5 | 0.5 | 3 | 4 |
+
+### Why the answer works
+
+Each stage divides one more part by the number of GPUs, and the largest part comes first. With many GPUs, stage 1 approaches 4 bytes for each parameter, stage 2 approaches 2, and stage 3 approaches 0.
+"""
+
 # %%
 stages = {f"stage {stage}": labkit.plan("7.5B", gpus=64, strategy=name) for stage, name in enumerate(["ddp", "zero1", "zero2", "zero3"])}
 plots.bars(
@@ -144,22 +182,31 @@ plots.bars(
 
 # %% [markdown]
 r"""
-Stage 1 brings most of the gain. But stages 1 and 2 each leave something that no number of GPUs will shrink. Only stage 3 keeps falling.
+Stage 1 gives most of the saving, because the optimizer is the largest part. But at stage 1 every GPU still holds all the weights and gradients, and at stage 2 it still holds all the weights.
+More GPUs cannot make those parts smaller. Only at stage 3 does the memory keep falling as you add GPUs.
 """
 
 # %% [markdown]
 r"""
 ## 3. Count the parameters
 
-A transformer is a stack of equal layers, between an **embedding**, which turns each token into a vector of `hidden_size` values, and an output **head** (`lm_head`), which turns the last
-vector into a score, or **logit**, for each word of the vocabulary. Here is one layer of Qwen3-8B. A linear layer's weight is `[outputs, inputs]`.
+To use these formulas, you need the number of parameters. A transformer has three kinds of part:
+
+1. The **embedding** turns each token into a vector of `hidden_size` values.
+2. A stack of layers, which all have the same shapes, transforms those vectors.
+3. The output **head** (`lm_head`) turns each final vector into one score for each token of the vocabulary. Such a score is called a **logit**.
+
+The picture shows one layer of Qwen3-8B. The weight of a linear layer has the shape `[outputs, inputs]`.
 
 ![One transformer layer. Attention has a norm, three projections for queries, keys and values, the heads, and an output projection. The MLP has a norm, gate and up projections, their product, and a down projection.](figures/layer.png)
 
-In **attention**, tokens look at each other. It does so in several ways at once, which are confusingly called heads too: `num_attention_heads` of them, each with a query of `head_dim` values. Several heads share one key and value,
-so those two matrices are narrower. The **MLP** works on each token alone, and holds most of the parameters. Each of these two **blocks** adds its result to its input, and that running sum is the **residual stream**.
+A layer has two **blocks**. In the **attention** block, each token collects information from other tokens. The block does this in `num_attention_heads` separate *attention heads*, which have nothing to do with the output head.
+Each attention head makes a query of `head_dim` values for each token. Several attention heads share one key and one value, which is called *grouped-query attention*.
+So the matrices for the keys and the values have only `num_key_value_heads` heads, and are smaller than the matrix for the queries.
 
-A model's `config.json` is a few hundred bytes, and it fixes every one of these shapes. Here are the tiny model's config and weights.
+The second block is the **MLP**. It works on each token separately, and it holds most of the parameters. Each block adds its result to its own input. This running sum, which passes through the whole model, is called the **residual stream**.
+
+A model's `config.json` is a small file that fixes all these shapes. The next cell prints the tiny model's config, and the shapes of its weights.
 """
 
 # %%
@@ -174,8 +221,10 @@ print(f"\n{model.num_parameters():,} parameters")
 r"""
 ### Exercise: a dense model
 
-Count a Qwen3 model's parameters, to the last one, by arithmetic. `config` is a dict like `tiny_config`. Some models **tie** the output head to the
-embedding, so that the two are one matrix. Do not assume that the heads times `head_dim` equal `hidden_size`.
+A model is called *dense* if every token uses all its weights. Return the exact number of parameters of a dense Qwen3 model. `config` is a dict with the same keys as `tiny_config`. Use only arithmetic, and do not build the model.
+
+Some models **tie** the output head to the embedding, which means that both use one and the same matrix. The key `tie_word_embeddings` says whether they do.
+Do not assume that `num_attention_heads` times `head_dim` equals `hidden_size`.
 """
 
 
@@ -193,16 +242,44 @@ def count_dense(config):
 # %%
 labkit.check("count_dense", count_dense)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Look at the list of weights that the cell above printed. Can you write each number in each shape with the keys of `tiny_config`? Which weights appear in every layer, and which appear only once?
+
+### Hint 2
+
+Add up one layer first: four attention matrices, three MLP matrices, and four small norm vectors. Multiply that by the number of layers. Then add what stands outside the layers:
+the embedding, the last norm, and the output head if it is not tied. Test your function on `tiny_config`, and compare it with the total that was printed above.
+
+### Hint 3
+
+| weight | its number of values |
+| --- | --- |
+| `q_proj` and `o_proj`, each | hidden size × attention heads × head size |
+| `k_proj` and `v_proj`, each | hidden size × key-value heads × head size |
+| `gate_proj`, `up_proj` and `down_proj`, each | hidden size × intermediate size |
+| the norm before each of the two blocks, and the last norm, each | hidden size |
+| `q_norm` and `k_norm`, each | head size |
+| the embedding, and the output head, each | vocabulary × hidden size |
+
+### Why the answer works
+
+Qwen3's linear layers have no biases, so each one is a single matrix. The keys and the values use the smaller number of heads. The norms add very little, but an exact count needs them.
+A tied output head adds nothing, because it is the embedding's matrix.
+"""
+
 # %% [markdown]
 r"""
 ### Exercise: a mixture of experts
 
-A **mixture of experts** (MoE) replaces each layer's MLP with `num_experts` small ones, of width
-`moe_intermediate_size`. A **router**, one matrix of `[num_experts, hidden_size]`, sends each token to
-`num_experts_per_tok` of them. Lab 07 builds one.
+A **mixture of experts** (MoE) replaces each layer's one MLP with `num_experts` small MLPs, which are called experts. Each expert has the inner width
+`moe_intermediate_size`. Each layer also has a **router**, which is one matrix of the shape `[num_experts, hidden_size]`. The router sends each token to
+`num_experts_per_tok` of the experts. You will build such a layer in lab 07.
 
-Return the **total** parameters, and the **active** ones: all but the experts that a given token skips. You can reuse
-`count_dense`.
+Return two numbers. The first is the **total** number of parameters. The second is the number of **active** parameters, which is the total without the experts that one token does not use.
+The config still has an `intermediate_size`, but this model has no dense MLP. You can call your `count_dense`.
 """
 
 
@@ -219,11 +296,32 @@ def count_moe(config):
 # %%
 labkit.check("count_moe", count_moe)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Which parts of the model are the same as in a dense model? Which config would make `count_dense` count only those parts?
+
+### Hint 2
+
+Call `count_dense` on a copy of the config in which the dense MLP has the width 0. Then add one router and all the experts for each layer. An expert has three matrices, like any MLP.
+For the active count, subtract the experts that a token skips, in every layer.
+
+### Hint 3
+
+Take 2 layers, a hidden size of 10, and 8 experts of width 4, of which each token uses 2. One expert has 3 × 10 × 4 = 120 parameters, and a router has 80.
+So the layers add 2 × (80 + 8 × 120) = 2,080 to the total. A token skips 6 experts in each layer, so the active count is 2 × 6 × 120 = 1,440 less than the total.
+
+### Why the answer works
+
+Attention, the norms, the embedding and the routers are used by every token, so they are in both counts. Only the experts are chosen, so only the skipped experts are subtracted.
+"""
+
 # %% [markdown]
 r"""
-Training costs about 6 arithmetic operations for each active parameter and token: 2 going forward, and 4 going back.
+Training costs about 6 arithmetic operations for each active parameter and each token. The forward pass takes 2 of them, and the backward pass takes 4.
 
-> **Predict.** Qwen3-30B-A3B has 30 billion parameters, 3 billion of them active. Is it cheaper to train than Qwen3-8B?
+> **Predict.** Qwen3-30B-A3B has 30 billion parameters, and 3 billion of them are active. Is it cheaper to train than Qwen3-8B?
 """
 
 # %%
@@ -242,16 +340,17 @@ pd.DataFrame(
 
 # %% [markdown]
 r"""
-**Compute follows the active parameters, and memory follows the total.** The next token may pick any expert, so all of
-them must be there.
+It needs fewer than half the operations, but almost four times the memory. **The computation depends on the active parameters, and the memory depends on the total.**
+Any token may choose any expert, so all the experts must be in memory all the time.
 """
 
 # %% [markdown]
 r"""
 ## 4. Activations
 
-Many calculators stop here. But backward needs values from forward: for $y = Wx$, the gradient of $W$ is made from $x$.
-Autograd keeps those values, the **activations**, for every token in every layer, until backward has used them. We can watch it do so:
+Many memory calculators count only the model states. But the backward pass also needs values from the forward pass. For example, in $y = Wx$, the gradient of $W$ is computed from $x$.
+So autograd keeps $x$ until the backward pass has used it. Such kept values are called **activations**, and there are some for every token in every layer.
+The next cell prints the shape of each tensor that autograd keeps.
 """
 
 # %%
@@ -268,18 +367,19 @@ with torch.autograd.graph.saved_tensors_hooks(lambda t: print("   keeps", list(t
 
 # %% [markdown]
 r"""
-The rule is that an operation keeps what its own derivative is made of. A product keeps each factor for the sake of the *other* one's gradient.
+An operation keeps the values that appear in its own derivative. For a product, the gradient of each factor is computed from the *other* factor. So `x @ w` keeps both.
+When `w` is frozen, nobody needs the gradient of `w`, so `x` is not kept. SiLU, the MLP's nonlinear function, keeps its input.
 """
 
 # %% [markdown]
 r"""
 ### Exercise: what the MLP keeps
 
-The MLP is `down_proj(silu(gate_proj(x)) * up_proj(x))`. Here `x` is `[tokens, hidden]`, and the values in the middle are
+The MLP computes `down_proj(silu(gate_proj(x)) * up_proj(x))`. The input `x` has the shape `[tokens, hidden]`, and the values in the middle have the shape
 `[tokens, inner]`. Each value takes `itemsize` bytes.
 
-Predict the bytes that it keeps for backward. Leave out the weights, and count each tensor once. If `trained` is false
-the three weights are frozen, but the gradient must still pass through to `x`. The check measures the real thing.
+Return the number of bytes that the MLP keeps for the backward pass. Do not count the weights. If two operations keep the same tensor, count that tensor once.
+If `trained` is false, the three weights are frozen, but `x` still needs its gradient. The check compares your number with a measurement of a real MLP.
 """
 
 
@@ -296,16 +396,44 @@ def mlp_activation_bytes(tokens, hidden, inner, itemsize, trained):
 # %%
 labkit.check("mlp_activation_bytes", mlp_activation_bytes)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Write the MLP as five separate operations. For each one, which tensors appear in its derivative? Which of those tensors are needed only for the gradient of a weight?
+
+### Hint 2
+
+List the tensors: the input, the results of the gate and up projections, the result of SiLU, and the product. Then go through the operations, and mark each tensor that one of them keeps.
+A linear layer keeps its input only if its weight is trained. Add up the widths of the marked tensors, and multiply by the tokens and the size of a value.
+
+### Hint 3
+
+| operation | what it keeps | when |
+| --- | --- | --- |
+| the gate and up projections | the input, which both share | only if trained |
+| SiLU | the gate's result | always |
+| the product | SiLU's result, and the up projection's result | always |
+| the down projection | the product | only if trained |
+
+With one token, `hidden` 2, `inner` 5 and `itemsize` 4, that is 88 bytes if trained, and 60 bytes if frozen.
+
+### Why the answer works
+
+SiLU and the product keep three tensors of the inner width, which the gradient needs to pass through them. The linear layers keep their inputs only for their weights' gradients.
+So freezing the weights removes less than half of the MLP's activations.
+"""
+
 # %% [markdown]
 r"""
-Attention is different. Every token's query is scored against every token's key, so each head makes a *square* of tokens × tokens, and the softmax keeps it.
+Attention can need much more memory than the MLP. It computes a score for every pair of a query and a key. So each head makes a *square* matrix of tokens × tokens scores, and the softmax keeps that matrix for the backward pass.
 
 ![Plain attention keeps a whole square of scores for each head. Flash attention holds one tile of that square at a time, and keeps only one number for each query.](figures/attention.png)
 
-**Flash attention** works through the square a tile at a time, and keeps only each row's sum. In backward it makes the tiles again. The result is the same.
-PyTorch's `scaled_dot_product_attention` (SDPA) does this, and transformers uses it by default.
+**FlashAttention** gives the same result without storing the square. It computes one small tile of the square at a time, and keeps only one number for each query, which is the softmax's denominator.
+In the backward pass, it computes the tiles again. PyTorch's function `scaled_dot_product_attention` (SDPA) works in this way, and transformers uses it by default.
 
-> **Predict.** You double the length of the sequence. What happens to the memory of each kind?
+> **Predict.** You double the length of the sequence. What happens to the memory of plain attention, and to the memory of FlashAttention?
 """
 
 
@@ -331,15 +459,19 @@ plots.lines(
 
 # %% [markdown]
 r"""
-For Qwen3-8B at 8,192 tokens in bf16, one layer's square would be 32 heads × 8,192² × 2 bytes = 4.3 GB, and there are 36 layers. With flash attention a layer keeps only the queries,
-keys, values and output, 0.17 GB. Its MLP keeps 0.87 GB. So today's activations grow in step with **the tokens on a GPU**, which is batch × length, and mostly sit in the MLP.
+Plain attention keeps about four times as much, because both sides of the square double. FlashAttention keeps twice as much.
 
-Those two parts alone still come to 37 GB for the one sequence. The usual cure is **activation checkpointing**:
+Take Qwen3-8B with one sequence of 8,192 tokens, in bf16. One layer's squares would take 32 heads × 8,192² × 2 bytes = 4.3 GB, and there are 36 layers.
+With FlashAttention, a layer's attention keeps only its queries, keys, values and output, which take 0.17 GB. The layer's MLP keeps 0.87 GB.
+So in today's models, most activations are in the MLP. They grow in proportion to **the number of tokens on a GPU**, which is the batch size times the sequence length.
+
+Over 36 layers, those two parts still add up to 37 GB for the one sequence. The usual remedy is **activation checkpointing**, which is also called gradient checkpointing or recomputation:
 
 ![Four layers. Without checkpointing each keeps its input and everything inside it. With checkpointing each keeps only its input, and the inside of one layer at a time is made again.](figures/checkpointing.png)
 
-Keep only each layer's input, here 0.07 GB, and run the layer forward *again* when backward reaches it. A step then does 8 operations where it did 6: a third more.
-Here is every byte of one real step, with and without it.
+The forward pass keeps only each layer's input, which takes 0.07 GB here. When the backward pass reaches a layer, it runs that layer's forward pass *again*, to get the other activations back.
+So only one layer's activations exist at a time. The price is one more forward pass: 8 operations for each parameter and token instead of 6, which is a third more.
+The next cell follows the memory through one real step, with and without activation checkpointing.
 """
 
 
@@ -368,9 +500,12 @@ plots.lines(
 
 # %% [markdown]
 r"""
-Each tooth in the lower curve is one layer being run again. Notice that the parts of memory are not large at the same
-time: gradients appear only as activations go, and all activations are gone before the optimizer starts. **The peak is a maximum over moments, not a sum.** The planner
-works out each moment from the config alone. Here is how it does on the step that we just measured:
+In the lower curve, each small spike is one layer whose forward pass runs again.
+
+Notice that the different kinds of memory are not all large at the same time. The gradients are made while the activations are freed, and all the activations are gone before the optimizer starts.
+The **peak** is the most memory that is in use at any one moment. So **to find the peak, take the maximum over the moments of a step. Do not add up all the parts.**
+
+The planner computes the memory at each such moment from the model's config alone. The next cell compares its result with the step that we have just measured.
 """
 
 # %%
@@ -383,15 +518,15 @@ for name, tracker in trackers.items():
 r"""
 ## 5. Against real GPUs
 
-Three more things can set the peak of a real run.
+In a real run, three more things can decide the peak.
 
-- **Logits.** One for each token and word. With the loss's fp32 copies they take 14 bytes each, so 8,192 tokens of Qwen3's
-  152,000 words take 17 GB. A **fused loss** makes them a tile at a time, and never holds them all.
-- **Gathered layers and buckets.** A sharded layer must be made whole to run, and DDP's buckets copy all the gradients.
-- **The optimizer's temporaries.** Plain AdamW makes one more tensor for every weight. *Fused* AdamW does not.
+- **The logits.** There is one logit for each token of the batch and each entry of the vocabulary. The loss makes fp32 copies of them, so each logit takes 14 bytes in total.
+  Qwen3's vocabulary has 152,000 entries, so the logits of 8,192 tokens take 17 GB. A **fused loss** computes the logits and the loss together, for a few tokens at a time, and so never holds all the logits.
+- **Gathered layers and buckets.** Before a sharded layer can run, its weights must be all-gathered. And DDP's buckets are a second copy of all the gradients.
+- **The optimizer's temporary tensors.** During its step, plain AdamW makes one more tensor for every weight. *Fused* AdamW does the whole update in one operation, and makes none.
 
-Below are 21 peaks that other people measured, on A100s ([fms-acceleration](https://github.com/foundation-model-stack/fms-acceleration))
-and RTX 3090s ([fsdp_qlora](https://github.com/AnswerDotAI/fsdp_qlora)).
+The next cell compares the planner with 21 peaks that other people have measured, on A100 cards ([fms-acceleration](https://github.com/foundation-model-stack/fms-acceleration))
+and on RTX 3090 cards ([fsdp_qlora](https://github.com/AnswerDotAI/fsdp_qlora)).
 """
 
 # %%
@@ -412,10 +547,12 @@ plots.lines(
 
 # %% [markdown]
 r"""
-Read that error as you would a training loss. These runs were at hand while the planner was written, so they are **not a held-out test**, and a set-up unlike them
-can be further off. The lower dots are the lesson: a count of model states alone can miss most of the peak.
+The lower dots count only the model states. They show that such a count can miss most of the peak.
 
-Those runs used other people's trainers. The next cell lists the peaks that labkit's own trainer has reached on real cards, if anyone has measured them yet. The command `labkit verify --gpu` measures them.
+The planner's error is small here, but treat it as you would treat a training loss. We knew these runs when we wrote the planner, so they are **not a held-out test**.
+For a set-up that is unlike them, the error can be larger.
+
+Those runs used other people's trainers. The command `labkit verify --gpu` measures the peaks of labkit's own trainer on real cards. The next cell lists those peaks, if anyone has measured them yet.
 """
 
 # %%
@@ -425,28 +562,36 @@ labkit.show_gpu_figures("planner", layers="layers", planned_bytes="planned bytes
 r"""
 ## 6. Play
 
-A card needs more memory than the peak, and the extra is called **headroom**. CUDA itself takes about 1 GB. PyTorch keeps freed blocks that it cannot always reuse, which is called
-**fragmentation**. The plan itself may also be a few percent too low. So the planner has three answers:
+A card needs more memory than the peak, and the extra memory is called **headroom**. There are three reasons for it. CUDA itself takes about 1 GB. PyTorch keeps freed blocks of memory for later use,
+and cannot always reuse them, which is called **fragmentation**. And the plan may be a few percent too low. So the planner gives one of three answers:
 
 | the card has room for | the answer |
 | --- | --- |
 | the peak and all the headroom | it fits |
-| the peak and CUDA's 1 GB, but not all the headroom | it is **uncertain**. The planner prints a trial of three steps, which settles the question |
+| the peak and CUDA's 1 GB, but not all the headroom | it is **uncertain**. The planner prints the command for a trial of three steps, which settles the question |
 | less than that | it does not fit |
 
-The planner's methods are
-`full`; `lora`, which freezes the model at 2 bytes a parameter and trains a small adapter; `qlora`, which also packs the model into about half a byte; and
-`moe-lora`, which is LoRA that reaches the experts. Labs 06 and 07 build those. The strategy `hsdp` shards within groups of GPUs and copies across them.
+The planner knows four methods of training. You will build the last three in labs 06 and 07.
 
-In its chart, the weights of `zero1` are half those of `ddp`, though stage 1 shards no weights. That is section 1's table: DeepSpeed's are in bf16, and its master weights count with the optimizer.
+| method | what it does |
+| --- | --- |
+| `full` | trains all the weights |
+| `lora` | freezes the model, which then takes 2 bytes for each parameter, and trains a small adapter |
+| `qlora` | is LoRA with the frozen model stored in 4 bits, which is about half a byte for each parameter |
+| `moe-lora` | is LoRA with adapters on the experts too |
 
-The bars of `zero3` and `fsdp1` have much more headroom than that of `fsdp2`, although their peaks are close. Those two libraries reuse freed memory later than FSDP2 does, and in published runs they have reserved up to 60% more memory than their tensors should need.
+It also has one strategy that you have not met. `hsdp` shards the model inside each group of GPUs, and every group holds its own copy.
 
-The sliders can also say how long a run takes, once you name a card. That is lab 12's subject. For now, try these:
+Two things in the planner's chart may surprise you:
 
-1. Choose `ddp`. Go from 1 GPU to 2, and the peak *rises*. Which part is new? Then go from 2 to 64. Why does nothing more change?
-2. Back at `fsdp2`, set the loss to `full`, under *More settings*, and raise the length. Which moment of the step takes over?
-3. Choose Qwen3-30B-A3B, and go from `lora` to `qlora`. Why does that save so little? The verdict says which weights are not packed, and labs 06 and 07 explain its words.
+- The weights of `zero1` take half as much as those of `ddp`, although stage 1 does not shard the weights. The reason is in section 1's table. DeepSpeed's weights are in bf16, and its master weights are counted with the optimizer.
+- `zero3` and `fsdp1` get much more headroom than `fsdp2`, although their peaks are close. Those two libraries reuse freed memory later than FSDP2 does. In published runs, they have reserved up to 60% more memory than their tensors need.
+
+If you name a card, the planner also estimates the time, which is the subject of lab 12. For now, try these three experiments:
+
+1. Choose `ddp`, and go from 1 GPU to 2. The peak *rises*. Which part is new? Then go from 2 GPUs to 64. Why does nothing more change?
+2. Go back to `fsdp2`. Under *More settings*, set the loss to `full`, which turns the fused loss off. Then raise the length. At which moment of the step is the peak now?
+3. Choose Qwen3-30B-A3B, and go from `lora` to `qlora`. Why does that save so little? The planner's notes say which weights stay in 16 bits.
 """
 
 # %%
@@ -454,25 +599,39 @@ MemoryPlanner("Qwen3-8B", gpus=8, gpu="80GB")
 
 # %% [markdown]
 r"""
+<details><summary>Open this when you have tried all three</summary>
+
+1. The new part is DDP's buckets, which are a second copy of the gradients. One GPU has no all-reduce, so it needs no buckets. DDP shards nothing, so more GPUs do not change what each one holds.
+2. The peak moves to the loss, where all the logits exist at the same time as all the activations.
+3. Most of this model's parameters are in its experts, and the 4-bit library cannot store the experts' weights. Lab 07 explains why.
+
+</details>
+"""
+
+# %% [markdown]
+r"""
 ## 7. The price of sharding
 
-If stage 3 needs the least memory, why use anything else? Because what a rank does not hold, it must be sent. From lab 01, an all-gather or a reduce-scatter sends about
-one whole tensor from each rank, and an all-reduce two. In units of the model's size:
+Stage 3 needs the least memory, so why would you use any other stage? Because a rank must receive whatever it does not hold, and that takes time.
 
-| | for each forward and backward pass | once in a step |
+In lab 01 you found what each rank sends. In an all-gather or a reduce-scatter, it sends about the size of the whole tensor once. In an all-reduce, it sends about twice that size.
+The table counts what each rank sends, where 1 means the size of the whole model.
+
+| | for each micro-batch | once in a step |
 | --- | --- | --- |
 | `ddp`, with `no_sync` | | all-reduce the gradients: 2 |
-| `zero1` | | reduce the gradients and gather the new weights: 2 |
-| `zero2` | reduce-scatter the gradients: 1 | gather the new weights: 1 |
-| `zero3`, `fsdp2` | gather the weights, gather them again for backward, reduce-scatter: 3 | |
-| `fsdp2` with `reshard=False` | gather the weights, reduce-scatter: 2 | |
+| `zero1` | | reduce the gradients, and all-gather the new weights: 2 |
+| `zero2` | reduce-scatter the gradients: 1 | all-gather the new weights: 1 |
+| `zero3`, `fsdp2` | all-gather the weights for the forward pass, all-gather them again for the backward pass, and reduce-scatter the gradients: 3 | |
+| `fsdp2` with `reshard=False` | all-gather the weights, and reduce-scatter the gradients: 2 | |
 
-To **reshard** is to drop a layer's gathered weights after its forward pass. With `reshard=False` they stay until backward, which saves a gather and costs the memory of the whole model in bf16.
+To **reshard** a layer means to free its gathered weights after its forward pass. With `reshard=False`, the weights stay until the backward pass. That saves one all-gather, but each GPU must then hold the whole model in bf16.
 
-A unit is 2 bytes a parameter if the tensors travel in bf16. DDP's gradients are fp32, so its units are twice as large.
+If the tensors are sent in bf16, the size of the model is 2 bytes for each parameter. DDP sends its gradients in fp32, so for DDP it is 4 bytes.
 
-Note the left column. Under DDP with lab 02's `no_sync`, gradient accumulation is free. From stage 2 on, every micro-batch pays again, so fewer and larger ones are cheaper.
-`labkit.plan` is the planner as a function, and tells you the traffic too. `labkit plan` is the same in a terminal.
+Look at the column for each micro-batch. Under DDP with `no_sync`, gradient accumulation adds no traffic. From stage 2 on, every micro-batch causes its own traffic. So at those stages, a few large micro-batches are cheaper than many small ones.
+
+`labkit.plan` is the planner as a Python function, and it reports the traffic too. In a terminal, the command `labkit plan` does the same.
 """
 
 # %%
@@ -480,18 +639,22 @@ labkit.plan("Qwen3-8B", gpus=8, gpu="80GB", seq_len=4096, strategy="ddp", batch=
 
 # %% [markdown]
 r"""
-For each puzzle, try options in that cell until you are content, and then return them as a dict: any of `strategy`, `method`, `batch`, `grad_accum`, `checkpointing`, `reshard`
-and `optimizer`, which is `"adamw"` or `"adamw-fused"`. Checkpointing is on unless you turn it off. The check supplies the rest of the brief: precision stays mixed, the loss is fused, and nothing is moved to the CPU.
+The next three exercises are puzzles. For each one, change the call in the cell above to the puzzle's model and cards, and try options until the plan meets the puzzle's limits. Then return your options as a dict.
 
-The planner must answer "It fits", so an uncertain plan does not pass. A card that is sold as 24 GB really has 24 GiB, which is 25.8 GB. Plan the last two puzzles with `gpu="24GiB"`.
+- You may set `strategy`, `method`, `batch`, `grad_accum`, `checkpointing`, `reshard` and `optimizer`. The optimizer is `"adamw"` or `"adamw-fused"`. Activation checkpointing is on unless you turn it off.
+- The check sets the model, the cards and the length. It also keeps mixed precision and the fused loss, and moves nothing to the CPU.
+- The number of sequences in a step is the global batch of lab 00: GPUs × `batch` × `grad_accum`.
+- The planner must answer "It fits". An uncertain plan does not pass.
+
+A card that is sold as 24 GB really has 24 GiB, which is 25.8 GB. So plan the last two puzzles with `gpu="24GiB"`.
 """
 
 # %% [markdown]
 r"""
 ### Exercise: 8B in full on eight 80 GB cards
 
-Fully fine-tune Qwen3-8B, on 32 sequences of 4,096 tokens a step. Make it fit. Then make it fit without checkpointing, for
-speed. Then keep each GPU's traffic to 80 GB a step as well.
+Fine-tune all the weights of Qwen3-8B, with 32 sequences of 4,096 tokens in each step. There is one point for each of three goals. First, the plan must fit.
+Second, it must fit without activation checkpointing, which makes it faster. Third, each GPU must also send at most 80 GB in a step.
 """
 
 
@@ -505,11 +668,33 @@ def budget_8b():
 # %%
 labkit.check("budget_8b", budget_8b)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Without activation checkpointing, which setting decides how large the activations are? If you make that setting small, what happens to the number of micro-batches, and so to the traffic of each strategy?
+
+### Hint 2
+
+Turn activation checkpointing off, and use the smallest micro-batch. Then choose `grad_accum` to reach 32 sequences. Try the strategies in the order of section 7's table.
+You want the first one that fits, because each later one sends more for every micro-batch.
+
+### Hint 3
+
+Eight GPUs with one sequence each need 4 micro-batches to make 32. The model takes 16.4 GB in bf16, and with 8 ranks each collective sends 7/8 of that, or 14.3 GB.
+So the budget allows five such transfers. By the table, stage 3 needs 4 × 3 = 12 of them. How many do stage 1 and stage 2 need, and which of those two fits in memory?
+
+### Why the answer works
+
+With one sequence at a time, the activations fit without checkpointing. Stage 1 still holds too many model states. Stage 2 fits, and needs four reduce-scatters and one all-gather, which is about 72 GB.
+Stage 3 also fits, but it sends more than twice as much.
+"""
+
 # %% [markdown]
 r"""
 ### Exercise: 32B on two 24 GB cards
 
-Train Qwen3-32B by any method, on 8 sequences of 2,048 tokens a step. The cards share a slow bus, so each may send 20 GB a step.
+Train Qwen3-32B by any method, with 8 sequences of 2,048 tokens in each step. The plan must fit. The link between the two cards is slow, so for the second point, each card may send at most 20 GB in a step.
 """
 
 
@@ -523,11 +708,33 @@ def budget_32b():
 # %%
 labkit.check("budget_32b", budget_32b)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+The two cards hold about 51 GB together. How many bytes can you afford for each of 32 billion parameters? Which method is that small?
+
+### Hint 2
+
+First choose the method that makes the frozen weights smallest. Then check whether one card has room for all those weights and a batch, or whether they must be sharded.
+If they are sharded, every micro-batch gathers them again, so use as few micro-batches as the memory allows.
+
+### Hint 3
+
+In bf16 the weights take 66 GB, which is more than both cards together. In 4 bits they take about 19 GB, which leaves too little room on one card, but enough when they are sharded over two.
+Each all-gather then makes a card send half of them. One micro-batch needs two all-gathers. How many micro-batches can a budget of 20 GB pay for, and how large must `batch` then be?
+
+### Why the answer works
+
+Only QLoRA makes the weights small enough, and they must still be sharded over the two cards. The sharded weights are gathered twice for each micro-batch, so the budget allows only one micro-batch.
+With activation checkpointing, four sequences at a time fit.
+"""
+
 # %% [markdown]
 r"""
 ### Exercise: 30B of experts on four 24 GB cards
 
-Train Qwen3-30B-A3B so that its experts learn too, on 16 sequences of 2,048 tokens a step. Each card may send 200 GB a step.
+Train Qwen3-30B-A3B with a method that also trains its experts, with 16 sequences of 2,048 tokens in each step. The plan must fit. For the second point, each card may send at most 200 GB in a step.
 """
 
 
@@ -541,12 +748,34 @@ def budget_moe():
 # %%
 labkit.check("budget_moe", budget_moe)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Which of the four methods change the experts at all? Which of those can fit in 4 × 25.8 GB?
+
+### Hint 2
+
+Full training needs 16 bytes for each parameter, which is far too much. So choose the LoRA method that puts adapters on the experts, and shard the frozen weights.
+Then look for a `batch` that is small enough to fit, and large enough that the traffic of all the micro-batches stays within the budget.
+
+### Hint 3
+
+The frozen weights take 61 GB in bf16, so each of the four cards holds about 15 GB. Each all-gather makes a card send 3/4 of 61 GB, or 46 GB, and a micro-batch needs two all-gathers.
+Each card must take 4 sequences in a step. Work out the traffic for one, two and four micro-batches, and ask the planner which of those fit.
+
+### Why the answer works
+
+`moe-lora` is the only method that both trains the experts and fits. Its frozen weights must be sharded, and each micro-batch then costs about 92 GB of traffic. Two micro-batches of two sequences
+stay within the budget, and fit in memory.
+"""
+
 # %% [markdown]
 r"""
 ## 8. A planner of your own
 
-Some day you will meet a model that no planner knows. Here is one: a language model of nothing but MLPs, in fp32. `watch_step` trains it, and returns a tracker with the
-`peak` and the `history` of its second step.
+One day you will meet a model that no planner knows, and you will have to work out its peak yourself. The next cell has such a model. It is a language model whose layers are only MLPs, and it trains in fp32.
+`watch_step` trains it for two steps. It returns a tracker that has the `peak` and the `history` of the memory in the second step.
 """
 
 
@@ -582,18 +811,11 @@ plots.lines({"held": [size / 1e6 for size in tracker.history]}, title="One step 
 r"""
 ### Build: predict the peak
 
-Return that `peak`, in bytes and within 5%, from the six arguments alone: by arithmetic, with no tensors. The check tries few tokens and many, a large vocabulary, and
-checkpointing, so a different moment wins each time.
+Return the `peak` that `watch_step` measures, in bytes, with an error of at most 5%. Compute it from the six arguments by arithmetic, and make no tensors.
+The check tries few tokens, many tokens, a large vocabulary and activation checkpointing. The peak is at a different moment of the step in different cases.
 
-Work as you would on a real model. List the moments that could be the peak, and what is alive at each. Where you are not sure what PyTorch holds, find out: make one
-size much larger than the rest, call `watch_step`, and divide. Ours has about 25 lines.
-
-<details><summary>Hint</summary>
-
-Look at the start of backward, inside the last MLP's backward, and inside the optimizer's step. While an operation's backward runs, the gradient that comes in and those
-that go out exist side by side, on top of what it had kept.
-
-</details>
+Work as you would with a real model. List the moments at which the peak could be, and the tensors that exist at each moment. If you are not sure what PyTorch holds, measure it.
+Make one size much larger than the others, call `watch_step`, and divide the peak by that size. Our answer has about 25 lines.
 """
 
 
@@ -627,6 +849,38 @@ def peak_bytes(tokens, vocabulary, hidden, inner, layers, checkpointing):
 # %%
 labkit.check("peak_bytes", peak_bytes)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Look at the chart above, and call `watch_step` with other sizes. At which places can the curve be highest? Which tensors exist during the whole step, and which exist only at one of those places?
+
+### Hint 2
+
+The weights and AdamW's two means exist all the time. Add to them the largest of three moments: the start of the backward pass, in the loss; the backward pass of the last MLP; and the optimizer's step.
+While an operation runs backward, its incoming gradient and its outgoing gradients exist together, beside everything that is still kept. With activation checkpointing, a layer keeps only its input,
+and the layer that is running backward has its inner tensors again.
+
+### Hint 3
+
+Count in values, and multiply by 4 bytes at the end. Write $P$ for the number of parameters, and $T$ for the tokens.
+
+| what | about how many values |
+| --- | --- |
+| always there | $3P$ |
+| what one layer keeps | $T \times$ `hidden`, and without checkpointing also four tensors of $T \times$ `inner` |
+| in the loss's backward | what all the layers keep, and three tensors of $T \times$ `vocabulary` |
+| in the last MLP's backward | what all the layers keep, and two more tensors of $T \times$ `inner`. With checkpointing, add that layer's four inner tensors |
+| in the optimizer's step | the gradients and one temporary for each weight, which is $2P$, and no activations |
+
+If you are still a few percent off, add the gradients that already exist at each moment, and one more tensor of $T \times$ `hidden`.
+
+### Why the answer works
+
+The peak is the memory that is always there, plus the largest of the moments. With few tokens, the optimizer's step is the largest. With a large vocabulary, the loss is the largest.
+With many tokens, an MLP's backward pass is the largest. Adding the moments together would count tensors that never exist at the same time.
+"""
+
 # %%
 if labkit.passed("peak_bytes"):
     sizes, counts = {"vocabulary": 500, "hidden": 128, "inner": 384, "layers": 8}, [16, 128, 256, 512, 768, 1024]
@@ -641,10 +895,12 @@ if labkit.passed("peak_bytes"):
 r"""
 ## On GPUs
 
-The planner predicts `torch.cuda.max_memory_allocated()`, and you can print that in any script. Let it run for **two** steps: AdamW's state does not exist until the end of the first, which is why
-so many runs die in the second. `nvidia-smi` shows more, because PyTorch holds on to freed memory for reuse; that is no sign of trouble.
+The planner predicts the value of `torch.cuda.max_memory_allocated()`, which you can print in any script. Let the script run for **two** steps before you read it. AdamW creates its state only at the end of the first step,
+which is why many runs get through one step and then run out of memory in the second.
 
-For a second opinion, `labkit plan --trace` runs the real model on tensors that have shapes and no values. And every `labkit.sft` report puts the prediction beside the measured peak.
+The tool `nvidia-smi` shows a larger number, because PyTorch keeps freed memory for later use. That is normal.
+
+For a second estimate, use `labkit plan --trace`. It runs the real model on fake tensors, which have shapes but no values. Also, each report of `labkit.sft` shows the planned peak beside the measured one.
 """
 
 # %% [markdown]
@@ -653,7 +909,8 @@ r"""
 
 Answer in a few sentences, or with a short calculation. Double-click the cell below each question to write in it.
 
-**1.** You want to fine-tune a model of 70 billion parameters in full, on cards of 80 GB, and to keep 20 GB of each free for everything else. Which ZeRO stages could do it, and with how many cards?
+**1.** You want to fine-tune all the weights of a model with 70 billion parameters. Your cards have 80 GB, and you keep 20 GB of each card free for everything but the model states.
+Which ZeRO stages could do it, and how many cards would you need?
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_seventy"}
@@ -666,7 +923,7 @@ so three nodes of eight.
 
 # %% [markdown]
 r"""
-**2.** A colleague turns on mixed precision "to halve the memory", and the peak hardly moves. Give the reason, and describe a run in which it would have helped.
+**2.** A colleague turns on mixed precision "to halve the memory", but the peak hardly changes. Give the reason. Then describe a run in which mixed precision would have lowered the peak.
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_mixed_memory"}
@@ -679,7 +936,7 @@ Mixed precision halves most activations, so it helps a run with many tokens on e
 
 # %% [markdown]
 r"""
-**3.** Run A runs out of memory in `optimizer.step()`. Run B runs out in the loss, at the end of the forward pass. For each, will halving the batch help? What else would you try?
+**3.** Run A runs out of memory in `optimizer.step()`. Run B runs out of memory in the loss, at the end of the forward pass. For each run, would it help to halve the batch? What else would you try?
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_which_cure"}
@@ -692,7 +949,7 @@ activations and logits both grow with the tokens. A fused loss removes the logit
 
 # %% [markdown]
 r"""
-**4.** A model's weights take 16 GB in bf16, and its gradients are sent in bf16 too. About how much does each GPU send in a step with `grad_accum` 8, under DDP with `no_sync`, and under stage 3?
+**4.** A model's weights take 16 GB in bf16, and its gradients are also sent in bf16. `grad_accum` is 8. About how much does each GPU send in one step under DDP with `no_sync`? How much under stage 3?
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_accumulation"}
@@ -706,10 +963,10 @@ DDP all-reduces once in a step: 2 × 16 = 32 GB. Stage 3 gathers twice and reduc
 r"""
 ## Remember
 
-- Model states take 16 bytes a parameter, with mixed precision or without. ZeRO shards 12 of them, then 14, then all.
-- Sharding does nothing for activations. Checkpointing, a smaller batch and a fused loss do.
-- The peak is the worst moment of a step. Find that moment before you change anything.
-- A mixture of experts computes like its active size, and fills memory like its total.
+- The model states take 16 bytes for each parameter, with or without mixed precision. ZeRO stage 1 shards 12 of those bytes, stage 2 shards 14, and stage 3 shards all 16.
+- Sharding does not make the activations smaller. Activation checkpointing, a smaller micro-batch and a fused loss do.
+- The peak is the memory at the worst moment of a step. Find out which moment that is before you change any setting.
+- For a mixture of experts, the computation depends on the active parameters, and the memory depends on the total.
 
 ## Read more
 

@@ -36,3 +36,16 @@ MISTAKES = {
         ("    head = vocabulary * hidden\n", "    head = torch.zeros(vocabulary, hidden).numel()\n", "makes tensors"),
     ],
 }
+
+RIGHT_MUTANTS = {
+    "peak_bytes": {
+        "in peak_bytes: activations + narrow -> activations - narrow": "The term is so small that the estimate stays within the 5% that the brief allows.",
+        "in peak_bytes: activations + busy_mlp + head + one_mlp / 3 -> activations + busy_mlp + head - one_mlp / 3": "The term is so small that the estimate stays within the 5% that the brief allows.",
+        "in peak_bytes: activations + busy_mlp + head -> activations + busy_mlp - head": "The term is so small that the estimate stays within the 5% that the brief allows.",
+        "in peak_bytes: one_mlp / 3 -> one_mlp * 3": "The term is so small that the estimate stays within the 5% that the brief allows.",
+        "in peak_bytes: 3 -> 4 in activations + busy_mlp + head + one_mlp / 3": "The term is so small that the estimate stays within the 5% that the brief allows.",
+        "in peak_bytes: kept_by_layer + busy_mlp + params - head -> kept_by_layer + busy_mlp + params + head": "The term is so small that the estimate stays within the 5% that the brief allows.",
+        "in peak_bytes: kept_by_layer + busy_mlp + params -> kept_by_layer + busy_mlp - params": "The term is so small that the estimate stays within the 5% that the brief allows.",
+        "in peak_bytes: kept_by_layer + busy_mlp -> kept_by_layer - busy_mlp": "The term is so small that the estimate stays within the 5% that the brief allows.",
+    },
+}

@@ -31,7 +31,8 @@ def _in_rows(tensor: torch.Tensor, rows: int) -> torch.Tensor:
 
 
 @exercise(
-    {"a size that divides": (2, (4, 6)), "a size that does not": (3, (5, 5)), "fewer values than ranks": (4, (2,))}
+    {"a size that divides": (2, (4, 6)), "a size that does not": (3, (5, 5)), "fewer values than ranks": (4, (2,))},
+    small=(2, (5,)),
 )
 def take_shard(trial: Trial, world_size: int, shape: tuple[int, ...]) -> None:
     tensor = torch.nn.Parameter(trial.randn(*shape))
@@ -96,12 +97,35 @@ def _train(trial: Trial, world_size: int, kind: str, *, layers: int = 3, width: 
             optimizer.step()
         return dict(network.named_parameters())
 
+    def with_a_mistake(*, is_behind: bool) -> Any:
+        """Train a copy of the weights with a wrong gradient, or let the model get each update one step late."""
+        network = copy.deepcopy(model)
+        weights = [p for p in network.parameters() if p.requires_grad]
+        updated = [p.detach().clone() for p in weights]
+        optimizer = torch.optim.AdamW(updated, _RATE, eps=0.1)
+        for xs in data:
+            by_rank = [torch.autograd.grad(models.loss(network, x), weights) for x in xs]
+            for tensor, gradients in zip(updated, zip(*by_rank, strict=True), strict=True):
+                own = torch.cat([_in_rows(gradient, world_size)[rank] for rank, gradient in enumerate(gradients)])
+                tensor.grad = torch.stack(gradients).mean(0) if is_behind else own[: tensor.numel()].view_as(tensor)
+            before = [tensor.clone() for tensor in updated]
+            optimizer.step()
+            for p, tensor in zip(weights, before if is_behind else updated, strict=True):
+                p.data.copy_(tensor)
+        return dict(network.named_parameters())
+
     got = trial.run(observe, world_size)
     suspects = {
         "The weights never changed. Step the optimizer, and copy the gathered values into each parameter.": dict(
             model.named_parameters()
         ),
         "The gradients were summed, not averaged.": alone(world_size, world_size),
+        "The shards were gathered before the optimizer had updated them, so the weights are one step behind.": with_a_mistake(
+            is_behind=True
+        ),
+        "Each shard was updated with its owner's own gradient. Average the gradients over the ranks first.": with_a_mistake(
+            is_behind=False
+        ),
     }
     same_on_all(
         [seen["weights"] for seen in got], alone(1, world_size), "The weights after three steps", suspects=suspects
@@ -162,10 +186,12 @@ def zero2(trial: Trial, world_size: int, kind: str, aspect: str) -> None:
         "a frozen weight sends no gradient": (2, False, "sent"),
     },
     forbidden=_LIBRARY,
+    small=(2, True, ""),
 )
 def zero3(trial: Trial, world_size: int, trained: bool, aspect: str) -> None:
-    weight = trial.randn(13, 11).requires_grad_()
-    xs = [trial.randn(2, 11).requires_grad_() for _ in range(world_size)]
+    outputs, inputs = (13, 11) if aspect or world_size == 3 else (4, 2)
+    weight = trial.randn(outputs, inputs).requires_grad_()
+    xs = [trial.randn(3, inputs).requires_grad_() for _ in range(world_size)]
     shards = _in_rows(weight, world_size)
 
     def observe(answer: Any, rank: int) -> Any:
@@ -213,10 +239,11 @@ def zero3(trial: Trial, world_size: int, trained: bool, aspect: str) -> None:
 
 
 @exercise(
-    {"a gradient that is too large": (2, 0.5), "three ranks": (3, 0.1), "a gradient that is small enough": (2, 2.0)}
+    {"a gradient that is too large": (2, 0.5), "three ranks": (3, 0.1), "a gradient that is small enough": (2, 2.0)},
+    small=(2, 0.5, (2, 2)),
 )
-def clip_sharded(trial: Trial, world_size: int, share: float) -> None:
-    parameters = [torch.nn.Parameter(trial.randn(*shape)) for shape in [(50, 70), (7,), (1,)]]
+def clip_sharded(trial: Trial, world_size: int, share: float, lengths: tuple[int, ...] = (3500, 7, 1)) -> None:
+    parameters = [torch.nn.Parameter(trial.randn(length)) for length in lengths]
     for p in parameters:
         p.grad = p.detach().clone()
     limit = share * torch.cat([p.detach().flatten() for p in parameters]).norm().item()
@@ -270,7 +297,10 @@ class _Gated(nn.Module):
 def zero3_trainer(trial: Trial, world_size: int, depth: int, aspect: str) -> None:
     width = 47 if aspect else 7
     model = nn.Sequential(*[_Gated(width) for _ in range(depth)]).double()
+    if world_size == 3:  # The layers need not be alike.
+        model.extend([nn.Linear(width, 5, bias=False).double(), _Gated(5).double()])
     data = [models.batches(world_size, 1, width) for _ in range(2)]
+    rate = trial.random.uniform(0.005, 0.02)
 
     def loss_of(output: torch.Tensor) -> torch.Tensor:
         return (output - 1).square().mean()
@@ -278,7 +308,7 @@ def zero3_trainer(trial: Trial, world_size: int, depth: int, aspect: str) -> Non
     def observe(answer: Any, rank: int) -> Any:
         layers = [copy.deepcopy(layer) for layer in model]
         with memory.Tracker(layers) as tracker:
-            trainer = answer(layers, _RATE)
+            trainer = answer(layers, rate)
             del layers
             for xs in data:
                 _let_go_of_messages()
@@ -289,7 +319,7 @@ def zero3_trainer(trial: Trial, world_size: int, depth: int, aspect: str) -> Non
 
     def alone(scale: float, ranks: int = world_size, *, zero: bool = True) -> Any:
         network = copy.deepcopy(model)
-        optimizer = torch.optim.AdamW(network.parameters(), _RATE, eps=0.1)
+        optimizer = torch.optim.AdamW(network.parameters(), rate, eps=0.1)
         for xs in data:
             if zero:
                 optimizer.zero_grad()

@@ -4,8 +4,8 @@ r"""
 
 **How can ranks train a model that none of them holds?**
 
-Lab 03 counted what sharding would save, and took on trust that it can be done. Here you build the three stages of ZeRO, each in about ten lines, and prove that each still
-trains exactly the model that one process would. You measure PyTorch's own versions against the planner, and then write a small FSDP that works for any layers.
+Lab 03 counted how much memory sharding would save, but it did not show how training can work with sharded tensors. In this lab you build the three stages of ZeRO, each in about ten lines.
+You prove that each stage still trains exactly the model that one process would train. Then you measure PyTorch's own versions, and write a small FSDP that works for any kind of layer.
 
 *You need:* the collectives of lab 01, the hooks of lab 02 and the stages of lab 03. *It takes:* 3 hours, 1 minute of them computing.
 """
@@ -32,11 +32,11 @@ lab = labkit.start(TIER)
 r"""
 ## 1. The idea
 
-Think of what eight ranks do after DDP's all-reduce. All have the same gradient and the same optimizer state, so all eight work out the very same update. Seven of those
-computations are wasted, and so are seven copies of the state that they need.
+Think about what eight ranks do after DDP's all-reduce. They all have the same gradient and the same optimizer state, so all eight compute the same update. Seven of those
+eight computations are not needed, and neither are seven of the eight copies of the optimizer's state.
 
-Could they share the job? AdamW treats every weight on its own: the update of weight 17 needs only weight 17's gradient and two running means. So it
-should not matter *where* each weight is updated. Let us check that, by updating the two halves of a tensor separately.
+Could the ranks divide this work? AdamW updates each weight separately. To update weight number 17, it needs only the gradient of weight 17, and the two running means of weight 17.
+So it should not matter *which rank* updates which weight. The next cell tests this. It updates a whole tensor with one optimizer, and the tensor's two halves with two separate optimizers.
 """
 
 # %%
@@ -52,15 +52,17 @@ print(whole, torch.cat([first, second]), sep="\n")
 
 # %% [markdown]
 r"""
-So let each rank be the **owner** of one $N$th of every tensor, its **shard**, and update only that. An owner needs the average gradient of its own shard, and no other.
-Afterwards, everyone needs the owner's new weights. You know both operations from lab 01, where all-reduce = reduce-scatter + all-gather:
+The results are equal. So we can make each of the $N$ ranks the **owner** of $1/N$ of every tensor. That part is the rank's **shard**, and the rank updates only its shard.
+
+This needs two messages. Before the update, each owner needs the average gradient of its own shard, which is a reduce-scatter. After the update, every rank needs the new weights of all the owners,
+which is an all-gather. In lab 01 you saw that these two operations together are exactly one all-reduce:
 
 ![DDP reduce-scatters the gradients, all-gathers them, and then every rank updates everything. ZeRO reduce-scatters, each rank updates its own third, and the all-gather carries the new weights.](figures/update_between.png)
 
-DDP runs both halves and then updates. ZeRO updates *between* them. The second half now carries weights instead of gradients, but there are just as many. That is the surprise of ZeRO:
-most of the memory can be had for no extra traffic.
+DDP runs both halves of the all-reduce, and then updates. ZeRO updates *between* the two halves. Its all-gather carries weights instead of gradients, but the number of values is the same.
+So ZeRO saves most of the memory, and sends no more bytes than DDP does.
 
-Collectives need equal sizes, so a tensor is flattened and padded with zeros before it is cut. These helpers are yours to use.
+A collective needs the same size on every rank. So we flatten each tensor, and pad it with zeros, before we cut it into shards. You can use the next cell's three helpers in your answers.
 """
 
 
@@ -88,7 +90,7 @@ def scatter_average(tensor):
 
 # %% [markdown]
 r"""
-> **Predict.** You keep one quarter of a tensor, and delete the tensor. How much memory do you still hold?
+> **Predict.** You keep one quarter of a tensor, and let go of the tensor itself. How much memory do you still hold?
 """
 
 # %%
@@ -97,14 +99,16 @@ print(f"{quarter.nbytes} bytes of values keep {labkit.bytes_in(quarter)} bytes a
 
 # %% [markdown]
 r"""
-A slice is a **view**: it shares the original's memory, all of it. A sharded optimizer that keeps views gives the right answers and saves nothing. So the checks in this lab count bytes as well as values.
+You still hold all of it. A slice of a tensor is a **view**: it has no memory of its own, and points into the memory of the original. That memory cannot be freed while any view of it exists.
+A sharded optimizer that keeps views computes the right values, but it saves no memory. So the checks in this lab count your bytes as well as comparing your values.
 """
 
 # %% [markdown]
 r"""
 ### Exercise: take a shard
 
-Return this rank's shard of `tensor`: chunk number `rank` of the padded values, in memory of its own. `tensor` may be a parameter, and the shard must be cut off from its autograd history.
+Return this rank's shard of `tensor`, as a 1-D tensor. The shard is chunk number `rank` of the flattened and padded values. It must have its own memory, and not be a view.
+`tensor` may be a parameter, but the shard must not be connected to it in autograd's graph.
 """
 
 
@@ -118,26 +122,50 @@ def take_shard(tensor):
 # %%
 labkit.check("take_shard", take_shard)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Which of the three helpers already flattens, pads and detaches a tensor? After you have cut its result into chunks, is one chunk a view or a copy?
+
+### Hint 2
+
+Call `padded`. Cut its result into as many equal chunks as there are ranks, and pick this rank's chunk. Then make a copy of that chunk, so that the padded tensor can be freed.
+
+### Hint 3
+
+Take a tensor with the five values 1 to 5, and two ranks. Padded, it is [1, 2, 3, 4, 5, 0]. Rank 0's shard is [1, 2, 3], and rank 1's is [4, 5, 0].
+The method `clone` makes a copy. The methods `detach` and `contiguous` do not, so with them all six values would stay in memory.
+
+### Why the answer works
+
+`padded` detaches the tensor and makes all the chunks equally long. `chunk` returns views, which would keep the whole padded tensor in memory. `clone` copies only this rank's values, so the rest is freed.
+"""
+
 # %% [markdown]
 r"""
 ## 2. Stage 1: shard the optimizer
 
-Each stage gives up one more thing that a rank used to hold whole. The picture shows one moment in backward. What a rank does not own, it has only for the layer that it is working on.
+Each stage shards one more thing. The picture shows what one rank holds at one moment of the backward pass. When something is sharded, the rank has it whole only for the layer that it is working on.
 
 ![What one of four ranks holds. At stage 1, all weights and gradients and a quarter of AdamW's means. At stage 2, a quarter of the gradients too, but for one layer. At stage 3, a quarter of the weights too, but for one layer.](figures/holdings.png)
 
-At stage 1, forward and backward are just as in DDP. The only change is that the optimizer is given the shards instead of the parameters, so its running means are $N$ times smaller.
-For Qwen3-8B on eight GPUs, in DeepSpeed's count, that alone takes the model states from 131 GB to 45.
+At stage 1, the forward and backward passes are the same as in DDP. The only change is that we give the optimizer the shards, and not the parameters. So its running means are $N$ times smaller.
+Take Qwen3-8B on eight GPUs, counted as 2 + 2 + 12 bytes for each parameter. This one change reduces the model states on each GPU from 131 GB to 45 GB.
 """
 
 # %% [markdown]
 r"""
 ### Exercise: ZeRO-1
 
-`average_gradients` must leave the right values in each `shard.grad`: this rank's shard of the average of `p.grad` over the ranks. For now, average as in lab 02, and
-take your shard of that. `update` steps the optimizer, and then makes every `p` whole and current again, in place. Keep nothing else between steps, and send each tensor once.
+`self.parameters` holds the model's whole weights, and `self.shards` holds a copy of this rank's part of each. The optimizer knows only the shards. Write two methods:
 
-(The large `eps` is on purpose. With the usual one, AdamW would hide a gradient of the wrong size from the check.)
+- `average_gradients` runs after the backward pass. For each parameter `p`, it must set `shard.grad` to this rank's shard of the average of `p.grad` over the ranks. For now, use an all-reduce as in lab 02.
+- `update` must update the shards with the optimizer. It must then bring the new values of all the ranks into every `p`, in place.
+
+Keep no other tensors between steps. In one step, send each gradient once and each weight once.
+
+(We set a large `eps` on purpose. With the usual `eps`, AdamW makes the same update from a gradient that is $N$ times too large, and the check could not see that mistake.)
 """
 
 
@@ -175,21 +203,47 @@ class Zero1:
 # %%
 labkit.check("zero1", Zero1)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+The model computes with the parameters, but the optimizer updates the shards. What must travel from the parameters to the shards before the update? What must travel back after it?
+
+### Hint 2
+
+In `average_gradients`, go through the parameters and their shards together. Average each `p.grad` over the ranks, and then use your `take_shard` on it.
+In `update`, let the optimizer take its step first. Then use `gather_whole` on each shard, and *copy* the result into the parameter. An assignment such as `p = ...` changes only your local variable, and not the model.
+
+### Hint 3
+
+Take one weight [1, 1, 1, 1] and two ranks, so that each shard is [1, 1]. The ranks' gradients are [2, 4, 6, 8] and [0, 0, 2, 4], and their average is [1, 2, 4, 6].
+Rank 0 sets its shard's gradient to [1, 2], and rank 1 sets [4, 6]. Each optimizer then updates two values. `gather_whole` joins the two updated shards into four values,
+and the tensor method `copy_` writes those into the weight.
+
+### Why the answer works
+
+AdamW updates each value separately, so updating the shards gives the same numbers as updating the whole tensor. The optimizer keeps its running means only for the shards, which is the saving.
+`copy_` writes into the tensor that the model already uses.
+"""
+
 # %% [markdown]
 r"""
 ## 3. Stage 2: shard the gradients
 
-You just averaged a whole gradient and threw most of it away. A reduce-scatter sends half the bytes, and gives each rank just the part that it wants.
+In stage 1, each rank received the whole average gradient, and then used only its own shard of it. A reduce-scatter gives each rank only that shard, and it sends half as many bytes as an all-reduce.
 
-That saves traffic, but not yet memory: by the time that backward has ended, every rank holds all its own gradients. The trick is in the timing. A gradient is finished long before backward is. If
-the reduce-scatter runs in a hook, at the moment that a gradient is ready, the whole gradient can be freed at once. Then no rank ever holds more than one of them.
+That saves traffic, but it does not yet save memory. If we wait until the backward pass has ended, then every rank already holds a whole gradient for every parameter.
+
+To save memory, we must act earlier. Most gradients are ready long before the backward pass ends. So we run the reduce-scatter in a hook, which autograd calls as soon as one parameter's gradient is ready, as in lab 02.
+After the reduce-scatter, we free that whole gradient at once. A rank then holds only one whole gradient at a time.
 """
 
 # %% [markdown]
 r"""
 ### Exercise: ZeRO-2
 
-Write the hook: give `shard` its averaged gradient, with no all-reduce, and free `p`'s. Assume one backward pass in a step.
+Write the hook `on_gradient`, which is called when `p.grad` is ready. Set `shard.grad` to this rank's shard of the average gradient, without an all-reduce. Then free the gradient of `p`.
+You may assume that a step has only one backward pass. This class inherits from your `Zero1`.
 """
 
 
@@ -213,24 +267,51 @@ class Zero2(Zero1):
 # %%
 labkit.check("zero2", Zero2)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Which of the three helpers gives each rank its shard of an average? How does Python know that it may free a tensor?
+
+### Hint 2
+
+Give `p.grad` to `scatter_average`, and store the result as the shard's gradient. A tensor is freed when nothing refers to it any more, so then remove the parameter's reference to its gradient.
+
+### Hint 3
+
+The two ranks' gradients are [2, 4, 6, 8] and [0, 0, 2, 4]. The reduce-scatter gives rank 0 the values [1, 2], and rank 1 the values [4, 6]. No rank ever holds the whole average.
+Filling `p.grad` with zeros would keep its memory. Look at how `zero_grad` in `Zero1` removes a gradient.
+
+### Why the answer works
+
+The reduce-scatter is the first half of an all-reduce, and it is the only half that the owner needs. The hook frees each whole gradient before the next one is computed, so whole gradients never pile up.
+"""
+
 # %% [markdown]
 r"""
-With gradient accumulation you would *add* to `shard.grad`. And there is the cost of stage 2: lab 02's `no_sync` worked by letting whole gradients pile up, which is just what we no longer have room for.
-So every micro-batch must pay for its own reduce-scatter.
+With gradient accumulation, the hook would *add* to `shard.grad`. This shows the cost of stage 2. In lab 02, `no_sync` saved messages by adding up whole gradients on each rank until the last micro-batch.
+Stage 2 has no room for whole gradients, so every micro-batch needs its own reduce-scatter.
 """
 
 # %% [markdown]
 r"""
 ## 4. Stage 3: shard the weights
 
-The weights are the last thing that every rank holds whole. But a layer needs its weight only while it runs, and that is a small part of the time. So keep nothing but the shard, and borrow the rest:
+After stage 2, only the weights are still whole on every rank. But a layer needs its weight only while that layer runs, which is a small part of the step.
+So at stage 3 each rank keeps only its shard. It all-gathers the whole weight just before the layer runs, and frees the whole weight right afterwards:
 
 ![In forward, each layer gathers its weight, computes, and frees the weight. In backward it gathers the weight again, computes both gradients, frees the weight, and reduce-scatters the weight's gradient.](figures/stage3.png)
 
-This is still *data* parallelism. Every rank runs every layer, whole, on its own examples. Only the storage is divided.
+This is still *data* parallelism. Every rank computes every layer in full, on its own examples. Only the storage of the weights is divided.
 
-Why gather a second time? For $y = xW^T$, the gradient of $x$ is made from $W$. Left alone, autograd would keep the gathered $W$ for that, in every layer, and by the end of forward we would
-hold the whole model again. So we write the backward pass ourselves, in a `torch.autograd.Function`. Its `ctx` carries whatever forward wants to tell backward. Here is an ordinary linear layer in that form:
+The backward pass must gather the weight a second time. To see why, take $y = xW^T$, and write $dy$ for the gradient of the loss with respect to $y$. The two gradients are
+
+$$dx = dy \; W \qquad \text{and} \qquad dW = dy^T x .$$
+
+The first formula needs $W$. So autograd would normally keep the gathered $W$ of every layer, and at the end of the forward pass we would hold the whole model again.
+
+To prevent that, we write the backward pass ourselves, in a `torch.autograd.Function`. Such a class has a `forward` and a `backward`. The object `ctx` carries values from `forward` to `backward`,
+and nothing else is kept. You call the class through its method `apply`. Here is an ordinary linear layer in that form:
 """
 
 
@@ -254,8 +335,13 @@ torch.autograd.gradcheck(PlainLinear.apply, (x, weight))  # compares with finite
 r"""
 ### Exercise: ZeRO-3
 
-Now the sharded version, which keeps no whole weight between forward and backward. `shape` is the whole weight's, and its gradient is `None`. The gradient of `shard` must be averaged
-over the ranks. Use two all-gathers and one reduce-scatter. If the weight is frozen, `ctx.needs_input_grad[1]` is false: return `None` for it, and send no gradient.
+Write the same layer for a sharded weight. `x` has the shape `[rows, inputs]`. `shard` is this rank's shard of the weight, and `shape` is the whole weight's shape, `[outputs, inputs]`.
+
+- `forward` returns $xW^T$. It must not keep the whole weight for the backward pass.
+- `backward` returns one value for each argument of `forward`: the gradient of `x`, the gradient of `shard`, and `None` for `shape`. The gradient of `shard` must be averaged over the ranks.
+- If the weight is frozen, then `ctx.needs_input_grad[1]` is false. In that case return `None` for the gradient of `shard`, and send no gradient.
+
+The two methods together may use two all-gathers and one reduce-scatter.
 """
 
 
@@ -281,11 +367,41 @@ class ShardedLinear(torch.autograd.Function):
 # %%
 labkit.check("zero3", ShardedLinear)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+`PlainLinear` saves the weight in `ctx`. What could you save instead, from which `backward` can get the weight back? And which of the two gradients must be combined with those of the other ranks?
+
+### Hint 2
+
+In `forward`, gather the weight and use it, but save only `x` and the shard. `save_for_backward` takes only tensors, so store `shape` as an ordinary attribute of `ctx`.
+In `backward`, gather the weight again for the gradient of `x`. That gradient belongs to this rank's own examples, so it is not sent anywhere. Compute the whole weight's gradient as `PlainLinear` does, and pass it to `scatter_average`.
+
+### Hint 3
+
+Take two ranks, a weight of 4 × 3, and 5 rows on each rank.
+
+| value | its shape | where it comes from |
+| --- | --- | --- |
+| the shard | 6 | it is given |
+| the whole weight | 4 × 3 | `gather_whole`, once in each method |
+| the output, and its gradient | 5 × 4 | the first is computed, and the second is given |
+| the gradient of `x` | 5 × 3 | the output's gradient, and the whole weight |
+| the whole weight's gradient | 4 × 3 | the output's gradient, and `x` |
+| the shard's gradient | 6 | `scatter_average` |
+
+### Why the answer works
+
+Autograd records nothing inside a `Function`, so the gathered weight is freed as soon as `forward` returns. The second all-gather is the price of that saving. Each rank's weight gradient comes from its own examples,
+so the reduce-scatter both averages the gradients and cuts out this rank's shard.
+"""
+
 # %% [markdown]
 r"""
-Stage 3 needs no special optimizer at all: the shards *are* the parameters.
+Stage 3 needs no special optimizer. The shards *are* the parameters, so an ordinary AdamW updates them.
 
-> **Predict.** In fp32, plain AdamW holds 4 + 4 + 8 bytes for each parameter. What should each of your three stages hold, on four ranks?
+> **Predict.** In fp32, plain AdamW holds 4 + 4 + 8 bytes for each parameter. On four ranks, how many bytes for each parameter should each of your three stages hold?
 """
 
 
@@ -313,17 +429,21 @@ if all(labkit.passed(name) for name in ["zero1", "zero2", "zero3"]):
 
 # %% [markdown]
 r"""
-The formulas give 16, 10, 7 and 4 bytes. Stages 1 and 2 take one byte more, because your shards are copies that live beside the whole weights. Stage 1 takes another, for the same copy of the gradients. Each stage also has one whole layer in flight.
+The formulas of lab 03 give 16 bytes at stage 0. They give 4 + 4 + 2 = 10 at stage 1, 4 + 1 + 2 = 7 at stage 2, and 1 + 1 + 2 = 4 at stage 3. Your versions hold a little more, for three reasons:
+
+- At stages 1 and 2, your shards are copies that exist beside the whole weights. That adds 1 byte.
+- At stage 1, the shards' gradients are also copies, beside the whole gradients. That adds another byte.
+- At every stage, the temporary tensors of one whole layer exist for a moment.
 """
 
 # %% [markdown]
 r"""
 ## 5. Clipping
 
-Most trainers **clip** the gradient: if its norm (its length, with all parameters taken as one vector) is over a limit, they
-scale it down to that limit. That keeps one strange batch from wrecking the model. But now no rank has the whole vector.
+Most trainers **clip** the gradient. They treat the gradients of all the parameters as one long vector, and compute its length, which is called its *norm*. If the norm is above a limit,
+they scale the whole vector down until its norm equals that limit. Gradient clipping keeps one unusual batch from making a huge update. But with sharded gradients, no rank has the whole vector.
 
-> **Predict.** The gradient is (3, 0.5), with one number on each of two ranks, and the limit is 1. Each rank clips what it has. Does the step still point the same way?
+> **Predict.** The gradient is (3, 0.5). Each of two ranks holds one of the two numbers, and the limit is 1. Each rank clips only its own number. Does the result point in the same direction as the gradient?
 """
 
 # %%
@@ -334,15 +454,16 @@ for name, clipped in {"as a whole": gradient / gradient.norm(), "rank by rank": 
 
 # %% [markdown]
 r"""
-It is neither the right length nor the right direction, and nothing would tell you. All ranks must scale by the *same* factor, so they must agree on the whole norm first.
+It does not. Rank 0 scales its number down and rank 1 does not, so the direction changes. The result is also longer than the limit, and no error tells you so.
+All the ranks must scale by the *same* factor. So they must first compute the norm of the whole vector together.
 """
 
 # %% [markdown]
 r"""
 ### Exercise: clip over shards
 
-`grads` is the list of this rank's gradient shards. Scale them in place as `torch.nn.utils.clip_grad_norm_` would scale the
-whole, and return the norm from before. Do not send the gradients: one number from each rank is enough.
+`grads` is a list of this rank's gradient shards. Scale them in place, by the same factor that `torch.nn.utils.clip_grad_norm_` would use on the
+whole gradient with the limit `max_norm`. Return the norm that the whole gradient had before clipping. Do not send the gradients: one number from each rank is enough.
 """
 
 
@@ -361,27 +482,50 @@ def clip_sharded(grads, max_norm):
 # %%
 labkit.check("clip_sharded", clip_sharded)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+The norm is the square root of a sum of squares. Which can you add up over the ranks: their norms, or their sums of squares?
+
+### Hint 2
+
+Add up the squares of all the values in this rank's shards. All-reduce that one number with a sum, and take the square root. If the norm is above the limit, multiply every shard in place
+by the limit divided by the norm. If it is not, leave the shards as they are.
+
+### Hint 3
+
+Rank 0 holds [3], rank 1 holds [4], and the limit is 1. The sums of squares are 9 and 16, which add up to 25. So both ranks get the norm 5, and both multiply by 1/5.
+The shards become [0.6] and [0.8], and both ranks return 5. With a limit of 10, nothing would change. Inside a loop, `g = g * c` makes a new tensor, and `g.mul_(c)` changes the existing one.
+
+### Why the answer works
+
+The shards do not overlap, and their padding is zero, so their sums of squares add up to that of the whole gradient. Every rank then has the same norm, and scales by the same factor,
+which keeps the direction. The factor is never above 1, because clipping only makes a gradient smaller.
+"""
+
 # %% [markdown]
 r"""
 ## 6. PyTorch's versions
 
-PyTorch calls its sharding **FSDP** (fully sharded data parallel). It has written it twice. FSDP1 is still in many configs, and FSDP2 is the one to use today.
-`measure` trains one deep MLP in each of these modes, and counts the bytes that every rank really holds.
+PyTorch's own sharding is called **FSDP**, for fully sharded data parallel. There are two versions. You will still see FSDP1 in many configs, but FSDP2 is the one to use today.
+The function `measure` trains the same deep MLP in each of the modes below, and counts the bytes that every rank really holds.
 
 | mode | what it is | stage |
 | --- | --- | --- |
-| `ddp` | nothing sharded | 0 |
-| `zero-optimizer` | DDP with `ZeroRedundancyOptimizer` | 1 |
-| `fsdp1-grad-op-pre` | FSDP1 with the strategy `SHARD_GRAD_OP`: "shard the **grad**ients and the **op**timizer" | 2 |
-| `fsdp2-no-reshard` | FSDP2, keeping the weights gathered from forward to backward | 2 |
-| `fsdp1-full-pre` | FSDP1 with `FULL_SHARD` | 3 |
-| `fsdp2` | FSDP2 as it comes | 3 |
-| `hsdp` | hybrid sharding: stage 3 within a group of two ranks, and DDP between the groups | 3 |
+| `ddp` | nothing is sharded | 0 |
+| `zero-optimizer` | DDP with PyTorch's `ZeroRedundancyOptimizer` | 1 |
+| `fsdp1-grad-op-pre` | FSDP1 with the strategy `SHARD_GRAD_OP`, which means "shard the **grad**ients and the **op**timizer" | 2 |
+| `fsdp2-no-reshard` | FSDP2, set to keep the gathered weights from the forward pass until the backward pass | 2 |
+| `fsdp1-full-pre` | FSDP1 with the strategy `FULL_SHARD` | 3 |
+| `fsdp2` | FSDP2 with its default settings | 3 |
+| `hsdp` | hybrid sharding: stage 3 inside each group of two ranks, and DDP between the groups | 3 |
 
-`pre` is FSDP1's setting `BACKWARD_PRE`: in backward, it asks for the next layer's weights *before* it computes this layer's gradients. Neither FSDP has a true stage 2. Both
-shard the weights between steps, but hold them all at the end of forward, which is when we count.
+The ending `pre` stands for FSDP1's setting `BACKWARD_PRE`. With it, the backward pass starts to gather the next layer's weights *before* it computes this layer's gradients.
 
-> **Predict.** From 2 ranks to 4, which bars halve, and which does not move?
+Neither version of FSDP has an exact stage 2. In the two modes that we list as stage 2, the weights are sharded between steps. But all the weights are whole at the end of the forward pass, and that is when we count them.
+
+> **Predict.** We go from 2 ranks to 4. Which bars become half as long, and which bar does not change?
 """
 
 # %%
@@ -399,8 +543,10 @@ for ranks, modes in {2: MODES, 4: [*MODES, "hsdp"]}.items():
 
 # %% [markdown]
 r"""
-They match the planner to the byte. Now the price. The table gives each collective's bytes in one step on four ranks, in units
-of the model's size. An all-reduce costs twice what the others do, as you showed in lab 01. `labkit measure` does all this in a terminal.
+The two stage 3 bars become half as long, because everything in them is sharded. DDP's bar does not change. In the other bars, only the sharded parts shrink. Every bar matches the planner exactly.
+
+Now we look at the price. The next table shows how many bytes go through each kind of collective, in one step on four ranks. The number 1 means the size of the whole model.
+The column `cost` adds them up, and counts an all-reduce twice, because it sends twice as much as the others. (In a terminal, the command `labkit measure` makes the same measurements.)
 """
 
 # %%
@@ -413,20 +559,26 @@ table.round(1)
 
 # %% [markdown]
 r"""
-Stage 2 costs what DDP costs: the memory that it saves is free. Stage 3 gathers twice, so it costs 3 against 2. PyTorch's stage 1 pays extra
-as yours did, for a whole all-reduce and then the weights. HSDP moves the most by this count, which leaves out lab 01's $(N-1)/N$. What matters is that only its small all-reduce leaves the group.
+- Stage 2 has the cost 2, the same as DDP. So it saves memory and sends no extra bytes.
+- Stage 3 gathers the weights twice, so its cost is 3.
+- PyTorch's stage 1 also has the cost 3, as yours did. It all-reduces the whole gradient, and then sends the new weights as well.
+- HSDP has the highest cost in this table, partly because the table leaves out the factor $(N-1)/N$ of lab 01, which is smaller for a small group. Its advantage is that only its small all-reduce goes outside the group.
+  On a cluster, the group is a node, so everything else uses the fast links.
 
-Take the times lightly. On a CPU, gloo carries out a reduce-scatter as a whole all-reduce, and four ranks may share two cores.
+Do not draw conclusions from the times. On a CPU, gloo carries out a reduce-scatter as a whole all-reduce, and your four ranks may be sharing two cores.
 """
 
 # %% [markdown]
 r"""
 ## 7. An FSDP of your own
 
-`ShardedLinear` has two faults. It knows only one kind of layer, so you would need a hand-written backward for every other. And it sends a message for each tensor, where a
-transformer layer has a dozen, some of them tiny. Real FSDP mends both by treating a whole layer as one **unit**.
+`ShardedLinear` has two weaknesses. First, it works for only one kind of layer, so you would have to write a backward pass by hand for every other kind. Second, it sends separate messages for each tensor.
+A transformer layer has about a dozen tensors, and some of them are tiny, so most of that time would be latency.
 
-Two tools will help you to run a module with weights that it does not own. `layer.to("meta")` frees its weights and leaves their shapes. `functional_call` runs it with tensors that you supply:
+Real FSDP solves both problems by treating a whole layer as one **unit**. It joins all the unit's weights, and gathers them in one message.
+
+Two tools let you run a module with weights that the module does not hold. `layer.to("meta")` frees the layer's weights, and keeps only their names and shapes.
+`torch.func.functional_call` runs the layer with tensors that you give it in a dict. In the next cell, those tensors are views of one flat tensor, so the gradient is one flat tensor too.
 """
 
 # %%
@@ -441,21 +593,20 @@ print(f"the layer holds {layer.weight.device} tensors, and the flat gradient is 
 r"""
 ### Build: stage 3 for any layers
 
-`layers` is a list of modules, equal on all ranks, which are applied one after the other. Each takes one float tensor and returns one. Each has weights, none of them frozen or tied, and has no buffers or dropout. Write a class that
-takes them over:
+`layers` is a list of modules that are applied one after the other. The list is equal on all the ranks. Each layer takes one float tensor and returns one. The layers may differ from each other.
+Every layer has weights, and no weight is frozen or tied. There are no buffers and no dropout. Write a class that trains these layers. It may change them.
 
-- `Zero3Trainer(layers, lr)` shards them, to be trained by AdamW with this rate and `eps=0.1`, as above.
-- `step(x, loss_of)` takes one step on this rank's batch. Its loss is `loss_of(output)`, and the gradients are averaged over the ranks.
-- `whole_weights()` returns, on every rank, a list with each layer's weights as a dict by name.
+- `Zero3Trainer(layers, lr)` shards the layers. They will be trained by AdamW, with this learning rate and `eps=0.1`.
+- `step(x, loss_of)` takes one training step on this rank's batch `x`. The loss is `loss_of(output)`, where `output` comes from the last layer. The gradients are averaged over the ranks.
+- `whole_weights()` returns a list with one dict for each layer. The dict maps each parameter's name to its whole tensor. All the ranks call this method together.
 
-Between steps a rank may hold only its shards, with their gradients and AdamW's means. During a step it may hold a few whole layers, but never all. For each layer, a step may make two all-gathers and one
-reduce-scatter, and no other message. Ours has about 40 lines.
+There are three limits:
 
-<details><summary>Hint</summary>
+- Between steps, a rank may hold only its shards, their gradients and AdamW's running means.
+- During a step, a rank may hold a few whole layers at a time, but never all of them.
+- For each layer, a step may make two all-gathers and one reduce-scatter. It may send nothing else.
 
-Autograd keeps a weight only if you let it record the forward pass. Recall what activation checkpointing keeps, and what it does in backward. `torch.autograd.grad(output, inputs, gradient_of_output)` runs one piece of backward.
-
-</details>
+Our answer has about 40 lines.
 """
 
 
@@ -506,9 +657,37 @@ class Zero3Trainer:
 # %%
 labkit.check("zero3_trainer", Zero3Trainer)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+If autograd records the forward pass, it keeps every gathered weight. Activation checkpointing in lab 03 solved a similar problem. What does it keep in the forward pass, and what does it do in the backward pass?
+
+### Hint 2
+
+Give each layer one flat shard, made from all its parameters joined together. Run the forward pass under `torch.no_grad()`, and keep only each layer's input. Then go backward one layer at a time.
+Gather the layer again, and run it again on its saved input, this time with autograd. `torch.autograd.grad(output, inputs, gradient_of_output)` then gives you the gradients of the input and of the flat weights.
+
+### Hint 3
+
+An outline, with two helpers. The first helper gathers a layer's flat weights. The second cuts flat weights into a dict of named views, for `functional_call`.
+
+1. In `__init__`, join each layer's flattened parameters, and take this rank's shard. Then move the layer to `"meta"`. Make one AdamW over all the shards.
+2. In `step`, go forward without autograd, and append each layer's input to a list.
+3. Call `requires_grad_()` on the last output, and compute the gradient of the loss with respect to that output.
+4. Go through the layers in reverse. Call `requires_grad_()` on the layer's input and on its gathered flat weights, and run the layer. Ask for both gradients.
+   The input's gradient is the output gradient of the layer before. The weights' gradient goes through `scatter_average`, and becomes the shard's gradient.
+5. Let the optimizer take its step.
+
+### Why the answer works
+
+The forward pass keeps only the layers' inputs, so each gathered layer is freed at once. The backward pass gathers each layer a second time and runs it again, which lets autograd differentiate any kind of layer.
+One flat tensor for each layer means one message for each gather, and one flat gradient for the reduce-scatter.
+"""
+
 # %% [markdown]
 r"""
-Here it is beside the real thing, on four transformer layers. With PyTorch's FSDP2, all that you wrote is the two lines with `fully_shard`.
+The next cell trains four transformer layers with your class and with PyTorch's FSDP2, and compares their messages and their results. With FSDP2, the two calls of `fully_shard` do everything that your class does.
 """
 
 
@@ -549,11 +728,19 @@ for name, yours in {"PyTorch's FSDP2": False, "yours": True}.items():
 r"""
 ## On GPUs
 
-Real FSDP adds two things to yours. It need not run a layer twice, which with dropout would take saving the random state too: it lets autograd keep the gathered weight, frees the *memory* behind that tensor, and fills it again just in time. And it
-**prefetches**: it gathers the next layer while this one computes.
+Real FSDP does two things better than your class.
 
-That hides the traffic only if a layer has enough work to do meanwhile. A layer of Qwen3-8B has 193 million parameters, so gathering it moves about 0.39 GB: 1 ms over NVLink, or 8 ms over a network of 50 GB/s.
-Its forward pass does 2 operations for each parameter and token, which at $4 \cdot 10^{14}$ a second is 1 ms for each 1,000 tokens. With a small batch or a slow link, stage 3 waits.
+First, it does not run each layer twice. It lets autograd keep the gathered weight as usual, but it frees the *memory* behind that tensor. Just before the backward pass needs the weight, it fills that memory again.
+(Running a layer twice is also harder with dropout, because both runs must use the same random numbers.)
+
+Second, it **prefetches**. This means that it gathers the next layer's weights while the current layer computes, so that the communication overlaps with the computation.
+
+Prefetching hides the communication only if the computation takes at least as long. Take one layer of Qwen3-8B, which has 193 million parameters.
+
+- Gathering it in bf16 moves about 0.39 GB. That takes 1 ms over NVLink, and 8 ms over a network link of 50 GB/s.
+- Its forward pass does 2 operations for each parameter and token. At $4 \cdot 10^{14}$ operations a second, that takes 1 ms for every 1,000 tokens.
+
+So over NVLink, each GPU needs about 1,000 tokens to hide the gather. Over the network it needs 8,000. With fewer tokens, the GPU waits for its weights.
 """
 
 # %% [markdown]
@@ -562,7 +749,7 @@ r"""
 
 Answer in a few sentences, or with a short calculation. Double-click the cell below each question to write in it.
 
-**1.** Why do stages 1 and 2 need no more traffic than DDP, while stage 3 needs half as much again?
+**1.** Why do stages 1 and 2 need no more traffic than DDP? Why does stage 3 need 1.5 times as much?
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_free_memory"}
@@ -575,7 +762,7 @@ weights after forward, and so must gather them once for forward and again for ba
 
 # %% [markdown]
 r"""
-**2.** Some optimizers, such as Muon, work out a weight matrix's update from its *whole* gradient matrix. What goes wrong if you give one your flat shards, and what would you have to do?
+**2.** Some optimizers, such as Muon, compute the update of a weight matrix from its *whole* gradient matrix. What goes wrong if you give your flat shards to such an optimizer? What would you have to do instead?
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_other_optimizers"}
@@ -588,7 +775,7 @@ matrix's gradient for the update, or shard by giving whole matrices to owners.
 
 # %% [markdown]
 r"""
-**3.** Under stage 3 you go from 8 GPUs to 800, with the same batch on each. Name two parts of a GPU's memory that do not shrink at all. What happens to the bytes that each GPU sends?
+**3.** Under stage 3, you go from 8 GPUs to 800, and keep the same batch on each GPU. Name two parts of a GPU's memory that do not shrink at all. What happens to the number of bytes that each GPU sends?
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_what_is_left"}
@@ -603,10 +790,10 @@ from 7/8 to almost 1. The messages are smaller and there are more steps, so the 
 r"""
 ## Remember
 
-- ZeRO changes where the work is done, never the result.
-- With a reduce-scatter in place of the all-reduce, stages 1 and 2 send no more than DDP. Stage 3 needs half as much again.
-- Use the lowest stage that fits.
-- Anything that looks at *all* gradients, such as a norm, now needs a collective.
+- ZeRO changes which rank stores and updates each value. It does not change the result.
+- Stages 1 and 2 replace the all-reduce with a reduce-scatter and an all-gather, so they send no more than DDP. Stage 3 gathers the weights twice, so it sends 1.5 times as much.
+- Use the lowest stage that fits in memory.
+- Any computation that needs *all* the gradients, such as their norm, now needs a collective.
 
 ## Read more
 

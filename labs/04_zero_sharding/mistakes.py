@@ -1,5 +1,7 @@
 """Wrong answers with the hints that they must get, and other right answers. docs/instructors.md has the format."""
 
+from ..common.mutants import reasons
+
 MISTAKES = {
     "take_shard": [
         ("[dist.get_rank()].clone()", "[dist.get_rank()]", "clone it"),
@@ -28,6 +30,12 @@ MISTAKES = {
             "        self.optimizer.step()\n        self.spare = [p.clone() for p in self.parameters]\n",
             "beside the model",
             "bytes held",
+        ),
+        ("dist.all_reduce(p.grad, dist.ReduceOp.AVG)", "pass", "owner's own gradient"),
+        (
+            "        self.optimizer.step()\n        for p, shard in zip(self.parameters, self.shards, strict=True):\n            p.copy_(gather_whole(shard, p.shape))\n",
+            "        for p, shard in zip(self.parameters, self.shards, strict=True):\n            p.copy_(gather_whole(shard, p.shape))\n        self.optimizer.step()\n",
+            "one step behind",
         ),
     ],
     "zero2": [
@@ -77,4 +85,12 @@ MISTAKES = {
             "in a step, only a few whole layers",
         ),
     ],
+}
+
+RIGHT_MUTANTS = {
+    "zero3_trainer": {
+        "in step: with torch.no_grad(): -> if True:": "No tensor of the forward pass needs a gradient, so autograd keeps nothing.",
+        "in step: inputs.pop().detach() -> inputs.pop()": reasons.NO_GRADIENT_NEEDED,
+        "in step: self.optimizer.zero_grad() -> pass": "The next step overwrites the shards' gradients, and the brief lets a rank keep them.",
+    },
 }

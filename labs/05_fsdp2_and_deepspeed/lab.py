@@ -4,8 +4,10 @@ r"""
 
 **How do you launch a sharded fine-tune, know that it really is sharded, and survive its crash?**
 
-You have built ZeRO. In practice you use one of two libraries: PyTorch's FSDP2, or DeepSpeed. This lab has two halves, which suit two sittings. In the first you learn FSDP2's parts, and write a
-training script that shards, mixes precisions and resumes after a crash. In the second you write the same loop for DeepSpeed, and then let a config file do the choosing, on one node and on several.
+In lab 04 you built ZeRO yourself. At work you will use one of two libraries for it: PyTorch's FSDP2, or DeepSpeed. This lab has two halves, and you can do them on different days.
+
+In the first half you learn the parts of FSDP2. You write a training script that shards the model, uses mixed precision, and can continue after a crash.
+In the second half you write the same loop for DeepSpeed. Then you choose between the two libraries with a config file, on one node and on several.
 
 *You need:* lab 04, and your script from lab 02. *It takes:* 5 hours, 3 minutes of them computing.
 """
@@ -33,9 +35,12 @@ lab = labkit.start(TIER)
 r"""
 ## 1. Shards and units
 
-FSDP2 is one function. `fully_shard(module, mesh=mesh)` cuts each of the module's weights along its first dimension, and adds hooks that do
-what you did by hand in lab 04. A **mesh** is the ranks arranged in a grid; for now, one row. Each weight becomes a
-**DTensor**, which knows its whole shape and holds only this rank's part.
+FSDP2 is one function, `fully_shard(module, mesh=mesh)`. It cuts each of the module's weights along its first dimension, and keeps only this rank's part. It also adds hooks that
+gather and free the weights, as you did by hand in lab 04.
+
+A **mesh**, or device mesh, is a set of ranks arranged in a grid. It says which ranks share the weights. For now our mesh is one row that holds all the ranks.
+
+After `fully_shard`, each weight is a **DTensor**, which is short for distributed tensor. A DTensor reports the shape of the whole tensor, but holds only this rank's part of the values.
 """
 
 
@@ -50,15 +55,18 @@ labkit.spawn(look_inside, world_size=3)
 
 # %% [markdown]
 r"""
-A DTensor's `to_local()` is the part that is here. Its `full_tensor()` is the whole, and is an all-gather, so every rank must call it. Other operations work as if it were whole: an optimizer updates
-each part where it lies, and `clip_grad_norm_` adds up the squares over the ranks, as you did. These are new parameters, so **make the optimizer after sharding**.
+A DTensor has two methods that you will use often. `to_local()` returns this rank's part. `full_tensor()` returns the whole tensor. It is an all-gather, so every rank must call it.
 
-Each call of `fully_shard` makes one **unit**: the weights that are gathered together, in one message, when that module runs. A call takes all
-the weights below the module that no earlier call has taken, so you work from the inside out.
+Most other operations behave as if the DTensor were whole. An optimizer updates each part on the rank that holds it. `clip_grad_norm_` adds up the squares over the ranks, as you did in lab 04.
+
+`fully_shard` replaces the module's parameters with new objects. An optimizer that was made earlier would still hold the old ones. So **make the optimizer after sharding**.
+
+Each call of `fully_shard` makes one **unit**. A unit is a set of weights that are gathered together, in one message, when that module runs. A call takes every
+weight inside the module that no earlier call has taken. So call it on the inner modules first, and on the whole model last.
 
 ![A model with an embedding, three layers and a head. Each layer is a unit of its own. The call on the whole model comes last, and takes the embedding, the last norm and the head.](figures/units.png)
 
-> **Predict.** You could make the whole model one unit, or every small module. What does each choice do to the largest message, and to the number of messages?
+> **Predict.** You could make the whole model one unit, or you could make every matrix a unit. For each choice, how many messages are there, and how large is the largest?
 """
 
 
@@ -80,15 +88,16 @@ for name, is_unit in choices.items():
 
 # %% [markdown]
 r"""
-With one unit, the whole model is in memory for the whole pass, and nothing can compute until all of it has arrived. With tiny units you pay the latency over and over.
-The usual choice lies between them.
+With one unit there is one large message. The whole model is then in memory during the whole pass, and no layer can compute until all the weights have arrived.
+With a unit for each matrix there are dozens of small messages, and each pays the latency. The usual choice is between these two: one unit for each transformer layer.
 """
 
 # %% [markdown]
 r"""
 ### Exercise: shard a transformer
 
-`model` is a Qwen3, and its decoder layers are `model.model.layers`. Shard all of its weights, in place, so that one whole layer is gathered at a time, and is freed again after its forward pass.
+`model` is a Qwen3. Its transformer layers, which are also called decoder layers, are in `model.model.layers`. Shard all the model's weights over the given `mesh`. Change the model in place, and return nothing.
+One whole layer must be gathered at a time, and each layer must be freed again after its forward pass.
 """
 
 
@@ -103,6 +112,27 @@ def shard_model(model, mesh):
 
 # %%
 labkit.check("shard_model", shard_model)
+
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Look at the picture of the units. How many calls of `fully_shard` does it show? Which weights are not inside any layer, and which call takes them?
+
+### Hint 2
+
+Call `fully_shard` once for each decoder layer. Then call it once more for the whole model, which takes all the weights that are left. Pass the mesh in every call.
+By default, FSDP2 frees a layer's gathered weights after its forward pass, so you need no option for that.
+
+### Hint 3
+
+A model with three layers needs four calls: layer 0, layer 1, layer 2, and then the model. The last unit holds the embedding, the last norm and the output head.
+If you called it on the model first, that one call would take every weight. If you left out the mesh, FSDP2 would shard over all the ranks of the job, which may not be the ranks that you were given.
+
+### Why the answer works
+
+Each layer is its own unit, so only one layer is whole at a time. The last call shards the weights outside the layers. It also keeps the embedding and the output head in one unit, which is necessary when they are tied.
+"""
 
 # %%
 if labkit.passed("shard_model"):
@@ -126,12 +156,16 @@ if labkit.passed("shard_model"):
 r"""
 ## 2. Mixed precision, FSDP's way
 
-In lab 03, autocast rounded each weight to bf16 as a matrix product met it. FSDP has a better moment to do that: just before the weight is sent.
+In lab 03, `torch.autocast` rounded each weight to bf16 just before a matrix product used it. FSDP does the rounding earlier, just before it sends the weight.
 
 ![A rank's fp32 shard is rounded to bf16 and all-gathered. Forward and backward run in bf16. The gradient is widened to fp32 and reduce-scattered, and AdamW updates the fp32 shard.](figures/precision.png)
 
-The shards are the master weights, so they cost only $1/N$ as much, and the all-gathers carry half the bytes. You ask for this with a `MixedPrecisionPolicy`, which you pass to **every** `fully_shard`.
-Its `param_dtype` is for gathering and computing. Its `reduce_dtype` is for averaging the gradients, and fp32 is the safe choice, because a sum over many ranks in bf16 loses digits.
+This has two advantages. The fp32 master weights are the shards, so each rank holds only $1/N$ of them. And the all-gathers carry bf16, which is half as many bytes.
+
+You ask for this with a `MixedPrecisionPolicy`, which you must pass to **every** call of `fully_shard`. The policy has two settings:
+
+- `param_dtype` is the type in which the weights are gathered, and in which the layers compute.
+- `reduce_dtype` is the type in which the gradients are averaged. The safe choice is fp32, because a sum over many ranks loses digits in bf16.
 """
 
 
@@ -152,24 +186,30 @@ sent.assign(bytes_for_each_weight=sent.bytes / 64**2)[["kind", "bytes_for_each_w
 
 # %% [markdown]
 r"""
-The shards keep whatever type the model was **loaded** in. Most published models are stored in bf16, and `from_pretrained` keeps that unless you pass `dtype=torch.float32`. Forget it, and there are no
-master weights: the run looks the same, and lab 03's small updates are rounded away.
+The shards keep the type in which the model was **loaded**. Most published models are stored in bf16, and `from_pretrained` loads them in bf16 unless you pass `dtype=torch.float32`.
+If you forget that argument, you have no fp32 master weights. The run looks normal, but small updates are rounded away, as you saw in lab 03.
 
-Unlike autocast, this policy runs *everything* in bf16, so call `.float()` on the logits before you take the loss.
+Autocast keeps some operations, such as the loss, in fp32. This policy does not: it runs the *whole* model in bf16. So call `.float()` on the logits before you compute the loss.
 
-Cards from before 2020, such as the T4 and the V100, have no bf16, only **fp16**. That has more digits but a far smaller range, and small gradients round to zero in it. So the loss is multiplied by a large
-**loss scale** before backward, and the gradients are divided by it afterwards. If they overflow instead, the step is skipped and the scale is halved; after many good steps it is doubled again. `torch.amp.GradScaler` does all this, on FSDP2's shards too, and trainers use it when you ask for `fp16`.
+Cards from before 2020, such as the T4 and the V100, cannot compute in bf16. Their 16-bit type is **fp16**, which has more digits but a much smaller range. Small gradients become zero in fp16.
+The remedy is *loss scaling*, which works like this:
+
+1. Before the backward pass, multiply the loss by a large number, called the **loss scale**. All the gradients become that much larger.
+2. After the backward pass, divide the gradients by the loss scale, in fp32.
+3. If any gradient has overflowed, skip the step and halve the loss scale. After many steps with no overflow, double it.
+
+`torch.amp.GradScaler` does all this, also for FSDP2's shards. Trainers use it when you ask for `fp16`.
 """
 
 # %% [markdown]
 r"""
 ## 3. Checkpoints
 
-Long runs get interrupted: a card fails, or your time is up. A **checkpoint** is all that is needed to continue: the weights, the optimizer's state, and how far you have got.
-(It has nothing to do with activation checkpointing.)
+Long runs get interrupted, for example when a card fails or your time on the cluster ends. A **checkpoint** is a saved copy of everything that the run needs to continue:
+the weights, the optimizer's state, and the number of steps done. (It has nothing to do with activation checkpointing, although the word is the same.)
 
-For Qwen3-8B that is 12 bytes a parameter, 98 GB. Gathering it on rank 0 would need that much memory in one place, while every other rank waits. So PyTorch's **distributed
-checkpoint** (`dcp`) lets each rank write its own part, all at the same time:
+The weights and AdamW's two means take 12 bytes for each parameter, which is 98 GB for Qwen3-8B. To gather all that on rank 0, you would need 98 GB in one place, and the other ranks would have to wait.
+So PyTorch's **distributed checkpoint** package, `dcp`, lets each rank write its own shards. All the ranks write at the same time:
 """
 
 # %%
@@ -191,20 +231,25 @@ sorted(os.listdir(f"{RUNS}/small"))
 
 # %% [markdown]
 r"""
-There is a file from each rank, and an index, `.metadata`, which records which part of which tensor each file holds. So any number of ranks can read their own parts back:
+The folder has one file from each rank, and an index called `.metadata`. The index records which part of which tensor is in each file. With the index, each rank of a later run can find its own parts,
+even if that run has a different number of ranks:
 
 ![Two files hold rows 0 to 5 and 6 to 11 of a weight. Three ranks each load four rows, and the middle one reads from both files.](figures/resharding.png)
 
-The index is written **last**, once every rank has finished. A folder without it is a save that was cut short.
+The index is written **last**, after every rank has finished its file. So if a folder has no `.metadata`, the save was interrupted, and you must not load it.
 """
 
 # %% [markdown]
 r"""
 ### Exercise: load at another world size
 
-Restore a checkpoint like that one into a freshly sharded model and optimizer, so that training goes on exactly as it would have. `dcp.load` takes the same arguments as `dcp.save`, and *fills in* the dict
-that you pass it: that is how it knows which parts this rank wants. Not all of an optimizer's state is tensors: the learning rate is part of it too. So afterwards, hand both dicts back with
-`set_state_dict(model, optimizer, model_state_dict=..., optim_state_dict=...)`.
+`folder` holds a checkpoint that was saved as in the cell above. `model` and `optimizer` are new, and already sharded. Load the checkpoint into them, so that training continues exactly as it would have. Return nothing.
+
+You need two more functions:
+
+- `dcp.load` takes the same arguments as `dcp.save`. It does not return the state. It *fills in* the dict that you pass to it, and it reads from that dict which parts this rank needs.
+- `set_state_dict(model, optimizer, model_state_dict=..., optim_state_dict=...)` puts two state dicts back into the model and the optimizer.
+  This matters for the optimizer's values that are not tensors, such as the learning rate.
 """
 
 
@@ -220,39 +265,64 @@ def load_sharded(model, optimizer, folder):
 # %%
 labkit.check("load_sharded", load_sharded)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+`dcp.load` needs a dict of the right structure to fill in. Where did the dict come from that `dcp.save` was given?
+
+### Hint 2
+
+There are three calls. Get the two state dicts from the new model and optimizer, just as the saving code did. Give them to `dcp.load`, under the same two keys that were used for saving.
+Then put the filled dicts back.
+
+### Hint 3
+
+Take a weight of 12 rows that two ranks have saved, and three ranks that load it. On rank 1, `get_state_dict` returns a DTensor that holds rows 4 to 7, with random values.
+`dcp.load` sees which rows those are, and overwrites them from the two files. But a learning rate is a plain number, so loading can only replace it *in the dict*. The optimizer gets it only from `set_state_dict`.
+
+### Why the answer works
+
+The new state dicts describe this run's sharding, so `dcp.load` can read exactly the parts that each rank needs, from any number of files. Tensors are filled in place, but plain numbers are not,
+so `set_state_dict` is needed to restore the whole optimizer.
+"""
+
 # %% [markdown]
 r"""
 ## 4. A script that survives
 
-You now have all the parts but a few small ones.
+You need four more facts for a whole script.
 
-- On a fresh optimizer, `get_state_dict` takes a dummy step, to make the tensors that `dcp.load` will fill. So call it only when you are about to save or load.
-- `model.activation_checkpointing_enable()` turns on lab 03's recomputation in a transformers model. It acts only after `model.train()`.
-- A checkpoint is for resuming, and `from_pretrained` cannot load it. For the finished model, *every* rank calls
-  `get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))`, from the same module as `get_state_dict`. That leaves the whole weights on rank 0, for
-  `model.save_pretrained(folder, state_dict=...)`.
-- A resumed run must find its place in the data, even on another number of ranks. The easy way is to make a step's examples depend on nothing but the step's number.
+- A new optimizer has no state yet. So `get_state_dict` makes it take an empty step, to create the tensors that `dcp.load` will fill. That step would disturb a run that starts from the beginning.
+  So call `get_state_dict` only when you are about to save or to load.
+- `model.activation_checkpointing_enable()` turns on activation checkpointing in a transformers model. It has an effect only in training mode, after `model.train()`.
+- A distributed checkpoint is only for resuming, and `from_pretrained` cannot load it. To save the finished model, *every* rank calls
+  `get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))`. Both names come from the same module as `get_state_dict`. The call gathers the whole weights on rank 0.
+  Rank 0 then passes them to `model.save_pretrained(folder, state_dict=...)`.
+- A resumed run must continue at the right place in the data, even with a different number of ranks. The easiest way is to compute each step's examples from the step's number alone.
 """
 
 # %% [markdown]
 r"""
 ### Build: fine-tune with FSDP2
 
-Start from your script of lab 02. The model, the data, AdamW and the weighing of tokens are as they were there.
+Start from your script of lab 02. The model, the data, AdamW's settings and the choice of device are the same as there, and every token of a step must again have the same weight. The script is started like this:
 
 ```sh
 torchrun --nproc-per-node N train_fsdp.py --model FOLDER --data tokens.pt --out FOLDER \
     --steps 60 --global-batch 16 --lr 3e-3 --max-norm 1.0 --save-every 20 [--bf16]
 ```
 
-- The model is sharded as in section 1's exercise, with activation checkpointing.
-- With `--bf16`, it computes in bf16 from fp32 master weights, and averages the gradients in fp32. Without, all is fp32. The model on disk may be in either type.
-- The data is shuffled already. With $G$ the global batch, step $s$, counted from 0, takes examples $sG$ to $sG + G - 1$, going round to the start when they run out. The world size divides $G$.
-- The gradient is clipped to `--max-norm`.
-- After every `--save-every` steps, it writes a distributed checkpoint in a folder of its own in `--out`. Started again with the same `--out`, it goes on from the last **whole** one, on any number of ranks.
-- At the end, `--out/final` holds the model, for `from_pretrained`.
+- The model is sharded layer by layer, as in section 1's exercise. Activation checkpointing is on.
+- With `--bf16`, the model computes in bf16 from fp32 master weights, and the gradients are averaged in fp32. Without `--bf16`, everything is in fp32. The model on disk may be stored in either type.
+- The data is already shuffled. Write $G$ for the global batch, and count the steps from 0. Step $s$ takes the examples $sG$ to $sG + G - 1$. After the last example, continue with the first.
+  The ranks share a step's examples equally, and the world size always divides $G$.
+- The gradient is clipped to the norm `--max-norm`.
+- After every `--save-every` steps, the script writes a distributed checkpoint, each in its own folder inside `--out`.
+- If the script is started again with the same `--out`, it continues from the last **complete** checkpoint. The number of ranks may then be different.
+- At the end, `--out/final` holds the model in a form that `from_pretrained` can load.
 
-The check kills your script in the middle of a save, and starts it again on three ranks. Ours has about 60 lines.
+The check kills your script in the middle of a save, and starts it again on three ranks. Our answer has about 60 lines.
 """
 
 # %% nbgrader={"solution": true, "grade_id": "fsdp_script"}
@@ -332,9 +402,38 @@ dist.destroy_process_group()
 # %%
 labkit.check("fsdp_script", "train_fsdp.py")
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+The script starts, and finds some folders in `--out`. How can it tell which of them are complete, and how many steps each one holds? What else does it need to know to choose the next examples?
+
+### Hint 2
+
+Put the number of finished steps into each checkpoint's folder name. At the start, look for the highest number whose folder has a `.metadata` file, and compare the numbers as integers.
+Load that checkpoint as in `load_sharded`, and start the loop at that step. Write and test the script in stages: first sharding and the loop, then `--bf16`, then the checkpoints.
+
+### Hint 3
+
+An outline of the script:
+
+1. Parse the options, choose the device and join the process group, as in lab 02.
+2. Load the model in fp32. Switch it to training mode, and turn on activation checkpointing.
+3. Make the mesh and the policy. Shard each layer and then the model, which also moves the shards to the device. Only then make the optimizer.
+4. Find the last complete checkpoint, and load it if there is one.
+5. In each step, compute the step's example numbers, modulo the number of examples. Take this rank's share. Scale the loss as in lab 02, go backward, clip, step, and clear the gradients.
+6. With `--save-every 20`, save after 20, 40 and 60 finished steps. All the ranks take part in a save.
+7. At the end, gather the whole weights with all the ranks, and save them on rank 0.
+
+### Why the answer works
+
+A step's examples depend only on its number, so the step number and the checkpoint are all that a resumed run needs, on any number of ranks. `.metadata` is written last, so its presence proves that a checkpoint is complete.
+The model is loaded in fp32, which makes the shards the master weights. FSDP2 averages the gradients as DDP does, so the loss is scaled as in lab 02.
+"""
+
 # %% [markdown]
 r"""
-Launch it. Then try what the check did: raise `--steps`, press Stop after a save, and run the cell again.
+Launch your script. Then try an interruption yourself: raise `--steps`, press the stop button after a save, and run the cell again. The script should continue from that save.
 """
 
 # %%
@@ -351,19 +450,20 @@ os.environ.update(RUNS=RUNS, **lab.variables_for(2))
 r"""
 ## 5. The same loop in DeepSpeed
 
-FSDP2 changes the model and leaves the loop to you. DeepSpeed, the library that ZeRO came from, takes over the loop. You describe the run in a dict, and get back an **engine** that
-stands in for both the model and the optimizer:
+FSDP2 changes the model, and leaves the training loop to you. DeepSpeed, the library in which ZeRO first appeared, does more of the loop itself. You describe the run in a config, which is a dict.
+DeepSpeed gives you back an **engine**, which you use in the place of both the model and the optimizer:
 
 | with FSDP2 | with DeepSpeed |
 | --- | --- |
 | `dist.init_process_group(...)` | `deepspeed.init_distributed()` |
 | `fully_shard(...)` | `engine, _, _, _ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)` |
-| `model(x)`, on your device | `engine(x)`, on `engine.device` |
+| `model(x)`, with `x` on your device | `engine(x)`, with `x` on `engine.device` |
 | `loss.backward()` | `engine.backward(loss)` |
 | clip, `optimizer.step()`, `zero_grad()` | `engine.step()` |
 | `dcp.save`, `dcp.load` | `engine.save_checkpoint(folder)`, `engine.load_checkpoint(folder)` |
 
-All that is missing on the right has moved into the config. Here is one, for stage 3. DeepSpeed calls one rank's `batch` the *micro-batch*.
+The right column does not mention the stage, the precision or the limit for clipping, because those are all in the config. The next cells write and show a config for stage 3.
+In it, the `batch` of one rank is called the *micro-batch*.
 """
 
 # %%
@@ -375,20 +475,24 @@ for folder, ranks in {"configs/lab05": 2, "configs/lab05/four": 4}.items():
 
 # %% [markdown]
 r"""
-`"auto"` is not DeepSpeed's own: it leaves a value for Hugging Face's trainer to fill in. In your own script, write the number or leave the key out. Of the three batch sizes, DeepSpeed works out any one from the other two.
+The value `"auto"` is not part of DeepSpeed. It asks Hugging Face's trainer to fill in the value. In your own script, write the real value, or leave the key out.
 
-To **offload** is to keep something in the memory of the **host**, which is the machine's ordinary RAM, instead of the GPU's. The optimizer's state is the best candidate, since it is 12 of the 16 bytes and is touched only once in a step. The price is that the CPU then does the update.
+The config has three batch sizes: the global batch, the micro-batch and the number of accumulation steps. If you give any two of them, DeepSpeed computes the third.
+
+DeepSpeed can also **offload** tensors. That means to keep them in the memory of the **host**, which is the machine's ordinary RAM, and not in the GPU's memory. The optimizer's state is the best thing to offload,
+because it takes 12 of the 16 bytes and is used only once in each step. The price is that the CPU must then compute the update, which is slower.
 """
 
 # %% [markdown]
 r"""
 ### Exercise: a DeepSpeed config to a brief
 
-Return the config as a dict, with no `"auto"` in it.
+Return a DeepSpeed config for the following job, as a dict. It must not contain `"auto"`.
 
-- A step takes `global_batch` examples, on `gpus` ranks that each take `batch` at a time.
-- Train in bf16 and shard everything. Keep the optimizer's state in the host's memory, and the weights on the GPUs.
-- When a trainer saves the model, it must load with plain `from_pretrained`.
+- A step takes `global_batch` examples. There are `gpus` ranks, and each takes `batch` examples at a time.
+- Train in bf16, and shard the weights, the gradients and the optimizer's state.
+- Offload the optimizer's state to the host's memory, but keep the weights on the GPUs.
+- When a trainer saves the model, the result must be whole weights that `from_pretrained` can load.
 """
 
 
@@ -412,18 +516,42 @@ def deepspeed_config(gpus, global_batch, batch):
 # %%
 labkit.check("deepspeed_config", deepspeed_config)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Read the file `zero3.json` above. Which of its keys belongs to each of the four demands? Which of its values must you replace?
+
+### Hint 2
+
+You need the batch sizes, the section for bf16, and the section `zero_optimization`. In that last section, set the stage, the device for the offloaded optimizer, and the key that gathers the weights when the model is saved.
+Leave out every key that the brief does not need.
+
+### Hint 3
+
+With 4 GPUs, a global batch of 48 and a micro-batch of 2, one round of micro-batches takes 8 examples. So there are 6 accumulation steps. That must be an integer, so use `//` and not `/`.
+The key `offload_optimizer` holds a dict whose `device` is `"cpu"`. The key for saving has `gather` in its name. In a Python dict, write `True` where the JSON file has `true`.
+
+### Why the answer works
+
+The three batch sizes obey lab 00's formula for the global batch. Only stage 3 shards the weights. At that stage no rank has whole weights, so a save must be told to gather them.
+"""
+
 # %% [markdown]
 r"""
 ### Exercise: fine-tune with DeepSpeed
 
-Write `train_deepspeed.py`. It is your FSDP2 script at ZeRO stage 3, in fp32, without `--save-every`, `--bf16` and activation checkpointing. The steps and `--out/final` must be the same. Four things are new:
+Write `train_deepspeed.py`, which trains with DeepSpeed at ZeRO stage 3, in fp32. It has the same options as your FSDP2 script, except for `--save-every` and `--bf16`. It needs no checkpoints and no activation checkpointing.
+It must take the same examples in each step, clip in the same way, and save the same `--out/final`.
 
-- Pass in PyTorch's own AdamW. If the config names the optimizer, DeepSpeed compiles its own.
-- Set `reduce_bucket_size` to a million or so. By default that one buffer takes 2 GB, however small the model is.
-- Between uses, stage 3 leaves an empty tensor in each weight's place. They are whole inside `with deepspeed.zero.GatheredParameters(list(model.parameters())):`, which every rank must enter.
-- On CPUs, DeepSpeed would spend a minute compiling a faster all-reduce. To skip that, put `deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False` after the imports.
+You need four facts about DeepSpeed:
 
-DeepSpeed runs only on Linux. Elsewhere, write the script all the same: your instructor's machine can check it.
+- Pass PyTorch's own AdamW to `deepspeed.initialize`. If you name the optimizer in the config instead, DeepSpeed compiles its own version, which takes minutes.
+- In the section `zero_optimization`, set `reduce_bucket_size` to about a million. With the default value, that one buffer takes 2 GB, however small the model is.
+- At stage 3, each parameter is an empty tensor while it is not in use. The parameters are whole inside `with deepspeed.zero.GatheredParameters(list(model.parameters())):`. Every rank must enter that block.
+- On CPUs, DeepSpeed spends a minute compiling a faster all-reduce. To skip that, write `deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False` after the imports.
+
+DeepSpeed runs only on Linux. On another system, write the script anyway. Your instructor's machine can check it.
 """
 
 # %% nbgrader={"solution": true, "grade_id": "deepspeed_script"}
@@ -481,9 +609,35 @@ dist.destroy_process_group()
 # %%
 labkit.check("deepspeed_script", "train_deepspeed.py")
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Put your FSDP2 script beside the table at the start of this section. Which of its lines does the engine replace? Which of its settings must move into the config?
+
+### Hint 2
+
+Keep the options, the choice of examples and the scaled loss. Remove the mesh, the policy, the checkpoints and your own clipping. The config needs the batch sizes, the stage, the bucket size,
+and the key `gradient_clipping`. The engine averages the gradients over the ranks, as DDP does.
+
+### Hint 3
+
+An outline of the script:
+
+1. Parse the options, and call `deepspeed.init_distributed()`.
+2. Load the model in fp32, and switch it to training mode. Make AdamW and the config, with one accumulation step. Then make the engine.
+3. In each step, choose this rank's examples and call the *engine* on them. Compute the loss as before. Then call the engine's `backward` and `step`.
+4. At the end, enter the `GatheredParameters` block on every rank. Inside that block, call `save_pretrained` on rank 0 only.
+
+### Why the answer works
+
+The engine does the sharding, the averaging, the clipping, the update and the clearing of gradients, so the loop has only three calls. The loss is scaled as under DDP, because the engine also divides by the world size.
+The `if` for rank 0 is inside the `with` block, because entering the block is a collective.
+"""
+
 # %% [markdown]
 r"""
-Two libraries and two scripts, but the same examples in the same steps. Compare the losses with your FSDP2 run above.
+The two scripts use different libraries, but they take the same examples in the same steps. So their losses should be equal. Compare the next cell's output with that of your FSDP2 run above.
 """
 
 # %%
@@ -500,8 +654,10 @@ os.environ["STRATEGIES"] = " ".join(STRATEGIES)
 r"""
 ## 6. Let a config choose
 
-You have now written the same loop three times. Hugging Face's trainers write it once, and leave the sharding to `accelerate`. The script never mentions it, and the launcher's
-config decides. `labkit configs DIR` writes one for each strategy. Here is FSDP2's. You have done most of its lines by hand:
+You have now written the same training loop three times. Hugging Face's trainers have the loop only once, and they leave the sharding to the library `accelerate`. The training script does not mention sharding at all.
+The launcher's config file chooses it.
+
+The command `labkit configs DIR` writes one config for each strategy. The next cell shows the one for FSDP2. Most of its lines stand for something that you have done by hand.
 """
 
 # %% language="bash"
@@ -509,10 +665,10 @@ config decides. `labkit configs DIR` writes one for each strategy. Here is FSDP2
 
 # %% [markdown]
 r"""
-For DeepSpeed, the YAML only points to the JSON file above. Give each setting one owner: if two files or flags both set it, you get an error at best.
+For DeepSpeed, accelerate's YAML file only points to the JSON file that you saw above. Set each option in only one place. If two files or flags set the same option, you get an error, or one of them is ignored without a warning.
 
-`labkit.sft` is such a script. We train the tiny Qwen3 with it three times: in one process, with FSDP2, and with ZeRO-3. The global batch is 8 each time, so the two
-ranks take 4 each. We ask for fp32, so that rounding cannot excuse a difference.
+`labkit.sft` is a training script of this kind. We use it to train the tiny Qwen3 three times: in one process, with FSDP2, and with ZeRO-3. The global batch is always 8, so each of the two
+ranks takes 4 examples. We train in fp32, so that rounding errors are too small to hide a real difference.
 """
 
 # %% language="bash"
@@ -539,8 +695,8 @@ plots.differences(gaps, tolerance=1e-4, title="The loss at each of 60 steps")
 
 # %% [markdown]
 r"""
-Equal curves show that nothing broke. They do **not** show that anything was sharded: DDP would draw the same curve, and a
-config that is not quite right can silently fall back to it. The only proof is to count what each rank holds.
+The equal curves show that the training is right. They do **not** show that anything was sharded, because DDP would give the same curve. And with a small mistake in the config,
+accelerate can fall back to DDP without telling you. The only proof of sharding is to count the parameters that each rank holds.
 """
 
 # %%
@@ -559,10 +715,10 @@ pd.DataFrame(
 
 # %% [markdown]
 r"""
-Each rank holds half. A model this small gains nothing by it: on a CPU the process's memory is nearly all libraries, and a step
-is nearly all latency. Shard because you must, not for speed.
+Each rank holds half of the parameters, so both runs were really sharded. Such a small model gains nothing from that. On a CPU, almost all of the process's memory is taken by the libraries, and almost all of a step's time
+is latency. Sharding is a way to make a model fit. It does not make training faster.
 
-The libraries differ in their checkpoints. Here is what each run has written:
+The two libraries write different kinds of checkpoint. The next cell lists the large files that each run has written.
 """
 
 # %%
@@ -574,10 +730,12 @@ for name, report in reports.items():
 
 # %% [markdown]
 r"""
-DeepSpeed's files are each rank's flat buffers, so without a conversion they fit only the same number of ranks. FSDP2's are the distributed checkpoints that you know.
+FSDP2's files are the distributed checkpoint of section 3. DeepSpeed's files hold each rank's flat buffers as they are. So you can load them only on the same number of ranks, unless you convert them first.
 
-Let us see one at work. We start the FSDP2 run again, and kill it without warning as it *begins to write* its second checkpoint. The trainer writes several files beside
-`dcp`'s, so `labkit.sft` adds a marker of its own, `labkit.json`, after them all, and ignores a checkpoint without it.
+Now we test a checkpoint. We start the FSDP2 run again, and kill it without warning at the moment when it *begins to write* its second checkpoint.
+
+A trainer writes several more files beside those of `dcp`, so `.metadata` alone does not prove that its checkpoint is complete. `labkit.sft` therefore writes one more file, `labkit.json`, after all the others.
+It ignores any checkpoint that does not have that file.
 """
 
 # %% language="bash"
@@ -591,9 +749,9 @@ Let us see one at work. We start the FSDP2 run again, and kill it without warnin
 
 # %% [markdown]
 r"""
-We resume on **four** ranks, each with a batch of 2, so that the global batch is still 8.
+Now we resume the run on **four** ranks. Each takes a batch of 2, so the global batch is still 8.
 
-> **Predict.** From which step will it go on? How close will it stay to a run that never stopped?
+> **Predict.** From which step will the run continue? How close will its losses be to those of a run that never stopped?
 """
 
 # %% language="bash"
@@ -608,10 +766,16 @@ assert gap(resumed["losses"]) < 1e-4
 
 # %% [markdown]
 r"""
+The run continues from the last checkpoint that has its `labkit.json`. That is the one after step 20, unless the second save was fast enough to finish before the kill.
+The losses differ from those of one process only by rounding errors, although the run was killed and then changed its number of ranks.
+"""
+
+# %% [markdown]
+r"""
 ## 7. Several nodes
 
-On several nodes, one launcher runs on each. All get the same config and the address of node 0, where the ranks meet, and differ
-only in `--machine_rank`. On most clusters a scheduler called Slurm starts them, from a script like this:
+For a job on several nodes, you start one launcher on each node. All the launchers get the same config, and the address of node 0, where the ranks find each other. They differ
+only in the option `--machine_rank`, which is the node's number. On most clusters, a job scheduler called Slurm starts the launchers for you. You give it a script like this one:
 """
 
 # %%
@@ -623,11 +787,12 @@ with open("configs/lab05/two-nodes/train.sbatch") as script:
 r"""
 ### Exercise: an FSDP2 config to a brief
 
-Write accelerate's YAML for this job. Section 6's file shows the keys, but it was written for one machine. Leave out its `gpu_ids`, `main_process_port` and `mpirun_config`: the script above tells the nodes where to meet.
+Return the text of accelerate's YAML file for the job below. The file in section 6 shows the keys, but it was written for one machine. Leave out its keys `gpu_ids`, `main_process_port` and `mpirun_config`,
+because the Slurm script above tells the nodes how to find each other.
 
-- Two nodes of eight GPUs each, in bf16.
-- The GPUs have memory to spare and the network is slow, so gather each decoder layer only once for forward and backward, not twice.
-- The nodes have little RAM. Nothing may be offloaded to it, and ranks must not each hold the whole model, either when loading it or when saving.
+- The job has two nodes with eight GPUs each, and trains in bf16 with FSDP2. Each decoder layer is one unit.
+- The GPUs have spare memory, and the network is slow. So each layer should be gathered only once for the forward and the backward pass together.
+- The nodes have little RAM, so nothing may be offloaded. The ranks must not each hold the whole model, either while they load it or while they save it.
 """
 
 
@@ -652,25 +817,56 @@ fsdp_config:
 # %%
 labkit.check("fsdp_config", fsdp_config)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Go through section 6's file one line at a time. Does the line still hold for this job? In particular, does `num_processes` count the ranks of one node, or of the whole job?
+
+### Hint 2
+
+Set the numbers of processes and machines, and the precision. Remove anything that asks for the CPU. In the section `fsdp_config`, look for the key that frees a layer after its forward pass,
+the key about RAM while loading, and the key that says which kind of state dict is saved.
+
+### Hint 3
+
+| the demand | the key |
+| --- | --- |
+| 16 ranks in total, on 2 nodes | `num_processes` and `num_machines` |
+| FSDP2, with one unit for each layer | `distributed_type`, `fsdp_version` and `fsdp_auto_wrap_policy` |
+| one gather for both passes | `fsdp_reshard_after_forward`, which in FSDP2 is true or false |
+| little RAM | `fsdp_cpu_ram_efficient_loading`, `fsdp_state_dict_type` and `fsdp_offload_params` |
+
+Return the text as one string in triple quotes. YAML depends on indentation, so the keys of `fsdp_config` must be indented more than the others.
+
+### Why the answer works
+
+`num_processes` is the world size of the whole job. Without resharding, a layer's weights stay gathered until the backward pass, which trades GPU memory for traffic.
+The two last keys make rank 0 hand out the weights when loading, and make each rank write only its shards when saving.
+"""
+
 # %% [markdown]
 r"""
-Links between nodes are much slower than those inside one, and plain FSDP2 would gather every layer across them, twice. But if one node has room for the model states, there is no need to shard any further.
-**HSDP** (hybrid sharded data parallel) shards only *within* each node, and keeps a copy on each.
+The links between nodes are much slower than the links inside a node. Plain FSDP2 gathers every layer across those slow links, twice for each micro-batch.
+But if the GPUs of one node together have room for the model states, there is no need to shard across nodes.
+**HSDP**, or hybrid sharded data parallel, shards the model only *inside* each node. Each node holds one whole copy.
 
 ![A mesh of two nodes with four ranks each. Along a row, the ranks hold four different quarters of the model. Down a column they hold the same quarter, and all-reduce its gradient.](figures/hsdp.png)
 
-It is your all-reduce of lab 01 again. For Qwen3-8B on two nodes of eight, the slow links carry only each rank's eighth of the gradient, 4 GB in fp32, while the gathers stay on NVLink. The price is memory: the model
-states are divided by 8, not 16.
+This is the same idea as your two-level all-reduce in lab 01. The gradients are reduce-scattered inside each node, and then only each rank's shard is all-reduced between the nodes.
+Take Qwen3-8B on two nodes of eight GPUs. The all-gathers stay on NVLink, and each slow link carries only an eighth of the gradient, which is 4 GB in fp32. The price is memory: the model
+states are divided by 8, and not by 16.
 
-All that it takes is a mesh with two dimensions. `fully_shard` replicates along the first, and shards along the second.
+To get HSDP, you only have to give `fully_shard` a mesh with two dimensions. It keeps copies along the first dimension, and shards along the second.
 """
 
 # %% [markdown]
 r"""
 ### Exercise: a mesh for HSDP
 
-Return a mesh that `fully_shard` accepts for this, on `"cpu"`, for any world size and `node_size`. `dist.init_device_mesh` lays the ranks out row by row, in the
-shape that you give it. FSDP2 also wants the dimensions to have names, which are yours to choose: see `mesh_dim_names`.
+Return a mesh on `"cpu"` with which `fully_shard` does HSDP. Each node has `node_size` consecutive ranks, and `node_size` divides the world size.
+
+`dist.init_device_mesh` fills the shape that you give it with the ranks, row by row. FSDP2 also demands that the two dimensions have names. Pass any two names in the argument `mesh_dim_names`.
 """
 
 
@@ -684,14 +880,42 @@ def hybrid_mesh(node_size):
 # %%
 labkit.check("hybrid_mesh", hybrid_mesh)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+In the picture, is a node a row or a column of the mesh? How many rows are there?
+
+### Hint 2
+
+The ranks of one node must be one row, because FSDP2 shards along the second dimension. So the shape is the number of nodes, and then the size of a node. Compute the number of nodes from the world size.
+
+### Hint 3
+
+Take six ranks in nodes of three. The shape (2, 3) gives the rows [0, 1, 2] and [3, 4, 5], which are the two nodes. The shape (3, 2) would give [0, 1], [2, 3] and [4, 5],
+and ranks 2 and 3 would then share a layer across two nodes. Section 1 shows the call for a mesh with one dimension.
+
+### Why the answer works
+
+The mesh is filled row by row, so a row of `node_size` ranks is exactly one node. The frequent all-gathers run along a row, on the fast links. Only the all-reduce of the gradient shards runs down a column.
+"""
+
 # %% [markdown]
 r"""
 ## On GPUs
 
-Your scripts need one more thing for a large model. Each rank loads all of it into the host's memory before sharding, and eight fp32 copies of Qwen3-8B are 262 GB. The cure is the `meta` device, on which a
-tensor has a shape and no memory. Every rank builds the model there and shards it, which costs nothing. Rank 0 alone reads the file, and the tensors are dealt out from it one at a time.
+For a large model, your scripts need one more change. At present, each rank loads the whole model into the host's memory before it shards the model. Eight ranks that each load Qwen3-8B in fp32 need 262 GB.
 
-One table is in no file, and must be made again: that of the **rotary positions** (RoPE), which tell attention where each token stands, by turning its query and key through angles. On GPUs, the mesh, `to_empty` and that table go to `"cuda"`, and rank 0's copy stays on the host.
+The remedy uses the `meta` device, on which a tensor has a shape but no memory. The next cell shows the steps:
+
+1. Every rank builds the model on `meta` and shards it, which takes no memory.
+2. `to_empty` gives each rank real memory for its own shards only.
+3. Only rank 0 reads the file. It then sends the tensors to the other ranks, one tensor at a time.
+
+One small table is not stored in the model's file, so it must be computed again. It belongs to the **rotary positions** (RoPE), which tell attention the position of each token. RoPE rotates each query and key
+by angles that depend on the token's position, and the table holds the frequencies of those rotations.
+
+On GPUs, use `"cuda"` for the mesh, for `to_empty` and for that table. Rank 0's copy of the whole model stays in the host's memory.
 """
 
 # %%
@@ -724,10 +948,11 @@ for rank, (read, logits) in enumerate(labkit.spawn(load_once, timeout=120)):
 
 # %% [markdown]
 r"""
-In a trainer's config, `fsdp_cpu_ram_efficient_loading` asks for this, but it does only the dealing out. transformers 5.27 still reads the file on every rank, unless the script builds the others' models on `meta`,
-as `labkit.sft` does. So look at the host's memory before you believe such a setting. The planner gives that figure too.
+In a trainer's config, the key `fsdp_cpu_ram_efficient_loading` asks for this way of loading. But the key only makes rank 0 send out the tensors. In transformers 5.27, every rank still reads the whole file,
+unless the script builds the other ranks' models on `meta`, as `labkit.sft` does. So measure the host's memory before you trust such a setting. The planner also estimates the host's memory.
 
-Otherwise, the command for a real model differs only in its sizes. At the cluster tier, this fully fine-tunes Qwen3-8B, on rows of full length. The order slips have about 40 tokens, which would test neither the plan nor the speed.
+Apart from that, the command for a real model differs from ours only in its sizes. At the cluster tier, the next cells fine-tune all the weights of Qwen3-8B. They use rows of the full length,
+because the order slips have only about 40 tokens, which would test neither the memory plan nor the speed.
 """
 
 # %%
@@ -738,8 +963,8 @@ lab.at_scale("cluster", "Qwen3-8B", gpus=max(4, lab.gpus), gpu="80GB", strategy=
 
 # %% [markdown]
 r"""
-Which library? FSDP2 comes with PyTorch, leaves you your own loop, and its checkpoints move between world sizes. DeepSpeed has a true stage 1 and 2, and
-more ways to offload. They train the same model, so choose by what your job needs.
+Which library should you choose? FSDP2 comes with PyTorch, it lets you keep your own training loop, and its checkpoints load at any world size. DeepSpeed has exact stages 1 and 2, and
+more ways to offload. Both train the same model, so choose the one that has what your job needs.
 """
 
 # %% [markdown]
@@ -748,7 +973,7 @@ r"""
 
 Answer in a few sentences, or with a short calculation. Double-click the cell below each question to write in it.
 
-**1.** A script makes its optimizer, and only then calls `fully_shard`. Another calls `fully_shard` on the whole model and on nothing else. What goes wrong in each?
+**1.** One script makes its optimizer first, and calls `fully_shard` afterwards. A second script calls `fully_shard` on the whole model, and on no other module. What goes wrong in each script?
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_optimizer_first"}
@@ -761,7 +986,7 @@ gathers all the weights and holds all the gradients at once, so the peak is much
 
 # %% [markdown]
 r"""
-**2.** To save time, a colleague's checkpoints hold only the weights. Name three things that differ after a resume.
+**2.** To save time, a colleague writes only the weights into each checkpoint. Name three things that are different after a resume, compared with a run that never stopped.
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_weights_only"}
@@ -774,7 +999,7 @@ perhaps never. The state of the random generators, for dropout, is a fourth.
 
 # %% [markdown]
 r"""
-**3.** You have four nodes of eight 80 GB cards. For a full fine-tune of 8 billion parameters, would you choose FSDP2 or HSDP? And for 70 billion? Give the numbers.
+**3.** You have four nodes, each with eight cards of 80 GB. You want to fine-tune all the weights of a model with 8 billion parameters. Would you choose plain FSDP2 or HSDP? What about 70 billion parameters? Give the numbers.
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_hsdp_choice"}
@@ -787,7 +1012,7 @@ For 8B, HSDP: 128 GB of model states over the 8 cards of a node is 16 GB each, a
 
 # %% [markdown]
 r"""
-**4.** A run launched with an FSDP config gives exactly the losses of one process. What has that proved, what has it not, and what would you print to settle it?
+**4.** A run that was launched with an FSDP config gives exactly the same losses as one process. What does that prove, and what does it not prove? What would you print to find out the rest?
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_is_it_sharded"}
@@ -802,11 +1027,11 @@ divided by the world size; or its allocated memory.
 r"""
 ## Remember
 
-- One FSDP unit for each decoder layer, and one for the rest. Make the optimizer afterwards.
-- Load in fp32, and let the policy do the rounding.
-- A checkpoint is whole only when every rank has finished writing it. To resume on the same curve, keep the global batch.
-- A matching loss does not prove sharding. Count each rank's parameters.
-- Shard no wider than you must.
+- Make one FSDP unit for each decoder layer, and one for the rest of the model. Make the optimizer afterwards.
+- Load the model in fp32, and let the mixed precision policy round it to bf16.
+- A checkpoint is complete only when every rank has finished writing. To resume with the same losses, keep the same global batch.
+- Equal losses do not prove that a model is sharded. Count the parameters on each rank.
+- Shard over no more GPUs than you need. If one node is enough, use HSDP.
 
 ## Read more
 
@@ -819,7 +1044,7 @@ r"""
 ## Hand in
 
 Save the notebook, and run `!labkit grade 05_fsdp2_and_deepspeed.ipynb` in a new cell. It checks the saved file as your instructor
-will, on new inputs. Then hand in that one file. Your scripts travel inside it, in their `%%writefile` cells.
+will, on new inputs. Then hand in that one file. You need not hand in your scripts, because the notebook holds them in its `%%writefile` cells.
 
 Next: [Lab 06 · LoRA and QLoRA](06_lora_and_qlora.ipynb).
 """

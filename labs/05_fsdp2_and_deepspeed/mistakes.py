@@ -1,5 +1,7 @@
 """Wrong answers with the hints that they must get, and other right answers. docs/instructors.md has the format."""
 
+from ..common.mutants import reasons
+
 MISTAKES = {
     "shard_model": [
         ("    fully_shard(model, mesh=mesh)", "", "needs a fully_shard too"),
@@ -10,6 +12,7 @@ MISTAKES = {
             "Let them reshard",
             "one layer is gathered at a time",
         ),
+        ("fully_shard(layer, mesh=mesh)", "fully_shard(layer)", "Pass the mesh in every call"),
     ],
     "hybrid_mesh": [
         (
@@ -122,4 +125,26 @@ STYLES = {
         ('"train_batch_size": global_batch,', ""),
     ],
     "fsdp_config": [("  fsdp_state_dict_type: SHARDED_STATE_DICT\n", "")],
+}
+
+RIGHT_MUTANTS = {
+    "fsdp_script": {
+        "if torch.cuda.is_available(): -> pass": reasons.ONLY_ON_A_GPU,
+        "device = torch.device('cuda', int(os.environ['LOCAL_RANK'])) -> pass": reasons.ONLY_ON_A_GPU,
+        "torch.cuda.set_device(device) -> pass": reasons.ONLY_ON_A_GPU,
+        "AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_kernels=False) -> AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)": reasons.ONLY_ON_A_GPU,
+        "fully_shard(unit, mesh=mesh, mp_policy=policy) -> fully_shard(unit, mp_policy=policy)": "FSDP2's default mesh has all the ranks, as ours has.",
+        "1 -> 2 in args.steps + 1": "It looks for one more checkpoint, which does not exist.",
+        "set_state_dict(model, optimizer, model_state_dict=model_state, optim_state_dict=optimizer_state) -> pass": "The tensors are loaded in place, and the learning rate never changes.",
+        "model(data['input_ids'][mine].to(device), use_cache=False).logits[:, :-1].float() -> model(data['input_ids'][mine].to(device), use_cache=False).logits[:, :-1]": "The loss is a little less exact in bf16, which the brief allows.",
+        "model(data['input_ids'][mine].to(device), use_cache=False) -> model(data['input_ids'][mine].to(device))": "Activation checkpointing turns the cache off anyway.",
+        "data['input_ids'][mine].to(device) -> data['input_ids'][mine]": reasons.ONLY_ON_A_GPU,
+        "data['labels'][mine, 1:].to(device) -> data['labels'][mine, 1:]": reasons.ONLY_ON_A_GPU,
+        "if rank == 0: -> pass": reasons.ONLY_PRINTED,
+        "rank == 0 -> rank != 0": reasons.ONLY_PRINTED,
+        "0 -> 1 in if rank == 0:": reasons.ONLY_PRINTED,
+        "StateDictOptions(full_state_dict=True, cpu_offload=True) -> StateDictOptions(full_state_dict=True)": "Every rank then holds the whole weights, which takes more memory but saves the same model.",
+        "dist.barrier() -> pass": reasons.CLEAN_EXIT,
+        "dist.destroy_process_group() -> pass": reasons.CLEAN_EXIT,
+    },
 }

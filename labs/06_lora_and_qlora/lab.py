@@ -726,7 +726,7 @@ r"""
 ## Hand in
 
 Save the notebook, and run `!labkit grade 06_lora_and_qlora.ipynb` in a new cell. It checks the saved file as your instructor
-will, on new inputs. Then hand in that one file. Your scripts travel inside it, in their `%%writefile` cells.
+will, on new inputs. Then hand in that one file. You need not hand in your scripts, because the notebook holds them in its `%%writefile` cells.
 
 Next: [Lab 07 · Mixture of experts](07_mixture_of_experts.ipynb).
 """

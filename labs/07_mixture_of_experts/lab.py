@@ -586,7 +586,7 @@ r"""
 ## Hand in
 
 Save the notebook, and run `!labkit grade 07_mixture_of_experts.ipynb` in a new cell. It checks the saved file as your instructor
-will, on new inputs. Then hand in that one file. Your scripts travel inside it, in their `%%writefile` cells.
+will, on new inputs. Then hand in that one file. You need not hand in your scripts, because the notebook holds them in its `%%writefile` cells.
 
 Next: [Lab 08 · Expert parallel](08_expert_parallel.ipynb).
 """

@@ -6,7 +6,7 @@ import os
 import pytest
 
 import labkit
-from labkit.checks import catalogue, trial
+from labkit.checks import catalogue, judging
 from labkit.checks.verdicts import CaseResult, Verdict
 from tests.support.answers import BLANK, EXERCISES, answer, replacing, solution
 
@@ -111,7 +111,7 @@ def test_an_endless_loop_is_stopped_and_its_prints_are_shown(monkeypatch):
         while True:
             pass
 
-    monkeypatch.setattr(trial, "SECONDS", 0.3)
+    monkeypatch.setattr(judging, "SECONDS", 0.3)
     text = repr(labkit.check("ring_bytes_sent", spin))
     assert "never ends" in text and "Not tried" in text and "[rank 0] here" in text
 

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from labkit.checks import trial
+from labkit.checks import judging
 from labkit.checks.answers import Answer
 from labkit.checks.catalogue import Exercise
 from labkit.checks.compare import Wrong
@@ -46,7 +46,7 @@ def test_a_failure_gets_its_kind_from_its_cause(error, kind):
     def examine(_):
         raise error
 
-    verdict = trial.judge(Exercise("any", "00", examine, {"one": ()}, ()), Answer(b""), seed=0)
+    verdict = judging.judge(Exercise("any", "00", examine, {"one": ()}, ()), Answer(b""), seed=0)
     assert verdict.cases[0].kind == kind
 
 

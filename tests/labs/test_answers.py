@@ -6,7 +6,7 @@ import pytest
 
 import labkit
 from labkit import labs
-from labkit.checks import answers, trial
+from labkit.checks import answers, judging
 from labkit.labs.common.answers import load_answers
 from tests.support import ROOT
 from tests.support.answers import BLANK, EXERCISES, answer, each_lab, exercises_of, lab_of, replacing, solution
@@ -23,7 +23,7 @@ def listed(table):
 
 def judge(exercise, given, seed):
     """Judge as `labkit.check` does, but do not judge the earlier answers that this one calls: they are ours."""
-    return trial.judge(exercise, answers.pack(exercise, given), seed)
+    return judging.judge(exercise, answers.pack(exercise, given), seed)
 
 
 def first_failure(exercise, given, only_case=None):

@@ -54,8 +54,8 @@ def hand_in(folder: str, exercise: str, answer: Any) -> None:
     """Save an answer for the grader. This runs in the student's kernel in place of the check, and decides nothing."""
     packed = answers.pack(catalogue.find(exercise), answer)
     cells = {file: linecache.getlines(file) for file in list(linecache.cache) if source.is_cell(file)}
-    notes = {"modules": packed.modules, "untouched": packed.untouched, "uses": packed.uses, "cells": cells}
-    Path(folder, f"{exercise}.json").write_text(json.dumps(notes))
+    notes = {"modules": packed.modules, "untouched": packed.untouched, "uses": packed.uses, "slip": packed.slip}
+    Path(folder, f"{exercise}.json").write_text(json.dumps(notes | {"cells": cells}))
     Path(folder, f"{exercise}.pickle").write_bytes(packed.pickle)
 
 

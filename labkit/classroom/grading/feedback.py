@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, field
 
 from labkit import labs
-from labkit.checks.verdicts import CaseResult, Verdict
+from labkit.checks.verdicts import Verdict
 from labkit.classroom.grading import adjustments, names
 from labkit.classroom.grading.rows import Part, Row
 
@@ -113,14 +112,7 @@ def _mistakes(verdict: Verdict) -> list[Mistake]:
     """Group the failed cases. Two cases have the same mistake if their hints differ only in numbers."""
     found: dict[str, Mistake] = {}
     for case in verdict.failures if verdict.attempted else []:
-        same = re.sub(r"\[[-\d.,e+ ]*\]|-?\d[\d.,e+-]*", "", case.mistake or case.hint)
-        found.setdefault(same, Mistake(_explanation(case), case.printed.strip(), case.kind == "exception"))
+        same = case.mistake_without_numbers
+        found.setdefault(same, Mistake(case.hint, case.printed.strip(), case.kind == "exception"))
         found[same].cases.append(case.name)
     return list(found.values())
-
-
-def _explanation(case: CaseResult) -> str:
-    """Return the hint. The list of where each rank was helps with a hang, but only repeats an exception."""
-    if case.kind != "exception":
-        return case.hint
-    return re.sub(r"\n\nWhere each rank was:(\n  .*)*", "", case.hint)

@@ -16,7 +16,7 @@ from typing import Any
 
 from nbformat.v4 import new_output
 
-from labkit.checks import catalogue, trial
+from labkit.checks import catalogue, failures, judging
 from labkit.checks.answers import Answer
 from labkit.checks.verdicts import DOUBTFUL, Kind, Verdict
 from labkit.classroom import edition, reading
@@ -141,7 +141,7 @@ def _run(notebook: Any, seed: int, seconds: float, settled: dict[str, Verdict]) 
             if name in settled:
                 verdicts[name] = settled[name]
             elif misspelt := cell.metadata["labkit"]["misspelt"]:
-                verdicts[name] = trial.unanswered(exercise, misspelt, attempted=True)
+                verdicts[name] = judging.unanswered(exercise, misspelt, attempted=True)
             else:
                 verdicts[name] = _judge(exercise, answers[name], errors.get(name), verdicts, seed, seconds)
             for case in verdicts[name].failures:
@@ -205,7 +205,7 @@ def _fill_in_outputs(
             kind = stopped[index].kind
         elif summary["error"]:
             name, message = summary["error"]
-            kind = trial.kind_of_errno(errno_of(message)) or "exception"
+            kind = failures.kind_of_errno(errno_of(message)) or "exception"
         else:
             continue
         line = _error_text(name, message, cell.source)
@@ -237,8 +237,8 @@ def _judge(
 ) -> Verdict:
     if answer is None:
         error = error or _CellError("not run", "The answer could not be collected.")
-        return trial.unanswered(exercise, error.text, attempted=True, kind=error.kind)
-    verdict = trial.judge(exercise, answer, seed, seconds=seconds, verdict_of=earlier.__getitem__)
+        return judging.unanswered(exercise, error.text, attempted=True, kind=error.kind)
+    verdict = judging.judge(exercise, answer, seed, seconds=seconds, verdict_of=earlier.__getitem__)
     if error and verdict.attempted:
         for case in verdict.failures:
             case.hint += f"\nBefore that, some code that your answer needs had failed. {error.text}"
@@ -259,6 +259,7 @@ def _collect(folder: Path, exercise: str, earlier: list[str]) -> Answer | None:
         answer.modules = [module for module in notes["modules"] if _PRELOAD.fullmatch(module)]
         answer.untouched = notes["untouched"] is True
         answer.uses = [name for name in earlier if name in notes["uses"]]
+        answer.slip = str(notes["slip"])[:500]
         for file, lines in notes["cells"].items():  # Hints quote the student's lines from this cache.
             if source.is_cell(file):
                 linecache.cache[file] = (0, None, [str(line) for line in lines], file)

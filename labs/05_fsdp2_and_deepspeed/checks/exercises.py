@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -30,17 +31,24 @@ def _full_tensor(tensor: Any) -> torch.Tensor:
 
 @exercise(
     {
-        "every weight is sharded": (2, False, ""),
-        "one layer is gathered at a time": (2, False, "units"),
-        "a tied head, three ranks": (3, True, ""),
+        "every weight is sharded": ((2, 2), False, ""),
+        "one layer is gathered at a time": ((2,), False, "units"),
+        "a tied head, three ranks": ((3,), True, ""),
     }
 )
-def shard_model(trial: Trial, world_size: int, tied: bool, aspect: str) -> None:
-    model = tiny.model("tiny", tie_word_embeddings=tied, num_hidden_layers=3).double()
+def shard_model(trial: Trial, mesh_shape: tuple[int, ...], tied: bool, aspect: str) -> None:
+    world_size = math.prod(mesh_shape)
+    model = tiny.model("tiny", tie_word_embeddings=tied, num_hidden_layers=3 if aspect else 4).double()
     tokens = torch.randint(512, (world_size, 1, 6))
 
     def observe(answer: Any, rank: int) -> Any:
-        answer(model, dist.init_device_mesh("cpu", (world_size,)))
+        mesh = dist.init_device_mesh("cpu", mesh_shape, mesh_dim_names=("replicate", "shard")[-len(mesh_shape) :])
+        answer(model, mesh)
+        for name, p in model.named_parameters():
+            demand(
+                getattr(p, "device_mesh", mesh).shape == mesh_shape,
+                f"{name} is sharded over all the ranks, and not over the given mesh. Pass the mesh in every call.",
+            )
         plain = [name for name, p in model.named_parameters() if not hasattr(p, "full_tensor")]
         if plain:
             return plain, None, None

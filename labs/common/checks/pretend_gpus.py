@@ -39,7 +39,7 @@ def cards_taken(trial: Trial, folder: Path, options: Mapping[str, Any]) -> list[
 def _pretend(witness: scripts.Witness) -> None:
     """Make torch report GPUs in this rank, until the rank ends."""
     current = [0]
-    join, move = dist.init_process_group, nn.Module.to
+    join, move, move_tensor = dist.init_process_group, nn.Module.to, torch.Tensor.to
 
     def number_of(device: Any) -> int:
         index = device if isinstance(device, int | None) else torch.device(device).index
@@ -55,6 +55,12 @@ def _pretend(witness: scripts.Witness) -> None:
             stop_with(number_of(device))
         return move(module, *args, **kwargs)
 
+    def tensor_to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Leave data on the CPU, so that the script goes on until it moves its model or runs it."""
+        device = kwargs.get("device", args[0] if args else None)
+        is_for_a_gpu = isinstance(device, int | str | torch.device) and str(device) != "cpu"
+        return tensor if is_for_a_gpu else move_tensor(tensor, *args, **kwargs)
+
     def set_device(device: Any) -> None:
         current[0] = number_of(device)
 
@@ -67,6 +73,7 @@ def _pretend(witness: scripts.Witness) -> None:
         "torch.accelerator.current_accelerator": lambda *_, **__: torch.device("cuda"),
         "torch.accelerator.set_device_index": set_device,
         "torch.distributed.init_process_group": lambda *_, **__: join("gloo"),
+        "torch.Tensor.to": tensor_to,
         "torch.nn.Module.to": to,
         "torch.nn.Module.cuda": lambda _, device=None: stop_with(number_of(device)),
     }

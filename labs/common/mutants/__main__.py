@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from labkit import labs
 from labkit.arguments import Parser, run_command
-from labkit.checks import answers, catalogue, trial
+from labkit.checks import answers, catalogue, judging
 from labkit.classroom import build
 
 from ..answers import load_answers
@@ -36,7 +36,7 @@ class Judge:
             return False  # The cell itself cannot run.
         packed = answers.pack(self.exercise, answer)
         for seed in seeds[:1] if self.exercise.is_script else seeds:  # A script takes too long to launch twice.
-            if failed := trial.first_failure(self.exercise, packed, seed):
+            if failed := judging.first_failure(self.exercise, packed, seed):
                 # The case that has caught this mutant is the most likely one to catch the next, so it goes first.
                 cases = {failed.name: self.exercise.cases[failed.name]} | self.exercise.cases
                 self.exercise = dataclasses.replace(self.exercise, cases=cases)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import math
 import random
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +22,9 @@ from labkit.ranks.recording import Recording, record
 
 SCRIPT_FACTOR = 6  # a script also loads libraries and a model, so it gets this many times as long
 PRINTED = 2000  # characters of the answer's output that are kept
+_PROGRESS_BAR = re.compile(
+    r"^.*(\d%\|.*\||\[\d\d:\d\d.*(it/s|s/it|examples/s)\]).*\n?", re.M
+)  # a line that tqdm has drawn
 
 
 @dataclass
@@ -55,7 +59,7 @@ class Trial:
         """Call `observe(answer, rank)` on each rank, and return the results. `recording` then holds what they sent."""
 
         def keep(text: str) -> None:
-            self.printed = (self.printed + noise.without_known_lines(text))[:PRINTED]
+            self.printed = (self.printed + _PROGRESS_BAR.sub("", noise.without_known_lines(text)))[:PRINTED]
 
         returning = scaffolds.handout(self.exercise.lab).returning.get(self.exercise.name, [])
         task = probe.Task(self.answer.pickle, observe, self.exercise, self.seed, self.is_shown, returning)

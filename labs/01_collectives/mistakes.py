@@ -94,7 +94,7 @@ STYLES = {
 
 RIGHT_MUTANTS = {
     "pass_right": {
-        "in pass_right: dist.irecv(buffer, src=(rank - 1) % n) -> dist.irecv(buffer)": "It receives from any rank, and only the left neighbour sends to this one.",
+        "in pass_right: irecv without src=(rank - 1) % n": "It receives from any rank, and only the left neighbour sends to this one.",
     },
     "two_level_all_reduce": {
         "in reduce_scatter_in: values.clone() -> values": "The padding has already made a copy of x.",

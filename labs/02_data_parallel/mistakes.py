@@ -117,14 +117,13 @@ STYLES = {
 RIGHT_MUTANTS = {
     "ddp_script": {
         "torch.cuda.set_device(device) -> pass": reasons.ONLY_ON_A_GPU,
-        "AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_kernels=False) -> AutoModelForCausalLM.from_pretrained(args.model, use_kernels=False)": "The brief names no type for the weights.",
-        "AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_kernels=False) -> AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)": reasons.ONLY_ON_A_GPU,
+        "from_pretrained without dtype=torch.float32": "The brief names no type for the weights.",
+        "from_pretrained without use_kernels=False": reasons.ONLY_ON_A_GPU,
         "input_ids.to(device) -> input_ids": reasons.ONLY_ON_A_GPU,
         "labels[:, 1:].flatten().to(device) -> labels[:, 1:].flatten()": reasons.ONLY_ON_A_GPU,
         "loss.detach() -> loss": reasons.ONLY_PRINTED,
         "dist.all_reduce(last_loss, dist.ReduceOp.AVG) -> pass": reasons.ONLY_PRINTED,
         "dist.ReduceOp.AVG -> dist.ReduceOp.SUM": reasons.ONLY_PRINTED,
-        "if is_main: -> pass": reasons.ONLY_PRINTED,
         "dist.barrier() -> pass": reasons.CLEAN_EXIT,
         "dist.destroy_process_group() -> pass": reasons.CLEAN_EXIT,
     },

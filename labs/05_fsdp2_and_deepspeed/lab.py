@@ -542,6 +542,7 @@ r"""
 ### Exercise: fine-tune with DeepSpeed
 
 Write `train_deepspeed.py`, which trains with DeepSpeed at ZeRO stage 3, in fp32. It has the same options as your FSDP2 script, except for `--save-every` and `--bf16`. It needs no checkpoints and no activation checkpointing.
+The model on disk may again be stored in bf16.
 It must take the same examples in each step, clip in the same way, and save the same `--out/final`.
 
 You need four facts about DeepSpeed:

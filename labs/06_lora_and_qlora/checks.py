@@ -96,7 +96,7 @@ def lora_linear(trial: Trial, aspect: str) -> None:
         same(got["to x"], x.grad, "The gradient of x", suspects=suspects)
 
 
-@exercise({"a square weight": (6, 6, 2), "a wide weight": (11, 4, 3)}, forbidden=_PEFT)
+@exercise({"a square weight": (6, 6, 2), "a wide weight": (11, 4, 3)}, forbidden=_PEFT, small=(2, 2, 1))
 def merged_weight(trial: Trial, inputs: int, outputs: int, lora_rank: int) -> None:
     base, a, b = _parts(trial, inputs, outputs, lora_rank)
     alpha = trial.random.randint(5, 30)
@@ -225,7 +225,8 @@ def double_quantize(trial: Trial, count: int) -> None:
 def qlora_script(trial: Trial, strategy: str) -> None:
     model = tiny.model("tiny").bfloat16()  # as most published models are stored
     with scripts.workspace() as folder:
-        task = adapter_runs.AdapterTask(trial, folder, model, rank=trial.random.choice([2, 4, 6]))
+        rank, steps = {"single": (4, 2), "ddp": (6, 3), "fsdp2": (2, 3)}[strategy]
+        task = adapter_runs.AdapterTask(trial, folder, model, rank, steps)
         alone = task.launch("single")
         if strategy == "single":
             kinds = alone.first_step["four_bit"]

@@ -1,5 +1,7 @@
 """Wrong answers with the hints that they must get, and other right answers. docs/instructors.md has the format."""
 
+from ..common.mutants import reasons
+
 MISTAKES = {
     "lora_linear": [
         ("torch.zeros(base.out_features, rank)", "torch.randn(base.out_features, rank)", "B must start at zero"),
@@ -56,4 +58,26 @@ MISTAKES = {
 
 STYLES = {
     "quantize_nf4": [("    return nearest", "    scales = torch.where(scales > 0, scales, 1.0)\n    return nearest")]
+}
+
+RIGHT_MUTANTS = {
+    "qlora_script": {
+        "SFTConfig without output_dir=args.out": "The adapter is saved to --out by name, so the trainer's own folder is not used.",
+        "SFTConfig without logging_steps=10": reasons.ONLY_PRINTED,
+        "SFTConfig without save_strategy='no'": "The trainer then also writes a checkpoint, which the brief allows.",
+        "SFTConfig without disable_tqdm=True": reasons.ONLY_PRINTED,
+        "config.distributed_state.distributed_type = DistributedType.MULTI_GPU -> pass": "The two lines set the same shared state, so either one is enough.",
+        "PartialState().distributed_type = DistributedType.MULTI_GPU -> pass": "The two lines set the same shared state, so either one is enough.",
+        "torch._C._get_accelerator = lambda: torch.device('cpu') -> pass": "It matters only on a Mac.",
+        "BitsAndBytesConfig without load_in_4bit=True": "transformers takes 4 bits unless it is asked for 8.",
+        "BitsAndBytesConfig without bnb_4bit_compute_dtype=dtype": reasons.ONLY_ON_A_GPU,
+        "BitsAndBytesConfig without bnb_4bit_quant_storage=torch.uint8": "uint8 is the default.",
+        "from_pretrained without use_kernels=False": reasons.ONLY_ON_A_GPU,
+        "LoraConfig without task_type='CAUSAL_LM'": "PEFT then wraps the model in its general class, which trains the same adapter.",
+        "layer.quant_state = layer.weight.quant_state -> pass": "bitsandbytes has already put the scales on the layer.",
+        "trainer.accelerator.end_training() -> pass": reasons.CLEAN_EXIT,
+    },
+    "lora_linear": {
+        "in __init__: torch.randn(rank, base.in_features) / base.in_features ** 0.5 -> torch.randn(rank, base.in_features) * base.in_features ** 0.5": "The brief does not say how large A's random values are.",
+    },
 }

@@ -35,8 +35,9 @@ def _gradients(loss: torch.Tensor, inputs: list[torch.Tensor]) -> list[torch.Ten
 )
 def route(trial: Trial, experts: int, top_k: int, backward: bool) -> None:
     router = moe_block(experts, top_k).gate
-    x = trial.randn(10, 8).requires_grad_()
-    push = trial.randn(10, top_k)
+    tokens = experts // 2 + 1
+    x = trial.randn(tokens, 8).requires_grad_()
+    push = trial.randn(tokens, top_k)
     weight = router.weight.detach().requires_grad_()
 
     def observe(answer: Any, rank: int) -> Any:
@@ -74,6 +75,7 @@ def route(trial: Trial, experts: int, top_k: int, backward: bool) -> None:
         "only chosen experts compute": (8, 64, "work"),
     },
     forbidden=_LIBRARY,
+    small=(3, 2, ""),
 )
 def run_experts(trial: Trial, experts: int, tokens: int, aspect: str) -> None:
     top_k = 3 if aspect == "gradients" else 2
@@ -118,23 +120,27 @@ def run_experts(trial: Trial, experts: int, tokens: int, aspect: str) -> None:
 
 
 @exercise(
-    {"one expert for each token": (1, False), "two for each token": (2, False), "the gradient": (2, True)},
+    {
+        "one expert for each token": (40, 6, 1, False),
+        "two for each token": (25, 9, 2, False),
+        "the gradient": (40, 6, 2, True),
+    },
     forbidden=_LIBRARY,
 )
-def balance_loss(trial: Trial, top_k: int, backward: bool) -> None:
+def balance_loss(trial: Trial, tokens: int, experts: int, top_k: int, backward: bool) -> None:
     from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
-    bias = torch.linspace(2, -9, 6)  # the last expert is never chosen
-    logits = (trial.randn(40, 6, dtype=torch.float32) + bias).requires_grad_()
+    bias = torch.linspace(2, -10, experts)  # the last expert is never chosen
+    logits = (trial.randn(tokens, experts, dtype=torch.float32) + bias).requires_grad_()
 
     def observe(answer: Any, rank: int) -> Any:
         loss = answer(logits, top_k)
         return loss, torch.autograd.grad(loss, logits)[0] if loss.requires_grad else None
 
     loss, gradient = trial.run(observe)[0]
-    want = load_balancing_loss_func((logits,), 6, top_k)
+    want = load_balancing_loss_func((logits,), experts, top_k)
     suspects = {
-        "Multiply by the number of experts.": want / 6,
+        "Multiply by the number of experts.": want / experts,
         "f counts tokens, not choices: it sums to k.": want / top_k,
     }
     same(loss, want, "The loss", suspects=suspects, tolerance=1e-5)
@@ -178,9 +184,12 @@ def _turned_away(chosen: torch.Tensor, capacity: int, *, by_token: bool = False)
     forbidden=_LIBRARY,
 )
 def capacity_moe(trial: Trial, experts: int, top_k: int, factor: float, aspect: str) -> None:
-    block = moe_block(experts, top_k)
+    hidden = 10 if aspect == "gradients" else 8
+    block = moe_block(experts, top_k, hidden=hidden)
     tokens = trial.random.choice([37, 41, 43])  # no number of places comes out whole
-    x = (trial.randn(tokens, 8) + trial.randn(8)).requires_grad_()  # with a common direction, so the load is uneven
+    x = (
+        trial.randn(tokens, hidden) + trial.randn(hidden)
+    ).requires_grad_()  # with a common direction, so the load is uneven
     inputs = [x, block.gate.weight, block.experts.gate_up_proj, block.experts.down_proj]
     handed = [tensor.detach().requires_grad_() for tensor in inputs]
 
@@ -264,8 +273,10 @@ def experts_script(trial: Trial, changes: dict[str, Any], strategy: str) -> None
     model = tiny.model("tiny-moe")
     if changes:
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**planner.config_of("tiny") | changes))
+        model.bfloat16()  # as most published models are stored
+    rank = 12 if changes else trial.random.choice([4, 6])
     with scripts.workspace() as folder:
-        task = adapter_runs.AdapterTask(trial, folder, model, rank=12 if changes else trial.random.choice([4, 6]))
+        task = adapter_runs.AdapterTask(trial, folder, model, rank, steps=2 if changes else 3)
         alone = task.launch("single")
         if strategy == "single":
             wanted = {}

@@ -4,8 +4,8 @@ r"""
 
 **How can a model have ten times the parameters, and do no more work for each token?**
 
-By using only some of them. Many of the largest open models are built this way, so sooner or later you will fine-tune one. You will build the layer that does it, watch it go wrong and mend it, and then
-adapt its experts with LoRA without adding a billion parameters.
+It can if each token uses only some of the parameters. Many of the largest open models are built in this way, so sooner or later you will fine-tune one. In this lab you build the layer that makes it possible.
+You see how its training can fail, and how to prevent that. Then you put LoRA adapters on such a model, without adding a billion parameters.
 
 *You need:* labs 03 and 06. *It takes:* 3 hours, 2 minutes of them computing.
 """
@@ -32,14 +32,15 @@ lab = labkit.start(TIER)
 r"""
 ## 1. The router
 
-In an ordinary, **dense** model, every parameter works on every token. So a model that knows twice as much costs twice as much to run, although what it knows about French verbs is no help with a line of Python.
+In an ordinary model, which is called **dense**, every parameter is used for every token. So a model with twice as many parameters costs twice as much to run.
+Much of that work is wasted. For example, the weights that know French verbs do not help with a line of Python.
 
-A **mixture of experts** (MoE) replaces a layer's one MLP with many, the **experts**, and a **router** that picks $k$ of them for each token. Attention stays as it was. The choice is made afresh for every token in every layer, and nobody tells the
-experts what to specialise in.
+A **mixture of experts** (MoE) replaces each layer's one MLP with many MLPs, which are called **experts**. A small **router** chooses $k$ of the experts for each token, and only those $k$ run.
+The attention block does not change. The router makes a new choice for every token in every layer. Nobody tells the experts what to specialise in: they learn that during training.
 
 ![A token goes to a router, which gives each of six experts a probability. Only the two likeliest experts run. Their outputs are weighted by 0.64 and 0.36 and added.](figures/router.png)
 
-Here is that block in a tiny Qwen3-MoE. The eight experts' matrices are stacked, or **fused**, into two tensors.
+The next cell shows this block in a tiny Qwen3-MoE, which has eight experts. The experts are not separate modules. Their matrices are stacked into two 3-D tensors, and we say that the experts are **fused**.
 """
 
 # %%
@@ -54,14 +55,19 @@ for token in range(len(x)):
 
 # %% [markdown]
 r"""
-The router is one matrix. It gives each expert a score, and a softmax turns the scores into probabilities $p_e$. The token goes to the
-$k$ likeliest experts, and their outputs are mixed:
+The router is one matrix, with one row for each expert. It works in three steps:
+
+1. It multiplies the token's vector by that matrix, which gives one score, or logit, for each expert. A softmax turns the scores into probabilities $p_e$.
+2. It chooses the $k$ experts with the highest probabilities. This is called *top-k routing*.
+3. It divides those $k$ probabilities by their sum, which gives weights $w_e$ that add up to 1.
+
+The block's output is the weighted sum of the chosen experts' outputs:
 
 $$y = \sum_{e \,\in\, \text{top } k} w_e \cdot \text{expert}_e(x) \qquad w_e = \frac{p_e}{\sum_{\text{top } k} p}$$
 
-Qwen3-30B-A3B has 128 experts in each layer and $k = 8$, so a token uses a sixteenth of them.
+Qwen3-30B-A3B has 128 experts in each layer, and $k = 8$. So each token uses one sixteenth of the experts.
 
-> **Predict.** Choosing has no gradient: a small change in a score changes no choice. So which of the router's eight rows will learn anything from token 0?
+> **Predict.** The choice itself has no gradient, because a very small change in a score does not change which experts are chosen. So which of the router's eight rows will get a gradient from token 0?
 """
 
 # %%
@@ -72,14 +78,16 @@ print("the share of the gradient in each row:", [round(size, 2) for size in size
 
 # %% [markdown]
 r"""
-The router learns through the weights $w_e$. If one chosen expert's output helped more than the other's, its score goes up. An expert that was not chosen gets no such chance, however good it would have been. Remember that for section 3.
+Only the rows of the two chosen experts get a gradient. The router learns only through the weights $w_e$. If one chosen expert's output lowers the loss more than the other's does, its score goes up.
+An expert that was not chosen gets no gradient, even if it would have been the best one. This fact causes the problem of section 3.
 """
 
 # %% [markdown]
 r"""
 ### Exercise: top-k routing
 
-`x` is `[tokens, hidden]` and `router` is `[experts, hidden]`. Return the weights $w_e$ and the experts' numbers, each `[tokens, k]`, likeliest first. The gradient must reach the router, and `x`.
+`x` has the shape `[tokens, hidden]`, and `router` has the shape `[experts, hidden]`. Return two tensors of the shape `[tokens, k]`: first the weights $w_e$, and then the numbers of the chosen experts.
+In each row, put the expert with the highest probability first. The gradient of the weights must reach both `router` and `x`.
 """
 
 
@@ -94,12 +102,37 @@ def route(x, router, k):
 # %%
 labkit.check("route", route)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Follow the three steps above. Along which dimension must the softmax run, so that each *token's* probabilities add up to 1?
+
+### Hint 2
+
+Multiply the tokens by the transposed router, and take the softmax over the experts. The tensor method `topk` returns the largest values and their indices, already sorted. Divide each row of those values by its own sum.
+
+### Hint 3
+
+One token has the probabilities [0.1, 0.5, 0.1, 0.3], and $k$ is 2. The largest values are [0.5, 0.3], at the indices [1, 3]. Their sum is 0.8, so the weights are [0.625, 0.375].
+With `keepdim=True`, the sums keep the shape `[tokens, 1]`, so that each row is divided by its own sum.
+
+### Why the answer works
+
+`topk` passes the gradient on to the values that it selects, so the router learns through the weights. The indices are integers, and have no gradient. Dividing by the sum keeps the size of the block's output independent of how sure the router is.
+"""
+
 # %% [markdown]
 r"""
 ## 2. The experts
 
-A loop over tokens would be hopelessly slow: a GPU is fast only when one weight is used for many rows at once. Running every expert on every token would be simple, and would save nothing. So loop over the
-*experts*, and give each its own tokens in one batch. `torch.where` finds them:
+How should we run the experts? There are three possible ways.
+
+- We could loop over the tokens. That is very slow, because a GPU is fast only when it uses one weight for many rows at once.
+- We could run every expert on every token. That is simple, but it saves no work.
+- We can loop over the *experts*, and give each expert all its own tokens in one batch. This is the way to do it.
+
+`torch.where` finds the tokens of one expert. It also tells you, for each of those tokens, which of its $k$ choices this expert was:
 """
 
 # %%
@@ -111,11 +144,12 @@ print(f"expert {expert} gets tokens {rows.tolist()}, for which it was choice num
 r"""
 ### Exercise: the expert layer
 
-Each expert is a gated MLP. `gate_up` is `[experts, 2 * inner, hidden]`, and `down` is `[experts, hidden, inner]`. Multiply by
-`gate_up[e].T` and cut the result in two: the first half is `gate` and the second `up`. The expert's output is then
-`(F.silu(gate) * up) @ down[e].T`.
+`x` has the shape `[tokens, hidden]`. `weights` and `chosen` are the results of routing, each of the shape `[tokens, k]`. `gate_up` has the shape `[experts, 2 * inner, hidden]`, and `down` has the shape `[experts, hidden, inner]`.
 
-Return the mixed output, `[tokens, hidden]`, with gradients for all four float inputs. Each expert must work only on its own tokens, and on all of them at once. Some may have none.
+Each expert `e` is an MLP like that of lab 03, with its gate and up matrices joined. Multiply the tokens by `gate_up[e].T`, and cut the result into two halves along its last dimension. The first half is `gate`, and the second is `up`.
+The expert's output is then `(F.silu(gate) * up) @ down[e].T`.
+
+Fill `out` with the weighted sum of each token's experts. Gradients must reach `x`, `weights`, `gate_up` and `down`. Each expert must compute only on its own tokens, and on all of them at once. Some experts may have no tokens.
 """
 
 
@@ -134,9 +168,29 @@ def run_experts(x, weights, chosen, gate_up, down):
 # %%
 labkit.check("run_experts", run_experts)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+The cell above gave you `rows` and `slots` for one expert. Which of the two selects that expert's inputs? How do you use both together to find its weights? How many experts write to each row of `out`?
+
+### Hint 2
+
+Loop over the experts. Select the expert's rows of `x`, and run the MLP on them. Multiply each row of the result by that token's weight for this expert. Then *add* the result to the same rows of `out`, because other experts add to those rows too.
+
+### Hint 3
+
+Take `chosen` = [[2, 0], [1, 2]] and `weights` = [[0.6, 0.4], [0.7, 0.3]]. For expert 2, `rows` is [0, 1] and `slots` is [0, 1]. Indexing the weights with both gives [0.6, 0.3].
+Give those a second dimension of size 1, so that each one multiplies a whole row. For an expert with no tokens, `rows` is empty, and the same code still works.
+
+### Why the answer works
+
+Each expert makes two matrix products, on only its own tokens, so the work is that of $k$ experts for each token. A token chooses an expert at most once, so `rows` has no repeats, and an indexed `+=` is safe.
+"""
+
 # %% [markdown]
 r"""
-Now we can measure lab 03's claim. We add experts to transformers' block, and count its parameters and its arithmetic.
+Lab 03 said that the work depends only on the active parameters. Now we can measure that. We give transformers' block more and more experts, and count its parameters and its arithmetic.
 """
 
 # %%
@@ -153,29 +207,34 @@ pd.DataFrame(measured).T
 
 # %% [markdown]
 r"""
-Sixty-four times the parameters, and only the router's share of the work has grown.
+The last block has 64 times as many parameters as the first. But each token still uses two experts, so only the router's small part of the work has grown.
 """
 
 # %% [markdown]
 r"""
 ## 3. Collapse
 
-An expert that is chosen gets trained, so it gets better, so it is chosen more. The others never get the practice. Left alone, a few experts can take all the tokens, and the model is then a small dense one that
-drags a lot of dead weight. This is called **router collapse**.
+An expert that is chosen gets trained. That makes it better, so the router chooses it more often. The other experts get no tokens, so they never improve. In the end, a few experts can get all the tokens.
+The model then works like a small dense model, and its other experts only take up memory. This is called **router collapse**.
 
-The usual guard is a second loss, added to the real one with a small factor. With $E$ experts,
+The usual protection is a second loss, called the *load-balancing loss* or *auxiliary loss*. We multiply it by a small factor, and add it to the real loss. With $E$ experts, it is
 
 $$L_\text{balance} = E \sum_e f_e \, P_e$$
 
-where $f_e$ is the share of the tokens that chose expert $e$, and $P_e$ is its mean probability. It is $f$ that we want even, but $f$ is a count and has no gradient.
-So the loss pushes each $P_e$ down in proportion to how crowded that expert is. An even spread gives $k$, and a full collapse gives $E$.
+- $f_e$ is the share of the tokens that chose expert $e$. This is the expert's *load*.
+- $P_e$ is the router's probability for expert $e$, averaged over the tokens.
+
+We want all the $f_e$ to be equal. But $f_e$ is a count, so it has no gradient, and only $P_e$ has one. The gradient of the loss with respect to $P_e$ is $E f_e$. So the more tokens an expert has, the more strongly its probability is pushed down.
+
+When the load is even, each $f_e$ is $k/E$ and each $P_e$ is $1/E$, so the loss is $k$. When $k$ experts get all the tokens, their $f_e$ is 1 and their $P_e$ add up to 1, so the loss is $E$.
 """
 
 # %% [markdown]
 r"""
 ### Exercise: the load-balancing loss
 
-`logits` is the router's scores, `[tokens, experts]`. Each token makes `k` choices, so the $f_e$ sum to `k`. $P_e$ comes from the softmax over *all* the experts. Some expert may get no tokens.
+`logits` holds the router's scores, in the shape `[tokens, experts]`. Return $L_\text{balance}$, with its gradient. Each token chooses `k` experts, so the $f_e$ add up to `k`.
+Compute $P_e$ from the softmax over *all* the experts, and not only over the chosen ones. Some experts may get no tokens.
 """
 
 
@@ -192,12 +251,32 @@ def balance_loss(logits, k):
 # %%
 labkit.check("balance_loss", balance_loss)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Both $f$ and $P$ have one number for each expert. Which of them comes from the indices of the top $k$, and which from the softmax? What do you divide the counts by?
+
+### Hint 2
+
+Find each token's `k` chosen experts, and count how often each expert appears. Divide the counts by the number of tokens. For $P$, take the softmax of each row, and then the mean over the tokens. Multiply the two vectors element by element, add up, and multiply by the number of experts.
+
+### Hint 3
+
+Take two tokens, three experts and `k` = 1, with the probabilities [0.6, 0.3, 0.1] and [0.8, 0.1, 0.1]. Both tokens choose expert 0, so $f$ = [1, 0, 0]. The mean is $P$ = [0.7, 0.2, 0.1].
+The loss is 3 × 0.7 = 2.1. `torch.bincount` counts integers, and its argument `minlength` makes it include the experts that nobody chose.
+
+### Why the answer works
+
+The counts say which experts are overloaded, and the mean probabilities carry the gradient to the router. The factor $E$ makes the loss of an even load equal to $k$, for any number of experts, so one factor suits models of all sizes.
+"""
+
 # %% [markdown]
 r"""
-Does balance make a model any *better*? Only if the task has work for many experts. So here is one that has. Each token belongs to one of eight topics, each topic has a rule of its own, and one expert is too small to learn them all. All
-tokens also share a common direction, as a real model's hidden states do. We train one block three times, with different factors on the balancing loss.
+Does an even load make a model *better*? It does only if the task needs many experts, so we make up a task that does. Each token belongs to one of eight topics, and each topic has its own rule. One expert is too small to learn all the rules.
+All the tokens also share one common component, as the hidden states of a real model do. We train the same block three times, with three different factors on the load-balancing loss.
 
-> **Predict.** Put the three runs in order of their final *task* loss.
+> **Predict.** The factors are 0, 0.01 and 3. Put the three runs in the order of their final loss on the *task*.
 """
 
 # %%
@@ -232,27 +311,37 @@ plots.lines({name: losses for name, (losses, _) in runs.items()}, log="y", title
 
 # %% [markdown]
 r"""
-With no guard the router settles on its favourites within a few steps, and they cannot learn eight rules. A small factor keeps all the experts in play, and the task is learned far better. A large one is as bad as none: the
-load is even, but the router now cares more for that than for sending a token to the expert that knows its topic. Balance is a means, and it has a price. Real models use factors from 0.001 to 0.02.
+The small factor is the best, and the other two are both much worse.
 
-A pretrained router is balanced already, and a short fine-tune seldom undoes that. Your data may rightly favour some experts, too. So `labkit.sft` leaves this loss off unless you pass `--router-aux-loss`.
+- With the factor 0, the router collapses onto a few experts within a few steps. Those few cannot learn all eight rules.
+- With 0.01, all the experts stay in use, and the task is learned much better.
+- With 3, the load is even, but the load-balancing loss is now stronger than the task's loss. The router spreads the tokens evenly, and no longer sends each token to the expert that knows its topic.
+
+So an even load is not the goal. It is only a way to keep all the experts useful. Real models use factors from 0.001 to 0.02.
+
+A pretrained router is already balanced, and a short fine-tune seldom changes that. It may also be right for your data to use some experts more than others. So `labkit.sft` does not add this loss unless you pass `--router-aux-loss`.
 """
 
 # %% [markdown]
 r"""
 ## 4. Capacity
 
-Even a balanced router is only balanced on average. In any one batch some expert gets more than its share, and you cannot know beforehand which, or how much more. That is awkward: memory must be there for the worst case, and compilers like shapes that never change.
+Even a balanced router is balanced only on average. In each batch, some expert gets more than its share of the tokens. You cannot know in advance which expert that is, or how many tokens it gets.
+This causes two problems. You must keep enough memory for the worst case, and compilers make the fastest code when the tensors' shapes never change.
 
-The classic answer is to give every expert a fixed number of places, its **capacity**, and to **drop** the tokens that find it full.
+The classic solution gives every expert a fixed number of places for tokens, which is called its **capacity**. A token that arrives when the expert is full is **dropped**.
 
 ![Four experts each have three places. Twelve tokens queue for them. Two experts overflow and drop three tokens, while the other two leave three places empty.](figures/capacity.png)
 
+An expert's fair share is the number of choices divided by the number of experts. The capacity is that share times a *capacity factor*, rounded up:
+
 $$\text{capacity} = \left\lceil \text{capacity factor} \times \frac{\text{tokens} \times k}{E} \right\rceil$$
 
-A dropped token is not lost. Every layer *adds* its output to its input, so the token goes on without that expert's help. For Mixtral, with 8 experts, $k = 2$, 4,096 tokens and a factor of 1.25, each expert has 1,280 places where its fair share is 1,024.
+For example, Mixtral has 8 experts and $k = 2$. With 4,096 tokens, the fair share is 1,024. With a capacity factor of 1.25, each expert has 1,280 places.
 
-> **Predict.** At a factor of 1.25, what share of the choices is dropped under the balanced router above? And under the collapsed one?
+A dropped token does not disappear from the model. Every block *adds* its output to the residual stream, so the token simply continues without that expert's contribution.
+
+> **Predict.** The capacity factor is 1.25. What share of the choices is dropped with the balanced router of section 3? What share with the collapsed router?
 """
 
 # %%
@@ -265,28 +354,25 @@ plots.lines(dropped, x=factors, title="What a capacity costs", xlabel="capacity 
 
 # %% [markdown]
 r"""
-A larger factor drops less, and spends more on empty places. Dropping has an odder cost too: a token's output now depends on which *other* tokens are in the batch, so the model changes with the batch size and the number of ranks. The models
-in transformers are **dropless**, like your `run_experts`, and pay with shapes that vary. You will meet a capacity in pretraining code, and you should turn it off to fine-tune a model that was trained without one.
+The balanced router loses very few choices at a factor of 1.25. The collapsed router loses a large share, because a few experts get almost all the tokens. A larger factor drops fewer choices, but it wastes more computation on empty places.
+
+Dropping has one more cost. Whether a token is dropped depends on the *other* tokens in the batch. So the model's output changes with the batch size and with the number of ranks.
+
+The models in transformers are **dropless**, like your `run_experts`: they drop nothing, and accept shapes that change. You will mostly see a capacity in code for pretraining. If a model was trained without a capacity, do not use one to fine-tune it.
 """
 
 # %% [markdown]
 r"""
 ### Build: an MoE layer with fixed shapes
 
-The arguments are those of your earlier exercises. Route the tokens, run the experts with the capacity above, and return the output, `[tokens, hidden]`, and the number of choices that were dropped.
+`x`, `router`, `gate_up`, `down` and `k` are as in your earlier exercises. Route the tokens, and run the experts with the capacity of the formula above. Return two things: the output, of the shape `[tokens, hidden]`, and the number of choices that were dropped.
 
-- Places go first to all the tokens' *first* choices, in the order of the tokens; then to their second choices; and so on.
-- A dropped choice adds nothing. The token's other weights stay as they were.
-- There is no loop over the experts or the tokens. All the experts compute together, on `[experts, capacity, hidden]`, in at most three matrix products beside the router's.
-- Gradients reach `x`, the router and the experts.
+- The places are given out in a fixed order. First come the *first* choices of all the tokens, in the order of the tokens. Then come all their second choices, and so on.
+- A dropped choice adds nothing to the output. The token's other weights do not change.
+- Write no loop over the experts or over the tokens. All the experts compute together, on one tensor of the shape `[experts, capacity, hidden]`. The experts may use at most three matrix products.
+- Gradients must reach `x`, the router and the experts.
 
-Ours has about 25 lines.
-
-<details><summary>Hint</summary>
-
-Write the choices as one long queue. With `F.one_hot` and `cumsum`, each can learn how many before it wanted the same expert.
-
-</details>
+You can call your `route`. Our answer has about 25 lines.
 """
 
 
@@ -321,6 +407,36 @@ def capacity_moe(x, router, gate_up, down, k, capacity_factor):
 # %%
 labkit.check("capacity_moe", capacity_moe)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Each choice needs two numbers to find its row in the tensor `[experts, capacity, hidden]`. One is its expert. What is the other, and how does it tell you whether the choice is dropped?
+
+### Hint 2
+
+Put all the choices into one long queue, in the order of the brief. A choice's *place* is the number of earlier choices in the queue that want the same expert. `F.one_hot` and `cumsum` compute all the places without a loop.
+Keep the choices whose place is below the capacity. Write their tokens into a tensor of zeros, run all the experts with batched matrix products, read the results back, and add them to their tokens with their weights.
+
+### Hint 3
+
+Take three tokens with `chosen` = [[0, 1], [0, 1], [1, 0]], and a capacity of 2. Transpose `chosen` before you flatten it, so that the first choices come first:
+
+| position in the queue | 0 | 1 | 2 | 3 | 4 | 5 |
+| --- | --- | --- | --- | --- | --- | --- |
+| token | 0 | 1 | 2 | 0 | 1 | 2 |
+| expert | 0 | 0 | 1 | 1 | 1 | 0 |
+| place | 0 | 1 | 0 | 1 | 2 | 2 |
+
+The last two choices have the place 2, so they are dropped. The operator `@` multiplies each expert's rows by its own matrix when both tensors are 3-D, and `.mT` transposes the last two dimensions.
+A token appears several times in the queue, so add the results with `index_add`. An indexed `+=` would keep only one of them.
+
+### Why the answer works
+
+The cumulative sum of the one-hot choices counts, for each choice, the earlier choices of the same expert. That count is its place. All the experts then have the same number of rows, so two batched products run them all.
+The empty places hold zeros and are never read back. The indexing operations pass gradients, so no backward pass has to be written.
+"""
+
 # %%
 if labkit.passed("capacity_moe"):
     x = torch.randn(256, 64, generator=torch.Generator().manual_seed(0))
@@ -334,7 +450,7 @@ if labkit.passed("capacity_moe"):
 r"""
 ## 5. LoRA on experts
 
-> **Predict.** Rank-16 adapters on all of Qwen3-8B have 44 million parameters. How many on Qwen3-30B-A3B's experts?
+> **Predict.** Adapters of rank 16 on all the linear layers of Qwen3-8B have 44 million parameters. How many parameters do adapters of rank 16 have on the experts of Qwen3-30B-A3B?
 """
 
 # %%
@@ -348,16 +464,17 @@ plots.bars({name: plan.trainable_params / 1e6 for name, plan in counts.items()},
 
 # %% [markdown]
 r"""
-Each of the 128 experts in each of the 48 layers gets adapters of its own: 0.83 billion parameters, and 13 GB of model states. Yet
-each expert sees only one token in sixteen, so it has far less to learn from. So share the rank out among the experts.
+They have 0.83 billion parameters, which need 13 GB of model states. The reason is that each of the 128 experts in each of the 48 layers gets its own adapters.
+
+Such large adapters are not needed. Each expert sees only one token in sixteen, so it has much less data to learn from. So we divide the rank among the experts.
 """
 
 # %% [markdown]
 r"""
 ### Exercise: the experts' rank and alpha
 
-Return the rank and the $\alpha$ for each expert's adapter. The rank is `rank // experts`, but at least 1. Choose $\alpha$, which need not be a whole number, so that the
-experts' adapters are scaled exactly as the others are (lab 06).
+The model's other adapters have the LoRA rank `rank` and the constant `alpha`. Return the rank and the $\alpha$ for each expert's adapter. The experts' rank is `rank // experts`, but at least 1.
+Choose their $\alpha$ so that their adapters have the same scale as the others. In lab 06, an adapter's scale was $\alpha / r$. The new $\alpha$ need not be a whole number.
 """
 
 
@@ -372,14 +489,33 @@ def expert_adapter(rank, alpha, experts):
 # %%
 labkit.check("expert_adapter", expert_adapter)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+If you make the rank eight times smaller and keep $\alpha$, what happens to the scale?
+
+### Hint 2
+
+Compute the experts' rank first, with its lower limit. Then choose $\alpha$ so that $\alpha$ divided by that rank equals the old scale. Use the rank that you really return, and not the number of experts.
+
+### Hint 3
+
+Take `rank` 16 and `alpha` 24, so that the scale is 1.5. With 8 experts, the new rank is 2, and the new $\alpha$ is 3. With 128 experts, 16 // 128 is 0, so the new rank is 1, and the new $\alpha$ is 1.5.
+
+### Why the answer works
+
+The scale is $\alpha / r$, so $\alpha$ must shrink by the same factor as the rank. Otherwise the experts' adapters would have a much stronger effect than the others, as if they had a higher learning rate.
+"""
+
 # %% [markdown]
 r"""
-There is one more catch. PEFT finds its targets by the names of `nn.Linear` *modules*, and fused experts are not modules: they are two bare 3-D parameters. For those it has a second option, `target_parameters`. And each family of
-models has its own names for them.
+There is one more difficulty. PEFT's option `target_modules` finds `nn.Linear` *modules* by their names. But fused experts are not modules. They are two 3-D parameters. For those, PEFT has a second option, `target_parameters`.
+And each family of models has different names for those parameters.
 
-We try three configs on two families. The loss would fall in every case, so we look at something better: after a few steps we merge the adapter, and measure how far each part of the model has moved.
+We try three LoRA configs on two families of models. The loss would fall in all six runs, so it cannot tell us what was trained. Instead, we train for a few steps, merge the adapter, and measure how much each part of the model has changed.
 
-> **Predict.** Which of the six will train the experts, and leave the router alone?
+> **Predict.** Which of the six runs will train the experts, and leave the router unchanged?
 """
 
 # %%
@@ -417,22 +553,26 @@ plots.heatmap({"": list(found.values())}, rows=list(found), columns=["attention"
 
 # %% [markdown]
 r"""
-`all-linear` takes the experts *and* the router in one family, and neither in the other. A name copied from another model's recipe matches nothing, and attention trains alone. The habit to keep is this: print the names of the
-trainable parameters before a run, and check afterwards that they have moved.
+Three runs do that: the two with `experts.*`, and Qwen3 with `mlp.experts.*`. The other three go wrong with no error:
 
-Why leave the router alone? Every expert has learned to handle the tokens that it used to get. A small change to the router sends tokens to experts that have never seen their like.
+- `all-linear` trains the experts *and* the router in Qwen3. In Granite it trains neither of them.
+- `mlp.experts.*` matches nothing in Granite, whose block is not called `mlp`. So only the attention is trained.
+
+So before every run, print the names of the trainable parameters. After the run, check that those weights have changed.
+
+Why do we leave the router frozen? Each expert has learned to handle the kind of token that the router sends to it. Even a small change in the router can send tokens to experts that have never seen such tokens.
 """
 
 # %% [markdown]
 r"""
 ### Exercise: adapt the experts with TRL
 
-Write `train_experts.py`. It has the options of your script from lab 06, and works in the same way, but with no quantization.
+Write `train_experts.py`. It has the same options as your script of lab 06, and it works in the same way, but it does not quantize the model.
 
-- Attention's four projections get adapters of rank `--rank`, with $\alpha$ twice that. The router stays frozen.
-- Both fused tensors of experts get adapters too, with the rank and $\alpha$ of the last exercise. `LoraConfig`'s `rank_pattern` and `alpha_pattern` are dicts from the end of a parameter's name to its own value.
-- It works for Qwen3-MoE and for Granite, with any number of experts. Their configs name that number differently, but the weights' shapes tell it.
-- Set `router_aux_loss_coef=0` in the `SFTConfig`. TRL would add the balancing loss on each rank's own tokens, and the result would then depend on the number of ranks.
+- The four attention projections, `q_proj`, `k_proj`, `v_proj` and `o_proj`, get adapters of rank `--rank`. Their $\alpha$ is twice the rank. The router stays frozen.
+- Both fused tensors of the experts also get adapters, with the rank and the $\alpha$ of the last exercise. `LoraConfig` has the options `rank_pattern` and `alpha_pattern` for that. Each is a dict, from the end of a parameter's name to the value for that parameter.
+- The script works for Qwen3-MoE and for Granite, with any number of experts. The two configs have different keys for that number, so read it from the shape of a weight.
+- Set `router_aux_loss_coef=0` in the `SFTConfig`. Otherwise TRL adds the load-balancing loss, computed on each rank's own tokens, and the result depends on the number of ranks.
 """
 
 # %% nbgrader={"solution": true, "grade_id": "experts_script"}
@@ -495,6 +635,27 @@ trainer.accelerator.end_training()
 # %%
 labkit.check("experts_script", "train_experts.py")
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Which of the three configs above worked for both families? In a fused tensor, which dimension counts the experts?
+
+### Hint 2
+
+Copy your script of lab 06. Remove the quantization and the step that makes the codes plain. After you have loaded the model, find one fused parameter by the end of its name, and read the number of experts from it.
+Then change the `LoraConfig`: name the four attention modules and the two fused parameters, and add the two patterns.
+
+### Hint 3
+
+Take `--rank 12` and a model with 4 experts. The attention adapters get rank 12 and $\alpha$ 24. The experts get rank 3 and $\alpha$ 6. So `rank_pattern` has two entries with the value 3, and `alpha_pattern` has two entries with the value 6.
+The keys of both dicts are the same two names that you give to `target_parameters`. Those names must not start with `mlp`.
+
+### Why the answer works
+
+PEFT matches the ends of names, so names that start at `experts` work in both families. Naming the attention modules keeps the router out. The two patterns lower the experts' rank and $\alpha$ together, so every adapter has the scale 2.
+"""
+
 # %%
 labkit.save_tiny_task("task-moe", "tiny-moe")
 configs.write("configs/lab07", processes=2, device=lab.device_for(2))
@@ -509,7 +670,7 @@ os.environ.update(RUNS=f"runs/lab07-{uuid.uuid4().hex[:6]}", **lab.variables_for
 r"""
 ## On GPUs
 
-NF4 does not quantize fused experts either, so QLoRA saves almost nothing on such a model. Shard it instead. `labkit.sft` calls your script's recipe `moe-lora`.
+The 4-bit library quantizes only `nn.Linear` modules, so it cannot quantize fused experts. QLoRA therefore saves almost no memory on such a model, and you must shard the model instead. In `labkit.sft`, the method of your script is called `moe-lora`.
 """
 
 # %%
@@ -520,8 +681,8 @@ lab.at_scale("cluster", "Qwen3-30B-A3B", gpus=max(2, lab.gpus), gpu="80GB", stra
 
 # %% [markdown]
 r"""
-Look at what FSDP2 does here: for every layer it gathers all 128 experts, 1.2 GB, so that each token can use 8 of them. Would it be cheaper to
-leave the experts where they are and move the *tokens*? That is the next lab.
+Think about what FSDP2 does in this run. For every layer it gathers all 128 experts, which take 1.2 GB, although each token uses only 8 of them. Would it be cheaper to
+leave each expert on one rank, and to send the *tokens* to the experts? That is the subject of the next lab.
 """
 
 # %% [markdown]
@@ -530,7 +691,7 @@ r"""
 
 Answer in a few sentences, or with a short calculation. Double-click the cell below each question to write in it.
 
-**1.** With $k = 1$, the formula of section 1 gives the one chosen expert a weight of exactly 1. What does the router then learn from the task? How would you mend that?
+**1.** With $k = 1$, the formula of section 1 gives the one chosen expert a weight of exactly 1. What does the router then learn from the task's loss? How would you fix that?
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_top_one"}
@@ -542,7 +703,8 @@ Nothing. The weight is $p_e / p_e$, a constant, so no gradient reaches the route
 
 # %% [markdown]
 r"""
-**2.** A layer has 64 experts, $k = 4$ and a capacity factor of 1.25, and gets 8,192 tokens. What is the capacity? If 1,000 tokens choose one expert, how many does it drop? At least what share of the experts' arithmetic is spent on empty places?
+**2.** A layer has 64 experts, $k = 4$ and a capacity factor of 1.25. It gets 8,192 tokens. What is the capacity? If 1,000 tokens choose the same expert, how many does that expert drop?
+What is the smallest possible share of the experts' computation that is spent on empty places?
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_capacity"}
@@ -554,7 +716,8 @@ The fair share is 8,192 × 4 / 64 = 512, so the capacity is 640, and that expert
 
 # %% [markdown]
 r"""
-**3.** Rank 0's batch is all code and rank 1's is all French. The router sends each to a different half of the experts, evenly. Is the model balanced? What does a balancing loss that each rank computes on its own tokens do to it?
+**3.** Rank 0's batch holds only code, and rank 1's batch holds only French. The router spreads the code evenly over one half of the experts, and the French evenly over the other half. Is the load balanced?
+Each rank computes the load-balancing loss on its own tokens. What does that loss do to this model?
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_balance_ranks"}
@@ -568,16 +731,16 @@ Over the global batch it is perfectly balanced. But each rank sees half of the e
 r"""
 ## Remember
 
-- The router learns only through the weights of the experts that it chose.
-- Routing tends to collapse. A little balancing loss prevents that, and a lot does harm of its own.
-- A capacity buys fixed shapes with dropped tokens and empty places.
-- Adapters multiply with the experts. Divide the rank, and scale $\alpha$ with it.
-- Check that the weights which you meant to train have moved.
+- The router learns only through the weights of the experts that it has chosen.
+- Without protection, the router can collapse onto a few experts. A small load-balancing loss prevents that, and a large one harms the task.
+- A capacity gives fixed shapes. The price is that some tokens are dropped, and some places stay empty.
+- Each expert needs its own adapter. So divide the LoRA rank among the experts, and lower $\alpha$ by the same factor.
+- After a run, check that the weights that you meant to train have really changed.
 
 ## Read more
 
 - Shazeer et al., [Outrageously Large Neural Networks](https://arxiv.org/abs/1701.06538), 2017.
-- Fedus et al., [Switch Transformers](https://arxiv.org/abs/2101.03961), 2021: the balancing loss, and capacity.
+- Fedus et al., [Switch Transformers](https://arxiv.org/abs/2101.03961), 2021: the load-balancing loss, and capacity.
 - Jiang et al., [Mixtral of Experts](https://arxiv.org/abs/2401.04088), 2024.
 """
 

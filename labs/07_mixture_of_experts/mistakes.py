@@ -1,5 +1,7 @@
 """Wrong answers with the hints that they must get, and other right answers. docs/instructors.md has the format."""
 
+from ..common.mutants import reasons
+
 MISTAKES = {
     "route": [
         ("weights / weights.sum(dim=-1, keepdim=True), chosen", "weights, chosen", "sum to 1"),
@@ -70,4 +72,27 @@ MISTAKES = {
             "FSDP2 trains the adapter that one process would",
         ),
     ],
+}
+
+RIGHT_MUTANTS = {
+    "route": {
+        "in route: topk without dim=-1": "The last dimension is topk's default.",
+    },
+    "balance_loss": {
+        "in balance_loss: topk without dim=-1": "The last dimension is topk's default.",
+    },
+    "experts_script": {
+        "SFTConfig without output_dir=args.out": "The adapter is saved to --out by name, so the trainer's own folder is not used.",
+        "SFTConfig without logging_steps=10": reasons.ONLY_PRINTED,
+        "SFTConfig without save_strategy='no'": "The trainer then also writes a checkpoint, which the brief allows.",
+        "SFTConfig without disable_tqdm=True": reasons.ONLY_PRINTED,
+        "not on_gpu and os.environ.get('ACCELERATE_USE_FSDP') == 'true' -> not on_gpu or os.environ.get('ACCELERATE_USE_FSDP') == 'true'": reasons.ONLY_ON_A_GPU,
+        "config.distributed_state.distributed_type = DistributedType.MULTI_GPU -> pass": "The two lines set the same shared state, so either one is enough.",
+        "PartialState().distributed_type = DistributedType.MULTI_GPU -> pass": "The two lines set the same shared state, so either one is enough.",
+        "torch._C._get_accelerator = lambda: torch.device('cpu') -> pass": "It matters only on a Mac.",
+        "from_pretrained without use_kernels=False": reasons.ONLY_ON_A_GPU,
+        "0 -> 1 in name.endswith(fused[0])": "Both fused tensors have one matrix for each expert.",
+        "LoraConfig without task_type='CAUSAL_LM'": "PEFT then wraps the model in its general class, which trains the same adapter.",
+        "trainer.accelerator.end_training() -> pass": reasons.CLEAN_EXIT,
+    },
 }

@@ -18,7 +18,7 @@ from ..common.checks import groups, work
 from ..common.checks.models import moe_block
 
 _LIBRARY = ("transformers",)
-EXPERTS, WIDTH = 6, 4
+EXPERTS = 6
 
 
 @exercise(
@@ -56,23 +56,27 @@ def _pairs(chosen: torch.Tensor) -> list[tuple[int, int, int]]:
     return sorted((expert, token, slot) for token, row in enumerate(chosen.tolist()) for slot, expert in enumerate(row))
 
 
-def _counts(chosen: torch.Tensor) -> torch.Tensor:
-    return torch.stack([(chosen == expert).sum() for expert in range(EXPERTS)])
+def _counts(chosen: torch.Tensor, experts: int = EXPERTS) -> torch.Tensor:
+    return torch.stack([(chosen == expert).sum() for expert in range(experts)])
 
 
-@exercise({"every expert has tokens": (40, EXPERTS, 3), "the last experts have none": (9, 3, 2)}, forbidden=_LIBRARY)
-def permute(trial: Trial, tokens: int, among: int, k: int) -> None:
-    x = trial.randn(tokens, WIDTH).requires_grad_()
+@exercise(
+    {"every expert has tokens": (40, 6, 6, 3), "the last experts have none": (9, 8, 3, 2)},
+    forbidden=_LIBRARY,
+    small=(3, 4, 4, 2),
+)
+def permute(trial: Trial, tokens: int, experts: int, among: int, k: int) -> None:
+    x = trial.randn(tokens, k).requires_grad_()
     chosen = _routing(tokens, among, k)
 
     def observe(answer: Any, rank: int) -> Any:
-        rows, order, counts = answer(x, chosen, EXPERTS)
+        rows, order, counts = answer(x, chosen, experts)
         demand(isinstance(counts, torch.Tensor), "Return the counts as a tensor, so that they can be sent.")
         return rows, order, counts, rows.requires_grad
 
     rows, order, counts, has_history = trial.run(observe)[0]
-    suspects = {"Experts with no tokens need a count too.": _counts(chosen)[:among]}
-    same(counts, _counts(chosen), "The counts", suspects=suspects)
+    suspects = {"Experts with no tokens need a count too.": _counts(chosen, among)}
+    same(counts, _counts(chosen, experts), "The counts", suspects=suspects)
     demand(
         sorted(order.tolist()) == list(range(tokens * k)), "The order must name each of the tokens * k choices once."
     )
@@ -83,15 +87,21 @@ def permute(trial: Trial, tokens: int, among: int, k: int) -> None:
     demand(has_history, "The rows do not lead back to x, so no gradient could reach it.")
 
 
-_SPLITS = {"two ranks": (2, EXPERTS), "three ranks": (3, EXPERTS), "a rank that receives nothing": (2, 3)}
+# The world size, how many of the experts are chosen from, each token's choices, rank 0's tokens, and their width.
+_SPLITS = {
+    "two ranks": (2, EXPERTS, 2, 5, 4),
+    "three ranks": (3, EXPERTS, 3, 4, 3),
+    "a rank that receives nothing": (2, 3, 2, 5, 4),
+}
+_SMALL_SPLIT = (2, EXPERTS, 2, 1, 1)
 
 
 def _traffic(
-    trial: Trial, world_size: int, among: int
+    trial: Trial, world_size: int, among: int, k: int, tokens: int, width: int
 ) -> tuple[list[torch.Tensor], list[torch.Tensor], list[list[tuple[int, int, int, int]]]]:
     """Make up each rank's tokens and choices. Also list what each rank receives, as (sender, expert, token, slot)."""
-    xs = [trial.randn(5 + 3 * rank, WIDTH).requires_grad_() for rank in range(world_size)]
-    chosen = [_routing(len(x), among) for x in xs]
+    xs = [trial.randn(tokens * (rank + 1), width).requires_grad_() for rank in range(world_size)]
+    chosen = [_routing(len(x), among, k) for x in xs]
     arriving: list[list[tuple[int, int, int, int]]] = [[] for _ in range(world_size)]
     for sender, own in enumerate(chosen):
         for expert, token, slot in _pairs(own):
@@ -100,13 +110,13 @@ def _traffic(
     return xs, chosen, arriving
 
 
-def _stack(rows: list[torch.Tensor]) -> torch.Tensor:
-    return torch.stack(rows) if rows else torch.zeros(0, WIDTH, dtype=torch.float64)
+def _stack(rows: list[torch.Tensor], width: int) -> torch.Tensor:
+    return torch.stack(rows) if rows else torch.zeros(0, width, dtype=torch.float64)
 
 
-@exercise(_SPLITS, forbidden=_LIBRARY)
-def dispatch(trial: Trial, world_size: int, among: int) -> None:
-    xs, chosen, arriving = _traffic(trial, world_size, among)
+@exercise(_SPLITS, forbidden=_LIBRARY, small=_SMALL_SPLIT)
+def dispatch(trial: Trial, world_size: int, among: int, k: int, tokens: int, width: int) -> None:
+    xs, chosen, arriving = _traffic(trial, world_size, among, k, tokens, width)
     leaving = [
         x.detach()[[token for _, token, _ in _pairs(own)]].requires_grad_() for x, own in zip(xs, chosen, strict=True)
     ]
@@ -132,7 +142,11 @@ def dispatch(trial: Trial, world_size: int, among: int) -> None:
                 "Give them the shape [senders, experts].": want.flatten(),
             },
         )
-        same(rows, _stack([xs[sender][token] for sender, _, token, _ in arriving[rank]]), f"The rows on rank {rank}")
+        same(
+            rows,
+            _stack([xs[sender][token] for sender, _, token, _ in arriving[rank]], width),
+            f"The rows on rank {rank}",
+        )
         same(gradient, 2 * leaving[rank], f"The gradient that came back to rank {rank}")
     demand(
         trial.traffic(rank=groups.last_rank(trial), within="forward") <= leaving[-1].nbytes + counts.nbytes,
@@ -140,13 +154,13 @@ def dispatch(trial: Trial, world_size: int, among: int) -> None:
     )
 
 
-@exercise(_SPLITS, forbidden=_LIBRARY)
-def combine(trial: Trial, world_size: int, among: int) -> None:
-    xs, chosen, arriving = _traffic(trial, world_size, among)
-    weights = [trial.randn(len(x), 2).requires_grad_() for x in xs]
+@exercise(_SPLITS, forbidden=_LIBRARY, small=_SMALL_SPLIT)
+def combine(trial: Trial, world_size: int, among: int, k: int, tokens: int, width: int) -> None:
+    xs, chosen, arriving = _traffic(trial, world_size, among, k, tokens, width)
+    weights = [trial.randn(len(x), k).requires_grad_() for x in xs]
     counts = torch.stack([_counts(own) for own in chosen])
-    results = [trial.randn(len(items), WIDTH).requires_grad_() for items in arriving]
-    orders = [torch.tensor([2 * token + slot for _, token, slot in _pairs(own)]) for own in chosen]
+    results = [trial.randn(len(items), width).requires_grad_() for items in arriving]
+    orders = [torch.tensor([k * token + slot for _, token, slot in _pairs(own)]) for own in chosen]
 
     def observe(answer: Any, rank: int, group: Any) -> Any:
         received = counts.view(world_size, world_size, -1)[:, rank]
@@ -155,7 +169,7 @@ def combine(trial: Trial, world_size: int, among: int) -> None:
         return y, results[rank].grad, weights[rank].grad
 
     def alone(weight_of: Any) -> list[torch.Tensor]:
-        ys = [[torch.zeros(WIDTH, dtype=torch.float64) for _ in x] for x in xs]
+        ys = [[torch.zeros(width, dtype=torch.float64) for _ in x] for x in xs]
         for (sender, _, token, slot), row in zip(itertools.chain(*arriving), torch.cat(results), strict=True):
             ys[sender][token] = ys[sender][token] + weight_of(sender, token, slot) * row
         return [torch.stack(y) for y in ys]
@@ -163,7 +177,7 @@ def combine(trial: Trial, world_size: int, among: int) -> None:
     got = groups.run(trial, observe, world_size)
     want = alone(lambda sender, token, slot: weights[sender][token, slot])
     unsorted = alone(
-        lambda sender, token, slot: weights[sender].flatten()[orders[sender].tolist().index(2 * token + slot)]
+        lambda sender, token, slot: weights[sender].flatten()[orders[sender].tolist().index(k * token + slot)]
     )
     torch.cat(want).square().sum().backward()
     for rank, (y, *gradients) in enumerate(got):
@@ -235,7 +249,8 @@ def wasted_share(trial: Trial, ep_size: int) -> None:
     forbidden=_LIBRARY,
 )
 def expert_parallel_layer(trial: Trial, world_size: int, ep_size: int, aspect: str) -> None:
-    block = moe_block(EXPERTS, 2, hidden=32, inner=64)
+    expert_count, k = (9, 3) if ep_size == 3 else (EXPERTS, 2)
+    block = moe_block(expert_count, k, hidden=32, inner=64)
     xs = [trial.randn(24, 32) / 4 for _ in range(world_size)]
     if aspect == "idle":
         xs = [x.abs() + 0.1 for x in xs]
@@ -245,7 +260,7 @@ def expert_parallel_layer(trial: Trial, world_size: int, ep_size: int, aspect: s
     handed = [tensor.detach() for tensor in whole]
 
     def observe(answer: Any, rank: int) -> Any:
-        layer = answer(*handed, 2, ep_size)
+        layer = answer(*handed, k, ep_size)
         weights = [getattr(layer, name, None) for name in ("router", "gate_up", "down")]
         demand(
             all(isinstance(weight, torch.nn.Parameter) for weight in weights),
@@ -267,7 +282,9 @@ def expert_parallel_layer(trial: Trial, world_size: int, ep_size: int, aspect: s
     got = trial.run(observe, world_size)
     want = block(torch.stack(xs))  # [rank, tokens, hidden]
     _, weights, chosen = block.gate(torch.cat(xs[:ep_size]))  # of the first EP group
-    mixed_up = block.experts(torch.cat(xs[:ep_size]), _as_if_sorted(chosen, ep_size), weights)[: len(xs[0])]
+    mixed_up = block.experts(torch.cat(xs[:ep_size]), _as_if_sorted(chosen, ep_size, expert_count), weights)[
+        : len(xs[0])
+    ]
     suspects = {"The rows that arrive are sorted by sender, and only within each sender by expert.": mixed_up}
     for rank, seen in enumerate(got):
         same(
@@ -329,12 +346,12 @@ def _require_own_tokens_only(cost: dict[str, int], whole: list[Any], ep_size: in
     demand(cost["peak"] < rows * whole[1][0].nbytes / 2, "A rank made a copy of an expert's weights for every row.")
 
 
-def _as_if_sorted(chosen: torch.Tensor, ep_size: int) -> torch.Tensor:
+def _as_if_sorted(chosen: torch.Tensor, ep_size: int, expert_count: int) -> torch.Tensor:
     """Return the experts that these choices would get, if each rank wrongly assumed that its rows arrive sorted by
     expert.
     """
     experts = chosen.flatten()
     senders = torch.arange(len(experts)) * ep_size // len(experts)
-    owners = experts * ep_size // EXPERTS
-    arrival = ((owners * ep_size + senders) * EXPERTS + experts).argsort(stable=True)
+    owners = experts * ep_size // expert_count
+    arrival = ((owners * ep_size + senders) * expert_count + experts).argsort(stable=True)
     return experts.index_put((arrival,), experts.sort().values).view_as(chosen)

@@ -4,8 +4,8 @@ r"""
 
 **Experts are large and tokens are small. Why not move the tokens?**
 
-In **expert parallelism** (EP), each rank keeps a few experts for good, and tokens travel to them and back. For the first time, ranks will hold *different* parts of the model and compute with only those. You will build that
-journey, and prove that it trains the model that one process would.
+In **expert parallelism** (EP), each rank holds a few of the experts permanently. The tokens are sent to the ranks that hold their experts, and the results are sent back.
+Until now, every rank computed the whole model. In this lab, different ranks compute with *different* parts of it. You will build the way out and the way back, and prove that the result trains the same model as one process.
 
 *You need:* lab 01's all-to-all, and labs 02 and 07. *It takes:* 4 hours, 1 minute of them computing.
 """
@@ -32,12 +32,14 @@ lab = labkit.start(TIER)
 r"""
 ## 1. Which is cheaper to move?
 
-Take one layer of Mixtral-8x7B, in bf16. Its eight experts have 1.4 billion parameters. Under FSDP, a GPU gathers them for forward, gathers them again for backward, and reduce-scatters their gradients:
-three times 2.8 GB, however few tokens it has.
+A token and its expert must be on the same GPU. We can move the expert to the token, or the token to the expert. Let us count the bytes of both, for one layer of Mixtral-8x7B in bf16.
 
-A token is 4,096 values, or 8 kB. It goes to $k = 2$ experts and comes back, and in backward its gradient makes the same two trips: 4 × 2 × 8 kB.
+- **Moving the experts** is what FSDP does. The layer's eight experts have 1.4 billion parameters, which take 2.8 GB. A GPU gathers them for the forward pass, gathers them again for the backward pass, and reduce-scatters their gradients.
+  That is 3 × 2.8 GB, however few tokens the GPU has.
+- **Moving the tokens** is what EP does. One token is 4,096 values, which take 8 kB. It goes to $k = 2$ experts, and the two results come back. In the backward pass, the gradients make the same two trips.
+  That is 4 × 2 × 8 kB for each token.
 
-> **Predict.** How many tokens must a GPU have before it is cheaper to move the weights? And in Qwen3-30B-A3B, whose experts are small and whose tokens each go to 8 of them?
+> **Predict.** How many tokens must a GPU have before it is cheaper to move the experts? And how many for Qwen3-30B-A3B, which has small experts, and sends each token to 8 of them?
 """
 
 # %%
@@ -51,23 +53,23 @@ plots.lines(curves, x=tokens, log="xy", title="Above 1, it is cheaper to move th
 
 # %% [markdown]
 r"""
-A fine-tune has a few thousand tokens on each GPU, so the tokens win, and by most where the experts are large.
+The two costs are equal at about 129,000 tokens for Mixtral, and at about 28,000 for Qwen3. In fine-tuning, a GPU usually has only a few thousand tokens. So it is much cheaper to move the tokens, above all when the experts are large.
 """
 
 # %% [markdown]
 r"""
 ## 2. Two kinds of neighbour
 
-Say that we have 4 ranks and 8 experts, and spread the experts over 2 ranks. That is an **EP size** of 2, and it leaves two copies
-of every expert. The ranks form a mesh:
+Suppose that we have 4 ranks and 8 experts, and that we divide the experts between 2 ranks. The number of ranks that share one set of experts is called the **EP size**, so here it is 2.
+The other two ranks hold a second copy of the experts. We arrange the ranks in a mesh:
 
 ![Four ranks in two rows. In each row, the left rank holds experts 0 to 3 and the right one 4 to 7, and they swap tokens. Each column holds the same experts, and is a DP group.](figures/mesh.png)
 
-The rest of the model, the **dense** weights, is whole on every rank, and every rank has its own batch. So attention runs as plain data parallelism, and only the MoE layers involve the neighbours. Tokens make the frequent
-traffic, so a row is *neighbouring* ranks, which share the fastest links.
+All the weights that are not experts are called the **dense** weights. Every rank holds all of them, and every rank has its own batch. So the attention blocks run as in plain data parallelism, and only the MoE layers exchange tokens.
+That exchange happens in every layer. So we make each row from ranks with *consecutive* numbers, which on a cluster share the fastest links.
 
-A collective can be limited to a **group** of ranks. Making one is itself a collective: every rank must call `dist.new_group` for
-*every* group, in the same order, even those that it is not in.
+For this mesh we need collectives that involve only some of the ranks. Such a set of ranks is called a **group**, and every collective has an argument `group`. Making a group is itself a collective.
+So every rank must call `dist.new_group` for *every* group, in the same order, and also for the groups that it is not a member of.
 """
 
 
@@ -83,14 +85,15 @@ labkit.spawn(evens_and_odds, world_size=4)
 
 # %% [markdown]
 r"""
-Inside a group, the ranks are numbered from 0 again: `group.rank()` is your place in it, and `group.size()` its length.
+Ranks 0 and 2 got their sum, 2, and ranks 1 and 3 got theirs, 4. Inside a group, the members are numbered from 0 again. `group.rank()` is your number in the group, and `group.size()` is the number of members.
 """
 
 # %% [markdown]
 r"""
 ### Exercise: the mesh's groups
 
-A row of the mesh is an **EP group**, whose ranks swap tokens. A column is a **DP group** (data parallel), whose ranks hold the same experts. Return this rank's EP group and its DP group, made with `dist.new_group`. `ep_size` divides the world size.
+A row of the mesh is called an **EP group**, and its ranks exchange tokens. A column is called a **DP group**, for data parallel, and its ranks hold the same experts.
+Return this rank's EP group and its DP group, in that order. Make them with `dist.new_group`. `ep_size` divides the world size.
 """
 
 
@@ -107,16 +110,37 @@ def make_groups(ep_size):
 # %%
 labkit.check("make_groups", make_groups)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+How many groups does the whole mesh have? How many of them must each rank create?
+
+### Hint 2
+
+Every rank makes a list of all the rows' groups, and then a list of all the columns' groups. A row is `ep_size` consecutive ranks. A column is every `ep_size`-th rank.
+Only at the end does a rank use its own number, to pick one group from each list.
+
+### Hint 3
+
+With 6 ranks and `ep_size` 3, the rows are [0, 1, 2] and [3, 4, 5]. The columns are [0, 3], [1, 4] and [2, 5]. Every rank makes all five groups. Rank 4 is in row 1, because 4 divided by 3 is 1,
+and in column 1, because the remainder is 1.
+
+### Why the answer works
+
+All the ranks call `new_group` with the same lists in the same order, so their calls match. The quotient of the rank and `ep_size` is its row, and the remainder is its column.
+"""
+
 # %% [markdown]
 r"""
 ## 3. Out
 
-Here is the whole journey out, for two ranks and tokens that each choose one expert. It is called **dispatch**.
+Sending the tokens to their experts is called **dispatch**. The picture shows all its steps, for two ranks and tokens that each choose one expert.
 
 ![Each of two ranks sorts its four tokens by expert. An all-to-all sends those for experts 0 and 1 to rank 0, and the rest to rank 1. There they arrive grouped by sender, and are sorted by expert again.](figures/dispatch.png)
 
-With $k$ choices, each token needs $k$ copies. An all-to-all sends *consecutive* rows to each rank, so we sort the copies
-by expert. Rank 0 holds the first experts, so that sorts them by rank as well.
+If each token chooses $k$ experts, we need $k$ copies of the token, one for each choice. An all-to-all sends a range of *consecutive* rows to each rank. So we first sort the copies by their expert, which is called *permuting*.
+Rank 0 holds the first experts and rank 1 holds the next ones, so the copies are then also sorted by the rank that they must go to.
 """
 
 # %%
@@ -131,8 +155,11 @@ print("their tokens:      ", (order // 2).tolist())
 r"""
 ### Exercise: permute
 
-`x` is `[tokens, hidden]` and `chosen` is `[tokens, k]`. Return three things: the sorted rows, `[tokens * k, hidden]`, through which the gradient must reach `x`; the `order`, as above, which you will
-need on the way back; and a tensor with the number of rows for each of the `experts`.
+`x` has the shape `[tokens, hidden]`, and `chosen` has the shape `[tokens, k]`. `experts` is the number of experts. Return three things:
+
+1. The copies of the tokens, sorted by expert, in the shape `[tokens * k, hidden]`. The gradient must pass through them to `x`.
+2. The `order`, as in the cell above. You will need it on the way back.
+3. A tensor with the number of rows for each expert. Experts that get no rows have the count 0.
 """
 
 
@@ -148,10 +175,32 @@ def permute(x, chosen, experts):
 # %%
 labkit.check("permute", permute)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+The entries of `order` are positions in the flattened list of choices. Which token does the choice at position 5 belong to, when each token has 2 choices?
+
+### Hint 2
+
+Compute `order` as the cell above does. Turn each of its entries into the number of a token, and index `x` with those numbers. That makes the copies and sorts them in one step. Count the choices of each expert with `bincount`.
+
+### Hint 3
+
+In the cell above, `order` is [1, 4, 2, 0, 3, 5] and $k$ is 2. Dividing by 2 and rounding down gives the tokens [0, 2, 1, 0, 1, 2]. With five experts, the counts are [2, 1, 2, 1, 0].
+Without the argument `minlength`, `bincount` would leave out that last 0.
+
+### Why the answer works
+
+Flattening puts each token's $k$ choices next to each other, so an entry of `order` divided by $k$ is its token. Indexing is differentiable, and its backward pass adds up the gradients of a token's $k$ copies.
+"""
+
 # %% [markdown]
 r"""
-Unlike lab 01's, this all-to-all has pieces of unequal sizes, and it sits in the *middle* of the model, so gradients must flow back through it. Autograd knows nothing of messages, so we tell it. A row that went from rank 0 to rank 1
-gets its gradient on rank 1, and that must go home. So the backward pass of an all-to-all is the same all-to-all in reverse:
+This all-to-all differs from that of lab 01 in two ways. Its pieces have different sizes. And it is in the *middle* of the model, so gradients must pass back through it.
+
+Autograd does not know about messages, so we write the backward pass ourselves, as in lab 04. Suppose that a row went from rank 0 to rank 1. The gradient of that row is computed on rank 1, and must go back to rank 0.
+So the backward pass of an all-to-all is another all-to-all, in which the sizes for sending and for receiving are swapped:
 """
 
 
@@ -176,18 +225,20 @@ def all_to_all(rows, sending, receiving, group):
 
 # %% [markdown]
 r"""
-That has a consequence. `backward()` now holds collectives, and autograd runs only the parts that the loss depends on. If a rank gets no tokens and takes a short cut round the all-to-all, it will skip it in backward too, and the others will wait for ever.
+Now `backward()` contains collectives, and that brings a new danger. Autograd runs the backward pass only for the operations that the loss depends on. Suppose that a rank gets no tokens, and so returns a new tensor of zeros without using what arrived.
+Its loss then does not depend on the all-to-all, so it skips that all-to-all in the backward pass. The other ranks call it, and wait for ever. So run the same operations on every rank, even on tensors with zero rows.
 """
 
 # %% [markdown]
 r"""
 ### Exercise: dispatch
 
-A rank cannot know how many rows will come until it is told. So first swap the `counts`, with a plain
-`dist.all_to_all_single(output, counts, group=group)`. Then send the rows, each once, so that gradients can flow back. The counts are for each *expert*, and
-`all_to_all` wants a list with one number for each *rank* of the `group`: the sum over that rank's experts.
+`rows` and `counts` come from `permute`. `group` is the EP group, which has `n` ranks. The group's first rank holds the first experts, its second rank holds the next ones, and so on. Every rank holds the same number of experts.
 
-Return the rows that arrive, and the counts that arrive as `[n, experts on this rank]`: a row for each sender.
+A rank must know how many rows will arrive before it can receive them. So first exchange the counts, with an ordinary `dist.all_to_all_single(output, counts, group=group)`.
+Then send each row once, in such a way that gradients can flow back.
+
+Return two things. The first is the rows that have arrived. The second is the counts that have arrived, in the shape `[n, experts on this rank]`, with one row for each sender.
 """
 
 
@@ -205,22 +256,45 @@ def dispatch(rows, counts, group):
 # %%
 labkit.check("dispatch", dispatch)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+`counts` has one number for each *expert*, but the helper `all_to_all` wants one number for each *rank*. How do you get from one to the other? What does each rank hold after the counts have gone through an all-to-all?
+
+### Hint 2
+
+Make an empty tensor like `counts`, and fill it with an all-to-all of the counts. Now look at both tensors as matrices with `n` rows. The row sums of your own counts are the numbers of rows that you send to each rank.
+The row sums of the received counts are the numbers that you receive. Pass both to the helper, as Python lists.
+
+### Hint 3
+
+Take two ranks and four experts. Rank 0's counts are [1, 2, 0, 3], and rank 1's are [4, 0, 1, 1]. Rank 0 holds experts 0 and 1, so it receives the counts [[1, 2], [4, 0]].
+It sends [3, 3] rows, and receives [3, 4] rows. Rank 1 receives the counts [[0, 3], [1, 1]]. It sends [4, 2] rows, and receives [3, 2].
+
+### Why the answer works
+
+The counts have the same length on every rank, so they can go through an all-to-all with equal pieces. After that, each rank knows the size of every piece of the second all-to-all. That one goes through `AllToAll`, so autograd can send the gradients back.
+"""
+
 # %% [markdown]
 r"""
 ## 4. And back
 
-The way home is called **combine**. No counts need to be swapped this time, since everyone sends back exactly what it got. The router's weights never left home, so that is where they are applied.
+Bringing the experts' results back is called **combine**. This time we need not exchange any counts, because each rank sends back exactly as many rows as it has received.
+The router's weights $w_e$ were never sent. They are still on the token's own rank, so that is where we multiply by them.
 """
 
 # %% [markdown]
 r"""
 ### Exercise: combine
 
-The experts have run, and `results` has one row for each row that arrived, in the same order. Send them home. There they are in your
-sorted order again: multiply each by its router weight, and add up each token's $k$ rows.
-`results.new_zeros(tokens, hidden).index_add(0, index, rows)` adds row $i$ to place `index[i]`, and keeps the type of `results`.
+The experts have run. `results` has one row for each row that arrived, in the same order. Send the results back to the ranks that the rows came from. Then return, for each token, the sum of its $k$ results, each multiplied by its router weight.
+The output has the shape `[tokens, hidden]`, and gradients must reach both `results` and `weights`.
 
-`counts`, `received` and `order` are as before, and `weights` is `[tokens, k]`. Return `[tokens, hidden]`, with gradients for both `results` and `weights`.
+`counts` and `order` come from `permute`, and `received` is the counts that `dispatch` returned. `weights` has the shape `[tokens, k]`.
+
+`results.new_zeros(tokens, hidden).index_add(0, index, rows)` adds row $i$ of `rows` to row `index[i]` of a tensor of zeros. That tensor has the same type as `results`.
 """
 
 
@@ -236,14 +310,35 @@ def combine(results, counts, received, order, weights, group):
 # %%
 labkit.check("combine", combine)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+After the way back, are the rows in the order of the tokens, or in the sorted order? Are the weights in that same order?
+
+### Hint 2
+
+Call the helper `all_to_all` as in `dispatch`, but swap its two lists. The rows then come back in the sorted order of `permute`. Flatten the weights, and index them with `order`, so that they are in that order too.
+Multiply, and add each row to its own token.
+
+### Hint 3
+
+Take two tokens with `chosen` = [[2, 0], [1, 2]] and `weights` = [[0.6, 0.4], [0.7, 0.3]]. Then `order` is [1, 2, 0, 3]. The four rows that come back have the weights [0.4, 0.7, 0.6, 0.3],
+and they belong to the tokens [0, 1, 0, 1]. So token 0 gets 0.4 times the first row plus 0.6 times the third row.
+
+### Why the answer works
+
+The second all-to-all reverses the first, so the rows return in the order in which they left. `order` then gives both the weight and the token of each row. `index_add` adds up a token's $k$ rows, where an indexed assignment would keep only one.
+"""
+
 # %% [markdown]
 r"""
 ## 5. Averaging the gradients
 
-`ParallelExperts` is labkit's version of your three functions, with the experts in the middle. We run it on the 2 × 2 mesh and
-average the gradients in the natural way: dense weights over all ranks, and each expert over the ranks that hold it.
+`ParallelExperts` is labkit's own version of your three functions, with the experts between dispatch and combine. We run it on the 2 × 2 mesh, and average the gradients in the way that seems natural.
+We average the dense weights' gradients over all the ranks, and each expert's gradient over the ranks that hold that expert.
 
-> **Predict.** Will that match one process?
+> **Predict.** Will these gradients match those of one process?
 """
 
 
@@ -285,21 +380,25 @@ plots.bars(ratios, limit=1, limit_label="one process", title="DP 2 x EP 2, avera
 
 # %% [markdown]
 r"""
-The expert's gradient is exactly `ep_size` times too large. To see why, let $g_r$ be the gradient that rank $r$'s loss has for one expert. One process would get the mean of all four.
+The loss and the router's gradient match. But the expert's gradient is exactly `ep_size` times too large. To see why, write $g_r$ for the gradient that rank $r$'s loss has for expert 0.
+One process would get the mean of all four, $(g_0 + g_1 + g_2 + g_3)/4$.
 
 ![The losses of ranks 0 and 1 both send gradients to the copy of expert 0 on rank 0, and those of ranks 2 and 3 to its copy on rank 2. Summed over those two copies, the gradient holds four ranks' losses.](figures/gradients.png)
 
-The expert served tokens from its whole row, so backward has already *summed* that row's gradients into it, through the all-to-all. Averaging over the DP group then divides by its own ranks, though the sum holds the losses of all the ranks.
+1. The copy of expert 0 on rank 0 has processed tokens from ranks 0 and 1. So after the backward pass, its gradient is already the *sum* $g_0 + g_1$.
+2. In the same way, the copy on rank 2 has $g_2 + g_3$.
+3. The average over these two copies is $(g_0 + g_1 + g_2 + g_3)/2$. It adds up four ranks' gradients, but divides by only two.
 
-Adam would hide this almost entirely, until clipping, which looks at all gradients together, shrinks the dense ones too.
+With Adam, this mistake is almost invisible, because Adam cancels a constant factor (lab 02). But gradient clipping uses the norm of all the gradients together. The experts make that norm too large, so clipping then shrinks the dense gradients too much.
 """
 
 # %% [markdown]
 r"""
 ### Exercise: synchronise
 
-`dense` and `experts` are lists of gradients, as backward left them, from each rank's own mean loss. All ranks have the same number of tokens. Change them in place into one
-process's gradients on all the ranks' data.
+`dense` is a list of the dense weights' gradients, and `experts` is a list of this rank's experts' gradients. Both are as the backward pass left them. Each rank's loss was the mean over its own tokens, and all the ranks had the same number of tokens.
+
+Change the tensors in place, so that they equal the gradients of one process on the data of all the ranks. Return nothing.
 """
 
 
@@ -317,13 +416,34 @@ def sync_gradients(dense, experts, dp_group):
 # %%
 labkit.check("sync_gradients", sync_gradients)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+For each of the two kinds of gradient, ask two questions. Which ranks hold a copy of this weight? And how many ranks' losses are in the sum of those copies' gradients?
+
+### Hint 2
+
+The dense gradients are averaged over all the ranks, as in lab 02. An expert's gradient is *added up* over the DP group only, because the other ranks hold different experts. Then divide it by the number of ranks whose losses it contains.
+
+### Hint 3
+
+Take four ranks and an EP size of 2, and let $g_0$ to $g_3$ be 1, 2, 3 and 6. One process would get 3. After the backward pass, the expert's two copies hold 3 and 9. Their sum is 12, and you must divide that by 4, and not by 2.
+`g /= 4` changes a tensor in place, and `g = g / 4` does not.
+
+### Why the answer works
+
+The all-to-all's backward pass has already added up the gradients of one EP group. The sum over the DP group adds the other EP groups, so the total holds every rank's loss. Dividing by the world size turns that total into the mean.
+"""
+
 # %% [markdown]
 r"""
 ## 6. Who sends what to whom
 
-Under data parallelism every rank had the same amount of work. Now the router decides. Here are four ranks with two experts each. First the tokens spread evenly, and then most of them want expert 0.
+Under data parallelism, every rank had the same amount of work. Under expert parallelism, the router decides how much work each rank gets. The next cell runs four ranks with two experts each.
+In the first run the tokens spread evenly. In the second, most of them choose expert 0, which is then called a *hot* expert.
 
-> **Predict.** Ranks 1 to 3 then have very little to compute. Do they finish early?
+> **Predict.** In the second run, ranks 1 to 3 have very little to compute. Do they finish early?
 """
 
 
@@ -353,16 +473,18 @@ plots.timeline(recording.within("step"), "One layer, with a hot expert")
 
 # %% [markdown]
 r"""
-No rank can finish the second all-to-all until rank 0 has done its work. A step takes as long as its *busiest* rank, and that rank
-also needs the memory for all those tokens. A run can go well for hours, and then run out of memory on one lopsided batch. So under EP, lab 07's balance is a matter of speed as well as quality, and you can see why a capacity is tempting.
+They do not. They need their results from rank 0, so they wait in the second all-to-all until rank 0 has done its work. A step takes as long as its *busiest* rank.
+
+The busiest rank also needs memory for all those tokens. So a run can go well for hours, and then run out of memory on one very uneven batch. In lab 07, an even load was about the model's quality. Under EP it is also about speed and memory.
+That is why some systems set a capacity, although it drops tokens.
 """
 
 # %% [markdown]
 r"""
 ### Exercise: a shared batch
 
-Some code gives every rank of an EP group the *same* batch, which is a habit from other kinds of parallelism. Different EP groups
-still get different batches. The gradients come out right. What share of all the computing is repeated work? Return a number from 0 to 1.
+Some programs give the *same* batch to every rank of an EP group. (That is the right thing to do in tensor parallelism, which is where the habit comes from.) Different EP groups
+still get different batches. The gradients are correct, but some of the work is done more than once. Return the share of all the work that is only a repeat, as a number from 0 to 1.
 """
 
 
@@ -376,9 +498,28 @@ def wasted_share(world_size, ep_size):
 # %%
 labkit.check("wasted_share", wasted_share)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+How many different batches are there, and how many ranks compute one batch each?
+
+### Hint 2
+
+Inside one EP group, one rank's work is useful, and the other ranks repeat it. Work out the useful share first, and subtract it from 1. Check whether the number of EP groups changes that share.
+
+### Hint 3
+
+Take 8 ranks and an EP size of 4. There are 2 different batches, but 8 batches are computed. So 6 of the 8 are repeats, and the answer is 0.75.
+
+### Why the answer works
+
+Every batch is computed `ep_size` times, and only one of those is needed. That is the same in every EP group, so the world size does not matter.
+"""
+
 # %% [markdown]
 r"""
-Such a run can still report a fine number of "tokens a second", by counting each copy. Count distinct tokens.
+Such a run can still report a high number of tokens a second, if it counts every copy of a token. When you measure speed, count each token only once.
 """
 
 # %% [markdown]
@@ -387,13 +528,15 @@ r"""
 
 ### Build: an expert-parallel layer
 
-Write an `nn.Module` that does all of it. Every rank makes one from the same whole tensors, shaped as in lab 07: `router` is `[experts, hidden]`, `gate_up` is `[experts, 2 * inner, hidden]`, and `down` is `[experts, hidden, inner]`.
-It keeps them as the parameters `self.router`, `self.gate_up` and `self.down`, but of the last two **only this rank's experts**, in memory of their own.
+Write an `nn.Module` that does everything in this lab. Every rank creates it from the same whole tensors, which have the shapes of lab 07. `router` is `[experts, hidden]`, `gate_up` is `[experts, 2 * inner, hidden]`, and `down` is `[experts, hidden, inner]`.
 
-- `forward(x)` takes this rank's tokens, `[tokens, hidden]`, and returns what lab 07's dropless layer would. Only tokens and counts travel, and only within the EP group. Each expert works on all its own tokens at once, and on no others.
-- `finish_backward()` runs after `backward()` on each rank's own mean loss, over equal numbers of tokens. It turns the three gradients into one process's, and returns the norm of the *whole* layer's gradient, the same on every rank.
+- `__init__` stores them as the parameters `self.router`, `self.gate_up` and `self.down`. The last two must hold **only this rank's experts**, in their own memory, and not as views of the whole tensors.
+- `forward(x)` takes this rank's tokens, in the shape `[tokens, hidden]`. It returns what the dropless layer of lab 07 would return, with top-`k` routing. Only tokens and counts may be sent, and only inside the EP group.
+  Each expert computes on all its own tokens at once, and on no other tokens.
+- `finish_backward()` is called after `backward()`. Each rank's loss was the mean over its own tokens, and the ranks had equal numbers of tokens. The method turns the three gradients into those of one process.
+  It returns the norm of the *whole* layer's gradient, which is the same number on every rank.
 
-It must survive a rank whose experts get no tokens. Use any of your functions above. The part that you have not met is the last row of the picture in section 3. Ours has about 40 lines.
+The layer must also work when a rank's experts get no tokens. You can call any of your functions above. One step is new: look at the last row of the picture in section 3. Our answer has about 40 lines.
 """
 
 
@@ -440,9 +583,34 @@ class ExpertParallelLayer(nn.Module):
 # %%
 labkit.check("expert_parallel_layer", ExpertParallelLayer)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+The rows arrive sorted by sender first, and only inside each sender's rows by expert. Which tensor tells you the expert of each row? And for the norm: which ranks together hold every expert exactly once?
+
+### Hint 2
+
+`forward` has five steps: route, permute, dispatch, run your own experts, and combine. Use the received counts to give every arrived row the number of its local expert. For each local expert, select its rows, and write its results back to the *same* positions.
+Do that even for an expert with no rows. For the norm, first synchronise the gradients. Add up the experts' squares over the EP group, and then add the router's squares once.
+
+### Hint 3
+
+A rank has two experts and two senders, and has received the counts [[1, 2], [3, 0]]. Read row by row, those counts belong to the local experts 0, 1, 0, 1. Repeat each of those numbers by its count, with `repeat_interleave`.
+The six rows then belong to the experts [0, 1, 1, 0, 0, 0]. A comparison with 0 gives a mask for the rows of expert 0.
+
+For the norm, suppose that the router's squares add up to 4, and the experts' squares to 2 on one rank of the EP group and to 3 on the other. The norm is the square root of 4 + 2 + 3.
+
+### Why the answer works
+
+The results go back to the positions that their rows arrived in, so `combine` can send them home unchanged. Every expert runs even with zero rows, which keeps the all-to-all in every rank's backward pass.
+One EP group holds each expert exactly once, and every rank holds the router, so the router's squares are added after the all-reduce.
+"""
+
 # %% [markdown]
 r"""
-At work you would ask a library. transformers spreads a model's experts as it loads it, and shards the dense weights with FSDP2 on the way. Here is all of it, held against one process:
+At work, you would use a library for this. transformers can divide a model's experts between the ranks while it loads the model, and it shards the dense weights with FSDP2 at the same time.
+The next cell is all the code that you need for that. It also compares the gradient with that of one process.
 """
 
 # %%
@@ -472,8 +640,8 @@ print(f"rank 0 holds {held} of 8 experts, and their gradient is {(gradient - alo
 r"""
 ## 8. A whole run
 
-`labkit.expert_sft` is a training script built from the parts that you wrote, for Mixtral and Qwen3-MoE. We train a tiny Mixtral on the 2 × 2 mesh, and in one process with
-transformers' own experts. This time we compare the gradient's norm as well as the loss.
+`labkit.expert_sft` is a training script for Mixtral and Qwen3-MoE, and it is built from the same parts that you have written. We train a tiny Mixtral on the 2 × 2 mesh. We also train it in one process, with
+transformers' own experts. Section 5 showed that the loss can hide a wrong gradient, so we compare the gradient's norm as well as the loss.
 """
 
 # %%
@@ -498,12 +666,13 @@ plots.differences(gaps, tolerance=1e-4, title="DP 2 x EP 2, over 20 steps")
 r"""
 ## On GPUs
 
-Beside the small swap of counts, each layer makes two all-to-alls going forward and two going back. FSDP could fetch the next layer early, but tokens cannot be sent before they exist, so the next computation must wait for each.
-Keep an EP group inside one node.
+Each MoE layer makes two all-to-alls of tokens in the forward pass, and two in the backward pass. FSDP can gather the next layer's weights early, but tokens cannot be sent before the previous block has computed them.
+So the GPU waits during every one of these all-to-alls. For that reason, keep each EP group inside one node, where the links are fast.
 
-Mixtral-8x7B has 47 billion parameters. With one expert on each of eight cards, a card holds 7.2 billion, or 116 GB at 16 bytes each. Benchmarks often squeeze that into 80 GB by keeping *everything* in bf16, with no master weights.
+Mixtral-8x7B has 47 billion parameters. With one expert on each of eight cards, each card holds 7.2 billion parameters, including the dense ones. At 16 bytes each, they need 116 GB.
+Benchmarks often make that fit into 80 GB by keeping *everything* in bf16, with no fp32 master weights.
 
-> **Predict.** Lab 03 warned against that. At a fine-tuning rate of 0.00002, what share of the experts' weights does not move at all in 20 steps?
+> **Predict.** In lab 03 you saw that bf16 rounds small updates away. With a learning rate of 0.00002, what share of the experts' weights will not have moved at all after 20 steps?
 """
 
 # %%
@@ -521,7 +690,10 @@ plots.bars(stuck, title="Weights that 20 steps have not moved", xlabel="%", digi
 
 # %% [markdown]
 r"""
-Only the smallest weights can still learn, and the loss falls just enough to hide it. So `--precision bf16`, which unlike lab 05's `--bf16` keeps no master weights, is for measuring speed. To train, keep the default, `--precision mixed`, which has fp32 master weights, and pay for the larger cards:
+In bf16, most of the weights have not moved. Only the weights that are very close to zero can still change, because there the bf16 values lie closer together. The loss still falls a little, so the problem is easy to miss.
+
+The option `--precision bf16` of `labkit.expert_sft` keeps no master weights. (The option `--bf16` of your script in lab 05 did keep them.) So use it only to measure speed.
+To train, use the default, `--precision mixed`. That has fp32 master weights, and so it needs larger cards:
 """
 
 # %%
@@ -532,7 +704,7 @@ lab.at_scale("cluster", "Mixtral-8x7B", gpus=8, gpu="B200", ep_size=8, precision
 
 # %% [markdown]
 r"""
-On cards of 80 GB, train adapters instead: by the planner, lab 07's recipe fits this model on two of them.
+If your cards have only 80 GB, train adapters instead. According to the planner, the `moe-lora` method of lab 07 fits this model on two such cards.
 """
 
 # %% [markdown]
@@ -541,7 +713,8 @@ r"""
 
 Answer in a few sentences, or with a short calculation. Double-click the cell below each question to write in it.
 
-**1.** A model has 32 MoE layers, a hidden size of 4,096 and $k = 2$, and computes in bf16. Each of 8 GPUs has 8,192 tokens, and the EP size is 8. With an even router, how many bytes does a GPU send in one forward and backward pass?
+**1.** A model has 32 MoE layers, a hidden size of 4,096 and $k = 2$, and it computes in bf16. There are 8 GPUs with 8,192 tokens each, and the EP size is 8. The router spreads the tokens evenly.
+How many bytes of tokens does one GPU send in one forward and backward pass?
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_ep_traffic"}
@@ -553,7 +726,7 @@ One all-to-all carries 8,192 × 2 × 4,096 × 2 bytes = 134 MB, and 7/8 of that 
 
 # %% [markdown]
 r"""
-**2.** With 16 ranks and an EP size of 8, a script averages each expert's gradient over its DP group. By what factor is it wrong? Why might the loss curve look fine, and what test would show the fault?
+**2.** A script has 16 ranks and an EP size of 8. It averages each expert's gradient over its DP group. By what factor is that gradient wrong? Why might the loss curve look normal? Which test would show the fault?
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_ep_scale"}
@@ -565,7 +738,7 @@ It is 8 times too large: the sum holds 16 ranks' losses, and is divided by 2. Ad
 
 # %% [markdown]
 r"""
-**3.** You have 16 GPUs on two nodes, and a model with 64 experts. What would an EP size of 16 gain over one of 8, and what would it cost? Which traffic crosses between the nodes in each case?
+**3.** You have 16 GPUs on two nodes, and a model with 64 experts. What do you gain with an EP size of 16 instead of 8, and what does it cost? For each of the two sizes, which traffic goes between the nodes?
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_ep_size"}
@@ -579,15 +752,15 @@ With 16, each GPU holds 4 experts instead of 8, which halves their memory, and t
 r"""
 ## Remember
 
-- Sort, swap the counts, send, compute, send back, weigh and add.
-- Dense gradients are averaged over all ranks. Experts' gradients are summed over their DP group, and divided by the *world size*.
-- The loss cannot see a gradient of the wrong size. Compare gradients.
-- The busiest rank sets the pace, so one popular expert slows them all.
+- An expert-parallel layer sorts its tokens by expert, exchanges the counts, sends the tokens, runs the experts, sends the results back, and adds them up with the router's weights.
+- Dense gradients are averaged over all the ranks. The experts' gradients are added up over their DP group, and then divided by the *world size*.
+- The loss does not show a gradient of the wrong size, so compare the gradients themselves.
+- Every rank waits for the busiest rank. So one hot expert slows down the whole group.
 
 ## Read more
 
 - Lepikhin et al., [GShard](https://arxiv.org/abs/2006.16668), 2020.
-- Gale et al., [MegaBlocks](https://arxiv.org/abs/2211.15841), 2022: experts of unequal load, with no token dropped.
+- Gale et al., [MegaBlocks](https://arxiv.org/abs/2211.15841), 2022: experts with uneven loads, and no dropped tokens.
 """
 
 # %% [markdown]

@@ -57,3 +57,15 @@ MISTAKES = {
 }
 
 STYLES = {"permute": [("argsort(stable=True)", "argsort(stable=True, descending=True).flip(0)")]}
+
+RIGHT_MUTANTS = {
+    "permute": {
+        "in permute: argsort without stable=True": "The brief allows any order among the rows of one expert.",
+    },
+    "expert_parallel_layer": {
+        "in __init__: router.detach().clone() -> router.detach()": "The router is whole on every rank, so it may share its memory with the given tensor.",
+        "in __init__: router.detach() -> router": "nn.Parameter detaches its tensor anyway.",
+        "in __init__: gate_up.detach() -> gate_up": "nn.Parameter detaches its tensor anyway.",
+        "in __init__: down.detach() -> down": "nn.Parameter detaches its tensor anyway.",
+    },
+}

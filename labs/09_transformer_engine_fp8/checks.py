@@ -143,7 +143,7 @@ def mx_quantize(trial: Trial, kind: str) -> None:
 def aligned_layout(trial: Trial, alignment: int, edges: bool) -> None:
     counts = [alignment * trial.random.randint(0, 2) + trial.random.randint(1, alignment - 1) for _ in range(5)]
     if edges:
-        counts[1:3] = 0, 2 * alignment
+        counts[1:4] = 0, 2 * alignment, alignment + 1
     places, sizes = trial.call(torch.tensor(counts), alignment)
     sizes = torch.as_tensor(sizes).tolist()
     demand(len(sizes) == len(counts), "Return the places first, and then one size for each expert.")
@@ -196,7 +196,8 @@ def mxfp8_linear(trial: Trial, tokens: int, aspect: str) -> None:
         """Make a matrix whose rows and columns differ greatly in size, so that the direction of the blocks matters."""
         return torch.randn(rows, columns) * 10 ** (4 * torch.rand(rows, 1) - 2) * 10 ** (4 * torch.rand(columns) - 2)
 
-    x, weight, dy = uneven(tokens, 96), uneven(32, 96), 1e-5 * uneven(tokens, 32)
+    inputs, outputs = (96, 32) if tokens % 32 == 0 else (64, 96)
+    x, weight, dy = uneven(tokens, inputs), uneven(outputs, inputs), 1e-5 * uneven(tokens, outputs)
 
     def observe(answer: Any, rank: int) -> Any:
         leaf = x.requires_grad_()

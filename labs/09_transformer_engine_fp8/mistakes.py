@@ -48,3 +48,13 @@ STYLES = {
         )
     ]
 }
+
+RIGHT_MUTANTS = {
+    "mx_quantize": {
+        "in mx_quantize: (blocks / 2 ** exponents[:, None]).float() -> blocks / 2 ** exponents[:, None]": "The values are the same in double.",
+    },
+    "mxfp8_linear": {
+        "in pack: exponents.reshape(len(matrix), -1, 1).to(torch.int8) -> exponents.reshape(len(matrix), -1, 1)": "The exponents are one value in 32, so x still takes little more than a byte for each value.",
+        "in unpack: (values.double() * 2 ** exponents.double()).float() -> values.double() * 2 ** exponents.double()": "The products are then computed in double, from the same rounded values.",
+    },
+}

@@ -140,14 +140,14 @@ def _launch_and_kill(trial: Trial, folder: Path, options: dict[str, Any]) -> Non
     needs="deepspeed",
 )
 def deepspeed_script(trial: Trial, world_size: int, max_norm: float) -> None:
-    batch = 2 * world_size
+    batch, steps = (4, 5) if world_size == 2 else (6, 4)
     with scripts.workspace() as folder:
         # Stage 3 leaves tensors of under 100,000 values whole, which would hide a save that gathers nothing.
-        task = FineTune(folder, _EXAMPLES, uneven=True, vocab_size=1600)
+        task = FineTune(folder, _EXAMPLES, uneven=True, stored_in_bf16=world_size == 3, vocab_size=1600)
         ranks = scripts.launch(
             trial,
             folder,
-            _options(task, folder, batch, max_norm),
+            _options(task, folder, batch, max_norm) | {"steps": steps},
             world_size=world_size,
             prepare=lambda _: sharding.prepare_deepspeed_for_cpu(),
             preload=["deepspeed"],
@@ -157,5 +157,6 @@ def deepspeed_script(trial: Trial, world_size: int, max_norm: float) -> None:
     stage = ranks[0][0].get("zero_stage")
     demand(stage is not None, "The forward pass did not go through a DeepSpeed engine.")
     demand(stage == 3, f"The engine runs ZeRO stage {stage}, and the brief asks for 3.")
-    _require_steps(task, ranks, batch)
+    demand(ranks[0][0]["compute_types"] == ["torch.float32"], "The layers computed in bf16. Load the model in fp32.")
+    _require_steps(task, ranks, batch, last=steps)
     task.require_one_process(ranks, saved, max_norm=max_norm)

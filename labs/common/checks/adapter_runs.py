@@ -19,7 +19,7 @@ from labkit.finetune.models import tiny
 
 from . import scripts
 
-STEPS, GLOBAL_BATCH = 3, 4
+GLOBAL_BATCH = 4
 _TRL = ["trl.trainer.sft_trainer", "peft", *(["bitsandbytes"] if machine.is_installed("bitsandbytes") else [])]
 # What the launcher makes of labkit's fsdp2.yaml with FULL_STATE_DICT. A test holds them to it.
 FSDP2 = {
@@ -46,14 +46,14 @@ class AdapterRun:
 class AdapterTask:
     """A model in `folder/model`, and a few conversations in `folder/chats.jsonl`."""
 
-    def __init__(self, trial: Trial, folder: Path, model: Any, rank: int) -> None:
+    def __init__(self, trial: Trial, folder: Path, model: Any, rank: int, steps: int = 3) -> None:
         noise.quieten_hugging_face()
-        self.trial, self.folder, self.rank = trial, folder, rank
+        self.trial, self.folder, self.rank, self.steps = trial, folder, rank, steps
         self.learning_rate = round(trial.random.uniform(0.002, 0.005), 4)
         tokenizer = tiny.tokenizer()
         model.save_pretrained(folder / "model")
         tokenizer.save_pretrained(folder / "model")
-        chats = trial.random.sample(builtin.training_examples(), STEPS * GLOBAL_BATCH)
+        chats = trial.random.sample(builtin.training_examples(), steps * GLOBAL_BATCH)
         rows = [json.dumps({"prompt": chat[:-1], "completion": chat[-1:]}) for chat in chats]
         (folder / "chats.jsonl").write_text("\n".join(rows))
         self.tokens = sum(len(row["input_ids"]) for row in encoding.rows_of(chats, tokenizer))
@@ -65,7 +65,7 @@ class AdapterTask:
             "model": folder / "model",
             "data": folder / "chats.jsonl",
             "out": folder / strategy,
-            "steps": STEPS,
+            "steps": self.steps,
             "batch": GLOBAL_BATCH // world_size,
             "lr": self.learning_rate,
             "rank": self.rank,
@@ -80,7 +80,7 @@ class AdapterTask:
             preload=_TRL,
         )
         counts = [len(steps) for steps in ranks]
-        demand(counts == [STEPS] * world_size, f"With --steps {STEPS}, the ranks took {counts} steps.")
+        demand(counts == [self.steps] * world_size, f"With --steps {self.steps}, the ranks took {counts} steps.")
         step = ranks[0][0]
         demand(
             len(step["rows"]) == options["batch"],

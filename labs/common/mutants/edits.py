@@ -39,26 +39,37 @@ def mutants(cell: Cell) -> Iterator[Mutant]:
         if _is_only_printed(cell, node):
             continue
         for new in _replacements(cell, node):
-            yield Mutant(_label(cell, node, new), cell.replacing([(node, new)]))
+            yield Mutant(_place(cell, node) + _change(cell, node, new), cell.replacing([(node, new)]))
+        for keyword in _keywords_to_drop(node):
+            shorter = ast.Call(node.func, node.args, [other for other in node.keywords if other is not keyword])
+            label = f"{_place(cell, node)}{_name_called(node)} without {ast.unparse(keyword)}"
+            yield Mutant(label, cell.replacing([(node, ast.unparse(shorter))]))
 
 
 def _is_only_printed(cell: Cell, node: Any) -> bool:
-    """Return whether the node is part of a call to `print`, or of an error's message. No check reads those."""
-    call = node.value if isinstance(node, ast.Expr) else node
-    is_in_a_message = any(isinstance(above, ast.Raise) for above in cell.above(node))
-    return is_in_a_message or any(_name_called(outer) == "print" for outer in [call, *cell.above(node)])
+    """Return whether the node serves only a `print` or an error's message. No check reads those."""
+    return any(_prints(outer) or isinstance(outer, ast.Raise) for outer in [node, *cell.above(node)])
 
 
-def _label(cell: Cell, node: Any, new: str) -> str:
-    """Return, for example, `in f: n - 1 -> n + 1`. A bare number or name is shown with the code around it."""
+def _prints(node: Any) -> bool:
+    if isinstance(node, ast.If):
+        return all(map(_prints, node.body + node.orelse))
+    return isinstance(node, ast.Expr) and _name_called(node.value) == "print"
+
+
+def _place(cell: Cell, node: Any) -> str:
     functions = cell.functions_around(node)
-    place = f"in {functions[0].name}: " if functions else ""
+    return f"in {functions[0].name}: " if functions else ""
+
+
+def _change(cell: Cell, node: Any, new: str) -> str:
+    """Return, for example, `n - 1 -> n + 1`. A bare number or name is shown with the code around it."""
     old = ast.unparse(node).partition("\n")[0]
     new = new.partition("\n")[0]
     if isinstance(node, ast.Constant | ast.Name):
         context = next(above for above in cell.above(node) if len(ast.unparse(above)) > 12)
-        return f"{place}{old} -> {new} in {ast.unparse(context).splitlines()[0]}"
-    return f"{place}{old} -> {new}"
+        return f"{old} -> {new} in {ast.unparse(context).splitlines()[0]}"
+    return f"{old} -> {new}"
 
 
 def _replacements(cell: Cell, node: Any) -> Iterator[str]:
@@ -68,8 +79,8 @@ def _replacements(cell: Cell, node: Any) -> Iterator[str]:
         yield ast.unparse(ast.If(ast.Constant(True), node.body, []))
     if isinstance(node, ast.AugAssign):
         yield f"{ast.unparse(node.target)} = {ast.unparse(node.value)}"
-    if isinstance(node, ast.Call):
-        yield from _without_an_argument(node)
+    if _name_called(node) in _EASILY_FORGOTTEN and isinstance(node.func, ast.Attribute):
+        yield ast.unparse(node.func.value)
     if _is_a_group(cell, node):
         yield "None"  # which is the default group
     yield from _with_another_operator(cell, node)
@@ -103,16 +114,10 @@ def _name_called(node: Any) -> str | None:
     return getattr(node.func, "attr", None) or getattr(node.func, "id", None)
 
 
-def _without_an_argument(call: ast.Call) -> Iterator[str]:
-    """Yield the call without one of its keywords, and a tensor without the method that was called on it."""
-    if _name_called(call) == "add_argument":
-        return  # Each option's value is tried where it is used: see assumptions.py.
-    for keyword in call.keywords:
-        if keyword.arg not in _WITHOUT_EFFECT_ON_A_RIGHT_ANSWER:
-            others = [other for other in call.keywords if other is not keyword]
-            yield ast.unparse(ast.Call(call.func, call.args, others))
-    if isinstance(call.func, ast.Attribute) and call.func.attr in _EASILY_FORGOTTEN:
-        yield ast.unparse(call.func.value)
+def _keywords_to_drop(node: Any) -> list[ast.keyword]:
+    if _name_called(node) in (None, "add_argument"):  # An option's value is tried where it is used: see assumptions.py.
+        return []
+    return [keyword for keyword in node.keywords if keyword.arg not in _WITHOUT_EFFECT_ON_A_RIGHT_ANSWER]
 
 
 def _is_a_group(cell: Cell, node: Any) -> bool:

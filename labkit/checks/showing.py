@@ -33,6 +33,8 @@ def describe(value: Any) -> str:
     if isinstance(value, dict):
         items = [f"{key!r}: {describe(item)}" for key, item in list(value.items())[:_STRETCH]]
         return "{" + ", ".join(items + ["..."] * (len(value) > _STRETCH)) + "}"
+    if isinstance(value, torch.nn.Linear):
+        return f"Linear(weight={describe(value.weight)}, bias={describe(value.bias)})"
     if isinstance(value, float):
         return _numbers(value)
     if value is None or isinstance(value, int | str | range | set | torch.dtype):

@@ -128,7 +128,7 @@ def _communication(
     """Return the exposed and the hidden seconds of each kind of communication. It can overlap with `one_pass`."""
     forward, recomputation, backward = (sum(parts.values()) for parts in one_pass.values())
     backward += recomputation
-    transfers = traffic.between_ranks(shape, setup, setup.batch * setup.row_length) + traffic.with_host(shape, setup)
+    transfers = traffic.between_ranks(shape, setup, setup.usual_tokens) + traffic.with_host(shape, setup)
     durations = [(transfer, links.seconds(transfer, setup, card, efficiency)) for transfer in transfers]
 
     def wanted(during: str) -> float:

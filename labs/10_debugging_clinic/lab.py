@@ -4,8 +4,10 @@ r"""
 
 **The run hangs. Or worse, it finishes. Where is the fault?**
 
-Thirteen patients are waiting. Each is a program with a fault of a kind that has cost real people days. You get what its author would tell you, and no more. Look at the symptom, gather evidence, say what is wrong, and only then write the cure.
-The hints are behind folds: open them late. At the end you build the test that would have caught many of these before anyone rented a GPU.
+This lab is a clinic with thirteen patients. Each patient is a program with a fault, and faults of each kind have cost real people days of work. You are told only what the program's author would tell you.
+For each patient, look at the symptom, collect evidence, and say what is wrong. Only then write the fix, which we call the cure.
+
+Finding the fault is the skill that this lab teaches, so open the hints only after you have tried. At the end you build a test that finds many of these faults before anyone rents a GPU.
 
 *You need:* labs 02, 05 and 07. *It takes:* 4 hours, 1 minute of them computing.
 """
@@ -32,12 +34,20 @@ lab = labkit.start(TIER)
 r"""
 ## How to examine a patient
 
-Guessing is slow when each guess needs a cluster. So first make the run **small**: a tiny model, two CPU ranks and a few steps. Most faults survive that, and then an experiment takes a second. Next, ask three questions, in this order. Each one rules out a whole family of causes.
+Trying out guesses is slow when each try needs a cluster. So first make the run **small**: use a tiny model, two CPU ranks and a few steps. Most faults still appear in such a run, and an experiment then takes only a second.
+
+Next, ask the three questions in the picture, in their order. Each answer rules out a whole family of causes. Wards A, B and C of this lab follow the three questions.
 
 ![Three questions in a row. If the run does not finish, the ranks disagree or one has died. If it does not equal one process, the fault is in the parallelism. If it does not equal the simplest version, the fault is in the recipe.](figures/triage.png)
 
-You have four instruments. `labkit.RankError` says which rank stopped where. `labkit.record()` shows what was really sent. `labkit.MemoryTracker` shows what is held. And **one process** says what the answer should have been.
-Change the patients' cells as much as you like: print things, and take things out.
+You have four tools:
+
+- `labkit.RankError` tells you which rank stopped, and at which line.
+- `labkit.record()` shows which messages were really sent.
+- `labkit.MemoryTracker` shows how much memory is held.
+- A run in **one process** tells you what the result should have been.
+
+Change the patients' cells as much as you like. Add `print` calls, and remove lines to see what changes.
 """
 
 
@@ -64,11 +74,12 @@ def examine(patient):
 r"""
 ## Ward A · It hangs
 
-Without labkit, each of these would sit in silence until a time-out. A hang means that the ranks disagree about the next collective.
+Without labkit, each of the next three programs would wait with no message until a time-out ends it. A hang means that the ranks disagree about which collective comes next.
 
 ![Three ranks have each made three all-reduces. Ranks 0 and 2 wait in a fourth, and will report a time-out. Rank 1 never calls it, and reports nothing.](figures/hang.png)
 
-The error will come from the ranks that wait, and tells only half of the story. Find the rank that is *not* waiting, and ask what is different about its data or its path through the code. Remember that many collectives are hidden: in `backward()`, in a wrapper's forward pass, in a save.
+The time-out error comes from the ranks that are waiting, but they are usually not at fault. Find the rank that is *not* waiting. Then ask what is different about that rank's data, or about its path through the code.
+Remember that many collectives are not visible in the code. They happen inside `backward()`, inside a wrapper's forward pass, or inside a function that saves the model.
 """
 
 # %% [markdown]
@@ -95,14 +106,8 @@ examine(patient)
 r"""
 ### Exercise: cure patient 1
 
-Train `model` on this rank's `batches`, as they come, and drop none. Each step should average over the ranks that take part in it, and all ranks must end with the same weights.
-
-<details><summary>Hint</summary>
-
-The ranks have five batches and four, and each `backward()` is an all-reduce. Either agree on the number of steps and let a rank with nothing left send zeros, or read `help(DistributedDataParallel.join)`, to the end.
-The report: [pytorch#33148](https://github.com/pytorch/pytorch/issues/33148).
-
-</details>
+Train `model` in place on this rank's `batches`, in their order, and do not drop any batch. The ranks may have different numbers of batches. In each step, average the gradients over only those ranks that still have a batch.
+All the ranks must end with the same weights.
 """
 
 
@@ -121,6 +126,27 @@ def train_uneven(model, batches):
 
 # %%
 labkit.check("train_uneven", train_uneven)
+
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+How many batches does each rank of the patient have? Under DDP, which line of the loop contains a collective?
+
+### Hint 2
+
+Each `backward()` makes an all-reduce, so the rank with one more batch waits for ever. A rank that has run out of batches must keep taking part in the all-reduces. You can do that by hand: agree on the number of steps, and let such a rank send zeros.
+DDP also has a method for exactly this. Read `help(DistributedDataParallel.join)` to its end, because you need one of its options.
+
+### Hint 3
+
+Rank 0 has 3 batches, and rank 1 has 2. In the third step, rank 0 has the gradient 6, and rank 1 contributes 0. The sum must be divided by 1, the number of ranks with a batch, and not by 2.
+By default, `join` divides by the world size. Use it in a `with` statement around an ordinary training loop, and turn that default off. At its end, `join` also copies the final weights to the ranks that finished early.
+
+### Why the answer works
+
+Inside `join`, a rank that has no more batches answers the other ranks' all-reduces with zeros. The option makes DDP divide by the number of ranks that are still training. A real report of this fault is [pytorch#33148](https://github.com/pytorch/pytorch/issues/33148).
+"""
 
 # %% [markdown]
 r"""
@@ -141,13 +167,7 @@ examine(patient)
 r"""
 ### Exercise: cure patient 2
 
-`model` is sharded with FSDP2. Write its whole state dict to `path`, as plain tensors, with `torch.save`. Only rank 0 may write.
-
-<details><summary>Hint</summary>
-
-Which part of the patient's last line is a collective? The report: [accelerate#2000](https://github.com/huggingface/accelerate/issues/2000).
-
-</details>
+`model` is sharded with FSDP2. Write its whole state dict to `path` with `torch.save`, as a dict of ordinary tensors. Only rank 0 may write the file.
 """
 
 
@@ -163,11 +183,31 @@ def save_whole(model, path):
 # %%
 labkit.check("save_whole", save_whole)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Which call in the patient's last line is a collective? Which ranks reach that call?
+
+### Hint 2
+
+`full_tensor()` is an all-gather, so every rank must call it. Split the patient's line into two parts. Every rank builds the dict of whole tensors. Only the writing of the file goes inside the `if`.
+
+### Hint 3
+
+The model has a weight and a bias, and there are two ranks. In the patient, rank 0 starts two all-gathers, and rank 1 starts none. In the cure, both ranks make both all-gathers, so both get the whole dict.
+Rank 1 then does nothing with its copy, and rank 0 saves its own.
+
+### Why the answer works
+
+The gathering needs every rank's shard, and only the writing must happen once. So the `if` goes around the writing alone. A real report of this fault is [accelerate#2000](https://github.com/huggingface/accelerate/issues/2000).
+"""
+
 # %% [markdown]
 r"""
 ### Patient 3 · "It hangs on some batches, and not on others"
 
-Every rank runs the same code here, on the same number of batches.
+Here every rank runs the same code, and has the same number of batches.
 """
 
 
@@ -198,13 +238,7 @@ examine(patient)
 r"""
 ### Exercise: cure patient 3
 
-Mend `forward` so that it works under plain DDP, with the same output. It must still be a mixture of experts: no expert may work on the other experts' tokens.
-
-<details><summary>Hint</summary>
-
-Recall from lab 02 what a bucket waits for before it is sent. What gradient does a layer get from a batch of no rows? The report: [LlamaFactory#3102](https://github.com/hiyouga/LlamaFactory/issues/3102).
-
-</details>
+Change `forward` so that it works under DDP with its default options, and gives the same output. It must still be a mixture of experts, so no expert may compute on the other experts' tokens.
 """
 
 
@@ -227,17 +261,37 @@ class BusyExperts(nn.Module):
 # %%
 labkit.check("busy_experts", BusyExperts)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+In lab 02, what did a bucket wait for before it was sent? On rank 1 of the patient, does every parameter get a gradient?
+
+### Hint 2
+
+An expert that does not run gets no gradient, so its hook is never called, and its bucket is never sent. Every expert must be part of the computation on every rank. Try what a linear layer does when its input has zero rows.
+
+### Hint 3
+
+Rank 1's tokens all choose expert 0. For expert 1, the mask selects an input of the shape [0, 4]. A linear layer accepts that, and returns an output of the shape [0, 4].
+In the backward pass, its weight gets a gradient of zeros, which is enough for DDP. So the cure is the patient's loop with one line less.
+
+### Why the answer works
+
+Running an expert on zero rows costs almost nothing, and it puts the expert's parameters into autograd's graph. They then get a gradient of zeros, so every bucket is sent on every rank. A real report of this fault is [LlamaFactory#3102](https://github.com/hiyouga/LlamaFactory/issues/3102).
+"""
+
 # %% [markdown]
 r"""
-All three had one shape: something that differs between ranks decided whether a collective ran. It was the length of a file, the rank's number, and the router's choice.
+All three patients had the same kind of fault. Something that differs between the ranks decided whether a collective was called. In patient 1 it was the amount of data, in patient 2 the rank's number, and in patient 3 the router's choice.
 """
 
 # %% [markdown]
 r"""
 ## Ward B · Right on one rank, wrong on two
 
-These finish without a word, and the loss falls. The loss is a poor witness: it falls with half the data, with the wrong learning rate, and with gradients of the wrong size. So run each on one rank and on two, and compare something more telling: the
-weights on each rank, the examples, the learning rate, the saved file.
+The next four programs finish with no error, and their loss falls. But a falling loss proves very little. It also falls with half of the data, with the wrong learning rate, and with gradients of the wrong size.
+So run each program on one rank and on two, and compare things that tell you more: the weights on each rank, the examples that each rank takes, the learning rate, and the saved file.
 """
 
 # %% [markdown]
@@ -268,13 +322,7 @@ examine(patient)
 r"""
 ### Exercise: cure patient 4
 
-Train `model` on this rank's `batches`, with the patient's loss, so that the result is one process's on all the ranks' batches.
-
-<details><summary>Hint</summary>
-
-Return the sum of the weights from each rank. Then put the run inside `labkit.record()`, and count the all-reduces. What does `build` hand back? A launch config can cause the same fault, and the same evidence finds it.
-
-</details>
+Train `model` in place on this rank's `batches`, with one step for each batch and with the patient's loss. The result must equal that of one process that takes all the ranks' batches of each step together.
 """
 
 
@@ -293,11 +341,31 @@ def train_together(model, batches):
 # %%
 labkit.check("train_together", train_together)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Make the patient return the sum of its weights. Are the two ranks' sums equal? Then run it inside `labkit.record()`. How many all-reduces are there?
+
+### Hint 2
+
+There are no all-reduces, so each rank trains its own model. Look at what `build` returns. DDP averages the gradients only if the forward pass goes through the DDP wrapper, and not through the model inside it.
+
+### Hint 3
+
+Wrap the model in DDP once, before the loop, and keep the wrapper in a variable. For each batch, clear the gradients, call the *wrapper*, go backward from the loss, and take a step.
+The optimizer can keep the model's own parameters, because the wrapper shares them.
+
+### Why the answer works
+
+DDP prepares its all-reduces in its own forward pass. The patient threw the wrapper away, so nothing was ever averaged. A wrong launch config can cause the same symptom, and comparing the ranks' weights finds that too.
+"""
+
 # %% [markdown]
 r"""
 ### Patient 5 · "It ends a little worse than it did on one GPU"
 
-On one GPU the loader had `shuffle=True`. Nothing else has changed.
+On one GPU, the `DataLoader` had `shuffle=True`. The author has replaced that with a `DistributedSampler`, and has changed nothing else.
 """
 
 
@@ -314,13 +382,8 @@ examine(patient)
 r"""
 ### Exercise: cure patient 5
 
-Return the same kind of list, for any number of `epochs`, but as a sound run would have it. In every epoch, the ranks must still share out all the `data` between them, and no example may be tied to one rank.
-
-<details><summary>Hint</summary>
-
-Compare the epochs. You built this sampler in lab 02: what did its shuffle depend on? The report: [pytorch#31771](https://github.com/pytorch/pytorch/issues/31771).
-
-</details>
+Return one list for each of the `epochs`, with the examples that this rank takes in that epoch, as a correct run would take them. In every epoch, the ranks together must take all of `data`.
+An example must not go to the same rank in every epoch.
 """
 
 
@@ -340,11 +403,30 @@ def epoch_orders(data, epochs):
 # %%
 labkit.check("epoch_orders", epoch_orders)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Compare the three epochs in the patient's output. You wrote this sampler in lab 02. What did its random seed depend on?
+
+### Hint 2
+
+The sampler shuffles with a seed that is made from the epoch's number. It does not count the epochs itself, so that number stays 0 unless you change it. Tell the sampler the number *before* you read each epoch from the loader.
+
+### Hint 3
+
+The patient gives rank 0 the same four examples in the same order in all three epochs. In the cure, loop over the epoch numbers. For each one, call the sampler's method `set_epoch`, and then join the loader's batches into one list as the patient does.
+
+### Why the answer works
+
+Every rank sets the same epoch number, so all the ranks still shuffle in the same way, and their shards do not overlap. But each epoch gets a new shuffle. A real report of this fault is [pytorch#31771](https://github.com/pytorch/pytorch/issues/31771).
+"""
+
 # %% [markdown]
 r"""
 ### Patient 6 · "The more GPUs, the earlier it stops learning"
 
-This program uses accelerate's `prepare`, as many hand-written loops do. It trains one weight towards 10.
+Like many hand-written training loops, this program passes its optimizer and its learning rate schedule to accelerate's `prepare`, which adapts them to several ranks. The program trains one weight towards the value 10.
 """
 
 
@@ -370,14 +452,7 @@ plots.lines({f"{n} rank(s)": labkit.spawn(patient, world_size=n)[0] for n in [1,
 r"""
 ### Exercise: cure patient 6
 
-The loop below is the patient's, and returns the rate that its optimizer had in each step. Make its `schedule`, so that on any number of ranks the rate falls in a straight line, from 1 in the first step to 0 after the last.
-
-<details><summary>Hint</summary>
-
-Return the patient's rates instead of its losses. accelerate assumes that you counted the steps *before* the data was divided among its `num_processes` ranks, and makes up for it. Here `steps` is already each rank's count.
-The report: [accelerate#2142](https://github.com/huggingface/accelerate/issues/2142).
-
-</details>
+The given loop is like the patient's. It takes `steps` steps, and returns the learning rate of each. Create its `schedule`. On any number of ranks, the rate must fall in a straight line. It is 1 in the first step, and would reach 0 after the last step.
 """
 
 
@@ -400,11 +475,32 @@ def learning_rates(steps):
 # %%
 labkit.check("learning_rates", learning_rates)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Make the patient return its learning rates instead of its losses. On two ranks, after how many steps does the rate reach 0? And on four ranks?
+
+### Hint 2
+
+accelerate assumes that you counted your steps *before* the data was divided among the ranks. To make up for that, each call of the prepared schedule's `step` advances the real schedule once for every rank.
+Here `steps` is already the count for each rank. So make the schedule longer, by the factor `accelerator.num_processes`.
+
+### Hint 3
+
+With `steps` = 4 on two ranks, the rates should be 1, 0.75, 0.5 and 0.25. The prepared schedule is at the positions 0, 2, 4 and 6 in those steps. The patient's schedule has the length 4, which gives 1, 0.5, 0 and 0.
+A schedule of the length 8 gives the right rates.
+
+### Why the answer works
+
+The prepared schedule advances by the number of ranks in each step, so its length must be multiplied by that number. Logging the learning rate finds this fault at once. A real report of it is [accelerate#2142](https://github.com/huggingface/accelerate/issues/2142).
+"""
+
 # %% [markdown]
 r"""
 ### Patient 7 · "My adapter file is a few kilobytes, and will not load"
 
-The run used DeepSpeed, and the loss was fine.
+The run used DeepSpeed's ZeRO-3, and its loss looked normal.
 """
 
 
@@ -426,13 +522,7 @@ if lab.has("deepspeed", "this patient"):
 r"""
 ### Exercise: cure patient 7
 
-`model` is as the patient's was. Return its trainable parameters' real values, by name, and no others.
-
-<details><summary>Hint</summary>
-
-Between uses, ZeRO-3 leaves an empty tensor in each weight's place. Inside `with deepspeed.zero.GatheredParameters(p):` it is whole, and afterwards it is empty again. The report: [peft#2071](https://github.com/huggingface/peft/issues/2071).
-
-</details>
+`model` is sharded as in the patient. Return a dict from the name of each trainable parameter to its real, whole values. Leave out the frozen parameters.
 """
 
 
@@ -453,19 +543,40 @@ def adapter_state(model):
 # %%
 labkit.check("adapter_state", adapter_state)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Print the shapes of the tensors in the patient's `state`. In lab 05, what did a ZeRO-3 parameter hold while it was not in use?
+
+### Hint 2
+
+While a parameter is not in use, ZeRO-3 leaves an empty tensor in its place. The parameter is whole inside `with deepspeed.zero.GatheredParameters(p):`, and it is empty again after that block. So take a copy of its values inside the block.
+
+### Hint 3
+
+Take a weight of 4 × 4. Outside the block its shape is [0], and inside the block it is [4, 4]. If you store the parameter itself in the dict, the dict has an empty tensor again after the block.
+Loop over the named parameters, skip the frozen ones, and enter the block for each of the others. Every rank must do this, because entering the block is an all-gather.
+
+### Why the answer works
+
+The block gathers the parameter from all the ranks, and the copy stays whole after DeepSpeed has emptied the parameter again. Load a saved file once before you trust it. A real report of this fault is [peft#2071](https://github.com/huggingface/peft/issues/2071).
+"""
+
 # %% [markdown]
 r"""
 ## Ward C · Wrong on any number of ranks
 
-Comparing with one process cannot find these, because one process is wrong too. Compare with the *simplest* version: one example at a time, no padding, no packing, full precision. Each of those tricks is there for speed, and is meant to change
-nothing. So if taking one away changes the result, you have found your fault.
+A comparison with one process cannot find the next three faults, because one process is wrong too. Compare with the *simplest* version of the program instead. That version takes one example at a time, with no padding, no packing and full precision.
+
+Batching, padding, packing and low precision are there only for speed, and none of them should change the result. So if the result changes when you remove one of them, you have found the fault.
 """
 
 # %% [markdown]
 r"""
 ### Patient 8 · "The answers are right, and then it rambles on"
 
-We train the tiny model to count and then stop. Its stop token is 2.
+We train the tiny model to count and then to stop. A model stops by writing its end-of-sequence token, which we call the stop token. Here that token is 2.
 """
 
 # %%
@@ -488,13 +599,8 @@ print(f"loss {loss.item():.2f}; from 5 it writes", model.generate(torch.tensor([
 r"""
 ### Exercise: cure patient 8
 
-`examples` are lists of tokens. Pad them on the right with `pad`, and return the input ids and the labels, each `[examples, longest]`, so that the model learns all that it should and nothing else. The model does the shift by one place itself.
-
-<details><summary>Hint</summary>
-
-Print the patient's labels. A model learns only the tokens that carry loss. For your own data, `labkit data FILE` shows which those are. The report: [trl#976](https://github.com/huggingface/trl/issues/976).
-
-</details>
+`examples` is a list of lists of tokens. Pad them on the right with the token `pad`. Return the input ids and the labels, as two tensors of the shape `[examples, longest]`.
+The model must learn every real token, and no padding. Do not shift the labels by one position, because the model does that itself.
 """
 
 
@@ -511,11 +617,31 @@ def padded_labels(examples, pad):
 # %%
 labkit.check("padded_labels", padded_labels)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Print the patient's `labels`. A model learns only the tokens whose label is not -100. Which token does it never learn?
+
+### Hint 2
+
+The patient finds the padding by its *value*. But the padding token is also the stop token, so the real stop tokens get the label -100 too. Find the padding by its *position* instead: it is whatever comes after the end of each example.
+
+### Hint 3
+
+Take the example [9, 8, 2], where 2 is both the stop token and `pad`, and a longest length of 4. Its input ids are [9, 8, 2, 2]. The patient's labels are [9, 8, -100, -100], and the right labels are [9, 8, 2, -100].
+So pad each example twice: once with `pad` for the ids, and once with -100 for the labels.
+
+### Why the answer works
+
+The stop token was never a training target, so its probability fell, and the model did not stop. Masking by position keeps the real stop tokens. For your own data, `labkit data FILE` shows which tokens are in the loss. A real report of this fault is [trl#976](https://github.com/huggingface/trl/issues/976).
+"""
+
 # %% [markdown]
 r"""
 ### Patient 9 · "Packing made it faster, and a little worse"
 
-**Packing** joins short documents into one row, so that no compute goes to padding. Here are the logits of two documents, packed and on their own.
+**Packing** joins several short documents into one row, so that no computation is wasted on padding. The next cell computes the logits of two documents in two ways: packed into one row, and each on its own. It shows the difference for each token.
 """
 
 # %%
@@ -531,21 +657,7 @@ plots.lines({"gap": gaps}, dots=["gap"], title="Packed against separate: five to
 r"""
 ### Exercise: cure patient 9
 
-Return the logits, `[tokens, vocabulary]`, that the documents would have on their own, from **one** call of the model on one row.
-
-<details><summary>Hint: what is wrong</summary>
-
-The first document is right and the second is not. What can each token see?
-
-![Two attention masks for a row of two documents. With one causal mask, the second document's tokens also see the first's. With a mask for each document, they see only their own.](figures/packing.png)
-
-</details>
-
-<details><summary>Hint: how to tell transformers</summary>
-
-It keeps documents apart if `position_ids` start again from 0 for each, but only when it has no `attention_mask` and no cache (`use_cache`). The report: [trl#1230](https://github.com/huggingface/trl/issues/1230).
-
-</details>
+`documents` is a list of lists of tokens. Return the logits that the documents would have if each ran on its own, joined into one tensor of the shape `[tokens, vocabulary]`. Call the model only **once**, on one packed row.
 """
 
 
@@ -561,11 +673,35 @@ def packed_logits(model, documents):
 # %%
 labkit.check("packed_logits", packed_logits)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+In the chart, the first document is right and the second is wrong. With causal attention, which tokens can a token of the second document see?
+
+### Hint 2
+
+The second document's tokens also attend to the first document. They need an attention mask that ends at the boundary between the documents:
+
+![Two attention masks for a row of two documents. With one causal mask, the second document's tokens also see the first's. With a mask for each document, they see only their own.](figures/packing.png)
+
+transformers builds that mask itself, if you pass `position_ids` that start again from 0 for each document. But it does so only when you pass no `attention_mask`, and turn off its cache of keys and values with `use_cache=False`.
+
+### Hint 3
+
+For documents of 3 and 2 tokens, the position ids are [[0, 1, 2, 0, 1]]. They need the same shape as `ids`, which has one row. Make one range of numbers for each document, and join the ranges.
+The model returns logits of the shape [1, 5, vocabulary], so remove the first dimension.
+
+### Why the answer works
+
+Position ids that restart do two things. They give each token the position that it would have on its own, and they show transformers where the documents' boundaries are. A real report of this fault is [trl#1230](https://github.com/huggingface/trl/issues/1230).
+"""
+
 # %% [markdown]
 r"""
 ### Patient 10 · "It learns with DeepSpeed, and hardly at all with FSDP"
 
-The same model, the same data and the same learning rate. The author has shrunk the FSDP run to this, where one weight should make its way from 1 to 2.
+Both runs had the same model, the same data and the same learning rate. The author has reduced the FSDP run to the next cell. In it, one weight should move from 1 towards 2.
 """
 
 # %%
@@ -583,14 +719,8 @@ print(f"after 300 steps the weight is {curve[-1]}, and its gradient is {weight.g
 r"""
 ### Exercise: cure patient 10
 
-Take `steps` of plain gradient descent from `weight`, which is bf16, and return the final weight. Call `gradient_of` once in each step. It must be given bf16, as a fast forward pass would be.
-
-<details><summary>Hint</summary>
-
-The gradient is fine, so the update is being lost. What is the next bf16 value after 1? DeepSpeed always keeps fp32 master weights, and PyTorch keeps only what you give it.
-The report: [accelerate#2624](https://github.com/huggingface/accelerate/issues/2624).
-
-</details>
+`weight` is a bf16 tensor. Take `steps` steps of plain gradient descent with the learning rate `lr`, and return the final weight. Call `gradient_of(w)` once in each step, to get the gradient.
+You must give it a bf16 tensor, because a fast forward pass needs bf16 weights.
 """
 
 
@@ -607,19 +737,41 @@ def descend(weight, gradient_of, lr, steps):
 # %%
 labkit.check("descend", descend)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+The patient's gradient is not zero, so the update is lost somewhere. What is the next bf16 value above 1? How large is one update?
+
+### Hint 2
+
+Near 1, the bf16 values are about 0.008 apart, so an update of 0.001 is rounded away. Lab 03's remedy was to keep master weights. Keep an fp32 copy of the weight for the whole loop, and apply the updates to that copy.
+In each step, give `gradient_of` a bf16 version of the copy.
+
+### Hint 3
+
+The weight starts at 1, and each update is 0.001. The fp32 copy becomes 1.001, 1.002, 1.003, 1.004 and so on. Its bf16 version stays at 1 for three steps, and then jumps to 1.0078.
+No update is lost, as long as you never make the fp32 copy again from the bf16 version.
+
+### Why the answer works
+
+The small updates add up in fp32, and only the forward pass sees rounded values. DeepSpeed always keeps fp32 master weights. PyTorch updates the weights in the type that you gave it. A real report of this fault is [accelerate#2624](https://github.com/huggingface/accelerate/issues/2624).
+"""
+
 # %% [markdown]
 r"""
 ## Ward D · Whole programs
 
-Real faults do not come in six lines. These programs are longer, most of what is in them is innocent, and there may be more than one thing wrong. Reading is a slow way in. Measure first, and let the measurement tell you which lines to read.
-For each cure, copy the program into the answer, and change as little as you can.
+Real programs are longer than six lines. In the next three programs, most of the lines are correct, and more than one thing may be wrong. It would be slow to find the faults by reading every line. So measure first, and let the measurement tell you which lines to read.
+
+For each cure, copy the program into the answer's cell, and change as little as you can.
 """
 
 # %% [markdown]
 r"""
 ### Patient 11 · "It fits, and then it runs out of memory"
 
-Suppose that the card has 8 MB. One step fits with room to spare. The run dies some way in, and sooner when the validation set is larger.
+Suppose that the card has 8 MB of memory. One step fits easily. But the run runs out of memory after some steps, and that happens sooner when the validation set is larger.
 """
 
 
@@ -666,13 +818,7 @@ plots.lines({"held": history, "the card": [8] * len(history)}, title="24 steps o
 r"""
 ### Exercise: cure patient 11
 
-Return the same results, and train the same model, in memory that grows neither with the number of steps nor with the size of the validation set.
-
-<details><summary>Hint</summary>
-
-The picture shows two things: a slope and some spikes. For the spikes, what does `model.eval()` *not* turn off? For the slope, lab 04 began with a question about a quarter of a tensor.
-
-</details>
+Return the same results as the patient, and train the same model. Your memory must not grow with the number of steps, and it must not grow with the size of the validation set.
 """
 
 
@@ -704,11 +850,33 @@ def steady_memory(model, batches, validation):
 # %%
 labkit.check("steady_memory", steady_memory)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+The chart shows two separate problems: a steady slope, and some tall spikes. Which line runs in every step and keeps something? Which part of the program runs only at the spikes?
+
+### Hint 2
+
+For the slope, remember from lab 04 that a slice is a view, which keeps the whole tensor in memory. `detach` does not change that. For the spikes, `model.eval()` changes layers such as dropout, but it does not turn autograd off.
+So the sum of the validation losses keeps the activations of every validation batch.
+
+### Hint 3
+
+One batch's logits are 128 × 500 values, or 256 kB. The patient keeps a view of 4 of those values in each step, so 24 steps keep 6 MB. A copy of the 4 values takes 16 bytes.
+So make two changes. Store a copy of the sample, and run the validation loop inside `torch.no_grad()`.
+
+### Why the answer works
+
+The copy lets each step's logits be freed. Under `no_grad`, autograd keeps no activations for a backward pass that never comes, so only one validation batch is in memory at a time.
+"""
+
 # %% [markdown]
 r"""
 ### Patient 12 · "The loss turns to NaN, on every rank at once"
 
-The author has lowered the learning rate and added clipping, and it fails at the very same step. The model is one attention layer. The id 0 is padding, which stands on the left. Each rank has data of its own, so a run on fewer ranks sees less of it.
+The author has already lowered the learning rate and added gradient clipping, but the run still fails at the same step. The model is one attention layer. The id 0 is padding, and the padding is on the left of each row.
+Each rank has its own data, so a run on fewer ranks may never meet the batch that causes the fault.
 """
 
 
@@ -756,14 +924,7 @@ for rank, losses in enumerate(labkit.spawn(losses_of, patient_12)):
 r"""
 ### Exercise: cure patient 12
 
-Return the losses, and train the model, exactly as if each example went through the model on its own, with no padding. A step's loss is still the mean over all its tokens. Skipping a step, or setting its gradient to zero, is no cure.
-
-<details><summary>Hint</summary>
-
-The first NaN that you see is seldom the first that there is. A NaN on one rank reaches all the others in the next all-reduce, and the loss only a step later. So test each rank's gradients *before* the all-reduce, and print the batch that fails.
-Then ask what the softmax of a row of nothing but $-\infty$ is.
-
-</details>
+Return the losses, and train the model, exactly as if each example went through the model on its own, with no padding. A step's loss is still the mean over all its tokens. Do not skip a step or set its gradient to zero, because that only hides the fault.
 """
 
 
@@ -801,11 +962,32 @@ def finite_losses(model, batches):
 # %%
 labkit.check("finite_losses", finite_losses)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+A NaN on one rank reaches all the other ranks in the next all-reduce, and it shows in the loss only one step later. So test each rank's gradients *before* the all-reduce, and print the first batch that fails. What is special about that batch?
+
+### Hint 2
+
+That batch is the first one with padding. A padding token on the left has only padding before it, so the mask hides every key from it. The softmax of a row that holds only $-\infty$ is NaN.
+The loss ignores that position, but the backward pass multiplies the NaN by 0, which is still NaN. Make sure that every row of the mask has at least one visible key, without changing what the real tokens see.
+
+### Hint 3
+
+Take the ids [0, 5, 6]. In the patient's mask, position 0 sees nothing, position 1 sees itself, and position 2 sees positions 1 and 2. Now let every position also see *itself*.
+Only the first row changes, because the real tokens could already see themselves. `torch.eye` makes the diagonal, and `|` combines two masks.
+
+### Why the answer works
+
+With the diagonal visible, the softmax of every row is finite. The padding positions compute some value, but no real token sees them and they have no loss, so their gradient is exactly zero.
+"""
+
 # %% [markdown]
 r"""
 ### Patient 13 · "Sixteen GPUs are slower than eight"
 
-The results are right, and on one node the speed was bearable. On two, the GPUs are idle for most of the time. A clock on a laptop would say little about that, but a recording does.
+The results of this program are right, and on one node its speed was acceptable. On two nodes, the GPUs wait for most of the time. Timing it on a laptop would tell you little about that, but a recording of its messages does.
 """
 
 
@@ -857,13 +1039,7 @@ plots.timeline(recording, "Patient 13")
 r"""
 ### Exercise: cure patient 13
 
-Return the same log, and train the same model. Once the run is under way, a step may send the gradient once, and make at most three collectives in all.
-
-<details><summary>Hint</summary>
-
-Group the recording by kind and size. For each group, ask what the ranks would disagree about if it were not there. Lab 02 has both the tool for accumulation and the reason why the weights need no sending.
-
-</details>
+Return the same log as the patient, and train the same model. After the first few steps, in which DDP sets itself up, a step may send the gradient only once. It may make at most three collectives in total.
 """
 
 
@@ -894,11 +1070,38 @@ def lean_steps(model, steps):
 # %%
 labkit.check("lean_steps", lean_steps)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Group the table `calls` by kind and by size. For each group, ask: if these messages were not sent, what would the ranks disagree about?
+
+### Hint 2
+
+There are four kinds of waste. The gradients are all-reduced for every micro-batch, although lab 02's `no_sync` needs that only for the last one. The loss is all-reduced for every micro-batch, and not once.
+The gradient's norm is all-reduced, although every rank already has the same gradient. And the weights are broadcast, although they are already equal.
+
+### Hint 3
+
+| in one step with 8 micro-batches and 12 parameters | the patient | the cure |
+| --- | --- | --- |
+| all-reduces of the whole gradient | 8 | 1 |
+| all-reduces of the loss | 8 | 1, of the sum over the micro-batches |
+| all-reduces for the norm | 12 | 0 |
+| broadcasts and barriers | 13 | 0 |
+
+Both the forward and the backward pass of a micro-batch must be inside `no_sync`.
+
+### Why the answer works
+
+Averaging is linear, so one all-reduce of the sum gives the same result as one for each micro-batch. After DDP's all-reduce, the ranks have equal gradients, and so they compute equal norms and equal weights with no more messages.
+"""
+
 # %% [markdown]
 r"""
 ## Before you rent anything
 
-Some faults can be read straight from the config. This one looks fine, and has two.
+Some faults can be found in the config file, before anything runs. The command `labkit doctor` looks for them. The config in the next cell looks correct, but it has two faults.
 
 > **Predict.** The model is a Qwen3. Which two lines are wrong?
 """
@@ -919,7 +1122,10 @@ Some faults can be read straight from the config. This one looks fine, and has t
 
 # %% [markdown]
 r"""
-For the rest you need a test, and you have been running one by hand since lab 02. Write it down, and you can put it in front of any training code that you are given.
+The class to wrap was copied from a config for Llama, and no layer of Qwen3 has that name. And `fsdp_sharding_strategy` is a key of FSDP1, which FSDP2 does not use.
+
+To find the other faults, you need a test that runs the training code. You have been doing that test by hand since lab 02: compare the ranks with each other, and with one process.
+In the build you write it as a function, which you can then use on any training code. Such a test before a long run is often called a *preflight* test.
 """
 
 # %% [markdown]
@@ -928,23 +1134,25 @@ r"""
 
 `preflight(model, batch, loss_of, backward)` runs on every rank.
 
-- `model` is this rank's copy, with no gradients yet, and `batch` is this rank's examples, `[rows, features]`. The ranks may have different numbers of rows.
-- `loss_of(model, batch)` is the plain mean loss, with nothing distributed in it. You can trust it.
-- `backward(model, batch)` is the code on trial. All ranks must call it together, and only once. It should leave one process's gradients, for all the ranks' rows, in every trainable parameter.
+- `model` is this rank's copy of the model, and has no gradients yet.
+- `batch` holds this rank's examples, in the shape `[rows, features]`. The ranks may have different numbers of rows.
+- `loss_of(model, batch)` returns the mean loss over a batch. It sends no messages, and you can trust it.
+- `backward(model, batch)` is the code to test. All the ranks must call it together, and only once. If it is correct, it leaves in every trainable parameter the gradient that one process would get from all the ranks' rows.
 
-Return the first of these words that applies to **any** rank, and return the same word on all of them:
+Return the first word in the table that is true for **any** rank. Every rank must return the same word.
 
-| word | means |
+| word | meaning |
 | --- | --- |
-| `"start"` | the ranks' weights differed before anything ran |
-| `"missing"` | a trainable parameter has no gradient. Frozen ones rightly have none |
-| `"nan"` | a gradient is not finite |
-| `"disagree"` | the ranks ended with different gradients |
-| `"scale"` | the gradient is one process's, times one factor that is not 1 |
-| `"wrong"` | it differs from one process's in some other way |
-| `"ok"` | none of these |
+| `"start"` | the ranks' weights were already different before anything ran |
+| `"missing"` | a trainable parameter has no gradient. It is correct for a frozen parameter to have none |
+| `"nan"` | a gradient holds a value that is not finite |
+| `"disagree"` | the ranks have different gradients |
+| `"scale"` | the whole gradient equals that of one process times one constant factor, which is not 1 |
+| `"wrong"` | the gradient differs from that of one process in some other way |
+| `"ok"` | none of the above |
 
-All is in `float64`. Rounding stays below a relative error of $10^{-9}$, and a fault is above $10^{-4}$, but the gradients themselves may be of any size. Your test must not hang when only some ranks lack a gradient, as in patient 3. Ours has about 35 lines.
+Everything is in `float64`. Rounding causes relative errors below $10^{-9}$, and a fault causes a relative error above $10^{-4}$. The gradients themselves may be very large or very small.
+Your test must not hang when only some of the ranks lack a gradient, as in patient 3. Our answer has about 35 lines.
 """
 
 
@@ -989,9 +1197,36 @@ def preflight(model, batch, loss_of, backward):
 # %%
 labkit.check("preflight", preflight)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+If one rank sees a problem and returns at once, what happens to the other ranks at their next collective? How can you make sure that all the ranks always make the same decision?
+
+### Hint 2
+
+Let every rank collect what all the ranks have, and decide only from that collected data. `dist.all_gather_object` gathers any Python objects, also of different sizes. Join each rank's weights or gradients into one flat vector.
+Compare two vectors by the norm of their difference, *relative* to the norm of one of them. For the reference, gather all the batches, and use `torch.autograd.grad`, which does not touch `p.grad`.
+
+### Hint 3
+
+An outline, in the order of the table:
+
+1. Gather the flat weights, including the frozen ones, and compare them.
+2. Compute the reference gradient on all the ranks' rows together. Then call `backward`.
+3. Gather one true or false value from each rank, which says whether it lacks a gradient.
+4. Gather the flat gradients. Test that they are finite, then that they are equal, and then that they equal the reference.
+5. If they do not, find the factor that fits best. For a gradient $g$ and the reference $r$, it is $(g \cdot r) / (r \cdot r)$. With $g$ = [2, 4] and $r$ = [1, 2], it is 10 / 5 = 2. If $r$ times that factor equals $g$, the word is `"scale"`.
+
+### Why the answer works
+
+Every rank decides from the same gathered data, so all the ranks return at the same point, and none is left waiting. The flag for a missing gradient is gathered before the gradients, because a missing one cannot be flattened.
+A relative comparison works for gradients of any size.
+"""
+
 # %% [markdown]
 r"""
-Here it examines PyTorch's own DDP, used in three ways. Do you agree with its verdicts?
+The next cell uses your test on PyTorch's own DDP, in three situations. Before you run it, decide which word each one should get.
 """
 
 # %%
@@ -1013,19 +1248,29 @@ if labkit.passed("preflight"):
 
 # %% [markdown]
 r"""
+<details><summary>Open this when you have decided</summary>
+
+Used as intended, DDP is `"ok"`. If the forward pass goes round the wrapper, nothing is averaged, so the word is `"disagree"`. With batches of 8 and 3 rows, the word is `"wrong"`.
+DDP gives both ranks the same weight, so each of the 3 rows counts more than each of the 8, as in section 6 of lab 02.
+
+</details>
+"""
+
+# %% [markdown]
+r"""
 ## On GPUs
 
-You will not have labkit's instruments there, but each has a counterpart.
+At work you will not have labkit's tools, but there is another tool for each job.
 
-| to learn | use |
+| to find out | use |
 | --- | --- |
-| which ranks disagree about a collective | `TORCH_DISTRIBUTED_DEBUG=DETAIL`, with which PyTorch compares each call across the ranks |
-| where each rank is, in a run that hangs already | `py-spy dump --pid PID`, for every rank |
-| what holds the memory | `torch.cuda.memory_allocated()`, printed at each step; then PyTorch's memory snapshots |
-| which operation made the first NaN in backward | `torch.autograd.set_detect_anomaly(True)` |
+| which ranks disagree about a collective | the environment variable `TORCH_DISTRIBUTED_DEBUG=DETAIL`, which makes PyTorch compare each call across the ranks |
+| where each rank is, in a run that already hangs | `py-spy dump --pid PID`, once for every rank |
+| what holds the memory | `torch.cuda.memory_allocated()`, printed in each step, and then PyTorch's memory snapshots |
+| which operation made the first NaN in the backward pass | `torch.autograd.set_detect_anomaly(True)` |
 | where the time goes | `torch.profiler`, for a few steps |
 
-When a job dies, every rank prints an error. Nearly all of them only say that a neighbour went away, so look for the *earliest*.
+When a job dies, every rank prints an error. Almost all of those errors say only that the connection to another rank was lost. So look for the *earliest* error in the logs.
 """
 
 # %% [markdown]
@@ -1034,7 +1279,7 @@ r"""
 
 Answer in a few sentences, or with a short calculation. Double-click the cell below each question to write in it.
 
-**1.** A job on 64 GPUs dies after hours. 63 ranks report a time-out in an all-reduce, and rank 41 reports nothing. Where do you look, what are two likely causes, and what would tell them apart?
+**1.** A job on 64 GPUs dies after several hours. 63 ranks report a time-out in an all-reduce, and rank 41 reports nothing. Which rank do you look at? Name two likely causes, and say how you could tell which of them it is.
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_timeout"}
@@ -1046,7 +1291,7 @@ At rank 41, the one that was not waiting. Either it took another path through th
 
 # %% [markdown]
 r"""
-**2.** Which of the thirteen patients would your preflight test have passed as `"ok"`? Choose three, and name a cheap check for each.
+**2.** For which of the thirteen patients would your preflight test have returned `"ok"`? Choose three of them. For each, name a simple test that would find its fault.
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_preflight_blind"}
@@ -1059,7 +1304,7 @@ weights that have moved; 11, by printing the memory at each step; 13, by countin
 
 # %% [markdown]
 r"""
-**3.** To survive NaNs, a colleague adds `if loss.isnan(): continue` before `backward()` in a DDP loop. Give two reasons why that is a bad cure.
+**3.** To keep a run going after a NaN, a colleague adds `if loss.isnan(): continue` before `backward()` in a DDP loop. Give two reasons why that is a bad cure.
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_nan_skip"}
@@ -1074,11 +1319,11 @@ the weights were ruined before the test fired.
 r"""
 ## Remember
 
-- Make it small, and then measure before you read.
-- In a hang, suspect the rank that is *not* waiting.
-- Anything that differs by rank (data, an `if`, an idle expert) must not decide whether a collective runs.
-- Look at the data, the learning rate and the saved file, not only at the loss.
-- Prove a run against one process, with a control that fails. That is the whole course.
+- First make the run small. Then measure, before you read the code.
+- When a run hangs, look at the rank that is *not* waiting.
+- Nothing that differs between the ranks may decide whether a collective is called. That includes the data, the rank's number and the router's choices.
+- Look at the data, the learning rate and the saved file, and not only at the loss.
+- To prove that a run is right, compare it with one process, and include a control that fails.
 
 ## Read more
 

@@ -1,5 +1,7 @@
 """The first of each is the fault that the lab presents."""
 
+from ..common.mutants import reasons
+
 MISTAKES = {
     "train_together": [
         ("wrapped(x)", "wrapped.module(x)", "through the DDP wrapper"),
@@ -111,4 +113,29 @@ STYLES = {
             "    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)\n    optimizer = accelerator.prepare(optimizer)",
         )
     ],
+}
+
+RIGHT_MUTANTS = {
+    "adapter_state": {
+        "in adapter_state: p.detach().clone() -> p.detach()": "DeepSpeed gives the parameter another tensor, so the detached one keeps its values.",
+        "in adapter_state: p.detach() -> p": reasons.NO_GRADIENT_NEEDED,
+    },
+    "steady_memory": {
+        "in steady_memory: logits[0, :4].detach() -> logits[0, :4]": "The copy's graph has been freed by the backward pass, so it keeps no activations.",
+    },
+    "finite_losses": {
+        "in finite_losses: loss.detach() -> loss": reasons.NO_GRADIENT_NEEDED,
+    },
+    "lean_steps": {
+        "in lean_steps: sum(losses).detach() -> sum(losses)": reasons.NO_GRADIENT_NEEDED,
+    },
+    "preflight": {
+        "in flat: tensor.detach() -> tensor": reasons.NO_GRADIENT_NEEDED,
+        "in differ: (got - want).norm() > 1e-06 * want.norm() -> (got - want).norm() >= 1e-06 * want.norm()": "No error is exactly at the limit.",
+        "in preflight: 0 -> 1 in differ(other, weights[0])": "Any rank's vector serves as the one that the others are compared with.",
+        "in preflight: 0 -> 1 in differ(other, gradients[0])": "Any rank's vector serves as the one that the others are compared with.",
+        "in preflight: 0 -> 1 in differ(gradients[0], reference)": "Any rank's vector serves as the one that the others are compared with.",
+        "in preflight: 0 -> 1 in gradients[0].dot": "Any rank's vector serves as the one that the others are compared with.",
+        "in preflight: 0 -> 1 in differ(gradients[0], factor * reference)": "Any rank's vector serves as the one that the others are compared with.",
+    },
 }

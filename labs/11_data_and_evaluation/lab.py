@@ -4,10 +4,12 @@ r"""
 
 **What exactly does a row teach the model? And how do you know that it worked?**
 
-So far the tokens have simply been there, and a run has counted as right if it matched one process. Neither is enough at work. Between your file and the loss stand a template, a mask, a length limit and some padding, and
-each can go wrong without an error. In this lab you build them, break them on a real model, and then learn to judge a run by rows that it has never seen.
+So far you were given the tokens, and a run was right if it matched one process. At work, you must make the tokens yourself, and you must show that the model has become better.
 
-*You need:* labs 02, 05 and 06. *It takes:* 4 hours, 3 minutes of them computing.
+On the way from your file to the loss, a row passes through a chat template, a loss mask, a length limit and padding. Each of these can go wrong without an error message. In this lab you build them, and break them on purpose on a real model.
+Then you learn to evaluate a run: on rows that the model has never seen, and on the skills that it had before.
+
+*You need:* labs 02, 05 and 06. *It takes:* 5 hours, 3 minutes of them computing.
 """
 
 # %% tags=["parameters"]
@@ -18,6 +20,7 @@ import json
 import math
 import os
 import random
+import re
 import uuid
 
 import pandas as pd
@@ -35,11 +38,13 @@ IGNORED = -100  # the label that cross-entropy skips
 r"""
 ## 1. A conversation becomes one text
 
-A data file holds conversations: lists of messages, each with a role. A language model knows nothing of roles. It reads one sequence of tokens, and predicts the next. So something must write the roles *into* the text.
+A data file holds conversations. Each conversation is a list of messages, and each message has a *role*, such as `user` or `assistant`. But a language model knows nothing about roles.
+It reads one sequence of tokens, and predicts the next token. So something must write the roles *into* the text.
 
 ![Three messages go through a chat template and become one text with markers between the turns. The tokenizer turns that into token ids, and a mask says which of them carry loss.](figures/pipeline.png)
 
-That is the job of the **chat template**, a small program in the Jinja language that comes with the tokenizer. Here is SmolLM2's, and what it makes of a row of lab 00's task, in which a customer's request becomes an order slip.
+That is the job of the **chat template**. It is a small program in the template language Jinja, and it is stored with the model's tokenizer. The next cell prints SmolLM2's template.
+It also prints the text that the template makes from one row of lab 00's task, in which a customer's request becomes an order slip. To turn a conversation into this text is called *rendering* it.
 """
 
 # %%
@@ -56,10 +61,11 @@ print(tokenizer.apply_chat_template(slip, tokenize=False))
 
 # %% [markdown]
 r"""
-`<|im_start|>` and `<|im_end|>` are **special tokens**: each is one token, added to the vocabulary for this job. This layout is called ChatML. Llama, Gemma and Mistral each have another, and a model works well only under the one that it was trained with.
+`<|im_start|>` and `<|im_end|>` are **special tokens**. Each is a single token, which was added to the vocabulary to mark where a message starts or ends. This layout is called ChatML.
+Llama, Gemma and Mistral each use a different layout. A model works well only with the layout that it was trained on.
 
-When you *use* the model, the template gets the conversation so far and `add_generation_prompt=True`. It then ends with the **generation prompt**, the opening of an assistant's turn. The model writes on from
-there, until it writes its **stop token**, `<|im_end|>`.
+When you *use* the model, you give the template the conversation so far, and set `add_generation_prompt=True`. The text then ends with the **generation prompt**, which is the opening of a new message from the assistant.
+The model continues the text from there, until it writes its **stop token**, `<|im_end|>`. The stop token is also called the end-of-sequence token, or EOS.
 """
 
 # %%
@@ -67,9 +73,9 @@ print(repr(tokenizer.apply_chat_template(slip[:-1], tokenize=False, add_generati
 
 # %% [markdown]
 r"""
-Real conversations hold more than text. In this one the assistant makes a **tool call**: it asks the program around it to run a function. The result comes back as a message with the role `tool`.
+Real conversations hold more than text. In the next one, the assistant makes a **tool call**, which means that it asks the surrounding program to run a function. The program returns the result as a message with the role `tool`.
 
-> **Predict.** We hand it to the same template. Will that raise an error? If not, what will the model learn to write after the user's question?
+> **Predict.** We give this conversation to the same template. Will that raise an error? If not, what would the model learn to write after the user's first question?
 """
 
 # %% tags=["setup"]
@@ -89,24 +95,26 @@ print(tokenizer.apply_chat_template(with_tool, tokenize=False))
 
 # %% [markdown]
 r"""
-The call is gone, and the model would learn to answer with nothing. A template prints the fields that its author thought of, and drops the rest in silence. Others drop the system message, or the reasoning of a model that thinks
-before it answers. **Always read a few rendered rows before you train.**
+There is no error, but the tool call is missing from the text. The model would learn to answer that question with an empty message.
+
+A template prints only the fields that its author thought of, and it drops the other fields without a warning. Some templates drop the system message. Others drop the reasoning that some models write before they answer.
+So **always read a few rendered rows before you train.**
 """
 
 # %% [markdown]
 r"""
 ### Exercise: render a conversation
 
-Write a template that keeps the calls, in plain Python. Return the text of `messages` in ChatML, as above, with a line break after each `<|im_end|>`. Add no message of your own.
+Write a template in plain Python that keeps the tool calls. Return the text of `messages` in ChatML, as in the outputs above, with a line break after each `<|im_end|>`. Do not add a message of your own, and do not change a message's text.
 
-An assistant's message may have `tool_calls`, and its `content` may then be empty or `None`. Each call follows the content directly, as the JSON of its `function`, with `json.dumps`'s usual spacing:
+A message from the assistant may have a list `tool_calls`. Its `content` may then be empty, or `None`. Write each call directly after the content, as the JSON of the call's `function`, with the default spacing of `json.dumps`:
 
 ```
 <|im_start|>assistant
 One moment.<tool_call>{"name": "stock", "arguments": {"goods": "lamps"}}</tool_call><|im_end|>
 ```
 
-The model should write `Malmö` and not `Malm\u00f6`, so keep such letters as they are. With `add_generation_prompt`, end with the generation prompt.
+The model should learn to write `Malmö`, and not `Malm\u00f6`, so keep such letters unchanged in the JSON. If `add_generation_prompt` is true, end the text with the generation prompt.
 """
 
 
@@ -128,9 +136,34 @@ def render_chat(messages, add_generation_prompt=False):
 # %%
 labkit.check("render_chat", render_chat)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Look at the rendered rows above. Which pieces of text stand before and after every message's content? Which keys can a message lack, and which value can be `None`?
+
+### Hint 2
+
+Build the text one message at a time. Write the start token, the role and a line break. Then write the content, or nothing if it is `None`. Then write each tool call between its two tags, and end with the end token and a line break.
+`json.dumps` has an option called `ensure_ascii`.
+
+### Hint 3
+
+One user message, "Hi", with `add_generation_prompt`, gives this text, where each `\n` is a line break:
+
+`<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n`
+
+Most messages have no key `tool_calls`, so read it with `dict.get` and a default. A message can have several calls, and nothing stands between them.
+
+### Why the answer works
+
+Every message has the same frame, whatever its role. The tool calls are inside the assistant's frame, because the model must learn to write them. The generation prompt is simply the opening of that frame, with no content and no end.
+"""
+
 # %% [markdown]
 r"""
-A template is stored as Jinja and not as Python so that it can travel with the model, to any server in any language. Here is the same one, and from now on our tokenizer uses it. The two `generation` tags print nothing: we come to them next.
+Real templates are written in Jinja and not in Python, so that any server can run them, in any programming language. The next cell has the same template in Jinja, and from now on our tokenizer uses it.
+The two `generation` tags print nothing. The next section explains what they are for.
 """
 
 # %%
@@ -145,23 +178,30 @@ print(tokenizer.apply_chat_template(with_tool[1:4], tokenize=False))
 
 # %% [markdown]
 r"""
-(A real template for tools also prints each function's **schema**, its name and arguments, into the system message. That is how a model can call a function that it has never seen. A data file keeps those in a column named `tools`.)
+A real template for tools also writes each function's **schema** into the system message. The schema lists the function's name and its arguments. That is how a model can call a function that it has never seen in training.
+In a data file, the schemas are in a column called `tools`.
 """
 
 # %% [markdown]
 r"""
 ## 2. Which tokens carry loss
 
-Training makes the model better at writing whichever tokens carry loss. So there is one rule: **a token carries loss if the model will have to write it.** Everything else it only has to read. The choice is the **loss mask**, and it is
-stored in `labels`: a copy of `input_ids`, with -100 wherever there is no loss.
+We say that a token *carries loss* if the loss includes the model's prediction of that token. Training makes the model better at writing exactly those tokens. So there is one rule: **a token carries loss if the model will have to write it.**
+The model only has to read all the other tokens.
+
+The choice of tokens is called the **loss mask**. It is stored in `labels`, which is a copy of `input_ids` with -100 at every token that carries no loss.
 
 ![A row of tokens above a row of labels. The labels of the prompt are minus 100, and those of the answer and its stop token equal the tokens. Arrows show that each position predicts the label one place to its right.](figures/labels.png)
 
 $$\text{loss} = -\frac{1}{|M|} \sum_{t \in M} \log p(x_t \mid x_1 \ldots x_{t-1}) \qquad M: \text{the tokens that carry loss}$$
 
-A label stands *under its own token*. If you pass `labels=` to the model, it moves them one place by itself, so you must not. If you take the loss from the logits, as in lab 02, the shift is yours to make. And a masked token is still read: the answer attends to it, and gradients flow back through it.
+In words: for each token in the mask, take the probability that the model gave it after reading the earlier tokens. The loss is the mean of the negative logarithms of those probabilities. Two points often cause confusion:
 
-> **Predict.** Go through `with_tool`. Does the tool call carry loss? The tool's reply? `<|im_start|>assistant`? Which of the seven `<|im_end|>` do?
+- Each label is at the *same position as its own token*. The prediction for that token comes from the position before it. If you pass `labels=` to a transformers model, the model does this shift itself, so you must not.
+  If you compute the loss from the logits, as in lab 02, you must do the shift.
+- A token that carries no loss is still read. The answer attends to it, and gradients flow back through it.
+
+> **Predict.** Go through the conversation `with_tool`. Should the tool call carry loss? Should the tool's reply? Should `<|im_start|>assistant`? Which of the seven `<|im_end|>` should?
 """
 
 
@@ -181,29 +221,28 @@ show(encode(with_tool), "The coloured tokens carry loss")
 
 # %% [markdown]
 r"""
-The model writes the call, so the call carries loss. The *program* writes the reply. With loss on it, the model would learn to make up the stock instead of looking it up. The generation prompt is written for the model, and the stop token by it.
+- The tool call carries loss, because the model has to write it.
+- The tool's reply does not, because the *program* writes it. If it carried loss, the model would learn to invent the stock instead of looking it up.
+- `<|im_start|>assistant` does not, because the template writes it, as the generation prompt.
+- The three `<|im_end|>` that end the assistant's messages do, because the model must learn when to stop.
 
-All three answers are learned from one forward pass, because attention is causal: each sees exactly the turns before it, as it will in use.
+One forward pass trains all three of the assistant's messages. Attention is causal, so each message sees exactly the messages before it, as it will when the model is used.
 """
 
 # %% [markdown]
 r"""
 ### Exercise: the loss mask
 
-Most templates have no `generation` tags, so do without them. Return `{"input_ids": ..., "labels": ...}`, two lists of equal length, for the whole conversation under *this* tokenizer's template.
+Most templates have no `generation` tags, so you must make the mask without them. Return `{"input_ids": ..., "labels": ...}`, with two lists of equal length. They cover the whole conversation, rendered with the template of the *given* tokenizer.
 
-- In each assistant's turn, loss starts where the generation prompt ends. It runs up to and including the stop token, `tokenizer.eos_token_id`. Whatever the template prints after that has none.
-- An assistant's message with `"weight": 0` carries no loss. That is how you keep a wrong answer in the conversation, to teach the correction that follows it.
-- The template need not be ChatML, and the user may say the very words that the assistant says. You can rely on this: the tokens of the first few messages, with or without a generation prompt before an assistant's turn, are the start of the tokens of all.
+- In each message from the assistant, the loss starts right after the generation prompt. It continues up to and including the stop token, `tokenizer.eos_token_id`. Anything that the template prints after the stop token carries no loss.
+- A message from the assistant that has `"weight": 0` carries no loss. With that, you can keep a wrong answer in a conversation, and train only on the correction that follows it.
+- The template may not be ChatML, and the user may say exactly the same words as the assistant.
 
-`tokenizer.apply_chat_template(messages, add_generation_prompt=...)["input_ids"]` renders and tokenizes in one call. If you do it in two, pass `add_special_tokens=False` to the second: many tokenizers
-put a begin-of-text token in front, and their templates have printed one already.
+You can rely on one property of the template. If you render only the first few messages, you get the beginning of the whole conversation's tokens. That is also true if you add the generation prompt, when the next message is the assistant's.
 
-<details><summary>Hint</summary>
-
-How many tokens stand before the answer in message `i`? Ask the template for the prompt that you would give the model at that point.
-
-</details>
+`tokenizer.apply_chat_template(messages, add_generation_prompt=...)["input_ids"]` renders and tokenizes in one call. If you tokenize the rendered text yourself, pass `add_special_tokens=False`.
+Many tokenizers add a begin-of-text token at the start, but their templates have already printed one.
 """
 
 
@@ -224,27 +263,48 @@ def loss_mask(tokenizer, messages):
 # %%
 labkit.check("loss_mask", loss_mask)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+How many tokens come before the answer in message number `i`? Think of the prompt that you would give the model if you wanted it to write that answer.
+
+### Hint 2
+
+Tokenize the whole conversation once, and start with labels that are all -100. For each assistant message that counts, tokenize the messages *before* it, with the generation prompt. The length of that is the position where the answer starts.
+The answer ends at the first stop token from that position on. Copy the tokens of that range into the labels.
+
+### Hint 3
+
+The whole conversation has the tokens [1, 7, 8, 2, 1, 9, 40, 41, 2, 5], and the stop token is 2. The user's message with the generation prompt gives [1, 7, 8, 2, 1, 9], so the answer starts at position 6.
+The first 2 from there on is at position 8. So positions 6, 7 and 8 get the labels 40, 41 and 2, and all the others get -100. A list's method `index` can start its search at a given position.
+
+### Why the answer works
+
+The template itself tells you where each answer starts, so the code needs no knowledge of the layout, and repeated words cannot confuse it. The search for the stop token starts at the answer, so it skips the stop tokens of the earlier messages.
+"""
+
 # %% [markdown]
 r"""
-What you relied on is called being **prefix-preserving**, and not every template is. Qwen3's deletes the reasoning of earlier turns once a new question arrives, so a turn's text depends on what follows it. For such models TRL
-ships *training templates*, which have the tags and keep the reasoning.
+A template with the property that you relied on is called **prefix-preserving**. Not every template has it. Qwen3's template deletes the reasoning from earlier answers as soon as a new question arrives. So the text of a message depends on what follows it.
+For such models, TRL has its own *training templates*, which have the `generation` tags and keep the reasoning.
 """
 
 # %% [markdown]
 r"""
 ## 3. What a wrong mask teaches
 
-Here are three mistakes that are each one line long, and each common.
+Here are three common mistakes. Each of them takes only one line of code.
 
-| mistake | how it comes about |
+| mistake | how it happens |
 | --- | --- |
-| no loss on the stop token | many tokenizers pad with their stop token, SmolLM2's too, and the code that pads masks every token that equals the padding |
-| cut short | the row is longer than `max_length`, and **truncation** keeps its start. The answer is at its end |
-| labels shifted twice | you moved the labels one place, as the formula suggests, and so did the model |
+| no loss on the stop token | Many tokenizers, including SmolLM2's, use the stop token for padding. The code then masks every token that equals the padding token, and so also masks the real stop token. |
+| cut short | The row is longer than `max_length`, so its end is cut off. This is called **truncation**. But the answer is at the end of the row. |
+| labels shifted twice | You shift the labels by one position, because the formula seems to ask for that. Then the model shifts them again. |
 
-We fine-tune the real model on the order slips four times: once rightly, and once with each mistake. To keep the runs short, only the upper half of the layers gets LoRA adapters. The backward pass can then stop halfway.
+We fine-tune the real model on the order slips four times: once correctly, and once with each mistake. To keep the runs short, only the upper half of the layers gets LoRA adapters. The backward pass can then stop halfway through the model.
 
-> **Predict.** For each mistake, write down what the model will answer where `Tokyo | bowls | 4` is right. Will the training loss show you which runs are wrong?
+> **Predict.** The right answer to one order is `Tokyo | bowls | 4`. For each mistake, write down what the model will answer instead. Will the training loss show you which runs are wrong?
 """
 
 # %%
@@ -312,21 +372,28 @@ pd.DataFrame(answers, index=["one order", "another"]).T
 
 # %% [markdown]
 r"""
-The loss falls steeply in every run, because every model learns just what it was taught. Two of the three mistakes end as close to 0 as the right run. With one row in a step, a single hard row shows as a spike. (Offline, the tiny model starts from random weights, and 12 steps teach it nothing. Read the results in the course's executed notebook.)
+The loss falls steeply in every run, because every model learns exactly what its labels teach. Two of the three wrong runs end as close to 0 as the right run. (Each step has only one row, so one hard row shows as a spike.
+If you are offline, the tiny model starts from random weights, and learns nothing in 12 steps. You can read the real results in the course's executed notebook.)
 
-- **No loss on the stop token.** The slip is right, and then it goes on. This model *knew* how to stop before we began. We made other tokens likelier, and nothing kept that one up.
-- **Cut short.** It starts well, and has never seen how a slip ends. When only the longest rows of a data set are cut, the model never sees a long answer end, and may not stop after one.
-- **Labels shifted twice.** It was taught to predict the token after the next, so it skips tokens, and can loop by hopping from one bar to the next. Here the curve does give a clue: a pretrained model should not *start* at a loss as high as that of guessing, $\ln 49{,}152 = 10.8$.
+- **No loss on the stop token.** The model writes the right slip, and then continues. Before this training, the model *knew* how to stop. But the stop token was never a training target, so its probability fell while that of other tokens rose.
+- **Cut short.** The model starts the slip correctly, but it has never seen how a slip ends. In a real data set, only the longest rows are cut. The model then never sees a long answer end, and may fail to stop after one.
+- **Labels shifted twice.** The model was taught to predict the token *after* the next one, so it skips tokens. It can also get stuck by jumping from one `|` to the next. Here the curve does give you a warning. A pretrained model should not *start* with the loss of random guessing,
+  which is $\ln 49{,}152 = 10.8$ for this vocabulary.
 
-The training loss cannot tell you whether the labels are right, because it is measured against them. Only looking at the labels can, or letting the model write.
+The training loss is measured against the labels, so it cannot tell you whether the labels are right. To find that out, look at the labels, or let the model write some answers.
 """
 
 # %% [markdown]
 r"""
 ### Exercise: a collator
 
-Rows differ in length, and a batch is a rectangle. A **collator** pads them to the longest. Return a dict of three `torch.long` tensors, each `[rows, longest]`: `input_ids`, padded on the right with `pad_id`; `attention_mask`, which is 1 for real tokens
-and 0 for padding; and `labels`, with no loss on the padding. `pad_id` may be the stop token. Leave `rows` as they are.
+Rows have different lengths, but a batch must be one rectangular tensor. A **collator** is a function that pads the rows to the length of the longest, and stacks them. Return a dict of three `torch.long` tensors, each of the shape `[rows, longest]`:
+
+- `input_ids` holds the tokens, padded on the right with `pad_id`.
+- `attention_mask` is 1 for a real token, and 0 for padding.
+- `labels` holds the rows' labels, and the padding carries no loss.
+
+`pad_id` may be the same as the stop token. Do not change `rows`.
 """
 
 
@@ -348,13 +415,35 @@ def pad_rows(rows, pad_id):  # each row: {"input_ids": [...], "labels": [...]}
 # %%
 labkit.check("pad_rows", pad_rows)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+If `pad_id` is the stop token, can you tell padding from a real token by its value? What else tells you where a row's padding starts?
+
+### Hint 2
+
+Find the length of the longest row. Then pad three lists for each row, and decide by the row's *length* alone. Pad the tokens with `pad_id`, a list of ones with zeros, and the labels with `IGNORED`.
+Make new lists with `+`, because `+=` and `extend` would change the given rows.
+
+### Hint 3
+
+The longest row has 4 tokens, and `pad_id` is 2. One row has the tokens [5, 6, 2] and the labels [-100, 6, 2]. Its padded tokens are [5, 6, 2, 2], its attention mask is [1, 1, 1, 0], and its labels are [-100, 6, 2, -100].
+The first token carries no loss, but its attention mask is still 1, because the model must read it.
+
+### Why the answer works
+
+The padding is found by position, so a real stop token keeps its label and stays visible. The attention mask and the labels answer different questions: which tokens the model may read, and which tokens it must learn to write.
+"""
+
 # %% [markdown]
 r"""
 ## 4. Padding, and packing
 
-Padding carries no loss, but it goes through every layer like any other token. How much that wastes depends on the lengths, and real data has a long tail: many short chats, and a few long ones. Our customers now place one order or many.
+Padding carries no loss, but it goes through every layer like any other token, so it costs time. How much time it wastes depends on the rows' lengths. Real data usually has many short conversations and a few very long ones.
+To imitate that, our customers now place anything from one order to fourteen in a conversation.
 
-> **Predict.** In shuffled batches of 8, what share of all the tokens that we compute is padding?
+> **Predict.** We take these conversations in shuffled batches of 8. What share of all the computed tokens is padding?
 """
 
 # %%
@@ -379,18 +468,22 @@ print(f"in batches of 8, {1 - sum(lengths) / tokens['batches of 8']:.0%} is padd
 
 # %% [markdown]
 r"""
-A batch is as long as its longest row, so the larger it is, the more it wastes. **Packing** puts several examples end to end in one row of a fixed length. So far a row has been one example, and `rows` in the code still are. A *packed row* holds several.
+More than half is padding. Every row of a batch is padded to the longest one, and a larger batch is more likely to contain a very long row. So the larger the batch, the more it wastes.
+
+**Packing** avoids this. It puts several examples one after the other into one row of a fixed length. Until now, a row was one example, and that is still true of `rows` in the code. A *packed row* holds several examples.
 
 ![Six examples of different lengths, each padded to the longest, fill six rows that are half empty. Packed, the same six fill three rows. In a packed row the positions start from zero again at each example.](figures/packing.png)
 
-Finding the fewest rows is the bin-packing problem, which is hard, but a greedy rule comes very close. **Best fit decreasing** takes the longest example first, and puts each into the fullest row that still has room for it.
+To find the smallest possible number of packed rows is called the bin-packing problem, and it is very slow to solve exactly. But a simple rule comes very close. The rule is called **best fit decreasing**.
+Take the examples from the longest to the shortest. Put each one into the fullest row that still has room for it. If no row has room, start a new row.
 """
 
 # %% [markdown]
 r"""
 ### Exercise: pack
 
-Return a list of rows, each a list of indices into `lengths`. Every example is in exactly one row, whole, and no row holds more than `capacity` tokens. Use no more rows than best fit decreasing does. No example is longer than `capacity`.
+`lengths` holds the number of tokens of each example. Return a list of packed rows, where each row is a list of indices into `lengths`. Every example must be in exactly one row, and may not be split.
+No row may hold more than `capacity` tokens. Use no more rows than best fit decreasing uses. No example is longer than `capacity`.
 """
 
 
@@ -414,9 +507,30 @@ def pack_examples(lengths, capacity):
 # %%
 labkit.check("pack_examples", pack_examples)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+You must go through the examples by length, but return their original indices. What should you sort? And what must you know about each row, to find the fullest one that has room?
+
+### Hint 2
+
+Sort the *indices* by their lengths, longest first. Keep a list of rows, and a second list with the free room in each row. For each index, find the rows whose room is at least the example's length.
+Choose the one among them with the least room, or start a new row if there is none.
+
+### Hint 3
+
+Take the lengths [2, 7, 3, 6] and the capacity 10. In order of length, the indices are 1, 3, 2, 0. Index 1 starts a row, which leaves room for 3. Index 3 does not fit there, so it starts a second row, which leaves room for 4.
+Index 2 fits into both, and goes into the first, which it fills exactly. Index 0 goes into the second. The result is [[1, 2], [3, 0]].
+
+### Why the answer works
+
+The long examples are the hardest to place, so they go first, and the short ones then fill the gaps. Choosing the fullest row keeps the large gaps free for later examples.
+"""
+
 # %% [markdown]
 r"""
-TRL's `pack_dataset` uses the same rule. Here is what it saves.
+TRL's function `pack_dataset` uses the same rule. The next cell shows how many tokens it saves.
 """
 
 # %%
@@ -434,23 +548,21 @@ plots.bars(
 
 # %% [markdown]
 r"""
-Packing also gives every rank about the same number of tokens, so that none waits long at the all-reduce. But a step now holds several times as many examples, and an epoch has that many fewer steps: set the batch, and any schedule for the learning rate, with that in mind.
+Packing has one more advantage. Every rank gets about the same number of tokens, so no rank waits long for the others at the all-reduce. But packing also changes two things that you must take care of.
 
-And examples that share a row must not see each other. transformers learns where each begins from `position_ids`, which start at 0 again, and then keeps attention within each one. That works only if you pass **no** `attention_mask`, and `use_cache=False`.
+First, a step now holds several times as many examples, so an epoch has that many times fewer steps. Choose the batch size and the learning rate schedule with that in mind.
+
+Second, the examples in one packed row must not attend to each other. transformers finds the boundaries between them from `position_ids`, which start again at 0 for each example. It then keeps the attention inside each example.
+As you saw in lab 10, this works only if you pass **no** `attention_mask`, and set `use_cache=False`.
 """
 
 # %% [markdown]
 r"""
 ### Exercise: join a pack
 
-Return one packed row, as a dict of three `torch.long` tensors, each `[1, tokens]`: `input_ids`, `position_ids` and `labels`. Nothing else goes in it. Keep the examples in order, and leave `rows` as they are. The model's summed loss on it must equal the sum of its losses on the examples one at a time.
-In plain text every token has a label, the first one too.
+`rows` holds the examples of one packed row. Join them in their order, and return a dict with exactly three keys: `input_ids`, `position_ids` and `labels`. Each is a `torch.long` tensor of the shape `[1, tokens]`. Do not change `rows`.
 
-<details><summary>Hint</summary>
-
-Which position predicts the first token of the second example? Did anything predict that token when the example stood alone?
-
-</details>
+The model's summed loss on the packed row must equal the sum of its losses on the separate examples. Some examples are plain text, and not conversations. In those, every token has a label, including the first token.
 """
 
 
@@ -469,15 +581,36 @@ def join_pack(rows):
 # %%
 labkit.check("join_pack", join_pack)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+In the packed row, which position predicts the first token of the second example? When that example stood alone, did any position predict its first token?
+
+### Hint 2
+
+Join the examples' tokens. Give each example position ids that count from 0. Join the labels too, but replace the *first* label of every example with `IGNORED`.
+Otherwise the last token of one example would be trained to predict the start of an unrelated example.
+
+### Hint 3
+
+Take two plain texts, [5, 6, 7] and [8, 9], whose labels equal their tokens. The packed tokens are [[5, 6, 7, 8, 9]], the position ids are [[0, 1, 2, 0, 1]], and the labels are [[-100, 6, 7, -100, 9]].
+Note the outer brackets, which give each tensor one row.
+
+### Why the answer works
+
+The position ids separate the examples in attention. But the model's shift of the labels knows nothing about those boundaries. Masking each example's first label removes the only predictions that would cross a boundary.
+"""
+
 # %% [markdown]
 r"""
 ## 5. A validation loss that is right
 
-The training loss says how well the model does on rows that it is learning by heart. You care about the others. So keep some rows out of training, a **validation set**, and measure the same loss on those.
+The training loss shows how well the model does on the rows that it trains on, and the model can simply memorise those. You care about new rows. So keep some rows out of the training, and measure the same loss on them. These rows are called the **validation set**.
 
-That sounds too simple to get wrong. Here is TRL's trainer, with its settings for the mask and the length. It evaluates the model before any training, on nine conversations.
+That sounds too simple to go wrong. The next cell uses TRL's trainer to compute the validation loss of nine conversations, before any training. It also shows the trainer's settings for the loss mask and the length limit.
 
-> **Predict.** The model and the rows are the same each time. Does the validation loss depend on the batch size?
+> **Predict.** The model and the nine rows are the same both times, and only the batch size changes. Will the validation loss change?
 """
 
 # %%
@@ -505,30 +638,38 @@ plots.bars(reported, title="One model, nine rows, two validation losses", xlabel
 
 # %% [markdown]
 r"""
-It takes each batch's mean, and then the mean of those. That is lab 02's mistake again: a token in a short row counts for more than one in a long row. Here it matters, because the first slip of a chat is hard to guess, and later ones can copy its format.
-Only the single batch of 9 gives the mean over tokens. So two runs' `eval_loss` cannot be compared unless they evaluate with the same batch size and the same number of ranks.
+It does change. The trainer takes the mean of each batch, and then the mean of those means. That is the mistake of lab 02 again: a token in a short row counts more than a token in a long row.
+It makes a difference here, because the first slip of a conversation is hard to predict, while the later slips can copy its format.
 
-Several ranks bring a second trap. Rows rarely divide evenly, and `DistributedSampler` evens the shares out by *repeating* some, which then count twice. Do without that, and a third one opens: a sharded model's forward pass is a collective,
-so a rank that has run out of rows leaves the others waiting for ever. It must run a **filler**: a dummy batch that counts for nothing.
+Only the single batch of 9 gives the true mean over the tokens. So you can compare the `eval_loss` of two runs only if both evaluate with the same batch size and the same number of ranks.
+
+With several ranks, there are two more traps:
+
+- The rows seldom divide evenly among the ranks. `DistributedSampler` makes the shares equal by *repeating* some rows, and those rows then count twice.
+- If you do not repeat any rows, some ranks have fewer batches than others. But the forward pass of a sharded model contains collectives. So a rank that has finished its rows leaves the other ranks waiting for ever.
+
+The solution is that such a rank runs a **filler** batch. A filler has some dummy tokens, and none of them carries loss.
 
 ![Five rows are dealt to two ranks. The second rank has one row fewer, so it runs a filler whose loss is thrown away. Each rank adds up a summed loss and a count of tokens. Both are all-reduced, and only then divided.](figures/validation.png)
 
 $$\text{validation loss} = \frac{\sum_\text{ranks} \text{summed loss}}{\sum_\text{ranks} \text{tokens that carry loss}}$$
 
-Sums can be added in any order and any grouping, and means cannot. So divide last.
+You can add up sums in any order and in any groups, and the result is the same. That is not true of means. So add up the losses and the tokens, and divide only once, at the end.
 """
 
 # %% [markdown]
 r"""
 ### Build: a validation loss for any number of ranks
 
-Every rank calls `validation_loss(model, rows, batch_size)` with the *same* list of rows, each with `input_ids` and `labels`. Every rank gets back the same Python float: the mean loss over all the tokens that carry loss, as one process would find it.
+Every rank calls `validation_loss(model, rows, batch_size)` with the *same* list of rows. Each row has `input_ids` and `labels`. Every rank must return the same Python float: the mean loss over all the tokens that carry loss, as one process would compute it.
 
-- The ranks share the work about evenly, in batches of `batch_size` rows, or fewer when their rows run out. There may be fewer rows than ranks, and a row, or a whole batch, may have no token that carries loss.
-- `model` is a transformers model, which may be sharded with FSDP2. Call it as `model(input_ids=..., attention_mask=...)`. Any id will do for padding.
-- It is called in the middle of training, and the model has dropout. Keep no graph for a backward pass (`no_grad` is safer than `inference_mode`, whose tensors FSDP cannot reuse in training), and leave the model in the mode in which you found it.
+- The ranks share the rows about evenly. Each rank takes `batch_size` rows at a time, or fewer when its rows run out.
+- There may be fewer rows than ranks. A row, or a whole batch, may have no token that carries loss.
+- `model` is a transformers model, and it may be sharded with FSDP2. Call it as `model(input_ids=..., attention_mask=...)`. You can use any token id for padding.
+- Your function is called in the middle of training, and the model has dropout. The evaluation must run without dropout. Afterwards, the model must be in the same mode as before.
+- Autograd must record nothing. Use `torch.no_grad`, and not `torch.inference_mode`, because FSDP cannot use tensors from that mode in later training.
 
-You may use your `pad_rows`. Ours has about 25 lines.
+You can call your `pad_rows`. Our answer has about 25 lines.
 """
 
 
@@ -563,6 +704,30 @@ def validation_loss(model, rows, batch_size):
 # %%
 labkit.check("validation_loss", validation_loss)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Every rank must make the same number of forward passes. Can each rank work out that number without any message? What does a rank give the model when it has no rows left?
+
+### Hint 2
+
+Give each rank every `world_size`-th row. The rank with the most rows decides the number of passes. In each pass, take this rank's next batch, or one filler row if there is none.
+Shift the logits and the labels by one position, and add the *summed* loss and the number of counted tokens to two totals. After the loop, all-reduce the totals, and divide.
+
+### Hint 3
+
+Take 9 rows, 2 ranks and `batch_size` 2. Rank 0 has 5 rows, and rank 1 has 4. Five rows need 3 passes, so rank 1 runs a filler in its third pass. A filler can be two tokens whose labels are both -100. It adds 0 to both totals.
+
+1. Remember `model.training`, and switch the model to evaluation mode.
+2. Run the passes under `no_grad`. Count the tokens *after* the shift.
+3. Restore the mode, all-reduce the two totals, and return their quotient with `.item()`.
+
+### Why the answer works
+
+All the ranks see the same list, so they compute the same number of passes, and their collectives match. A filler has no counted tokens, so it changes neither total. Dividing once at the end gives every token the same weight, for any batch size and any number of ranks.
+"""
+
 
 # %%
 def on_ranks(rank, world_size, rows, batch_size):
@@ -585,7 +750,9 @@ else:
 r"""
 ## 6. When to stop
 
-Now a whole fine-tune. We train on only eight slips, so that a few steps show what a real data set shows after thousands. Each slip gets a loading bay, which we draw at random. Real data is like that: a part of each answer follows from the question, and a part is the writer's whim.
+Now we run a whole fine-tune. We train on only eight slips, so that a few steps show the same effects that a real data set shows after thousands of steps.
+
+We add one more field to each slip: the number of a loading bay, which we choose at random. Real data is like that too. One part of each answer follows from the question, and another part is the writer's free choice, which no model can predict.
 """
 
 # %%
@@ -605,10 +772,12 @@ for name, some in {"train": labkit.training_examples(8), "validation": labkit.he
 
 # %% [markdown]
 r"""
-That is the look that section 1 asked for, and it takes seconds: what is cut, what is not used, and what carries loss. (TRL's training template also puts loss on the line break after the stop token, which does no harm.)
-An **epoch** is one pass over the data. We take six, at a constant learning rate, and evaluate and save after each.
+`labkit data` gives you the look at the data that section 1 recommended, and it takes only seconds. It shows how many rows are truncated, which fields are not used, and which tokens carry loss.
+(TRL's training template also puts loss on the line break after the stop token. That does no harm.)
 
-> **Predict.** A bay is one of ten digits, so on a new order no model can expect to do better on it than a loss of $\ln 10 = 2.3$, and a slip has about 13 tokens. How low can the *validation* loss go? And the training loss? Sketch both curves.
+We train for six epochs, with a constant learning rate. After each epoch, we evaluate the model and save a checkpoint.
+
+> **Predict.** A bay is one of ten digits. So on a new order, the best that any model can do for that token is a loss of $\ln 10 = 2.3$. A slip has about 13 tokens. How low can the *validation* loss go? How low can the training loss go? Sketch both curves.
 """
 
 # %% language="bash"
@@ -630,21 +799,23 @@ plots.lines(
 
 # %% [markdown]
 r"""
-The flat line is the loss of a model that knows everything except the bay: $2.3 / 13 \approx 0.18$ for each token. On new orders, no model can expect to get below it.
+The flat line is the loss of a model that predicts everything perfectly except the bay. That loss is $2.3 / 13 \approx 0.18$ for each token. On new orders, no model can expect to do better. The training loss can go below the line, and down to 0.
 
-At first the model learns what all slips share, and both losses fall. Once only the bays are left, the training loss can go on falling in just one way: by remembering which bay went with which order. That is **overfitting**. The model becomes
-sure of bays that it cannot know, and a confident wrong guess costs far more than an honest one in ten. So the validation loss rises.
+At first, the model learns what all the slips have in common, and both losses fall. Then only the bays are left. The only way to lower the training loss further is to memorise which bay belonged to which training order. This is called **overfitting**.
+The model becomes confident about bays that it cannot know. A confident wrong guess has a much higher loss than an honest one in ten, so the validation loss rises.
 
-The best model is not the last. **Early stopping** keeps the checkpoint with the lowest validation loss, and ends the run once that has not been beaten for a while. It must wait, because the curve is noisy.
+So the last checkpoint is not the best one. **Early stopping** keeps the checkpoint with the lowest validation loss, and ends the run when several evaluations in a row have not improved on it.
+That number of evaluations is called the *patience*. It should be more than one, because the curve is noisy.
 """
 
 # %% [markdown]
 r"""
 ### Exercise: early stopping
 
-`history` is a report's `eval_losses`: a list of `{"step": ..., "loss": ...}`, in order. Go through it as a running trainer would, and stop at the evaluation that makes `patience` in a row without a new lowest loss. An equal loss is not a new lowest, and neither is NaN.
+`history` is a list of evaluations in their order, like a report's `eval_losses`. Each is a dict `{"step": ..., "loss": ...}`. Go through the list as a running trainer would. Stop as soon as `patience` evaluations in a row have not had a new lowest loss.
+A loss that equals the lowest is not a new lowest, and neither is NaN. The first loss is always finite.
 
-Return two steps: that of the best evaluation up to then, and that at which you stopped, which is the last if patience never ran out. The first loss is finite.
+Return two step numbers. The first is the step of the best evaluation up to the stop. The second is the step at which you stopped. If the patience never runs out, you stop at the last step.
 """
 
 
@@ -666,11 +837,202 @@ def early_stopping(history, patience):
 # %%
 labkit.check("early_stopping", early_stopping)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+As you go through the list, which two things must you remember? When does each of them change?
+
+### Hint 2
+
+Remember the best evaluation so far, and the number of evaluations since then. Start with the first evaluation as the best. If a loss is strictly lower than the best one, it becomes the best, and the count goes back to 0.
+Otherwise the count grows by 1. Return when the count reaches the patience.
+
+### Hint 3
+
+The losses at the steps 10, 20, 30, 40, 50, 60 are 5, 6, 3, 4, 4, 1, and the patience is 2. After each of these, the count is 0, 1, 0, 1, 2. So you stop at step 50, and return 30 and 50.
+A running trainer never sees the loss of 1. Every comparison with NaN is false, so a test with `<` needs no special case for NaN.
+
+### Why the answer works
+
+The count measures how long the run has gone without improving on its *best* loss, and not on its previous one. The strict comparison treats both a tie and a NaN as no improvement.
+"""
+
 # %% [markdown]
 r"""
-## 7. Merge it, and talk to it
+## 7. Duplicates and leakage
 
-A checkpoint holds an adapter and an optimizer's state. What you hand over is one plain model, with the adapter folded into its weights as in lab 06, and *with its tokenizer*, because that carries the template. With PEFT:
+A validation loss is useful only if the model has not trained on the validation rows. That is harder to ensure than it sounds, because real data sets are full of **duplicates**. The same question was asked twice, or the same page was collected from two web sites.
+Often the copies differ a little, in a capital letter, a comma or a greeting. These are called *near-duplicates*.
+
+Duplicates cause two problems:
+
+- Inside the training set, a repeated example is trained on more often than the others, so the model tends to memorise it.
+- If you split the rows at random, one copy can land in the training set and another in the validation set. This is called **leakage**, or contamination.
+
+The next cell shows what leakage does. It loads two checkpoints of our run: the best one, and the last one, which has overfitted. It evaluates both on two validation sets. One is our clean set.
+The other holds near-duplicates of the eight training rows, in which the customer first says "Hello".
+
+> **Predict.** For each of the two validation sets, which checkpoint has the lower loss?
+"""
+
+# %%
+def read_chats(name):
+    with open(f"{RUNS}/{name}.jsonl") as file:
+        return [json.loads(line)["messages"] for line in file]
+
+
+def with_greeting(chat):
+    system, user, assistant = chat
+    return [system, user | {"content": f"Hello. {user['content']}"}, assistant]
+
+
+@torch.no_grad()
+def loss_on(model, chats):
+    """The mean loss over the tokens of all the answers. The chats form one batch, so that mean is exact."""
+    encoded = [encode(chat) for chat in chats]
+    ids, labels = ([torch.tensor(row[name]) for row in encoded] for name in ["input_ids", "labels"])
+    ids = torch.nn.utils.rnn.pad_sequence(ids, batch_first=True)  # Padding on the right needs no attention mask.
+    labels = torch.nn.utils.rnn.pad_sequence(labels, batch_first=True, padding_value=IGNORED)
+    return model(ids.to(lab.device), labels=labels.to(lab.device)).loss.item()
+
+
+best = min(report["eval_losses"], key=lambda entry: entry["loss"])["step"]
+BEST, LAST = f"best, step {best}", f"last, step {steps[-1]}"
+base = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+tuned = peft.PeftModel.from_pretrained(base, f"{RUNS}/slips/checkpoint-{best}", adapter_name="best")
+tuned.load_adapter(f"{RUNS}/slips/final", adapter_name="last")  # One model can hold several adapters.
+tuned.to(lab.device).eval()
+
+
+def for_both_checkpoints(measure):
+    results = {}
+    for adapter, name in {"best": BEST, "last": LAST}.items():
+        tuned.set_adapter(adapter)
+        results[name] = measure(tuned)
+    return results
+
+
+clean, leaked = read_chats("validation"), [with_greeting(chat) for chat in read_chats("train")]
+losses = for_both_checkpoints(lambda model: {"clean validation set": loss_on(model, clean), "leaked validation set": loss_on(model, leaked)})
+pd.DataFrame(losses).round(3)
+
+# %% [markdown]
+r"""
+The clean set prefers the best checkpoint, as it should. But the leaked set prefers the overfitted checkpoint, because that one has memorised the bays of these very orders.
+So leakage makes the validation loss too low, and it also makes early stopping choose the wrong checkpoint.
+
+Exact duplicates are easy to find, because their texts are equal. To find near-duplicates, we need a measure of how similar two texts are. The usual measure has three steps:
+
+1. *Normalise* each text. Convert it to lower case, and keep only its words.
+2. Collect the text's **n-grams**. An n-gram is a run of $n$ consecutive words. With $n = 2$, the text "send two red lamps" has three n-grams: "send two", "two red" and "red lamps".
+3. Compare the two sets of n-grams, $A$ and $B$. Their **Jaccard similarity** is the number of n-grams that are in both sets, divided by the number that are in at least one:
+
+$$J(A, B) = \frac{|A \cap B|}{|A \cup B|}$$
+
+For example, "Hello. Send two red lamps!" has the same three n-grams, and also "hello send". So the similarity of the two texts is 3/4. Equal texts have the similarity 1, and unrelated texts have about 0.
+"""
+
+# %% [markdown]
+r"""
+### Exercise: find near-duplicates
+
+`texts` is a list of strings. Return a list of all the pairs `(i, j)`, with `i < j`, for which the Jaccard similarity of the two texts' n-grams is at least `threshold`. The pairs may be in any order.
+
+Use the given helper `words_of` to normalise a text. An n-gram that appears twice in one text counts only once. A text with fewer than `n` words has exactly one n-gram, which is the whole list of its words.
+"""
+
+# %% tags=["setup"]
+def words_of(text):
+    """The text's words in lower case, without punctuation."""
+    return re.findall(r"\w+", text.casefold())
+
+
+# %% nbgrader={"solution": true, "grade_id": "near_duplicates"}
+def near_duplicates(texts, n, threshold):
+    ### BEGIN SOLUTION
+    def ngrams_of(text):
+        words = words_of(text)
+        starts = range(max(1, len(words) - n + 1))  # a short text has one n-gram
+        return {tuple(words[start : start + n]) for start in starts}
+
+    ngrams = [ngrams_of(text) for text in texts]
+    pairs = []
+    for i in range(len(texts)):
+        for j in range(i + 1, len(texts)):
+            similarity = len(ngrams[i] & ngrams[j]) / len(ngrams[i] | ngrams[j])
+            if similarity >= threshold:
+                pairs.append((i, j))
+    return pairs
+    ### END SOLUTION
+
+
+# %%
+labkit.check("near_duplicates", near_duplicates)
+
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Which Python type holds each item only once, and can compute an intersection and a union? How many n-grams does a text of 5 words have, when $n$ is 2?
+
+### Hint 2
+
+First turn every text into a set of n-grams, once. A list cannot be a member of a set, so make each n-gram a tuple of words. Then compare every text with every later text.
+Divide the size of the two sets' intersection by the size of their union.
+
+### Hint 3
+
+Take $n = 2$, and the texts "a b c d", "A, b c e" and "a". The first has the n-grams (a, b), (b, c) and (c, d). The second has (a, b), (b, c) and (c, e). They share 2 n-grams, and have 4 in total, so their similarity is 0.5.
+With the threshold 0.5, the result is [(0, 1)]. The third text is too short for a pair of words, so its one n-gram is (a). For sets, `&` is the intersection and `|` is the union.
+
+### Why the answer works
+
+Normalising removes the differences that do not matter, and n-grams keep the order of the words. One changed word affects at most $n$ n-grams, so a near-duplicate keeps most of them.
+Every text has at least one n-gram, so the union is never empty.
+"""
+
+# %% [markdown]
+r"""
+Now we use your function on a data set like a real one. It has 300 different orders, and we add a copy of every fifth order. Half of the copies are exact, and the others are in capitals and have a greeting.
+We shuffle the rows, and take the first 60 as the validation set.
+"""
+
+# %%
+originals = [f"{request['content']} {slip['content']}" for _, request, slip in labkit.training_examples(300)]
+copies = originals[::10] + [f"Hello! {text.upper()}" for text in originals[5::10]]
+texts = originals + copies
+random.Random(0).shuffle(texts)
+VALIDATION_ROWS = 60
+
+
+def leaks_among(pairs):
+    """The validation rows that have a duplicate in the training set."""
+    return {i for i, j in pairs if i < VALIDATION_ROWS <= j}
+
+
+exact = [(i, j) for i in range(len(texts)) for j in range(i + 1, len(texts)) if texts[i] == texts[j]]
+found = {"equal texts": exact}
+if labkit.passed("near_duplicates"):
+    found |= {f"similarity of {threshold} or more": near_duplicates(texts, 2, threshold) for threshold in [0.8, 0.4]}
+print(f"We added {len(copies)} copies.")
+pd.DataFrame({name: {"pairs found": len(pairs), "validation rows that leak": len(leaks_among(pairs))} for name, pairs in found.items()}).T
+
+# %% [markdown]
+r"""
+A search for equal texts finds only half of the copies. With the threshold 0.8, your function finds all of them. With 0.4, it also finds many pairs of different orders that only share their wording.
+So the right threshold depends on the data. Always read some of the pairs before you delete anything.
+
+Remove the duplicates *before* you split the data. If you want to keep them, put all the copies of an example on the same side of the split. The same holds for rows that are related in other ways, such as several conversations with one customer.
+
+Your function compares every pair of texts, which is too slow for millions of rows. The standard method for that size is called MinHash. It estimates the same similarity, and compares only the texts that are likely to be similar.
+"""
+
+# %% [markdown]
+r"""
+## 8. Merge it, and talk to it
+
+A checkpoint holds an adapter and the optimizer's state. The people who use your model want one ordinary model, with the adapter merged into its weights as in lab 06. They also need *its tokenizer*, because the chat template is stored there. With PEFT, you write:
 
 ```python
 model = peft.AutoPeftModelForCausalLM.from_pretrained(checkpoint).merge_and_unload()
@@ -678,11 +1040,10 @@ model.save_pretrained(out)
 AutoTokenizer.from_pretrained(checkpoint).save_pretrained(out)
 ```
 
-`labkit merge` does the same, also for a sharded checkpoint or an NF4 base, and checks that the logits have not moved.
+The command `labkit merge` does the same. It also works for a sharded checkpoint and for an NF4 base, and it checks that the merged model gives the same logits as the adapter.
 """
 
 # %%
-best = min(report["eval_losses"], key=lambda entry: entry["loss"])["step"]
 if labkit.passed("early_stopping"):
     print("With a patience of 2, you would keep step {} and stop at step {}.".format(*early_stopping(report["eval_losses"], 2)))
 os.environ["BEST"] = f"{RUNS}/slips/checkpoint-{best}"
@@ -695,52 +1056,117 @@ os.environ["BEST"] = f"{RUNS}/slips/checkpoint-{best}"
 
 # %% [markdown]
 r"""
-The second question was from outside the task. A narrow fine-tune changes those answers too, and your validation set will never show it. To try your own, run `labkit chat` in a terminal without `--prompt`.
+To ask your own questions, run `labkit chat` in a terminal without `--prompt`. The second question above was not about orders, and we will come back to its answer in section 9.
 
-A loss is also not what your users see. It is measured with the *right* earlier tokens given, and in use the model must build on its own. So let it write, and score that.
+Your users do not see a loss. They see what the model writes. The loss is measured with the *correct* earlier tokens given to the model. In real use, the model must continue from its own earlier tokens, including its own mistakes.
+So you should also let the model write whole answers, and score those. Such a score is called a **task metric**. Ours is the number of slips that are right, apart from the bay.
 
-> **Predict.** The last model's validation loss is well above the best one's. Does it get fewer slips right, if we leave the bay aside? How sure is each of the bay that it names?
+> **Predict.** The last checkpoint has a much higher validation loss than the best one. Does it also get far fewer slips right? And how confident is each checkpoint about the bay that it names?
 """
 
 
 # %%
-def judge(model):
-    test_set = labkit.held_out_examples(19)[11:]  # neither trained on nor used to choose the checkpoint
-    right, sure = [], []
-    for chat, written in zip(test_set, answer_all(model, test_set), strict=True):
-        right.append(written.startswith(chat[-1]["content"] + " | bay"))
-        text = tokenizer.apply_chat_template(chat[:-1], tokenize=False, add_generation_prompt=True) + chat[-1]["content"] + " | bay "
-        with torch.no_grad():
-            logits = model(**tokenizer(text, add_special_tokens=False, return_tensors="pt").to(lab.device), logits_to_keep=1).logits
-        sure.append(logits[0, -1].softmax(-1).max().item())
-    return {"slips right, but for the bay": f"{sum(right)} of {len(right)}", "its probability for its favourite bay": f"{sum(sure) / len(sure):.0%}"}
+test_set = labkit.held_out_examples(47)[7:]  # These orders were neither trained on nor used to choose the checkpoint.
 
 
-merged = AutoModelForCausalLM.from_pretrained(f"{RUNS}/merged").to(lab.device)
-last = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), f"{RUNS}/slips/final").to(lab.device)
-pd.DataFrame({f"best, step {best}": judge(merged), f"last, step {steps[-1]}": judge(last)})
+@torch.no_grad()
+def probability_of_favourite_bay(model, chat):
+    text = tokenizer.apply_chat_template(chat[:-1], tokenize=False, add_generation_prompt=True) + chat[-1]["content"] + " | bay "
+    logits = model(**tokenizer(text, add_special_tokens=False, return_tensors="pt").to(lab.device), logits_to_keep=1).logits
+    return logits[0, -1].softmax(-1).max().item()
+
+
+def on_the_task(model):
+    written = answer_all(model, test_set)
+    right = sum(answer.startswith(chat[-1]["content"] + " | bay") for chat, answer in zip(test_set, written, strict=True))
+    confidence = sum(probability_of_favourite_bay(model, chat) for chat in test_set[:8]) / 8
+    return {"slips right, apart from the bay": f"{right} of {len(test_set)}", "its probability for its favourite bay": f"{confidence:.0%}"}
+
+
+pd.DataFrame(for_both_checkpoints(on_the_task))
 
 # %% [markdown]
 r"""
-The honest probability for any bay is 10%, and the last model is far surer than that. Such false confidence is what a loss punishes. On the part that can be known, the two may do equally well. Which is the better model depends on what you need, so decide on a **task metric**, such as slips right,
-before you train, and watch it beside the loss.
+The honest probability for any bay is 10%, and the last checkpoint is much more confident than that. This false confidence is what raised its validation loss. On the part of the slip that can be known, the two checkpoints are much closer.
+So the loss and the task metric can disagree. Decide on your task metric before you train, and watch it together with the loss.
 
-We scored on a third set of orders, a **test set**. Choosing the best of six checkpoints has fitted us a little to the validation rows, so their loss flatters the winner. And so few rows prove little: a share measured on $n$ rows lies within about $1/\sqrt{n}$ of the truth, 19 times in 20.
-That is 35 points for 8 rows, and 3 for 1,000.
+We scored the model on a third set of orders, which is called a **test set**. We needed it because we used the validation set to choose the best of six checkpoints. The winner may have been lucky on those rows, so its validation loss is a little too optimistic.
+
+A small test set proves little. If you measure a share on $n$ rows, then in 19 cases out of 20 the true share is within about $1/\sqrt{n}$ of your result. That is ±16 percentage points for our 40 rows, and ±3 for 1,000 rows.
+"""
+
+# %% [markdown]
+r"""
+## 9. What did the model forget?
+
+Every set that we have used so far holds only order slips. But fine-tuning changes the weights for all inputs, so it can damage skills that the model had before. This is called **catastrophic forgetting**.
+A validation set from your own task can never show it. To see it, you must evaluate on *other* tasks, both before and after the fine-tune.
+
+We use sixteen simple questions, and measure two things. The first is how many the model answers correctly. The second is the **perplexity** of a correct answer, which is $e^\text{loss}$.
+A perplexity of 5 means that the model is as unsure of each token as if it had to choose among 5 equally likely tokens. Lower is better, and 1 is perfect.
+
+> **Predict.** We trained a small adapter for only 24 steps, on eight slips. Is that enough to damage the model's answers to these questions?
+"""
+
+# %%
+facts = {
+    "What is the capital of Italy?": ("The capital of Italy is", "Rome"),
+    "What is the capital of Japan?": ("The capital of Japan is", "Tokyo"),
+    "What is the largest planet?": ("The largest planet is", "Jupiter"),
+    "What is the largest ocean?": ("The largest ocean is the", "Pacific"),
+    "What colour is grass?": ("Grass is", "green"),
+    "What colour is snow?": ("Snow is", "white"),
+    "What is the opposite of hot?": ("The opposite of hot is", "cold"),
+    "What is the opposite of up?": ("The opposite of up is", "down"),
+    "Which language is spoken in Brazil?": ("The language of Brazil is", "Portuguese"),
+    "Which day comes after Monday?": ("The day after Monday is", "Tuesday"),
+    "Which month comes after March?": ("The month after March is", "April"),
+    "Who wrote Romeo and Juliet?": ("It was written by William", "Shakespeare"),
+    "What do bees make?": ("Bees make", "honey"),
+    "What do cows give us to drink?": ("Cows give us", "milk"),
+    "On which continent is Kenya?": ("Kenya is in", "Africa"),
+    "What is frozen water called?": ("Frozen water is called", "ice"),
+}
+general = [
+    [{"role": "user", "content": question}, {"role": "assistant", "content": f"{opening} {word}."}] for question, (opening, word) in facts.items()
+]
+
+
+def on_general_questions(model):
+    written = answer_all(model, general)
+    right = sum(word.casefold() in words_of(answer) for (_, word), answer in zip(facts.values(), written, strict=True))
+    return {"questions right": f"{right} of {len(general)}", "perplexity": round(math.exp(loss_on(model, general)), 1), "its first answer": written[0]}
+
+
+with tuned.disable_adapter():
+    results = {"before fine-tuning": on_general_questions(tuned)}
+pd.DataFrame(results | for_both_checkpoints(on_general_questions)).T
+
+# %% [markdown]
+r"""
+It is enough. The fine-tuned model gets fewer of the questions right, and its perplexity on the right answers is much higher. It has learned to write something like a slip, whatever it is asked. Nothing in our validation loss showed this.
+
+If the model will only ever write slips, that may not matter. If it must keep its other skills, there are three common remedies:
+
+- Mix general conversations into the training data. This is called *replay*.
+- Change the weights less, with a lower learning rate or fewer steps.
+- Keep the adapter separate from the base, and turn it on only for the task. `disable_adapter` gave us the original model back, exactly.
+
+For a real model, measure forgetting on public benchmarks that have thousands of questions. The library lm-evaluation-harness runs many of them.
 """
 
 # %% [markdown]
 r"""
 ## On GPUs
 
-Nothing in this lab changes with the hardware, but its costs grow:
+Everything in this lab is the same on GPUs, but with a large model and a large data set, some costs start to matter:
 
-- **Tokenize once.** Eight ranks that each tokenize the file need eight times the memory, while eight GPUs wait. Let one rank write the tokens to disk, and the others map that file. `datasets` does so for TRL.
-- **Pack with `attn_implementation="flash_attention_2"`, and not with lab 03's default, SDPA.** Given the borders, it skips all the work between examples. Other attention builds a mask over the whole row.
-- **Budget the evaluation.** A forward pass costs about a third of a step. So 1,000 validation rows after every 100 steps of 64 rows add 1,000 / (3 × 6,400) = 5%.
-- **Split by source, not by row.** Two chats of one customer, or two rewordings of one question, on either side of the split are a **leak**, and make overfitting look like learning.
+- **Tokenize only once.** If eight ranks each tokenize the file, they need eight times the memory, and eight GPUs wait in the meantime. Let one rank write the tokens to disk, and let all the ranks read that file. With TRL, the library `datasets` does this for you.
+- **For packing, use `attn_implementation="flash_attention_2"`,** and not the default, SDPA. Given the boundaries between the examples (`cu_seqlens`), FlashAttention computes no scores between different examples.
+  The other implementations build a mask for the whole packed row, and compute all the scores.
+- **Plan for the time that evaluation takes.** A forward pass costs about a third as much as a training step. Suppose that you evaluate 1,000 rows after every 100 steps of 64 rows. That adds 1,000 / (3 × 6,400), or about 5%, to the run.
 
-In `SFTConfig`, the names are `packing`, `eval_strategy="steps"` with `eval_steps`, and `load_best_model_at_end`. `transformers.EarlyStoppingCallback` does what your `early_stopping` does.
+In `SFTConfig`, the options for this lab are `packing`, `eval_strategy="steps"` with `eval_steps`, and `load_best_model_at_end`. The class `transformers.EarlyStoppingCallback` does what your `early_stopping` does.
 """
 
 # %%
@@ -755,7 +1181,7 @@ r"""
 
 Answer in a few sentences, or with a short calculation. Double-click the cell below each question to write in it.
 
-**1.** Your fine-tuned model answers well, and then goes on to write the user's next question too. Name three different causes, and how you would test for each.
+**1.** Your fine-tuned model gives good answers, but then it continues and writes the user's next question too. Name three different causes, and say how you would test for each.
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_never_stops"}
@@ -767,7 +1193,8 @@ The stop token carried no loss, for instance because it is also the padding: pri
 
 # %% [markdown]
 r"""
-**2.** In a data set for questions about documents, a row has 1,900 tokens of document and 100 of answer. You train with loss on every token. What share of the loss's terms is about answering? What happens with a right mask and `max_length=1024`?
+**2.** A data set has questions about documents. Each row has 1,900 tokens of document and 100 tokens of answer. You train with loss on every token. What share of the tokens in the loss belongs to the answers?
+What happens if you use the right loss mask, but set `max_length=1024`?
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_long_prompts"}
@@ -779,7 +1206,7 @@ r"""
 
 # %% [markdown]
 r"""
-**3.** Rank 0 evaluates 900 tokens at a mean loss of 1.0, and rank 1 evaluates 100 at 3.0. What is the validation loss, and what does the mean of the ranks' means give? Why can rank 1 not simply finish early under FSDP?
+**3.** Rank 0 evaluates 900 tokens, with a mean loss of 1.0. Rank 1 evaluates 100 tokens, with a mean loss of 3.0. What is the validation loss? What would the mean of the two ranks' means be? Under FSDP, why can rank 1 not simply finish early?
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_mean_of_means"}
@@ -791,7 +1218,7 @@ r"""
 
 # %% [markdown]
 r"""
-**4.** A colleague repeats each of 500 examples four times with small rewordings, shuffles, and holds out 10% of the rows. The validation loss falls for ten epochs. What do you conclude, and what would you do?
+**4.** A colleague makes four slightly reworded copies of each of 500 examples, shuffles the rows, and keeps 10% of them for validation. The validation loss falls for ten epochs. What can you conclude from that? What would you do?
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_leak"}
@@ -805,19 +1232,20 @@ Nothing yet. Nearly every validation row has a near copy in the training set, so
 r"""
 ## Remember
 
-- The model sees the template's text, and not your file. Read it, with its mask, before you train.
-- A token carries loss if the model will have to write it: the answer, the tool call and the stop token.
-- A wrong mask can give a fine loss curve. Let the model write.
-- Packing removes the padding. Positions start again, and no example sees or predicts the next.
-- For a validation loss, add up losses and tokens over all ranks, and divide last. Every rank makes the same number of passes.
-- Keep the best checkpoint, and judge it on the task, with rows that took no part in choosing it.
+- The model sees the text that the template makes, and not your file. Read that text and its loss mask before you train.
+- A token carries loss if the model will have to write it. That includes the answer, the tool calls and the stop token.
+- A wrong loss mask can still give a good loss curve. So let the model write some answers.
+- Packing removes the padding. The position ids start again for each example, and no example may see or predict the next one.
+- For a validation loss, add up the losses and the tokens over all the ranks, and divide at the end. Every rank must make the same number of forward passes.
+- Remove duplicates before you split the data. Otherwise overfitting looks like learning.
+- Keep the best checkpoint. Judge it by a task metric on a test set, and also measure what it has forgotten.
 
 ## Read more
 
 - Hugging Face, [Chat templates](https://huggingface.co/docs/transformers/chat_templating), and TRL's [dataset formats](https://huggingface.co/docs/trl/dataset_formats).
 - Ding et al., [Fewer Truncations Improve Language Modeling](https://arxiv.org/abs/2404.10830), 2024: best-fit packing.
 - Ouyang et al., [Training language models to follow instructions with human feedback](https://arxiv.org/abs/2203.02155), 2022, section 3.5: the validation loss rose after one epoch, and people still preferred the later models.
-- Lee et al., [Deduplicating Training Data Makes Language Models Better](https://arxiv.org/abs/2107.06499), 2021: how common leaks are.
+- Lee et al., [Deduplicating Training Data Makes Language Models Better](https://arxiv.org/abs/2107.06499), 2021: how common duplicates and leakage are, and how to find them with MinHash.
 """
 
 # %% [markdown]

@@ -1,5 +1,7 @@
 """Wrong answers with the hints that they must get, and other right answers. docs/instructors.md has the format."""
 
+from ..common.mutants import reasons
+
 MISTAKES = {
     "render_chat": [
         ("message['content'] or ''", "message['content']", "None is no text"),
@@ -70,10 +72,26 @@ MISTAKES = {
         ("in history[1:]", "in history", "uses up no patience"),
         ("waited == patience", "waited > patience", "not one later"),
     ],
+    "near_duplicates": [
+        ("words_of(text)", "text.split()", "words_of first"),
+        ("len(ngrams[i] | ngrams[j])", "min(len(ngrams[i]), len(ngrams[j]))", "size of the union"),
+        (">= threshold", "> threshold", "equals the threshold"),
+        ("len(words) - n + 1", "len(words) - n", "last n-gram is missing"),
+    ],
 }
 STYLES = {
     "validation_loss": [
         ("rows[rank::world_size]", "rows[len(rows) * rank // world_size : len(rows) * (rank + 1) // world_size]"),
         ("[filler]", "[filler] * batch_size"),
     ],
+}
+
+RIGHT_MUTANTS = {
+    "validation_loss": {
+        "in validation_loss: zeros without dtype=torch.float64": "fp32 is exact enough for these sums.",
+        "in validation_loss: zeros without device=device": reasons.ONLY_ON_A_GPU,
+        "in validation_loss: tensor.to(device) -> tensor": reasons.ONLY_ON_A_GPU,
+        "in validation_loss: model without attention_mask=batch['attention_mask']": "The padding is on the right, where causal attention hides it from every real token.",
+        "in validation_loss: predictions.float() -> predictions": "The checked model computes in fp32 already.",
+    },
 }

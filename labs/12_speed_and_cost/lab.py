@@ -4,11 +4,12 @@ r"""
 
 **It fits. How long will it take, and what will it cost?**
 
-Lab 03 told you whether a run fits. Now you have a dozen set-ups that do, and the dearest costs several times as much as the cheapest. You cannot rent them all to find out. But a step's time comes from only
-three things: the arithmetic, the bytes that a GPU moves within its own memory, and the bytes that it sends to others. You will count each, build a formula from them, hold it against
-your own machine and against runs on 512 GPUs, and then price a job.
+Lab 03 told you whether a run fits in memory. Usually a dozen set-ups fit, and the most expensive one costs several times as much as the cheapest. You cannot rent them all to find out which is which.
 
-*You need:* labs 03 and 04, and lab 06's LoRA. *It takes:* 4 hours, 2 minutes of them computing. Timings vary from one run to the next, so no check reads a clock.
+But the time of a step comes from only three things: the arithmetic, the bytes that a GPU moves inside its own memory, and the bytes that it sends to other GPUs. In this lab you count each of them, and build a formula for the time of a step.
+You test the formula on your own machine, and on published runs with up to 512 GPUs. Then you use it to price a job.
+
+*You need:* labs 03 and 04, and lab 06's LoRA. *It takes:* 4 hours, 2 minutes of them computing. Measured times vary from one run to the next, so no check measures a time.
 """
 
 # %% tags=["parameters"]
@@ -39,27 +40,33 @@ lab = labkit.start(TIER)
 r"""
 ## 1. Count the arithmetic
 
-A **FLOP** is one floating-point operation: an addition or a multiplication. Nearly all of a transformer's FLOPs are in matrix products. Take a linear layer with a weight of shape
-`[outputs, inputs]`. For one token, each weight is multiplied by one input and added to one sum: **2 FLOPs for each weight**.
+A **FLOP** is one floating-point operation, such as an addition or a multiplication. Almost all the FLOPs of a transformer are in its matrix products. Take a linear layer whose weight has the shape
+`[outputs, inputs]`. For one token, each weight is multiplied by one input, and the product is added to one sum. So the forward pass takes **2 FLOPs for each weight and each token**.
 
-Backward has two products of the same size. One gives the gradient of the input, to pass on to the layer before. The other gives the gradient of the weight.
+The backward pass has two more products of the same size. One computes the gradient of the input, which is passed on to the layer before. The other computes the gradient of the weight.
 
 ![A linear layer's three matrix products. Forward multiplies the input by the weight. Backward multiplies the output's gradient by the weight to get the input's gradient, and by the input to get the weight's gradient. Each costs 2 FLOPs for each weight and token, and a frozen layer skips the last.](figures/three_products.png)
 
-So training $N$ weights on $T$ tokens takes about $6NT$ FLOPs. From here on $N$ counts weights, and the world size is $n$. The embedding is not among those weights, because it is a look-up. The head is, even when it is the same matrix.
+So training $N$ weights on $T$ tokens takes about $6NT$ FLOPs. From here on, $N$ is the number of weights, and we write $n$ for the world size. The embedding does not count in $N$, because it only looks up a row and multiplies nothing.
+The output head does count, even when it is tied to the embedding.
 
-**Attention** has no weights, but two more products. Each query meets each of the $s$ keys of its sequence, and each score then weighs a value. If a token's queries are $q$ numbers wide over all heads,
-each product takes $2qs$ FLOPs for that token. Both factors of both products need gradients, so backward again costs twice the forward. With $L$ layers:
+**Attention** makes two more products, which use no weights. Let $s$ be the length of the sequence, and let $q$ be the width of one token's queries over all the heads.
+
+1. The token's queries are multiplied with each of the $s$ keys, which gives the scores. That takes $2qs$ FLOPs.
+2. The scores are multiplied with the $s$ values. That takes another $2qs$ FLOPs.
+3. In both products, both factors need a gradient. So the backward pass again costs twice as much as the forward pass, and the total is $3 \times 4qs = 12qs$.
+
+With $L$ layers, we get:
 
 $$\text{FLOPs for one token} = 6N + 12\,L\,q\,s$$
 
-Half of those scores are for later tokens, and are *masked* out. Good code skips them. By convention they are counted anyway.
+In causal attention, half of the scores belong to later tokens, and are *masked*. Good kernels do not compute those. By convention, the formula counts them anyway.
 
-For Qwen3-8B, $N$ is 7.57 billion without the embedding, $L = 36$ and $q = 4096$. At $s = 4096$ that is $45.4 + 7.2 = 52.7$ GFLOPs for each token.
+For Qwen3-8B, $N$ is 7.57 billion, $L$ is 36, and $q$ is 4,096. With $s = 4096$, one token takes $45.4 + 7.2 = 52.7$ GFLOPs, where a GFLOP is $10^9$ FLOPs.
 
-PyTorch can count too. On the `meta` device, tensors have shapes and no values, so a laptop can "run" the real 8B model in seconds.
+PyTorch can count FLOPs too. On the `meta` device, tensors have shapes but no values. So a laptop can go through the real model with 8 billion parameters in a few seconds.
 
-> **Predict.** At what sequence length does attention take as many FLOPs as all the weights?
+> **Predict.** At what sequence length does attention take as many FLOPs as all the weights together?
 """
 
 # %%
@@ -87,14 +94,14 @@ plots.bars(per_token, title="Qwen3-8B: a token costs more in a longer sequence",
 
 # %% [markdown]
 r"""
-They are equal near 26,000 tokens. Below a few thousand, $6N$ alone is a fair answer.
+The two terms are equal when $s = 6N / (12Lq)$, which is about 26,000 tokens. For sequences of up to a few thousand tokens, $6N$ alone is a good estimate.
 
 ### Exercise: the FLOPs of a pass
 
-Return the FLOPs of one forward and backward pass over `batch` sequences of `seq_len` tokens, by arithmetic and within 0.1%. `config` has the keys that were printed above. As in lab 03, a layer has `q_proj`, `k_proj`, `v_proj`
-and `o_proj`, and an MLP of three matrices. The queries' width need not be `hidden_size`. Count matrix products and attention, and nothing else.
+Return the FLOPs of one forward and backward pass over `batch` sequences of `seq_len` tokens each. Use only arithmetic, and be within 0.1%. `config` has the keys that were printed above.
+As in lab 03, a layer has the matrices `q_proj`, `k_proj`, `v_proj` and `o_proj`, and an MLP of three matrices. The width of the queries may differ from `hidden_size`. Count the matrix products and attention, and nothing else.
 
-With `trained=False` all weights are frozen, as under LoRA, and the gradient still flows back through every layer. Leave out the adapters, which are small.
+With `trained=False`, all the weights are frozen, as they are under LoRA. The gradient still flows back through every layer. Do not count the adapters, because they are small.
 """
 
 
@@ -116,12 +123,35 @@ def pass_flops(config, batch, seq_len, trained=True):
 # %%
 labkit.check("pass_flops", pass_flops)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Which weights belong in $N$? And for a frozen layer, which of the three products in the picture is not needed? Does freezing change anything in attention, which has no weights?
+
+### Hint 2
+
+Count the weights of one layer as in lab 03, without the norms. Multiply by the number of layers, and add the output head, but not the embedding. Each weight costs 6 FLOPs for each token if it is trained, and 4 if it is frozen.
+Add the attention term of the formula, which is the same in both cases. Finally, multiply by the number of tokens in the whole batch.
+
+### Hint 3
+
+Take 1 layer, a hidden size of 4, an MLP width of 8, and a vocabulary of 10. There are 2 query heads and 1 key-value head, each of size 3. So $q$ is 6, and the keys are 3 wide.
+The attention matrices have 2 × 4 × (6 + 3) = 72 weights, the MLP has 96, and the head has 40, so $N$ is 208. With $s$ = 5, one token takes 6 × 208 + 12 × 6 × 5 = 1,608 FLOPs, or 1,192 if the weights are frozen.
+
+### Why the answer works
+
+A frozen weight needs no gradient of its own, so one of its three products is left out. Attention's products are between activations, which always need their gradients. The attention term uses the width of the queries, because every query head computes its own scores, even when heads share their keys.
+"""
+
 # %% [markdown]
 r"""
 ## 2. How much of the GPU do you get?
 
-Makers publish each card's **peak**: the FLOPs that it can do in a second. Read the small print. The headline figure is often for *sparse* weights, and twice the dense one that training can use.
-It also depends on the type: 16 bits run on special matrix units, the *tensor cores*, and plain fp32 does not.
+The maker of each card publishes its **peak**, which is the largest number of FLOPs that it can do in a second. A TFLOP is $10^{12}$ FLOPs. Read such figures with care, for two reasons:
+
+- The largest figure on a data sheet is often for *sparse* matrices, in which half of the values are zero. Training uses dense matrices, and their peak is half as large.
+- The peak depends on the type. 16-bit products run on special hardware for matrices, called *tensor cores*. Plain fp32 products do not, and are much slower.
 """
 
 # %%
@@ -136,18 +166,22 @@ pd.DataFrame({title: {name: getattr(CARDS[name], field) for name in names} for f
 
 # %% [markdown]
 r"""
-At its peak, an H100 would train Qwen3-8B on $989 \times 10^{12} / (52.7 \times 10^9) = 18{,}800$ tokens a second. No run gets that. The share that a run does get is its **model FLOPs utilisation**:
+At its peak, an H100 would train Qwen3-8B on $989 \times 10^{12} / (52.7 \times 10^9) = 18{,}800$ tokens a second. No real run reaches that. The share of the peak that a run does reach is called its **model FLOPs utilisation**, or MFU:
 
 $$\text{MFU} = \frac{\text{the model's FLOPs for a token} \times \text{tokens a second}}{\text{GPUs} \times \text{peak}}$$
 
-Only the model's own FLOPs count. Checkpointing keeps a GPU busy with a second forward pass, and earns nothing for it. That is what makes MFU honest: for one job on one set of cards, a higher MFU is a faster run. (Counting the
-repeated work too gives *hardware* FLOPs utilisation, HFU.) A well-tuned large run reaches 35% to 55%. The "GPU-Util" of `nvidia-smi` is something else: the share of time in which *any* kernel runs. It can read 100% at an MFU of 5%.
+A well-tuned large run reaches an MFU of 35% to 55%. The numerator counts only the FLOPs that the model needs. The second forward pass of activation checkpointing keeps the GPU busy, but it is not counted.
+So for the same job on the same cards, a higher MFU always means a faster run. Two other measures do not have that property:
 
-Between *different* jobs, compare tokens a second. LoRA has fewer FLOPs to its credit, fp32 is held against a lower peak, and very long sequences are flattered by the masked scores that nobody computes.
+- *Hardware* FLOPs utilisation, or HFU, also counts the repeated work.
+- The "GPU-Util" that `nvidia-smi` shows is the share of the time in which the GPU runs *any* operation. It can be 100% while the MFU is 5%.
+
+You cannot compare the MFU of *different* jobs. LoRA does fewer FLOPs, which lowers the numerator. fp32 has a lower peak, which lowers the denominator. And with very long sequences, the numerator includes many masked scores that are never computed.
+To compare different jobs, use the tokens a second.
 
 ### Exercise: MFU
 
-Return the MFU of a full fine-tune, as a fraction. `tokens_per_second` is for the whole job, `peak_flops` is one GPU's FLOPs in a second, and every sequence has `seq_len` tokens. You may use `pass_flops`.
+Return the MFU of a full fine-tune, as a number from 0 to 1. `tokens_per_second` counts the tokens of all the GPUs together. `peak_flops` is the peak of one GPU, in FLOPs a second. Every sequence has `seq_len` tokens. You can call your `pass_flops`.
 """
 
 
@@ -162,6 +196,25 @@ def mfu(config, seq_len, tokens_per_second, gpus, peak_flops):
 # %%
 labkit.check("mfu", mfu)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Your `pass_flops` counts whole sequences. How do you get the FLOPs of one *token* from it?
+
+### Hint 2
+
+Ask `pass_flops` for one sequence of the real length, and divide by that length. Do not ask it for a sequence of one token, because attention would then be far too cheap. Then apply the formula above.
+
+### Hint 3
+
+One token takes 50 GFLOPs, and 8 GPUs together train on 64,000 tokens a second. That is 3,200 TFLOPs a second. Each GPU has a peak of 1,000 TFLOPs, so the MFU is 3,200 / 8,000 = 0.4.
+
+### Why the answer works
+
+The numerator is the useful FLOPs that the whole job does in a second, and the denominator is what all its GPUs could do. A token's cost depends on the length of its sequence, so it must be measured at that length.
+"""
+
 # %%
 if labkit.passed("mfu"):
     # Measured with checkpointing, by the fms-acceleration project: scripts/benchmarks/refs/a100_80gb.csv, at 876e2ed.
@@ -172,24 +225,30 @@ if labkit.passed("mfu"):
 r"""
 ## 3. The roofline
 
-Where does the other half go? Some of it goes on waiting for memory. Before a processor can multiply two numbers it must fetch them, and an H100 fetches "only" 3,350 GB a second.
+Where does the other half of the peak go? A part of it is lost in waiting for memory. Before a processor can multiply two numbers, it must read them from its memory, and an H100 can read only 3,350 GB a second. That speed is called the *memory bandwidth*.
 
-A **kernel** is one operation as the device runs it: a product, an addition, a softmax. It needs its FLOPs done and its bytes moved. The two can go on together, so at best it takes as long as the slower:
+A **kernel** is one operation as the device runs it, such as a matrix product, an addition or a softmax. A kernel must do its FLOPs, and it must move its bytes to and from memory. These two can happen at the same time.
+So at best, the kernel takes as long as the slower of the two:
 
 $$\text{seconds} \ge \max\left(\frac{\text{FLOPs}}{\text{peak}},\ \frac{\text{bytes}}{\text{bandwidth}}\right)$$
 
-Which one is slower depends on the kernel's FLOPs for each byte, its **arithmetic intensity**. Draw the best speed against that, and you get a roof.
+Which of the two is slower depends on how many FLOPs the kernel does for each byte that it moves. That ratio is called the kernel's **arithmetic intensity**. If you draw the best possible speed against the intensity, you get a line in the shape of a roof, the **roofline**.
 
 ![The roofline. Speed rises with arithmetic intensity along a slope set by the memory's bandwidth, up to a ridge, and is then flat at the peak. Norms and AdamW sit low on the slope, a product on 16 tokens sits higher on it, and a product on 4,096 tokens sits under the flat part.](figures/roofline.png)
 
-An H100's **ridge** is at $989 \times 10^{12} / (3350 \times 10^9) = 295$ FLOPs for each byte. Kernels to its right are **compute-bound**, and those to its left **memory-bound**.
-Adding two bf16 tensors does 1 FLOP for 6 bytes, so it runs at 1/1,800 of the peak, however well it is written. Norms, `silu` and the optimizer are all like that: almost none of the FLOPs, and a good part of the time.
+The corner of the roof is called the **ridge**. For an H100, it is at $989 \times 10^{12} / (3350 \times 10^9) = 295$ FLOPs for each byte. A kernel with a higher intensity is limited by the arithmetic, and is called **compute-bound**.
+A kernel with a lower intensity is limited by the memory, and is called **memory-bound**.
 
-A matrix product escapes, because it uses each weight once for every token. With few tokens, the 2-byte weights are nearly all of its bytes, and each does 2 FLOPs for each token. So its intensity is about *the number of tokens*.
+For example, adding two bf16 tensors does 1 FLOP for every 6 bytes: it reads two values and writes one. So it runs at 1/1,800 of the peak, however well it is written. Norms, `silu` and the optimizer are memory-bound too.
+They have almost none of a step's FLOPs, but they take a large part of its time.
+
+A matrix product can be compute-bound, because it reads each weight once and uses it for every token. With few tokens, almost all its bytes are the weights. Each weight takes 2 bytes, and does 2 FLOPs for each token.
+So the intensity of a matrix product is about equal to *the number of tokens*.
 
 ### Exercise: the roofline of a product
 
-Return the least seconds that `[tokens, inputs] @ [inputs, outputs]` can take. It reads both matrices once and writes its result once, and each value takes `value_bytes`. `peak_flops` is in FLOPs a second, and `bandwidth` in bytes a second.
+Return the shortest possible time, in seconds, for the product `[tokens, inputs] @ [inputs, outputs]`. The product reads each of its two matrices once, and writes its result once. Each value takes `value_bytes` bytes.
+`peak_flops` is in FLOPs a second, and `bandwidth` is in bytes a second.
 """
 
 
@@ -205,12 +264,35 @@ def roofline_seconds(tokens, inputs, outputs, value_bytes, peak_flops, bandwidth
 # %%
 labkit.check("roofline_seconds", roofline_seconds)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+The formula above has two times in it. How many FLOPs does this product do? How many values does it move, in how many matrices?
+
+### Hint 2
+
+Count 2 FLOPs for each weight and token, and divide by the peak. Count the values of all three matrices, convert them to bytes, and divide by the bandwidth. The answer is the larger of the two times, and not their sum.
+
+### Hint 3
+
+Take 2 tokens, 10 inputs and 10 outputs, with 2 bytes for each value. The product does 400 FLOPs. It moves 20 + 100 + 20 = 140 values, which are 280 bytes.
+With a peak of 1,000 and a bandwidth of 100, the two times are 0.4 s and 2.8 s. The answer is 2.8 s, so this product is memory-bound.
+
+### Why the answer works
+
+Computing and moving bytes can happen at the same time, so the slower of the two sets the limit. The weight's bytes do not grow with the tokens, but the FLOPs do, so more tokens make the product compute-bound.
+"""
+
 # %% [markdown]
 r"""
-Now measure your own machine's roof. `seconds_of` shows the three rules of timing. Throw the first call away, because it sets things up. Take the median of several. And on a GPU, **synchronize** before you read the clock:
-Python only queues kernels, and would otherwise time the queueing.
+Now you measure the roofline of your own machine. The function `seconds_of` follows the three rules of timing:
 
-> **Predict.** Will a product on 64 tokens take 16 times as long as one on 4?
+1. Do not count the first call, because it also sets things up.
+2. Take the median of several calls.
+3. On a GPU, **synchronize** before you read the clock. Python only puts kernels into a queue, so without that you would measure only the time to queue them.
+
+> **Predict.** Will a product with 64 tokens take 16 times as long as a product with 4 tokens?
 """
 
 
@@ -255,17 +337,18 @@ if labkit.passed("roofline_seconds"):
 
 # %% [markdown]
 r"""
-Where the dots climb, extra tokens are cheap, because the time goes on reading the weight. The roofline is a bound and not a promise: a CPU's library, for one, first copies the weight into a layout of its own, which can put the
-dots well under the slope. It also has other routines for a token or two, so expect a kink there.
+It takes much less than 16 times as long. On the rising part of the curve, most of the time goes into reading the weight, so extra tokens cost very little.
 
-A CPU's ridge is at a handful of FLOPs a byte, and an H100's at 295. So a GPU needs hundreds of tokens in every product before it is worth its price. That is why tiny batches are slow, and why an expert of lab 07 that gets 30 tokens wastes its card.
+The roofline is an upper limit, and a real kernel can be well below it. For example, a CPU's library first copies the weight into its own layout, which takes extra time. It also uses different code for one or two tokens, so the curve may have a bend there.
+
+A CPU's ridge is at a few FLOPs for each byte, but an H100's is at 295. So a GPU needs hundreds of tokens in every product to reach its full speed. That is why very small batches are slow. It is also why an expert in lab 07 wastes most of its card when it gets only 30 tokens.
 
 ## 4. Look at a real step
 
-Formulas say what must take time. A **profiler** says what did. `torch.profiler` records each operation with its start and its length. Here it watches one step of a small Qwen3 under FSDP2, on two CPU ranks.
-`trainer` returns a function that takes one step, and you will use it for the rest of the lab.
+Formulas tell you what *must* take time. A **profiler** tells you what *did* take time. `torch.profiler` records every operation, with its start and its duration. The next cell profiles one step of a small Qwen3 under FSDP2, on two CPU ranks.
+Its helper `trainer` returns a function that takes one training step, and we use that helper for the rest of the lab.
 
-> **Predict.** Matrix products are over 90% of this step's FLOPs. What share of its time are they?
+> **Predict.** Matrix products are over 90% of this step's FLOPs. What share of the step's time do they take?
 """
 
 # %%
@@ -320,10 +403,11 @@ plots.bars({name[:46]: taken for name, taken in longest.items()}, title="Where r
 
 # %% [markdown]
 r"""
-`aten::mm` is the matrix products. The other `aten::` rows are attention, and section 3's memory-bound work. Rows that start with `c10d::` start a collective, and those with `FSDP::` mostly wait for one.
+The matrix products, in the row `aten::mm`, take a much smaller share of the time than of the FLOPs. The other `aten::` rows are attention and the memory-bound work of section 3.
+Rows that begin with `c10d::` start a collective, and rows that begin with `FSDP::` mostly wait for one.
 
-A table hides *when* things happened. For that there is the **trace**: the file holds a list of events, each with a name, a start `ts` and a length `dur` in microseconds. At work you would drop it on
-[ui.perfetto.dev](https://ui.perfetto.dev) and zoom in. Here we sort its events into four rows.
+Such a table does not show *when* things happened. For that, you need the profiler's **trace**. The trace is a file with a list of events. Each event has a name, a start `ts`, and a duration `dur`, in microseconds. At work, you would open the file at
+[ui.perfetto.dev](https://ui.perfetto.dev), where you can zoom in. Here we sort the events into four rows, and draw them.
 """
 
 # %%
@@ -347,15 +431,17 @@ plots.intervals(rows, title="Rank 0's step under FSDP2: forward, backward, optim
 
 # %% [markdown]
 r"""
-Find lab 04's pattern in it: an all-gather before each layer in forward, and in backward another, and a reduce-scatter after the layer. Then look for the gaps in the computation. What is going on in the rows below them?
+You can see the pattern of lab 04 in the trace. In the forward pass there is an all-gather before each layer. In the backward pass there is another all-gather before each layer, and a reduce-scatter after it.
+Now look at the gaps in the row of all computation. In most of them, a collective is running.
 
-Communication that runs while the rank computes is **hidden**. Communication during which it computes nothing is **exposed**, and that is the time which a faster network would give back. The total time in collectives tells you little.
-The exposed time is the first thing to read from any distributed trace.
+Communication that runs while the rank also computes is called **hidden**, or overlapped. Communication during which the rank computes nothing is called **exposed**. The exposed time is what you would gain from a faster network.
+The total time in collectives tells you much less. So in any trace of a distributed run, look at the exposed time first.
 
 ### Exercise: exposed communication
 
-Both arguments are lists of `(start, end)`, and either can be empty. Return the total time during which some communication is running and no computation is. The lists are in no order, and the intervals of one list can overlap,
-or lie inside one another, as a trace's do. Times are floats, so do not count ticks. Leave the lists as they are.
+Both arguments are lists of intervals `(start, end)`, and either list can be empty. Return the total time during which at least one communication is running and no computation is running.
+
+The lists are not sorted. Two intervals of the same list can overlap, and one can lie inside another, as they do in a real trace. The times are floats, so you cannot go through them one tick at a time. Do not change the lists.
 """
 
 
@@ -377,6 +463,27 @@ def exposed_time(communication, computation):
 # %%
 labkit.check("exposed_time", exposed_time)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Suppose that you could compute the total time that a list of intervals covers, with overlaps counted once. Which two such totals differ by exactly the exposed time?
+
+### Hint 2
+
+Write a helper for the covered time. Sort the intervals by their start, and remember the furthest end that you have reached so far. Each interval adds only the part that lies beyond that point.
+The exposed time is the time that both lists together cover, minus the time that the computation alone covers.
+
+### Hint 3
+
+Take the communication [(0, 4), (1, 2)] and the computation [(3, 6)]. Sorted together, (0, 4) adds 4. (1, 2) adds nothing, because it ends before 4. (3, 6) adds 2. So both lists together cover 6.
+The computation alone covers 3, so the exposed time is 3. The furthest end must stay at 4 after the interval (1, 2), and not go back to 2.
+
+### Why the answer works
+
+Every moment that is covered by both lists together, but not by the computation, has communication and no computation. That is the definition of exposed time. One pass over the sorted intervals handles both overlaps and intervals inside others.
+"""
+
 # %%
 if labkit.passed("exposed_time"):
     sending, computing = rows["all-gather"] + rows["reduce-scatter"], rows["all computation"]
@@ -385,33 +492,48 @@ if labkit.passed("exposed_time"):
 
 # %% [markdown]
 r"""
-On a laptop little can hide, because the cores that compute also do the sending. A GPU runs collectives beside its other kernels, and much more can. How much?
+On a laptop, little communication can be hidden, because the same cores do both the computing and the sending. A GPU can run a collective at the same time as its other kernels, so it can hide much more. The next section works out how much.
 
 ## 5. When does a GPU wait for the network?
 
-FSDP fetches the next layer's weights while it computes with this one's. Whichever takes longer sets the pace.
+FSDP gathers the next layer's weights while it computes with the current layer. The longer of those two decides the time of a layer.
 
 ![Two timelines of FSDP's forward pass. With many tokens, each layer's computation is longer than the next layer's all-gather, so the computation has no gaps. With few tokens the all-gathers take as long as before, and the computation waits between layers.](figures/overlap.png)
 
-Let a GPU *reach* $C$ FLOPs a second, and send $W$ bytes a second. It has $T$ tokens in a pass, the model has $N$ weights, and we leave attention out. From lab 01, a ring all-gather or reduce-scatter over $n$ ranks sends
-$\frac{n-1}{n}$ of the whole tensor from each, and an all-reduce twice that. The weights travel in bf16. So FSDP's forward pass hides its all-gathers if
+We compare the two times for the forward pass, and leave attention out. We need five symbols:
+
+| symbol | meaning |
+| --- | --- |
+| $C$ | the FLOPs that one GPU really reaches in a second, which is less than its peak |
+| $W$ | the bytes that it can send in a second |
+| $T$ | the tokens on one GPU in one pass |
+| $N$ | the model's weights |
+| $n$ | the world size |
+
+1. The forward pass does $2NT$ FLOPs, so it computes for $2NT/C$ seconds.
+2. In bf16, the weights take $2N$ bytes. In lab 01, each rank of a ring all-gather or reduce-scatter sent $\frac{n-1}{n}$ of the whole tensor, and in an all-reduce it sent twice that. So the all-gathers take $\frac{n-1}{n} \cdot 2N/W$ seconds.
+3. The all-gathers are hidden if the computing takes at least as long:
 
 $$\underbrace{\frac{2NT}{C}}_{\text{computing}} \ \ge\ \underbrace{\frac{n-1}{n}\cdot\frac{2N}{W}}_{\text{sending}} \qquad\text{that is,}\qquad T \ge \frac{n-1}{n}\cdot\frac{C}{W}$$
 
-$N$ has cancelled. A larger model sends more, and computes more in just the same proportion. **What decides is the tokens on each GPU**, against a number that belongs to the hardware.
+$N$ has cancelled. A larger model sends more, but it also computes more, by the same factor. So **what decides is the number of tokens on each GPU**. It must be at least about $C/W$, and that number depends only on the hardware.
 
-In its matrix products, an H100 reaches about 500 TFLOPs a second, and its link to the cards of its own node, NVLink, carries 450 GB/s. So $C/W$ is about 1,100 tokens, and one sequence is enough. Between nodes on Ethernet of 100 giga*bits*, $W$ is 12.5 GB/s, and you need 40,000.
+In its matrix products, an H100 reaches about 500 TFLOPs a second.
 
-That was the forward pass. Now derive the backward pass yourself.
+- Inside a node, NVLink carries 450 GB/s for each GPU. So $C/W$ is about 1,100 tokens, and one sequence is usually enough.
+- Network speeds are given in giga*bits* a second, written Gb/s. Ethernet of 100 Gb/s carries 12.5 GB/s. With that link between the nodes, $C/W$ is 40,000 tokens.
+
+That was the forward pass. In the next exercise, you do the same for the backward pass.
 
 ### Exercise: the fewest tokens that hide it all
 
-Return the smallest $T$, not rounded, at which nothing is exposed in forward or in backward. Each of the two can hide only its own traffic. There is no checkpointing and no accumulation. Weights take 2 bytes, and a gradient takes `gradient_bytes`.
+Return the smallest $T$ at which no communication is exposed, in either the forward or the backward pass. Do not round it. Each of the two passes can hide only its own communication. There is no activation checkpointing and no gradient accumulation.
+A weight takes 2 bytes, and a gradient takes `gradient_bytes`. `flops_per_second` is $C$, and `bytes_per_second` is $W$.
 
-| `strategy` | sends during forward | sends during backward |
+| `strategy` | what it sends during the forward pass | what it sends during the backward pass |
 | --- | --- | --- |
 | `"ddp"` | nothing | an all-reduce of the gradients |
-| `"fsdp"` | an all-gather of the weights | the same again, and a reduce-scatter of the gradients |
+| `"fsdp"` | an all-gather of the weights | another all-gather of the weights, and a reduce-scatter of the gradients |
 | `"fsdp-no-reshard"` | an all-gather of the weights | a reduce-scatter of the gradients |
 """
 
@@ -434,11 +556,35 @@ def fewest_tokens(strategy, world_size, flops_per_second, bytes_per_second, grad
 # %%
 labkit.check("fewest_tokens", fewest_tokens)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Write the same inequality for the backward pass. How many FLOPs does that pass do for each weight and token? How many bytes does it send for each weight?
+
+### Hint 2
+
+For each of the two passes, divide the bytes that it sends for one weight by the FLOPs that it does for one weight and token. Multiply that by $\frac{n-1}{n} \cdot \frac{C}{W}$, which gives the tokens that this pass needs.
+An all-reduce counts twice. Both passes must be hidden, so return the larger of the two results.
+
+### Hint 3
+
+Take `"fsdp"` with gradients of 4 bytes, 2 ranks, and $C/W$ = 1,000. The forward pass sends 2 bytes and does 2 FLOPs, so it needs 1/2 × 1,000 × 2/2 = 500 tokens.
+The backward pass sends 2 + 4 = 6 bytes and does 4 FLOPs, so it needs 1/2 × 1,000 × 6/4 = 750 tokens. The answer is 750.
+
+### Why the answer works
+
+The backward pass computes twice as long as the forward pass, so it can hide twice as many bytes. Spare time in one pass cannot hide the other pass's messages, so the pass that needs more tokens decides.
+"""
+
 # %% [markdown]
 r"""
-Here is the same story from labkit's planner, which now gives times too: Qwen3-8B under FSDP2 on two nodes of eight H100s, with three networks between them. NCCL runs several rings side by side, as lab 01 said, so $W$ is all of a node's network links together.
+labkit's planner also estimates times, so we can compare it with this rule. The next cell plans Qwen3-8B under FSDP2 on two nodes of eight H100s, with three different networks between the nodes.
 
-> **Predict.** Where will the curve for 100 Gb/s catch up with the others?
+In the planner, and from here on in this course, **a network's speed is given for a whole node**, with all its network cards added together. For FSDP, that total is the $W$ of our formula. The reason is that a ring over all the ranks leaves each node at only one place,
+and NCCL runs several such rings side by side to use every network card.
+
+> **Predict.** At about how many tokens will the curve for 100 Gb/s come close to the other two?
 """
 
 # %%
@@ -451,33 +597,46 @@ plots.lines(curves, x=counts, log="x", title="Estimated: tokens hide a slow netw
 
 # %% [markdown]
 r"""
-The curves close in around $C/W$, and do not quite meet there. Hidden communication is not free: its kernels take a part of the GPU and of its memory's bandwidth. And the right of this picture is out of reach, since those tokens' activations would not fit.
-On a slow network, you send less: HSDP shards within each node, and crosses the network once a step.
+For 100 Gb/s, our rule says that the all-gathers are hidden from about 40,000 tokens on. The planner agrees that almost nothing is exposed at 32,768 tokens. But at that point the curve has reached an MFU of only 22%, while the fastest network has 37%.
+
+The reason is that hidden communication is not free. Its kernels use a part of the GPU and of its memory bandwidth, which slows down the computation beside them. The planner calls this *contention*.
+The curves come close only at about three times $C/W$, where the communication is short compared with the computation.
+
+So treat $C/W$ as the *least* number of tokens that you need. And in this example you could not even use the right half of the chart, because the activations of so many tokens would not fit in memory.
+On a slow network it is better to send less. For example, HSDP shards only inside each node, and uses the network only once in a step.
 
 ## 6. Predict a step
 
-You have all the parts. Put them together.
+You now have all the parts of a formula for the time of a step.
 
 ### Build: the time of a step
 
-Return the seconds of one optimizer step of a full fine-tune, by arithmetic and within 1%. `config` is as in `pass_flops`, and the head is not tied. `run` and `machine` are dicts:
+Return the seconds that one optimizer step of a full fine-tune takes. Use only arithmetic, and be within 1% of the model below. `config` is as in `pass_flops`, and the output head is not tied to the embedding. `run` and `machine` are dicts with these keys:
 
-| `run` | | `machine` | |
-| --- | --- | --- | --- |
-| `strategy` | `"ddp"` or `"fsdp"` | `flops` | the FLOPs that a rank reaches in a second |
-| `world_size` | the ranks | `memory` | its memory's bandwidth, in bytes a second |
-| `batch`, `seq_len` | of one pass on one rank | `link` | the bytes that it sends in a second |
-| `grad_accum` | the passes in a step | `value_bytes` | of a weight or a gradient, as it is sent |
-| `checkpointing` | true or false | `overlap` | whether it can send while it computes |
+| key of `run` | meaning |
+| --- | --- |
+| `strategy` | `"ddp"` or `"fsdp"` |
+| `world_size` | the number of ranks |
+| `batch`, `seq_len` | the sequences of one micro-batch on one rank, and their length |
+| `grad_accum` | the number of micro-batches in a step |
+| `checkpointing` | whether activation checkpointing is on |
 
-Your model of a step is this:
+| key of `machine` | meaning |
+| --- | --- |
+| `flops` | the FLOPs that one rank reaches in a second |
+| `memory` | its memory bandwidth, in bytes a second |
+| `link` | the bytes that it can send in a second |
+| `value_bytes` | the size of one weight or one gradient when it is sent |
+| `overlap` | whether it can send while it computes |
 
-- All of `pass_flops` runs at `flops`. Checkpointing repeats the whole forward pass, as a part of backward.
-- Forward and backward send what section 5's table says, for all the parameters, the embedding too. FSDP does so in every pass. DDP does so only in the last, as with lab 02's `no_sync`.
-- With `overlap`, a forward or a backward takes the longer of its computing and its sending. Without, it takes their sum.
-- Then the optimizer moves 28 bytes through memory for each parameter that this rank updates: it reads four fp32 values and writes three.
+Use this model of a step:
 
-Ours has about 25 lines.
+- All the FLOPs of `pass_flops` run at the speed `flops`. Activation checkpointing repeats the whole forward pass, and that repeat counts as a part of the backward pass.
+- The forward and backward passes send what the table in section 5 says. They send it for all the parameters, including the embedding. FSDP sends for every micro-batch. DDP sends only for the last micro-batch, as with `no_sync` in lab 02.
+- With `overlap`, each forward or backward pass takes the longer of its computing time and its sending time. Without `overlap`, it takes their sum.
+- After the last micro-batch, the optimizer moves 28 bytes through memory for each parameter that this rank updates. (It reads four fp32 values, and writes three.)
+
+Our answer has about 25 lines.
 """
 
 
@@ -510,13 +669,41 @@ def step_seconds(config, run, machine):
 # %%
 labkit.check("step_seconds", step_seconds)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Four small numbers are enough to build the whole step: the time to compute one forward pass, the time to compute one backward pass, the time to send the whole model once, and the optimizer's time. What share of `pass_flops` is the forward pass?
+
+### Hint 2
+
+The forward pass is one third of `pass_flops`. The backward pass takes twice as long as that, or three times as long with activation checkpointing. One all-gather or reduce-scatter sends $\frac{n-1}{n}$ of all the parameters' bytes.
+Write a helper that combines a computing time and a sending time, according to `overlap`. Apply it to each forward and each backward pass separately. Under FSDP, a rank updates only its own shard of the parameters.
+
+### Hint 3
+
+Suppose that a forward pass computes for 1 s, a backward pass for 2 s, and one all-gather of the model takes 1.5 s. There are 3 micro-batches, and `overlap` is true.
+
+| | each forward pass | the first two backward passes | the last backward pass | total |
+| --- | --- | --- | --- | --- |
+| FSDP | the larger of 1 and 1.5 | the larger of 2 and 3 | the larger of 2 and 3 | 13.5 s |
+| DDP | 1 | 2 | the larger of 2 and 3 | 10 s |
+
+Then add the optimizer's time. The parameters that are sent include the embedding, although the FLOPs do not.
+
+### Why the answer works
+
+Each pass can hide only its own messages, so the maximum is taken for each pass and not for the whole step. FSDP pays for communication in every micro-batch, and DDP only in the last backward pass. The optimizer is memory-bound, so its time comes from its bytes.
+"""
+
 # %% [markdown]
 r"""
 ### On your own ranks
 
-The check held your code to the model. Whether the model is any good is another question, and only a clock can answer it. First measure the three speeds, with both ranks at work as they will be in training. Then time real steps.
+The check compared your code with the model in the brief. It did not test whether that model describes a real machine. Only a measurement can do that.
+First we measure the three speeds, with both ranks working at the same time, as they do in training. Then we time real steps.
 
-> **Predict.** Will your formula be too fast or too slow? Section 4's profile knows.
+> **Predict.** Will your formula predict a time that is too short, or too long? Think of the profile in section 4.
 """
 
 
@@ -552,13 +739,17 @@ if labkit.passed("step_seconds"):
 
 # %% [markdown]
 r"""
-Your formula leaves out the memory-bound work between the products, FSDP's copies, and Python's own time, so take it as a floor. Those parts weigh most in a narrow model like this one: a layer's products grow with the square of its width,
-and the rest only with the width. The gap is useful in itself. When a real run is at several times its floor, there is something to find, and the profiler will find it.
+The formula's time is too short. It leaves out the memory-bound work between the products, the copies that FSDP makes, and the time that Python itself takes. So treat it as a *lower limit*.
+
+Those missing parts matter most in a narrow model like this one. A layer's matrix products grow with the square of its width, but the other work grows only in proportion to the width.
+
+A lower limit is still useful. If a real run takes several times as long as its limit, then something is wrong, and the profiler can show you what.
 
 ### On other people's clusters
 
-MosaicML published the speeds of its MPT models on 8 to 512 GPUs. Give your formula the makers' figures, and one guess: that a GPU reaches 55% of its peak. Beside it stands labkit's planner, which is the same idea with more
-parts. It counts the memory-bound kernels, runs attention at a speed of its own, and charges for each hop of a ring.
+MosaicML has published the training speeds of its MPT models, on 8 to 512 GPUs. We give your formula the figures from the cards' data sheets, and one guess: that a GPU reaches 55% of its peak.
+
+We also try labkit's planner on the same runs. The planner uses the same idea, with more parts. It counts the memory-bound kernels, uses a separate speed for attention, and adds the latency of each step of a ring.
 """
 
 
@@ -596,17 +787,20 @@ if labkit.passed("step_seconds"):
 
 # %% [markdown]
 r"""
-Twenty-five lines and one guess put most runs within a few tens of percent, which is enough to choose between offers. And they fail in a way that tells you something: they are too hopeful on the H100. Its peak
-grew twice as much as its memory's bandwidth did, so the work that you left out is a larger share of its step. No one guess suits both cards.
+With twenty-five lines and one guess, your formula is within a few tens of percent for most runs. That is good enough to choose between offers.
 
-Be wary of the planner's dots, too. Its seven constants were fitted to these runs and others like them. On a model that was left out of the fit, one estimate in ten is more than 12% off, and on other kinds of card nobody has checked. Its two worst dots are
-MPT-30B on eight cards at 8,192 tokens, which ran far slower than the same model at 4,096, for no reason that a formula knows. The range that it prints with each figure is meant to hold nine runs in ten, and those lie outside it.
+Its errors also have a pattern: the formula is too optimistic for the H100. From the A100 to the H100, the peak grew twice as much as the memory bandwidth did. So on the H100, the memory-bound work that you left out is a larger share of the step, and no single guess is right for both cards.
+
+Be careful with the planner's small errors too. Its seven constants were fitted to these runs, and to others like them. For a model that was left out of the fit, one estimate in ten is wrong by more than 12%. On other kinds of card, it has hardly been tested.
+
+The planner's two worst dots are MPT-30B on eight cards with 8,192 tokens. Those runs were much slower than the same model with 4,096 tokens, and we do not know why.
+The planner prints a range with each estimate. Nine runs in ten should be inside that range, and these two are not.
 
 ## 7. What the memory savers cost
 
-Each trick of the earlier labs bought memory with time, or seemed to be free. Now you can say how much. All four set-ups below train on the same 8 sequences on each rank, under FSDP.
+The earlier labs showed several ways to save memory. Now you can say what each one costs in time. In all four set-ups below, each rank trains on the same 8 sequences, under FSDP.
 
-> **Predict.** From the FLOPs alone, how much slower is checkpointing, and how much faster is LoRA? And does accumulation change anything?
+> **Predict.** Count only the FLOPs. How much slower is activation checkpointing, and how much faster is LoRA? Does gradient accumulation change the time?
 """
 
 # %%
@@ -622,12 +816,15 @@ plots.bars({name: value / taken["plain"] for name, value in taken.items()}, mark
 
 # %% [markdown]
 r"""
-- **Checkpointing** makes 6 FLOPs into 8, so it costs up to a third more. Turn it off when the run fits without.
-- **LoRA** trains under 1% of the weights, and is nowhere near 100 times as fast. It skips only the weights' gradients: 6 FLOPs become 4. The memory-bound work stays, and so do FSDP's all-gathers. Its great saving is memory, which may let you drop sharding or checkpointing.
-- **Accumulation** adds no FLOPs. But under FSDP every pass gathers and reduces the whole model, with fewer tokens to hide that behind. Use the largest batch that fits, and accumulate only for the rest.
-  What is sent only once a step, as DDP's all-reduce is, or HSDP's between nodes, is another matter: there, more passes share its cost.
+- **Activation checkpointing** raises the FLOPs for each weight and token from 6 to 8. So it makes a step up to a third longer. Turn it off when the run fits without it.
+- **LoRA** trains less than 1% of the weights, but it is not 100 times as fast. It skips only the weights' gradients, which lowers the FLOPs from 6 to 4. The memory-bound work stays the same, and so do FSDP's all-gathers.
+  LoRA's real saving is memory, and that may let you turn off sharding or activation checkpointing.
+- **Gradient accumulation** adds no FLOPs. But under FSDP, every micro-batch gathers the weights and reduces the gradients of the whole model, and a small micro-batch has too few tokens to hide that.
+  So use the largest micro-batch that fits, and use accumulation only to reach the rest of the global batch.
 
-The planner splits a step into its parts. Here are the same four for Qwen3-8B on eight H100s.
+Some communication happens only once in a step, such as DDP's all-reduce, or HSDP's all-reduce between the nodes. For that kind, more accumulation helps, because more micro-batches share its cost.
+
+The planner divides the time of a step into its parts. The next cell shows the same four set-ups for Qwen3-8B on eight H100s.
 """
 
 # %%
@@ -639,17 +836,18 @@ plots.bars({name: {part: row[part] for part in shown} for name, row in parts.ite
 
 # %% [markdown]
 r"""
-The plain run recomputes a little too: the fused loss of lab 03 forms its logits a second time. *Contention* is what hidden communication costs the computation beside it.
+Even the plain run has a little recomputation, because the fused loss of lab 03 computes its logits a second time. *Contention* is the time that the computation loses to hidden communication, as in section 5.
 
 ## 8. Price a job
 
-The rest is two lines:
+When you know the tokens a second, two formulas give you the time and the price of a whole job:
 
 $$\text{hours} = \frac{\text{tokens}}{\text{tokens a second} \times 3600} \qquad\qquad \text{cost} = \text{hours} \times \text{GPUs} \times \text{price of a GPU-hour}$$
 
-Take a real job: LoRA on Qwen3-32B, for two epochs over 50,000 chats of 2,000 tokens. That is 200 million tokens. Here are three ways to run it. **The prices are made up**: real ones change by the month, so look them up.
+Take a realistic job. We train LoRA adapters on Qwen3-32B, for two epochs over 50,000 conversations of 2,000 tokens each. That is 200 million tokens. The next cell plans three ways to run it.
+**The prices are made up.** Real prices change every month, so look them up.
 
-> **Predict.** Which is the cheapest?
+> **Predict.** The three machines cost 1.40, 5.40 and 24.00 for an hour. On which one is the whole job cheapest?
 """
 
 # %%
@@ -669,14 +867,17 @@ pd.DataFrame(table).T
 
 # %% [markdown]
 r"""
-The machine with the lowest rent is not the cheapest way to do the job. You pay for FLOPs that you use, so compare the price of a card with its peak times your MFU. And as long as each GPU has enough tokens, twice the GPUs take half the time, *for the same money*.
+The machine with the lowest rent gives the most expensive job, because it needs so many hours. What you really buy is useful FLOPs. So compare a card's price with its peak times the MFU that you can reach on it.
+The ranges of the other two offers overlap, so the planner cannot say for sure which of those is cheaper.
 
-Then add what no formula has: loading, validation, checkpoints, the padding of lab 11, and the two runs that you will throw away. Before a long job, run 20 steps and read the real speed.
+As long as each GPU still has enough tokens, twice as many GPUs need half the time. The job then costs *the same money*, and finishes sooner.
 
-The sliders show the memory, the time and the cost at once. Try these:
+No formula includes loading, validation, checkpoints, the padding of lab 11, or the failed runs that you will throw away. Allow extra for those. And before a long job, run 20 steps and read the real speed.
 
-1. Go from 8 GPUs to 16, and then set the network to 100 Gb/s. What is the bottleneck now? It takes two changes to cure it: a strategy, and one of the *More settings*.
-2. Back on 8 GPUs, keep doubling the batch. Why does each doubling save less than the last, and what stops you in the end?
+The sliders below show the memory, the time and the cost together. Try two experiments:
+
+1. Go from 8 GPUs to 16, and then set the network to 100 Gb/s. What is the bottleneck now? To remove it, you need two changes: another strategy, and one of the *More settings*.
+2. Go back to 8 GPUs, and double the batch several times. Why does each doubling save less time than the one before? What stops you in the end?
 """
 
 # %%
@@ -684,16 +885,30 @@ MemoryPlanner("Qwen3-8B", gpus=8, gpu="H100", seq_len=4096, tokens="500M", price
 
 # %% [markdown]
 r"""
+<details><summary>Open this when you have tried both</summary>
+
+1. The bottleneck is the all-gather, which now crosses the slow network. With `hsdp`, only one all-reduce in each step crosses it. With more gradient accumulation, more tokens share that all-reduce, until the matrix products are the largest part again.
+2. A larger batch spreads the fixed costs of a step, such as the communication and the optimizer, over more tokens. When those costs are already a small share, there is little left to save. In the end, the activations no longer fit in memory.
+
+</details>
+"""
+
+# %% [markdown]
+r"""
 ### Exercise: the cheapest run that is on time
 
-Fully fine-tune Qwen3-8B on 500 million tokens, in steps of 64 sequences of 4,096. It must be done within **4 hours**, by the planner's `hours`. You can rent up to 16 GPUs of one kind, and the network between nodes has 100 Gb/s.
+You must fine-tune all the weights of Qwen3-8B on 500 million tokens. Each step takes 64 sequences of 4,096 tokens. The job must finish within **4 hours**, according to the planner's `hours`.
+You can rent up to 16 GPUs of one kind. A node has 8 GPUs, and the network between the nodes has 100 Gb/s.
 
 | `gpu` | `"L40S"` | `"A100-80GB"` | `"H100"` |
 | --- | --- | --- | --- |
-| made-up price of a GPU-hour | 1.0 | 1.3 | 3.9 |
+| the made-up price of a GPU-hour | 1.0 | 1.3 | 3.9 |
 
-Return a dict with `gpu` and `gpus`, and any of `strategy`, `batch`, `grad_accum`, `checkpointing`, `reshard`, `shard_size` and `optimizer` (`"adamw"` or `"adamw-fused"`). `shard_size` is the number of GPUs in each of HSDP's groups. The rest stays at the planner's defaults. Make it fit, then make it on time, and then bring
-its cost within 4% of the least that is possible. Use the next cell to explore: a loop is allowed, but guess first.
+Return a dict with the keys `gpu` and `gpus`. You may also set `strategy`, `batch`, `grad_accum`, `checkpointing`, `reshard`, `shard_size` and `optimizer`. The optimizer is `"adamw"` or `"adamw-fused"`. `shard_size` is the number of GPUs in each of HSDP's groups.
+All other options keep the planner's defaults.
+
+There is one point for each of three goals. First, the run must fit. Second, it must be on time. Third, it may cost at most 15% more than the cheapest possible run. (The planner's estimates are not exact enough to tell smaller differences apart.)
+Use the next cell to explore. You may write a loop over the options, but make a guess first.
 """
 
 # %%
@@ -711,11 +926,31 @@ def cheapest_on_time():
 # %%
 labkit.check("cheapest_on_time", cheapest_on_time)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Which card gives the most peak FLOPs for its price, among those with fast links inside a node? How many of those cards do you need to finish in 4 hours? Do they fit in one node?
+
+### Hint 2
+
+If you need two nodes, the network is slow, so choose the strategy that uses it only once in a step. Then remove the work that is not needed. Turn off activation checkpointing if the run fits without it, and keep the micro-batch small enough for that.
+
+### Hint 3
+
+The job needs 500 million × 52.7 GFLOPs. At an MFU of 45%, eight A100s need 6.5 hours, and sixteen need 3.3. Eight H100s are on time in one node, but each costs three times as much as an A100, and is only about twice as fast in practice.
+The L40S has no NVLink, so FSDP's traffic makes it slow. With 16 GPUs, `batch` times `grad_accum` must be 4.
+
+### Why the answer works
+
+The A100 is the cheapest card that can use its FLOPs well, but one node of them is too slow. On two nodes, HSDP keeps the all-gathers on NVLink. Micro-batches of one sequence leave enough memory to turn off both activation checkpointing and resharding.
+"""
+
 # %% [markdown]
 r"""
 ## On GPUs
 
-The same profiler works there, and also records the card's kernels. Profile a few steps from the middle of a run, since a trace grows by megabytes a step:
+The same profiler works on GPUs, and there it also records the card's kernels. A trace grows by several megabytes in each step, so profile only a few steps from the middle of a run:
 
 ```python
 from torch.profiler import ProfilerActivity, profile, schedule
@@ -729,14 +964,16 @@ with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA], schedule=
         profiler.step()
 ```
 
-| in the trace | the run is bound by | try |
+| what you see in the trace | what limits the run | what to try |
 | --- | --- | --- |
-| long `gemm` kernels, back to back | arithmetic, which is the goal | no checkpointing; lab 09's FP8 |
-| many short `elementwise` kernels | memory | fused kernels: `torch.compile`, Liger, fused AdamW |
-| `nccl` kernels with nothing beside them | the network, or a slower rank | more tokens in a pass, no resharding, HSDP |
-| gaps with no kernel at all | Python, or the data loader | a larger batch, loader workers, no `.item()` inside the step |
+| long matrix products (`gemm` kernels) with no gaps | the arithmetic, which is what you want | turn off activation checkpointing, or use lab 09's FP8 |
+| many short `elementwise` kernels | the memory bandwidth | kernels that join several operations into one: `torch.compile`, the Liger library, or fused AdamW |
+| `nccl` kernels with no computation beside them | the network, or a slower rank | more tokens in a micro-batch, no resharding, or HSDP |
+| gaps with no kernel at all | Python, or the data loader | a larger batch, more worker processes in the loader, and no `.item()` inside the step |
 
-On a card that the planner knows, `labkit.sft` ends by printing its measured speed beside the estimate. In a terminal, `labkit plan Qwen3-8B --gpu H100 --dataset chats.jsonl --price 3 --fit --rank-by cost` ranks the strategies and the numbers of GPUs for your own data, at the `--batch` and `--grad-accum` that you give it.
+If the planner knows your card, `labkit.sft` prints its measured speed beside the estimate at the end of a run.
+
+In a terminal, `labkit plan Qwen3-8B --gpu H100 --dataset chats.jsonl --price 3 --fit --rank-by cost` sorts the strategies and the numbers of GPUs by their cost for your own data. It keeps the `--batch` and `--grad-accum` that you give it.
 """
 
 # %%
@@ -751,7 +988,7 @@ r"""
 
 Answer in a few sentences, or with a short calculation. Double-click the cell below each question to write in it.
 
-**1.** You will fully fine-tune a model of 70 billion parameters on 2 billion tokens, in short sequences, on 64 H100s at an MFU of 40%. About how many hours is that? What would 128 H100s change, and what must you check first?
+**1.** You will fine-tune all the weights of a model with 70 billion parameters, on 2 billion tokens in short sequences. You have 64 H100s, and reach an MFU of 40%. About how many hours does the job take? What would change with 128 H100s, and what must you check first?
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_back_of_envelope"}
@@ -764,7 +1001,7 @@ With the same global batch, each GPU has half the tokens, so check that a pass s
 
 # %% [markdown]
 r"""
-**2.** Your FSDP run waits for the network. One colleague says to try a smaller model, and another to double `grad_accum`. What does each do to the share of time spent waiting? What would you do?
+**2.** Your FSDP run waits for the network. One colleague suggests a smaller model, and another suggests doubling `grad_accum`. How does each suggestion change the share of the time that is spent waiting? What would you do?
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_waiting"}
@@ -777,7 +1014,7 @@ Put more tokens into each pass, or send less over the slow link: HSDP within eac
 
 # %% [markdown]
 r"""
-**3.** An H100 has 3.2 times the peak of an A100-80GB, and 1.6 times its memory bandwidth. On the A100, your step is 70% large matrix products and 30% memory-bound kernels. How much faster is it on the H100 at best, and what happens to its MFU?
+**3.** An H100 has 3.2 times the peak of an A100-80GB, and 1.6 times its memory bandwidth. On the A100, your step spends 70% of its time in large matrix products, and 30% in memory-bound kernels. At best, how much faster is the step on the H100? What happens to its MFU?
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_newer_card"}
@@ -790,7 +1027,7 @@ Memory-bound work is now nearly half of the step, so fused kernels are worth mor
 
 # %% [markdown]
 r"""
-**4.** You turn checkpointing on, and change nothing else. What happens to the tokens a second, the MFU, the HFU and `nvidia-smi`'s GPU-Util? Describe a run that checkpointing could make *faster*, once you change something else too.
+**4.** You turn on activation checkpointing, and change nothing else. What happens to the tokens a second, the MFU, the HFU, and the GPU-Util of `nvidia-smi`? Then describe a run that activation checkpointing could make *faster*, if you also change one other setting.
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_utilisation"}
@@ -805,19 +1042,19 @@ checkpointing frees the memory for a much larger batch, which hides the traffic 
 r"""
 ## Remember
 
-- A token takes $6N + 12Lqs$ FLOPs. Checkpointing makes the 6 an 8, and LoRA makes it a 4.
-- MFU is the model's FLOPs against the dense peak. Between 35% and 55% is good.
-- A kernel below the ridge waits for memory. A product gets above it with a few hundred tokens.
-- Communication hides when each GPU has more than about $C/W$ tokens in a pass, whatever the model's size.
-- Estimate first, and then measure. Where the two differ, read a trace, and look first at what is exposed.
-- Compare the cost of the job, and not the rent of the card.
+- One token takes $6N + 12Lqs$ FLOPs. Activation checkpointing changes the 6 to an 8, and LoRA changes it to a 4.
+- MFU is the model's FLOPs in a second, divided by the dense peak. An MFU between 35% and 55% is good.
+- A kernel whose arithmetic intensity is below the ridge is limited by memory. A matrix product needs a few hundred tokens to get above the ridge.
+- FSDP's communication can be hidden only when each GPU has at least about $C/W$ tokens in a micro-batch. The size of the model does not matter.
+- Estimate first, and then measure. If the two differ, read a trace, and look first at the exposed communication.
+- Compare the cost of the whole job, and not the rent for an hour.
 
 ## Read more
 
 - Chowdhery et al., [PaLM: Scaling Language Modeling with Pathways](https://arxiv.org/abs/2204.02311), 2022, appendix B: MFU.
 - Williams, Waterman and Patterson, [Roofline: An Insightful Visual Performance Model for Multicore Architectures](https://doi.org/10.1145/1498765.1498785), 2009.
-- Austin et al., [How to Scale Your Model](https://jax-ml.github.io/scaling-book/), 2025: an inequality like section 5's for each kind of parallelism.
-- MosaicML's [benchmarks](https://github.com/mosaicml/llm-foundry/tree/8c8dd48/scripts/train/benchmarking), from which section 6's runs come.
+- Austin et al., [How to Scale Your Model](https://jax-ml.github.io/scaling-book/), 2025: an inequality like that of section 5 for each kind of parallelism.
+- MosaicML's [benchmarks](https://github.com/mosaicml/llm-foundry/tree/8c8dd48/scripts/train/benchmarking), which are the source of the runs in section 6.
 """
 
 # %% [markdown]

@@ -69,6 +69,18 @@ MISTAKES = {
         (NORMS, "dist.all_reduce(norm.weight.grad, dist.ReduceOp.AVG, group=self.group)", "After one step"),
         ("h = F.silu(", "h = CopyToGroup.apply(h, self.group)\n        h = F.silu(", "summed twice"),
     ],
+    "layer_plan": [
+        ('        "norm": SequenceParallel(),\n', "", "copies would drift apart"),
+        (
+            '        "branches": PrepareModuleInput(input_layouts=tokens, desired_input_layouts=whole),\n',
+            "",
+            "Gather the input of branches once",
+        ),
+        ("RowwiseParallel(output_layouts=tokens)", "RowwiseParallel()", "see output_layouts"),
+        ("output_layouts=tokens)", "output_layouts=tokens, use_local_output=False)", "cannot be added to x"),
+        ('"v", "up")', '"v")', "branches.up is not in the plan"),
+        ('"norm":', '"layer_norm":', "no submodule 'layer_norm'"),
+    ],
 }
 
 STYLES = {
@@ -79,4 +91,15 @@ STYLES = {
         )
     ],
     "copy_to_group": [("return x\n", "return x.clone()\n")],
+}
+
+RIGHT_MUTANTS = {
+    "row_parallel_linear": {
+        "in __init__: linear.bias.detach().clone() -> linear.bias.detach()": "The bias is whole on every rank, so it may share its memory with the given layer.",
+        "in __init__: linear.bias.detach() -> linear.bias": "nn.Parameter detaches its tensor anyway.",
+    },
+    "largest_tp_size": {
+        "in largest_tp_size: 1 -> 2 in range(1, kv_heads + 1) (place 2)": "One more than the key and value heads never divides them.",
+        "in largest_tp_size: (n - 1) * for_each_rank <= allowed -> (n - 1) * for_each_rank < allowed": "No ratio is exactly at the limit.",
+    },
 }

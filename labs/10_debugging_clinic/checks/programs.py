@@ -88,12 +88,18 @@ def _loss_of_one_example(model: Any, ids: torch.Tensor) -> torch.Tensor:
 
 @exercise({"one short example, on one rank": (2, False), "examples of many lengths, on three ranks": (3, True)})
 def finite_losses(trial: Trial, world_size: int, many: bool) -> None:
-    parts = {"embedding": nn.Embedding(20, 8), "attention": nn.Linear(8, 24), "head": nn.Linear(8, 20)}
+    width, longest = (6, 9) if many else (8, 7)
+    parts = {
+        "embedding": nn.Embedding(20, width),
+        "attention": nn.Linear(width, 3 * width),
+        "head": nn.Linear(width, 20),
+    }
     model = nn.ModuleDict(parts)
     nn.init.normal_(model.get_parameter("head.weight"))  # large enough for the clipping to act
-    lengths = torch.randint(2, 8, (4, world_size, 3)) if many else torch.full((4, world_size, 3), 7)
+    lengths = torch.randint(2, longest + 1, (4, world_size, 3)) if many else torch.full((4, world_size, 3), longest)
     lengths[1, 1, 2] = 4
-    ids = torch.randint(1, 20, (4, world_size, 3, 7)).masked_fill(torch.arange(7, 0, -1) > lengths[..., None], 0)
+    is_padding = torch.arange(longest, 0, -1) > lengths[..., None]
+    ids = torch.randint(1, 20, is_padding.shape).masked_fill(is_padding, 0)
 
     got = trial.run(lambda answer, rank: (answer(model, list(ids[:, rank])), dict(model.state_dict())), world_size)
     alone, optimizer = _sgd(model)
@@ -114,7 +120,7 @@ def finite_losses(trial: Trial, world_size: int, many: bool) -> None:
 @exercise({"the gradient is sent once in a step": (2, "bytes"), "a step makes at most three collectives": (3, "count")})
 def lean_steps(trial: Trial, world_size: int, aspect: str) -> None:
     model = models.mlp(width=20)
-    data = trial.randn(5, 4, world_size, 3, 20)  # [step, micro-batch, rank, rows, features]
+    data = trial.randn(5, world_size + 2, world_size, 3, 20)  # [step, micro-batch, rank, rows, features]
 
     def launch(steps: int) -> tuple[list[Any], int, int]:
         own = [[list(step[:, rank]) for step in data[:steps]] for rank in range(world_size)]

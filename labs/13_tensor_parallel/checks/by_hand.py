@@ -1,8 +1,9 @@
-"""The checks of this lab's exercises."""
+"""The checks of the exercises in which the student splits the layers by hand."""
 
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,10 +17,10 @@ from labkit.checks.trial import Trial
 from labkit.ranks import memory
 from labkit.ranks.recording import span
 
-from ..common.checks import groups
+from ...common.checks import groups
 
 _LIBRARY = ("torch.distributed.tensor.parallel", "torch.distributed.nn", "transformers")
-HIDDEN, HEAD_DIM = 10, 4
+HIDDEN = 10
 Parts = dict[str, Any]  # whole modules, by name
 Formula = Callable[[Parts, torch.Tensor], torch.Tensor]
 
@@ -57,7 +58,8 @@ def _through_operation(trial: Trial, size: int) -> tuple[torch.Tensor, torch.Ten
 
     Return the inputs, the gradients given to the outputs, and each rank's results.
     """
-    xs, gradients = trial.randn(size, 3, 4), trial.randn(size, 3, 4)
+    shape = (2, 2) if size == 2 else (2, 3, 4)
+    xs, gradients = trial.randn(size, *shape), trial.randn(size, *shape)
 
     def observe(answer: Any, rank: int, group: Any) -> Any:
         x, gradient = xs[rank].clone().requires_grad_(), gradients[rank].clone()
@@ -70,7 +72,7 @@ def _through_operation(trial: Trial, size: int) -> tuple[torch.Tensor, torch.Ten
     return xs, gradients, groups.run(trial, observe, size)
 
 
-@exercise({"two ranks": (2,), "a group of three among four ranks": (3,)}, forbidden=_LIBRARY)
+@exercise({"two ranks": (2,), "a group of three among four ranks": (3,)}, forbidden=_LIBRARY, small=(2,))
 def copy_to_group(trial: Trial, size: int) -> None:
     xs, gradients, got = _through_operation(trial, size)
     for rank, seen in enumerate(got):
@@ -87,7 +89,7 @@ def copy_to_group(trial: Trial, size: int) -> None:
     _require_traffic(trial, "backward", 1, xs[0].nbytes)
 
 
-@exercise({"two ranks": (2,), "a group of three among four ranks": (3,)}, forbidden=_LIBRARY)
+@exercise({"two ranks": (2,), "a group of three among four ranks": (3,)}, forbidden=_LIBRARY, small=(2,))
 def reduce_from_group(trial: Trial, size: int) -> None:
     xs, gradients, got = _through_operation(trial, size)
     for rank, seen in enumerate(got):
@@ -104,11 +106,13 @@ def reduce_from_group(trial: Trial, size: int) -> None:
 
 # The two layers
 
+# The group's size, whether there is a bias, the shape of the whole x, and the outputs.
 _LINEARS = {
-    "two ranks, no bias": (2, False),
-    "with a bias": (2, True),
-    "three ranks, and sizes that do not divide": (3, True),
+    "two ranks, no bias": (2, False, (5, 8), 6),
+    "with a bias": (2, True, (2, 3, 13), 10),
+    "three ranks, and sizes that do not divide": (3, True, (2, 3, 13), 10),
 }
+_SMALL_LINEAR = (2, True, (1, 4), 2)
 
 
 def _through_linear(
@@ -148,10 +152,12 @@ def _grad(tensor: torch.Tensor) -> torch.Tensor:
     return torch.as_tensor(tensor.grad)
 
 
-@exercise(_LINEARS, forbidden=_LIBRARY)
-def column_parallel_linear(trial: Trial, size: int, has_bias: bool) -> None:
-    linear = _linear(13, 10, bias=has_bias)
-    x, gradient = trial.randn(2, 3, 13).requires_grad_(), trial.randn(2, 3, 10)
+@exercise(_LINEARS, forbidden=_LIBRARY, small=_SMALL_LINEAR)
+def column_parallel_linear(trial: Trial, size: int, has_bias: bool, shape: tuple[int, ...], outputs: int) -> None:
+    linear = _linear(shape[-1], outputs, bias=has_bias)
+    for parameter in linear.parameters():
+        parameter.data = trial.randn(*parameter.shape)
+    x, gradient = trial.randn(*shape).requires_grad_(), trial.randn(*shape[:-1], outputs)
     gradients = list(gradient.tensor_split(size, -1))
     got = _through_linear(trial, linear, 0, [x] * size, gradients)
     y = linear(x)
@@ -173,14 +179,16 @@ def column_parallel_linear(trial: Trial, size: int, has_bias: bool) -> None:
     _require_traffic(trial, "backward", 1, x.nbytes)
 
 
-@exercise(_LINEARS, forbidden=_LIBRARY)
-def row_parallel_linear(trial: Trial, size: int, has_bias: bool) -> None:
-    linear = _linear(13, 10, bias=has_bias)
-    x, gradient = trial.randn(2, 3, 13).requires_grad_(), trial.randn(2, 3, 10)
+@exercise(_LINEARS, forbidden=_LIBRARY, small=_SMALL_LINEAR)
+def row_parallel_linear(trial: Trial, size: int, has_bias: bool, shape: tuple[int, ...], outputs: int) -> None:
+    linear = _linear(shape[-1], outputs, bias=has_bias)
+    for parameter in linear.parameters():
+        parameter.data = trial.randn(*parameter.shape)
+    x, gradient = trial.randn(*shape).requires_grad_(), trial.randn(*shape[:-1], outputs)
     got = _through_linear(trial, linear, 1, list(x.tensor_split(size, -1)), [gradient] * size)
     y = linear(x)
     y.backward(gradient)
-    bias = linear.bias if has_bias else torch.zeros(10)
+    bias = linear.bias if has_bias else torch.zeros(outputs)
     for rank, seen in enumerate(got):
         weight = linear.weight.tensor_split(size, 1)[rank]
         partial = F.linear(x.tensor_split(size, -1)[rank], weight)
@@ -209,14 +217,14 @@ def _mlp(parts: Parts, x: torch.Tensor) -> torch.Tensor:
     return parts["down"](F.silu(parts["gate"](x)) * parts["up"](x))
 
 
-def _attention(parts: Parts, x: torch.Tensor) -> torch.Tensor:
-    q, k, v = (parts[name](x).unflatten(-1, (-1, HEAD_DIM)).transpose(1, 2) for name in "qkv")
+def _attention(parts: Parts, x: torch.Tensor, head_dim: int) -> torch.Tensor:
+    q, k, v = (parts[name](x).unflatten(-1, (-1, head_dim)).transpose(1, 2) for name in "qkv")
     attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
     return parts["o"](attended.transpose(1, 2).flatten(2))
 
 
-def _layer(parts: Parts, x: torch.Tensor) -> torch.Tensor:
-    x = x + _attention(parts, parts["attention_norm"](x))
+def _layer(parts: Parts, x: torch.Tensor, head_dim: int) -> torch.Tensor:
+    x = x + _attention(parts, parts["attention_norm"](x), head_dim)
     return x + _mlp(parts, parts["mlp_norm"](x))
 
 
@@ -224,10 +232,10 @@ def _mlp_parts(inner: int) -> Parts:
     return {"gate": _linear(HIDDEN, inner), "up": _linear(HIDDEN, inner), "down": _linear(inner, HIDDEN)}
 
 
-def _attention_parts(heads: int, kv_heads: int, *, bias: bool) -> Parts:
+def _attention_parts(heads: int, kv_heads: int, head_dim: int, *, bias: bool) -> Parts:
     widths = {"q": heads, "k": kv_heads, "v": kv_heads}
-    parts = {name: _linear(HIDDEN, count * HEAD_DIM, bias=bias) for name, count in widths.items()}
-    return parts | {"o": _linear(heads * HEAD_DIM, HIDDEN)}
+    parts = {name: _linear(HIDDEN, count * head_dim, bias=bias) for name, count in widths.items()}
+    return parts | {"o": _linear(heads * head_dim, HIDDEN)}
 
 
 def _require_registered(module: nn.Module) -> None:
@@ -297,15 +305,16 @@ def parallel_mlp(trial: Trial, size: int, inner: int) -> None:
     forbidden=_LIBRARY,
 )
 def parallel_attention(trial: Trial, size: int, heads: int, kv_heads: int) -> None:
-    parts = _attention_parts(heads, kv_heads, bias=True)
+    head_dim = 2 * size
+    parts = _attention_parts(heads, kv_heads, head_dim, bias=True)
     if kv_heads % size == 0:
-        return _examine_block(trial, size, parts, _attention, HEAD_DIM)
-    sound = _attention_parts(heads, size, bias=True)
+        return _examine_block(trial, size, parts, functools.partial(_attention, head_dim=head_dim), head_dim)
+    sound = _attention_parts(heads, size, head_dim, bias=True)
 
     def refuses(answer: Any, rank: int, group: Any) -> bool:
-        answer(*sound.values(), HEAD_DIM, group)
+        answer(*sound.values(), head_dim, group)
         try:
-            answer(*parts.values(), HEAD_DIM, group)
+            answer(*parts.values(), head_dim, group)
         except ValueError:
             return True
         return False
@@ -371,7 +380,8 @@ def vocab_parallel_embedding(trial: Trial, size: int, words: int) -> None:
     forbidden=_LIBRARY,
 )
 def vocab_parallel_loss(trial: Trial, size: int, kind: str) -> None:
-    tokens, words = 12, 61
+    tokens, words = (12, 61) if kind != "ignored" else (15, 53)
+    share = 1 if kind == "plain" else 0.25  # as under gradient accumulation, so the loss's own gradient is not always 1
     logits, labels = trial.randn(tokens, words), torch.randint(words, (tokens,))
     firsts = [int(part[0]) for part in torch.arange(words).tensor_split(size)]
     labels[:4] = torch.tensor([0, firsts[1] - 1, firsts[1], words - 1])
@@ -390,12 +400,12 @@ def vocab_parallel_loss(trial: Trial, size: int, kind: str) -> None:
             demand(
                 handed[0].equal(own) and handed[1].equal(labels), "The logits or the labels have been changed in place."
             )
-            loss.backward()
+            (share * loss).backward()
         return loss, own.grad
 
     got = groups.run(trial, observe, size)
     want = F.cross_entropy(logits.requires_grad_(), labels)
-    want.backward()
+    (share * want).backward()
     counted = (labels != -100).sum()
     of_ignored = (logits.logsumexp(1) - logits.amax(1))[labels == -100].sum()
     for rank, (loss, gradient) in enumerate(got):
@@ -410,7 +420,8 @@ def vocab_parallel_loss(trial: Trial, size: int, kind: str) -> None:
         same(loss, want, f"The loss on rank {rank}", suspects=suspects)
         own = _grad(logits).tensor_split(size, 1)[rank]
         suspects = {
-            "Every rank has the whole loss, so the sums need ReduceFromGroup, whose backward adds nothing.": size * own
+            "Your backward pass ignores the gradient that it is given, and assumes that it is 1.": own / share,
+            "Every rank has the whole loss, so the sums need ReduceFromGroup, whose backward adds nothing.": size * own,
         }
         same(gradient, own, f"The gradient on rank {rank}", suspects=suspects, tolerance=1e-7)
     numbers = trial.traffic(rank=groups.last_rank(trial), within="step") / (8 * tokens)
@@ -452,7 +463,8 @@ def largest_tp_size(trial: Trial, limit: str) -> None:
     forbidden=_LIBRARY,
 )
 def sequence_parallel_layer(trial: Trial, size: int, aspect: str) -> None:
-    parts = _attention_parts(12, 6, bias=False) | _mlp_parts(24)
+    head_dim = 2 * size
+    parts = _attention_parts(12, 6, head_dim, bias=False) | _mlp_parts(24)
     for name in ("attention_norm", "mlp_norm"):
         parts[name] = nn.RMSNorm(HIDDEN, eps=1e-3, dtype=torch.float64)
         nn.init.uniform_(parts[name].weight, 0.5, 1.5)
@@ -460,7 +472,7 @@ def sequence_parallel_layer(trial: Trial, size: int, aspect: str) -> None:
     xs, gradients = trial.randn(passes, 2, 6, HIDDEN), trial.randn(passes, 2, 6, HIDDEN)
 
     def observe(answer: Any, rank: int, group: Any) -> Any:
-        layer = answer(dict(parts), HEAD_DIM, group)
+        layer = answer(dict(parts), head_dim, group)
         _require_registered(layer)
         seen: dict[str, Any] = {"held": memory.bytes_in(layer, vars(layer))}
         for whole, gradient in reversed(list(zip(xs, gradients, strict=True))):
@@ -476,7 +488,10 @@ def sequence_parallel_layer(trial: Trial, size: int, aspect: str) -> None:
             _step(layer)
         return seen | {"y": y, "x": x.grad, "after": layer(x), "normed": norms.largest}
 
-    got, want = groups.run(trial, observe, size), _alone(parts, _layer, xs, gradients)
+    got, want = (
+        groups.run(trial, observe, size),
+        _alone(parts, functools.partial(_layer, head_dim=head_dim), xs, gradients),
+    )
     for rank, seen in enumerate(got):
         own = {name: value.chunk(size, 1)[rank] for name, value in want.items()}
         same(seen["y"], own["y"], f"The output on rank {rank}")

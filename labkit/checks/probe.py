@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from labkit import labs, processes
 from labkit.checks import borrowing, leftovers, showing
@@ -76,8 +77,10 @@ def run(rank: int, world_size: int, task: Task) -> bytes:
             f"Rank {rank} started {call} and never waited for it. Call wait() on every handle before you go on.",
         )
     changed = leftovers.changed(state_before, leftovers.snapshot(answer))
+    report = {"result": plain(result), "calls": spy.lines, "leftovers": changed, "began": began}
+    report["groups"] = 0 if is_script else dist.get_pg_count()  # A script's ranks may have ended their groups by now.
     file = io.BytesIO()
-    torch.save({"result": plain(result), "calls": spy.lines, "leftovers": changed, "began": began}, file)
+    torch.save(report, file)
     return file.getvalue()
 
 

@@ -16,6 +16,7 @@ from labkit import noise
 from labkit.checks import probe, scaffolds, showing
 from labkit.checks.answers import Answer
 from labkit.checks.catalogue import Exercise
+from labkit.checks.compare import demand
 from labkit.ranks import job
 from labkit.ranks.ledger import Call
 from labkit.ranks.recording import Recording, record
@@ -83,6 +84,7 @@ class Trial:
         self.leftovers += [str(place) for report in reports for place in report["leftovers"]]
         if task.earlier_probe:
             self.recording.calls = [call for call in self.recording.calls if call.start >= reports[call.rank]["began"]]
+        _require_same_groups([report["groups"] for report in reports])
         return [report["result"] for report in reports]
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
@@ -96,3 +98,16 @@ class Trial:
 
     def traffic(self, *kinds: str, rank: int = 0, within: str | None = None) -> int:
         return sum(call.bytes for call in self.calls(*kinds, rank=rank, within=within))
+
+
+def _require_same_groups(counts: list[int]) -> None:
+    """Demand that all the ranks have made the same number of process groups.
+
+    torch names each group by that count. A rank that skips a `new_group` works until the next group is made, and then hangs.
+    """
+    most, fewest = counts.index(max(counts)), counts.index(min(counts))
+    demand(
+        counts[most] == counts[fewest],
+        f"Rank {most} called dist.new_group more often than rank {fewest} did, so making the next group would hang. "
+        "Every rank must call new_group for every group, also for a group that it is not a member of.",
+    )

@@ -14,7 +14,7 @@ MISTAKES = {
             "values were sent",
         ),
         ("totals[0] / totals[1]", "totals[0] / dist.get_world_size()", "divided by the number of ranks"),
-        ("totals[0] / totals[1]", "totals[0] / len(values)", "count must be added up"),
+        ("totals[0] / totals[1]", "totals[0] / len(values)", "count must be added up", "unequal lengths, three ranks"),
     ],
     "gather_uneven": [
         ("piece[:length]", "piece", "padding is still there"),

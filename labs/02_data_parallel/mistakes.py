@@ -14,7 +14,7 @@ MISTAKES = {
         (
             "order[: math.ceil(size / world_size) * world_size - size]",
             "order[: size % world_size]",
-            "next multiple of 4",
+            "next multiple of",
         ),
     ],
     "broadcast_state": [

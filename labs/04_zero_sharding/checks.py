@@ -200,6 +200,8 @@ def zero3(trial: Trial, world_size: int, trained: bool, aspect: str) -> None:
             y = answer.apply(xs[rank], shard, weight.shape)
             _let_go_of_messages()
         held = tracker.current
+        if not aspect:  # In a model, other layers run between a layer's forward and its backward.
+            answer.apply(2 * xs[rank], 3 * shard, weight.shape)
         y.square().sum().backward()
         return y, xs[rank].grad, shard.grad, held
 

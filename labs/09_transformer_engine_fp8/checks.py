@@ -207,6 +207,7 @@ def mxfp8_linear(trial: Trial, tokens: int, aspect: str) -> None:
         held = tracker.current - before - memory.bytes_in(y.detach())
         if aspect == "output":
             return {"output": y}
+        answer.apply(3 * x, 5 * weight)  # In a model, other layers run between a layer's forward and its backward.
         y.backward(dy)
         return {"output": y, "x": leaf.grad, "weight": weight.grad, "held": held}
 

@@ -2,12 +2,12 @@
 r"""
 # Lab 14 · Pipeline parallel
 
-**The model needs several nodes, and the network between them is slow. What is the least that could cross it?**
+**The model needs several nodes, and the network between them is slow. What is the least data that must cross that network?**
 
-In **pipeline parallelism** (PP), each rank keeps a run of whole layers, and hands its output to the next. Almost nothing is sent. The price is that ranks wait for each other, and this lab is about
-arranging their work so that they wait little.
+In **pipeline parallelism** (PP), each rank keeps several whole layers that follow each other. It sends its output to the rank with the next layers. Very little data is sent.
+The price is that the ranks must wait for each other. In this lab you build a pipeline, and you learn to order each rank's work so that the waiting is short.
 
-*You need:* lab 01's send and receive, and labs 02, 12 and 13. *It takes:* 5 hours, 2 minutes of them computing.
+*You need:* lab 01's send and receive, and labs 02, 12 and 13. *It takes:* 6 hours, 2 minutes of them computing.
 """
 
 # %% tags=["parameters"]
@@ -19,6 +19,7 @@ import json
 import os
 import time
 import uuid
+from collections import Counter
 
 import torch
 import torch.distributed as dist
@@ -35,22 +36,35 @@ lab = labkit.start(TIER)
 r"""
 ## 1. What must cross the network?
 
-Llama-3.1-70B needs 1.1 TB for its model states alone, so with room for activations, four nodes of H100s. Lab 13 kept TP inside a node. Between the nodes, FSDP gathers all the weights twice for every batch, and lab 12 found that this hides only behind $C/W$ tokens on each GPU.
+Llama-3.1-70B needs 1.1 TB for its model states alone. With room for the activations, it needs four nodes of eight H100s. Lab 13 showed that tensor parallelism (TP) sends too much to leave a node.
+FSDP can run across nodes, but it gathers all the weights twice for every micro-batch. Lab 12 showed that these all-gathers overlap with computation only when each GPU has at least $C/W$ tokens.
+There, $C$ was a GPU's FLOPs a second, and $W$ was the bytes a second of its link.
 
-But cut the model between two layers, and all that crosses the cut is the residual stream: $h$ values for each token in forward, and their gradients in backward. Each run of layers is a **stage**, which has nothing to do with ZeRO's stages. With $p$ stages that share $L$ layers of $P$ weights, in bf16:
+There is a third way. Cut the model between two layers, and put the two parts on different nodes. Then the only data that crosses the cut is the *residual stream*, which is the tensor that one layer passes to the next.
+Each part of the model is called a **stage**. (This has nothing to do with the stages of ZeRO.)
 
-$$\frac{\text{time sending}}{\text{time computing}} = \frac{2 \cdot 2h \,/\, W}{6P\,(L/p) \,/\, C} = \frac{2\,p\,h}{3PL} \cdot \frac{C}{W}$$
+How long does the sending take? Take $p$ stages, a model with $N$ weights, and a hidden size of $h$. Count the cost of one token on one stage, in bf16:
 
-For this model in 8 stages, with 100 Gb/s for each GPU, where $C/W$ is 40,000, that is 2.6%. The chart below is less hopeful. There, eight GPUs share one link, and each message between stages has a fixed cost, taken from measured runs.
+1. The stage sends $h$ values forward, and $h$ gradients backward. That is $2 \cdot 2h$ bytes, and it takes $4h/W$ seconds.
+2. The stage holds $N/p$ weights, and each weight costs 6 FLOPs. That takes $6N/(pC)$ seconds.
 
-> **Predict.** Both layouts below take 128 sequences in a step, on 32 GPUs. On which networks does the pipeline win?
+Divide the first time by the second:
+
+$$\frac{\text{time sending}}{\text{time computing}} = \frac{4h \,/\, W}{6N \,/\, (pC)} = \frac{2\,p\,h}{3N} \cdot \frac{C}{W}$$
+
+The number of tokens is not in this formula. So a pipeline sends little at any batch size.
+
+Now put in real numbers. We cut the 70B model, which has $h$ = 8,192, into 8 stages. Each stage runs on 4 GPUs with TP, and each GPU does about $5 \cdot 10^{14}$ FLOPs a second. So a stage has $C = 2 \cdot 10^{15}$.
+In this course, a network's speed is always the speed of a whole *node's* link. A node with 400 Gb/s holds two stages, so each stage has 200 Gb/s, or $W$ = 25 GB/s. Then $C/W$ is 80,000, and the sending takes 5% as long as the computing.
+
+> **Predict.** Both layouts below run on 32 GPUs. Both take 128 sequences in a step, in micro-batches of 4. On which networks is the pipeline faster than FSDP?
 """
 
 # %%
 networks = [25, 50, 100, 200, 400, 800, 1600, 3200]
 layouts = {
-    "FSDP over all 32": {"strategy": "fsdp2", "grad_accum": 4},
-    "8 stages, each at TP 4": {"tp_size": 4, "sequence_parallel": True, "pp_size": 8, "grad_accum": 128},
+    "FSDP over all 32": {"strategy": "fsdp2", "batch": 4},
+    "8 stages, each at TP 4": {"tp_size": 4, "sequence_parallel": True, "pp_size": 8, "batch": 4, "grad_accum": 32},
 }
 common = {"gpus": 32, "gpu": "H100", "seq_len": 4096}
 curves = {
@@ -61,20 +75,37 @@ plots.lines(
     curves,
     x=networks,
     log="x",
-    title="Estimated: a pipeline hardly needs the network",
+    title="Estimated: a pipeline depends much less on the network",
     xlabel="a node's network, Gb/s",
     ylabel="MFU, %",
 )
 
 # %% [markdown]
 r"""
-On a fast network, FSDP is both simpler and faster. A pipeline is for slow networks, and for more GPUs than the batch can feed.
+The pipeline is faster on networks below about 200 Gb/s. Its curve is almost flat, because it sends so little. On a faster network, FSDP is both faster and simpler. The pipeline never reaches FSDP's best MFU, because its ranks wait for each other, and because TP has a cost too.
+
+So a pipeline has two uses. One is a slow network. The other is a job with so many GPUs that the global batch cannot give each of them $C/W$ tokens.
+
+Does the planner agree with our formula? Here are the seconds of sending in one step, at 400 Gb/s.
+"""
+
+# %%
+pipeline = labkit.plan("Llama-3.1-70B", network_gbps=400, **common, **layouts["8 stages, each at TP 4"])
+tokens, hidden, link = 128 * 4096, 8192, 25e9
+print(f"by the formula: {tokens * 4 * hidden / link:.2f} s")
+print(f"by the planner: {pipeline.time_breakdown['pipeline send']:.2f} s, in a step of {pipeline.step_seconds:.0f} s")
+
+# %% [markdown]
+r"""
+The planner expects about twice the formula's seconds, for two reasons. A real link does not reach its nominal speed. And each of the 64 messages has a fixed cost of about 11 ms, which the planner takes from measured runs.
+But a real step also takes about twice as long as its FLOPs alone, so the sending is again about 5% of the step.
 
 ## 2. Cut the model
 
 ![Three ranks each hold a stage. The first has the embedding and some layers, the second only layers, and the last has layers and the head. Activations go to the right, and their gradients come back to the left. Each rank has an autograd graph of its own.](figures/stages.png)
 
-A transformers model is an embedding, a list of layers, a norm and a head. A stage takes its part of those. `depths` says how many layers each stage has.
+A transformers model consists of an embedding, a list of layers, a final norm and a head. The class `Stage` takes one stage's part of them. The first stage also gets the embedding, and the last stage also gets the norm and the head.
+`depths` lists the number of layers in each stage, and `number` says which stage this is.
 """
 
 
@@ -104,7 +135,15 @@ print("The two stages give the model's logits:", torch.allclose(back(front(IDS))
 
 # %% [markdown]
 r"""
-A message carries values, and no history. So the tensor that arrives starts a new graph, and `backward()` stops there. We join the graphs by hand. Here it is in one process, with `detach` in the place of the message:
+The forward pass is easy to cut. The backward pass needs more care. A message carries only a tensor's values, and not its autograd graph. So the tensor that arrives starts a new graph, and `backward()` stops at that tensor.
+
+We must join the graphs by hand, in three steps:
+
+1. The later stage marks the tensor that arrived with `requires_grad_()`. Its backward pass then leaves a gradient in that tensor's `.grad`.
+2. The later stage sends this gradient back.
+3. The earlier stage calls `output.backward(gradient)`. This form of `backward` starts from a tensor that is not a loss, and takes the gradient of the loss with respect to that tensor.
+
+Here are the three steps in one process. `detach` takes the place of the message, because it also keeps the values and drops the graph.
 """
 
 # %%
@@ -120,9 +159,14 @@ model.zero_grad()
 r"""
 ### Exercise: one batch, there and back
 
-Each rank has one `stage`, in order, and there are at least two. Do one forward and one backward pass, so that each stage's weights get one process's gradients. Use `dist.send(tensor, to)` and `dist.recv(buffer, source)`, between neighbours only.
+Write `one_batch`, which runs on every rank. Rank $r$ holds stage $r$, and there are at least two ranks. Do one forward pass and one backward pass through the whole pipeline. Afterwards, each stage's weights must have the gradients that one process would compute.
 
-`x` is the model's input, and is `None` except on the first rank. `loss_of(output)` turns the last stage's output into the loss. `empty()` makes a buffer that suits what passes between stages, in either direction. Return nothing.
+- `stage` is this rank's module.
+- `x` is the model's input on the first rank. It is `None` on the other ranks.
+- `loss_of(output)` turns the last stage's output into the loss.
+- `empty()` returns a new buffer with the shape and dtype of the tensors that pass between stages, in either direction.
+
+Use `dist.send(tensor, to)` and `dist.recv(buffer, source)`, and only between neighbouring ranks. Return nothing.
 """
 
 
@@ -150,48 +194,71 @@ def one_batch(stage, x, loss_of, empty):
 # %%
 labkit.check("one_batch", one_batch)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Think of a rank in the middle. It takes part in four messages. What does each message carry, and in which order do they happen? Which two of them does the first rank leave out, and which two does the last rank leave out?
+
+### Hint 2
+
+A middle rank receives its input into a buffer, marks the buffer as needing a gradient, runs its stage, and sends the output on. Then it receives the output's gradient into a second buffer, and runs the backward pass from its output. Last, it sends its input's gradient back.
+The first rank already has its input. The last rank starts its backward pass from the loss.
+
+### Hint 3
+
+Take two stages. Stage 0 multiplies by $a$ = 2, stage 1 multiplies by $b$ = 3, and the loss is the output. The input is 5.
+
+1. Rank 0 computes 10, and sends it.
+2. Rank 1 computes 30. Its backward pass gives $b$ the gradient 10, and gives its input the gradient 3. It sends the 3.
+3. Rank 0 runs its backward pass from its output, with the gradient 3. So $a$ gets the gradient 3 × 5 = 15.
+
+### Why the answer works
+
+The chain rule needs only one thing from the later stages: the gradient of the loss with respect to this stage's output. That gradient is the next stage's `x.grad`, and `y.backward(gradient)` continues from it.
+"""
+
 # %% [markdown]
 r"""
 ## 3. The bubble
 
-Now watch four ranks do that. A laptop has too few cores for four to compute at once, so these stages *sleep* instead: 50 ms for forward, and 100 for backward. The processes, the messages and the waiting are real.
-PyTorch's own pipeline runs them, and section 8 comes back to it.
+Now watch four ranks run one batch. A laptop has too few cores for four ranks to compute at the same time. So these stages *sleep* instead of computing: 50 ms in the forward pass, and 100 ms in the backward pass.
+The processes, the messages and the waiting are real. PyTorch's own pipeline library runs the stages, and section 8 explains that library. You do not need to read the next cell closely.
 
-> **Predict.** For what share of the time is a rank at work?
+> **Predict.** For what share of the time is a rank working?
 """
 
 
 # %%
 class Sleep(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, x, seconds):
-        ctx.seconds = seconds
-        with labkit.span("F"):
+    def forward(ctx, x, seconds, mark):
+        ctx.seconds, ctx.mark = seconds, mark
+        with labkit.span("F" + mark):
             time.sleep(seconds)
         return x.clone()
 
     @staticmethod
     def backward(ctx, gradient):
-        with labkit.span("B"):
+        with labkit.span("B" + ctx.mark):
             time.sleep(2 * ctx.seconds)
-        return gradient, None
+        return gradient, None, None
 
 
 class Sleeper(nn.Linear):
-    def __init__(self, seconds=0.05):
+    def __init__(self, seconds=0.05, mark=""):
         super().__init__(4, 4)
-        self.seconds = seconds
+        self.seconds, self.mark = seconds, mark
 
     def forward(self, x):
-        return Sleep.apply(super().forward(x), self.seconds)
+        return Sleep.apply(super().forward(x), self.seconds, self.mark)
 
 
 def with_sleepers(rank, world_size, schedule_class, micro_batches, chunks=1):
-    numbers = range(rank, chunks * world_size, world_size)
-    stages = [
-        pipelining.PipelineStage(Sleeper(0.05 / chunks), number, chunks * world_size, torch.device("cpu"))
-        for number in numbers
-    ]
+    stages = []
+    for chunk in range(chunks):  # Until section 6, each rank has one stage.
+        module, number = Sleeper(0.05 / chunks, mark="'" * chunk), rank + chunk * world_size
+        stages.append(pipelining.PipelineStage(module, number, chunks * world_size, torch.device("cpu")))
     schedule = schedule_class(stages if chunks > 1 else stages[0], micro_batches, loss_fn=F.mse_loss)
     x = torch.ones(micro_batches, 4)
     for name in ("warm-up", "step"):
@@ -200,16 +267,18 @@ def with_sleepers(rank, world_size, schedule_class, micro_batches, chunks=1):
             schedule.step(*([x] if rank == 0 else []), target=x)
 
 
-def watch(function, *args, numbered=True):
-    """For each of four ranks, the name, start and end of each piece of its work, in milliseconds."""
+def watch(function, *args):
+    """Run four ranks. Return the name, start and end of each piece of each rank's work, in milliseconds."""
     with labkit.record() as recording:
         labkit.spawn(function, *args, world_size=4, timeout=300)
     spans = recording.within("step").spans
     origin = min(span.start for span in spans)
     rows = [[] for _ in range(4)]
+    seen = Counter()
     for span in spans:
-        number = sum(name[0] == span.name for name, _, _ in rows[span.rank]) if numbered else ""
-        rows[span.rank].append((f"{span.name}{number}", 1000 * (span.start - origin), 1000 * (span.end - origin)))
+        name = f"{span.name[0]}{seen[span.rank, span.name]}{span.name[1:]}"  # A rank's third "F" is named "F2".
+        seen[span.rank, span.name] += 1
+        rows[span.rank].append((name, 1000 * (span.start - origin), 1000 * (span.end - origin)))
     return rows
 
 
@@ -223,14 +292,22 @@ plots.schedule(rows, title=f"One batch: the ranks idle for {idle_share(rows):.0%
 
 # %% [markdown]
 r"""
-Four GPUs have the speed of one. The white is called the **bubble**.
+Each rank works for only a quarter of the time, because only one rank can work at any moment. So four GPUs are no faster than one. The idle time, which is white in the picture, is called the **bubble**.
 
-A factory would start on the second car while the first is being painted. So cut the step's rows into $m$ **micro-batches**, each of which is lab 00's `batch`, and let their gradients add up, as in lab 02's accumulation. The simplest order is **GPipe**'s: all the forwards, and then all the backwards.
+To fill the bubble, cut the step's rows into $m$ **micro-batches**. While stage 1 works on the first micro-batch, stage 0 can already work on the second. The micro-batches' gradients add up, as in lab 02's gradient accumulation.
+So in the planner, `batch` is the size of a micro-batch, and `grad_accum` is $m$.
+
+The order in which each rank does its forward and backward passes is called a **schedule**. The simplest schedule is **GPipe**: each rank does all its forward passes, and then all its backward passes.
 
 ### Exercise: GPipe
 
-`inputs` is a list with an entry for each micro-batch, which is `None` except on the first rank. `loss_of(i, output)` and `empty(i)` now take the micro-batch's number, and micro-batches can differ in shape. The batch's loss is the *sum* of their losses.
-Each rank must finish all its forwards before its first backward, and send each output on before it starts the next forward.
+Write `gpipe`. It is like `one_batch`, but it has several micro-batches, which can differ in shape.
+
+- `inputs` is a list with one entry for each micro-batch. On the first rank, the entries are the model's inputs. On the other ranks, they are `None`.
+- `loss_of(i, output)` and `empty(i)` now take the number of the micro-batch.
+- The batch's loss is the *sum* of the micro-batches' losses. Afterwards, each stage's weights must have one process's gradients for that loss.
+
+Each rank must finish all its forward passes before its first backward pass. It must send each output before it starts its next forward pass.
 """
 
 
@@ -264,22 +341,54 @@ def gpipe(stage, inputs, loss_of, empty):
 # %%
 labkit.check("gpipe", gpipe)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Cut your `one_batch` into a forward half and a backward half. Which two tensors of the forward half does the backward half need? Where can you keep them, while the other micro-batches run?
+
+### Hint 2
+
+Write two loops over the micro-batches. The first loop receives an input, runs the stage and sends the output. It also appends the input and the output to a list.
+The second loop goes through that list. For each pair, it runs the backward pass from the output, and sends back the input's gradient. All the ranks must go through the list in the same order.
+
+### Hint 3
+
+With three micro-batches, a middle rank does this:
+
+    receive 0, forward 0, send 0;  receive 1, forward 1, send 1;  receive 2, forward 2, send 2
+    receive gradient 0, backward 0, send gradient 0;  and the same for 1 and for 2
+
+Every receive needs a new buffer from `empty(i)`. Do not clear the gradients between the micro-batches, and do not divide the loss.
+
+### Why the answer works
+
+Each micro-batch has its own graph, which the stored output keeps alive. Each `backward` adds to the weights' `.grad`, so the result is the gradient of the sum. Messages between two ranks arrive in the order in which they were sent, so they need no labels.
+"""
+
 # %%
 rows = watch(with_sleepers, pipelining.ScheduleGPipe, 8)
 plots.schedule(rows, title=f"GPipe with 8 micro-batches: idle for {idle_share(rows):.0%}")
 
 # %% [markdown]
 r"""
-Count the slots in the picture. The last stage waits for $p - 1$ forwards before it can start, and the first stage likewise waits for $p - 1$ backwards. So a step has $m + p - 1$ slots of each kind, and a rank works in $m$ of them:
+In the picture, F3 is the forward pass of micro-batch 3, and B3 is its backward pass. Let us count the idle time, in slots of one pass each.
+
+1. The last stage waits for $p - 1$ forward passes before it can start. Then it does its own $m$. So the forward half of the step has $m + p - 1$ slots.
+2. In the same way, the first stage waits for $p - 1$ backward passes, and then does its own $m$. So the backward half also has $m + p - 1$ slots.
+3. In each half, every rank works in $m$ slots, and is idle in the other $p - 1$.
 
 $$\text{bubble} = \frac{p - 1}{m + p - 1}$$
 
-Eight stages and 32 micro-batches idle for 7/39, or 18%. (Megatron's papers divide by the working time, and write $(p-1)/m$.) That is for equal stages. Real ones differ, and then the micro-batches queue up before the slowest.
+With 8 stages and 32 micro-batches, the ranks are idle for 7/39 of the time, or 18%. (Megatron's papers divide the idle time by the *working* time, so they write $(p-1)/m$.)
+
+This formula is for stages of equal speed. Real stages differ, and then the micro-batches queue in front of the slowest stage.
 
 ### Exercise: predict the bubble
 
-`stage_seconds` lists the time that one micro-batch takes in each stage, forward and backward together, and backward is everywhere twice as long as forward. Messages take no time. Return the share of all the ranks' time that is idle, in a step of GPipe.
-Think of how long the first micro-batch takes to get through, and how soon after it each of the others can follow.
+`stage_seconds` lists the time that one micro-batch takes in each stage, for its forward and backward passes together. In every stage, the backward pass takes twice as long as the forward pass. Messages take no time.
+
+Return the share of all the ranks' time that is idle, in one step of GPipe. It is a number between 0 and 1. The stages can have different speeds.
 """
 
 
@@ -293,6 +402,27 @@ def bubble_share(stage_seconds, micro_batches):
 
 # %%
 labkit.check("bubble_share", bubble_share)
+
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+How long does the first micro-batch need to pass through all the stages? After it has come out, how long is it until the next one comes out? Which stage decides that?
+
+### Hint 2
+
+First find the time of the step. It is the time of one micro-batch through all the stages, plus the slowest stage's time for each further micro-batch. Then find the total time that the ranks spend working.
+The ranks together have the step's time multiplied by the number of stages. The idle share is the part of that time that is not work.
+
+### Hint 3
+
+Take stages of 1, 3 and 2 seconds, and 4 micro-batches. The first micro-batch takes 6 seconds. Each of the other three follows 3 seconds later, so the step takes 15 seconds.
+The three ranks have 45 seconds together, and they work for 4 × 6 = 24 seconds. So they are idle for 21/45 of the time, or 0.467.
+
+### Why the answer works
+
+The slowest stage is never idle once its first micro-batch has arrived, so one micro-batch leaves it every `max(stage_seconds)`. The other stages only add the time of one micro-batch each. The forward and the backward half have the same proportions, so they can be counted together.
+"""
 
 
 # %%
@@ -321,15 +451,19 @@ if labkit.passed("gpipe") and labkit.passed("bubble_share"):
 
 # %% [markdown]
 r"""
-Messages and Python take a little time too, so the bars pass the marks, and by more on a busy machine.
+The measured bars are a little longer than the marks of your formula. Messages and Python also take some time, and they take more on a busy machine.
 
 ## 4. One forward, one backward
 
-So we want many micro-batches. But each forward leaves activations behind until its backward, and GPipe holds all $m$ at once.
+The formula tells us to use many micro-batches. But each forward pass stores activations, and they stay in memory until that micro-batch's backward pass. GPipe does all the forward passes first, so it holds the activations of all $m$ micro-batches at once.
 
-The cure is to start the backwards as soon as possible. In **1F1B**, a stage first does a few *warm-up* forwards, just enough to fill the stages after it. Then it alternates: one forward, one backward. At the end it does the backwards that are left.
+The solution is to start each backward pass as early as possible. The schedule that does so is called **1F1B**, for "one forward, one backward". Each stage goes through three phases:
 
-> **Predict.** Is the bubble smaller than GPipe's? And which rank needs the most memory?
+1. *Warm-up.* The stage does a few forward passes: just enough to give every later stage one micro-batch to work on.
+2. *Steady state.* The stage alternates between one forward pass and one backward pass.
+3. *Cool-down.* The stage does the backward passes that are left.
+
+> **Predict.** Is the bubble of 1F1B smaller than the bubble of GPipe? And which rank needs the most memory?
 """
 
 # %%
@@ -365,13 +499,16 @@ plots.bars(
 
 # %% [markdown]
 r"""
-The bubble is the same, only moved about. But stage $s$, counted from 0, now holds at most $p - s$ micro-batches, however many there are. So we can afford the large $m$ that makes the bubble small.
+The bubble is the same as GPipe's. The idle slots have only moved. What has changed is the memory. Count the stages from 0. Stage $s$ now holds at most $p - s$ micro-batches, however large $m$ is. So the first rank holds the most activations, and the last rank holds the fewest.
+We can now afford the large $m$ that makes the bubble small.
 
-Notice what the first stage holds: $p$ micro-batches of $1/p$ of the layers. That is as much as the whole model would hold for one. **A pipeline divides the weights, and not the activations.**
+Look at what the first stage holds. It has $p$ micro-batches, each for $1/p$ of the layers. That is as much as the whole model would hold for one micro-batch. **A pipeline divides the weights between the ranks, but it does not divide the activations.**
 
 ### Exercise: the order of 1F1B
 
-Return one stage's work, in order, as a list of **actions**. `("F", stage, i)` is the forward of micro-batch `i`, and `("B", stage, i)` its backward. Both kinds go through the micro-batches in order, from 0. There can be fewer micro-batches than stages.
+Return the work of one stage under 1F1B, as a list of **actions** in the order in which they run. `stage` is this stage's number, from 0. `stages` is $p$, and `micro_batches` is $m$.
+
+The action `("F", stage, i)` is the forward pass of micro-batch `i`, and `("B", stage, i)` is its backward pass. Both kinds of action take the micro-batches in order, from 0. There can be fewer micro-batches than stages.
 """
 
 
@@ -391,11 +528,36 @@ def one_f_one_b(stage, stages, micro_batches):
 # %%
 labkit.check("one_f_one_b", one_f_one_b)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Look at the picture of 1F1B above. How many forward passes does each rank do before its first backward pass? How does that number depend on the number of stages after it?
+
+### Hint 2
+
+The warm-up has one forward pass for each later stage, but never more than there are micro-batches. After the warm-up, go through the backward passes in order. Before each of them, add the next forward pass, if there is one left.
+
+### Hint 3
+
+Take 3 stages and 4 micro-batches. The bars separate the three phases.
+
+    stage 0:  F0 F1 | F2 B0 F3 B1 | B2 B3
+    stage 1:  F0 | F1 B0 F2 B1 F3 B2 | B3
+    stage 2:  | F0 B0 F1 B1 F2 B2 F3 B3 |
+
+With only one micro-batch, every stage has F0 B0.
+
+### Why the answer works
+
+The first gradient returns only after micro-batch 0 has passed through all the later stages. Each later stage needs a micro-batch of its own during that time, so fewer forward passes would leave a stage idle. More would hold more activations, and end no sooner.
+"""
+
 # %% [markdown]
 r"""
-Under GPipe, all messages flowed one way, and then all the other way. Now they cross. Here is the start of 1F1B on two ranks, with the `send` and `recv` that served you so far.
+Under GPipe, all the messages first went in one direction, and then they all went in the other. Under 1F1B, two neighbours can send to each other at the same time. The next cell has the first messages of 1F1B on two ranks, with the `send` and `recv` that you have used so far.
 
-> **Predict.** Where does it stop?
+> **Predict.** At which line does each rank stop?
 """
 
 
@@ -419,16 +581,20 @@ except labkit.RankError as error:
 
 # %% [markdown]
 r"""
-`send` returns only once the other rank receives, and each waits for the other to go first. That is a **deadlock**.
+Both ranks stop at their second line. `send` returns only when the other rank calls `recv`. Here both ranks are in a `send`, and each waits for the other to receive. Neither can ever go on. This is a **deadlock**.
 
 ![Two ranks each stand in a blocking send to the other, and neither reaches its receive. With isend, each starts its send and goes on to the receive, so both messages arrive.](figures/deadlock.png)
 
-`handle = dist.isend(tensor, to)` only *starts* a send. The tensor must stay as it is until you have called `handle.wait()`, and you must call that some time.
+The fix is a send that does not wait. `handle = dist.isend(tensor, to)` only *starts* the send, and returns at once. You must call `handle.wait()` at some later time, and you must not change the tensor before then.
 
 ### Exercise: run any order
 
-`order` is this rank's list of actions, and the other arguments are as in `gpipe`. Carry them out in just that order, with no deadlock. The orders that you get are sound: all ranks take the micro-batches through forward in one order, and through backward in one order, though neither need start from 0. A rank may run many forwards ahead of the next.
-Once a micro-batch's backward is done, its activations must be freed. You may keep the messages until the end.
+Write `run_order`, which can run any schedule. `order` is this rank's list of actions. The other arguments and the result are as in `gpipe`.
+
+- Do the actions in exactly that order, with no deadlock.
+- All the ranks do their forward passes in the same order of micro-batches. They also do their backward passes in the same order. These two orders can differ, and they need not start from 0.
+- A rank may be many forward passes ahead of the next rank.
+- When a micro-batch's backward pass is done, its activations must be freed. You may keep the messages until the end.
 """
 
 
@@ -463,37 +629,79 @@ def run_order(order, stage, inputs, loss_of, empty):
 # %%
 labkit.check("run_order", run_order)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Your `gpipe` already has the code for one forward action and for one backward action. Which calls in it can block while the neighbour is also blocked? And when is it certainly safe to wait for a send?
+
+### Hint 2
+
+Write one loop over the actions, with one branch for "F" and one for "B". Keep each micro-batch's input and output in a dict, under the micro-batch's number, and remove them in its backward action.
+Start every send with `isend`, and collect the handles in a list. The receives can stay blocking. Wait for all the handles after the loop.
+
+### Hint 3
+
+Here is a middle rank with the order F2 F0 B0 B2.
+
+| action | receives | starts to send | the dict then has |
+| --- | --- | --- | --- |
+| F2 | input 2 | output 2 | 2 |
+| F0 | input 0 | output 0 | 2 and 0 |
+| B0 | the gradient of output 0 | the gradient of input 0 | 2 |
+| B2 | the gradient of output 2 | the gradient of input 2 | nothing |
+
+Then it waits for its four handles.
+
+### Why the answer works
+
+A rank now blocks only in a receive, and there it really needs the data. So it can wait only for an action that must come first in any case, and a valid schedule has no cycle of such actions. `backward` frees the activations of its graph.
+"""
+
 # %% [markdown]
 r"""
 ## 5. A simulated clock
 
-A schedule is only a list of actions, so we can try one with no ranks at all. An action starts when its rank is free and what it needs has ended. Read the simulator now, and pass over its `"W"` until section 6.
+A schedule is only a list of actions for each rank. So we can find its time without running any rank. The simulator below counts time in *ticks*. It follows one rule: an action starts when its rank is free, and when the actions that it needs have ended.
+
+- A forward pass needs the same micro-batch's forward pass on the stage before.
+- A backward pass needs its own forward pass, and the same micro-batch's backward pass on the stage after.
+
+Read the simulator now. You can ignore the action `"W"` until section 6.
 """
 
 
 # %% tags=["setup"]
+def needs_of(action, stages):
+    """Return the actions that must end before this action can start."""
+    kind, stage, i = action
+    if kind == "F":
+        return [("F", stage - 1, i)] if stage > 0 else []
+    if kind == "B":
+        return [("F", stage, i)] + ([("B", stage + 1, i)] if stage < stages - 1 else [])
+    return [("B", stage, i)]
+
+
 def simulate(orders, ticks):
-    """`orders` has each rank's actions, and `ticks` each stage's time for a forward. Returns rows for `plots.schedule`."""
+    """Return each rank's timeline, as a list of (name, start, end).
+
+    `orders` has each rank's actions. `ticks` has each stage's time for one forward pass.
+    """
+    waiting = [list(order) for order in orders]
     ends, rows = {}, [[] for _ in orders]
-    while any(len(row) < len(order) for row, order in zip(rows, orders, strict=True)):
-        before = len(ends)
-        for row, order in zip(rows, orders, strict=True):
-            if len(row) == len(order):
-                continue
-            kind, stage, i = order[len(row)]
-            needs = {"F": [("F", stage - 1, i)], "B": [("F", stage, i), ("B", stage + 1, i)], "W": [("B", stage, i)]}[
-                kind
-            ]
-            needs = [need for need in needs if 0 <= need[1] < len(ticks)]
-            if all(need in ends for need in needs):
-                start = max([row[-1][2] if row else 0] + [ends[need] for need in needs])
-                is_whole_backward = kind == "B" and ("W", stage, i) not in order
-                ends[kind, stage, i] = start + ticks[stage] * (2 if is_whole_backward else 1)
-                row.append((f"{kind}{i}", start, ends[kind, stage, i]))
-        if len(ends) == before:
-            raise ValueError(
-                f"Deadlock: the ranks wait at {[order[len(row) :][:1] for row, order in zip(rows, orders, strict=True)]}"
-            )
+    while any(waiting):
+        needs = {rank: needs_of(order[0], len(ticks)) for rank, order in enumerate(waiting) if order}
+        ready = [rank for rank in needs if all(need in ends for need in needs[rank])]
+        if not ready:
+            raise ValueError(f"Deadlock: the ranks wait at {[order[:1] for order in waiting]}")
+        for rank in ready:
+            kind, stage, i = action = waiting[rank].pop(0)
+            free_at = rows[rank][-1][2] if rows[rank] else 0
+            start = max([free_at] + [ends[need] for need in needs[rank]])
+            is_whole_backward = kind == "B" and ("W", stage, i) not in orders[rank]
+            ends[action] = start + ticks[stage] * (2 if is_whole_backward else 1)
+            mark = "'" * (stage // len(orders))  # In section 6, this marks a rank's second stage.
+            rows[rank].append((f"{kind}{i}{mark}", start, ends[action]))
     return rows
 
 
@@ -503,9 +711,10 @@ def gpipe_order(stage, micro_batches):
 
 # %% [markdown]
 r"""
-Llama-3.2-3B has 28 layers, so four stages of seven look fair. But its head has 394 million weights, as many as four layers. The embedding is as large, and takes no time at all.
+Let us use the simulator to choose where to cut a model. Llama-3.2-3B has 28 layers, so four stages of seven layers look fair. But the last stage also has the head. The head has 394 million weights, so it takes as long as four layers.
+The embedding is just as large, but it only looks up rows, so it takes almost no time.
 
-> **Predict.** How much slower does that one stage make the step?
+> **Predict.** The last stage takes 11 ticks, and the others take 7. If we move three of its layers to the other stages, how much shorter is the step?
 """
 
 # %%
@@ -519,10 +728,13 @@ for name, ticks in {"7, 7, 7 and 7 layers": [7, 7, 7, 7 + 4], "8, 8, 8 and 4 lay
 
 # %% [markdown]
 r"""
+The step falls from 327 ticks to 264, which is 19% shorter. The total work is the same, but the slowest stage now takes 8 ticks instead of 11. So a good cut makes the *slowest* stage as fast as possible.
+
 ### Exercise: balance the stages
 
-`costs` lists the time, which need not be a whole number, of each piece of a model, in order: the embedding, each layer, and the head. Cut it into `stages` runs of at least one piece each, so that the slowest run is as fast as it can be. Return how many pieces each has.
-There can be 130 pieces and 16 stages, so you cannot try every cut.
+`costs` lists the time of each piece of a model, in order: the embedding, each layer, and the head. A time need not be a whole number. Cut this list into `stages` parts, without changing its order. Each part must have at least one piece, and its time is the sum of its pieces' times.
+
+Find the cut whose slowest part is as fast as possible. Return a list with the number of pieces in each part. If several cuts are equally good, return any of them. There can be 130 pieces and 16 stages, so you cannot try every cut.
 """
 
 
@@ -545,35 +757,147 @@ def balance_stages(costs, stages):
 # %%
 labkit.check("balance_stages", balance_stages)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Suppose that you already know the best way to cut every *beginning* of the list into two stages. How would you find the best way to cut the whole list into three?
+
+### Hint 2
+
+Use dynamic programming. For each length `end`, store the best cut of the first `end` pieces, and the time of its slowest stage. With one stage, that is simply their sum.
+To add a stage, try each place where the new, last stage could start. The slowest stage is then either the new stage, or the slowest of the stored cut before it. Keep the best place. Leave at least one piece for each earlier stage.
+
+### Hint 3
+
+Take the costs [1, 1, 2, 4]. With one stage, the first 1, 2, 3 and 4 pieces take 1, 2, 4 and 8. Now cut all four pieces into two stages:
+
+| the last stage has | the stored cut takes | the last stage takes | the slowest |
+| --- | --- | --- | --- |
+| 3 pieces | 1 | 7 | 7 |
+| 2 pieces | 2 | 6 | 6 |
+| 1 piece | 4 | 4 | 4 |
+
+So the answer is [3, 1]. For three stages, you would first make this table for every length.
+
+### Why the answer works
+
+Once the last stage is chosen, the pieces before it should be cut as well as possible, and that smaller problem is already solved. So we try about `stages` × `len(costs)`² places, instead of every cut. Another right way is to search for the smallest limit under which a greedy cut needs no more stages than there are.
+"""
+
 # %% [markdown]
 r"""
 ## 6. A smaller bubble
 
-More micro-batches mean a larger batch, and there is a limit to that. At a given $m$, the bubble is the time for one micro-batch to cross the other stages, there and back. Two ideas make that crossing shorter.
+More micro-batches make the bubble smaller, but they also make the global batch larger, and a model learns badly if that batch is too large. So how can we shrink the bubble at a fixed $m$?
+
+Write $t_F$ for the time of one rank's forward pass, and $t_B$ for the time of its backward pass. Under 1F1B, each rank is idle while one micro-batch passes through the $p - 1$ other ranks, forward and back:
+
+$$\text{idle time of 1F1B} = (p - 1)\,(t_F + t_B)$$
+
+Two ideas make this time shorter.
 
 ![Left: with interleaving, eight small stages go twice round four ranks. Right: a backward pass splits into B, the gradient of the input, which the stage before waits for, and W, the gradient of the weights, which only the optimizer waits for.](figures/two_ideas.png)
 
-**Interleaving** gives each rank $v$ small stages in the place of one large one. The pipeline fills $v$ times as fast, and sends $v$ times as many messages.
+We will work through both on a small example, with $p$ = 2 ranks and $m$ = 4 micro-batches. A rank's forward pass takes $t_F$ = 2 ticks, and its backward pass takes 4. So each rank has 24 ticks of work. Under 1F1B it is idle for 6 more ticks, and the step takes 30.
 
-**Zero-bubble** schedules use lab 12's two products of backward. The stage before needs only the input's gradient, **B**. The weights' gradient, **W**, can be put off to fill a gap. But a micro-batch's activations are held until its W is done. With twice the memory the bubble can vanish, hence the name. We will use no more memory than 1F1B does.
+In the next cell, we write each rank's order as text, and `draw` simulates it.
+"""
+
+# %%
+def draw(name, *texts):
+    """Simulate and draw two ranks' orders. F2 is micro-batch 2 on the rank's first stage, and F2' is on its second."""
+    orders = [
+        [(word[0], rank + 2 * word.count("'"), int(word[1])) for word in text.split()]
+        for rank, text in enumerate(texts)
+    ]
+    rows = simulate(orders, [1, 1, 1, 1] if "'" in texts[0] else [2, 2])
+    ticks = max(row[-1][2] for row in rows)
+    return plots.schedule(rows, title=f"{name}: {ticks} ticks", xlabel="ticks", until=30)
+
+
+draw("1F1B", "F0   F1 B0  F2 B1  F3 B2   B3", "F0 B0  F1 B1  F2 B2  F3 B3")
+
+# %% [markdown]
+r"""
+### Interleaving
+
+With **interleaving**, each rank holds $v$ small stages instead of one large stage. With $v$ = 2, our model has four stages. Rank 0 holds stages 0 and 2, and rank 1 holds stages 1 and 3. So a micro-batch visits the ranks in the order 0, 1, 0, 1.
+
+A small stage takes only $1/v$ of the time, so the next rank can start $v$ times sooner:
+
+$$\text{idle time with interleaving} = \frac{(p - 1)\,(t_F + t_B)}{v}$$
+
+In our example that is 3 ticks. The price is $v$ times as many messages. A rank's order is built in three steps:
+
+1. **List the forward passes.** Take the micro-batches in groups of $p$. The group goes through the rank's first stage, and then through its second. Here that gives F0 F1 F0' F1', and then F2 F3 F2' F3'. The mark ' means the rank's second stage.
+   Why groups of $p$? When rank 0 has done $p$ forward passes, micro-batch 0 has just gone round all the ranks, and is back for its second stage.
+2. **List the backward passes.** The groups are the same, but a gradient reaches the second stage first: B0' B1' B0 B1, and then B2' B3' B2 B3.
+3. **Merge the two lists, as 1F1B does.** The warm-up has one forward pass for each stage after the rank's first stage. That is 3 on rank 0, and 2 on rank 1. Then the rank alternates between the two lists.
+
+> **Predict.** At which tick does rank 1 start its first forward pass? Under 1F1B, it started at tick 2.
+"""
+
+# %%
+draw(
+    "Interleaved",
+    "F0 F1 F0'   F1' B0'  F2 B1'  F3 B0  F2' B1  F3' B2'   B3' B2 B3",
+    "F0 F1   F0' B0'  F1' B1'  F2 B0  F3 B1  F2' B2'  F3' B3'   B2 B3",
+)
+
+# %% [markdown]
+r"""
+Rank 1 starts at tick 1, because rank 0's first stage is half as long as before. The step takes 24 + 3 = 27 ticks.
+
+### Splitting the backward pass
+
+Lab 12 showed that a layer's backward pass consists of two matrix products, each as large as the forward pass. One product gives the gradient of the layer's *input*. The other gives the gradient of its *weights*.
+
+The stage before waits only for the input's gradient. Nothing needs the weights' gradient until the optimizer's step. So we split the backward pass into two actions. From now on, **B** computes only the input's gradient, and **W** computes the weights' gradient.
+A W can run at any time after its B. Schedules that use this freedom are called **zero-bubble** schedules.
+
+The split helps twice. Write $t_B$ and $t_W$ for the times of the two new actions.
+
+1. The gradient passes through the other ranks faster, because each of them sends it on right after its B. A rank now waits for $(p - 1)(t_F + t_B)$, with the new, shorter $t_B$.
+2. A rank can delay some of its W actions until the end of the step, where it would otherwise be idle. That saves $(p - 1)\,t_W$ more.
+
+$$\text{idle time with a split backward pass} = (p - 1)\,(t_F + t_B - t_W)$$
+
+In our example, each of the three actions takes 2 ticks, so the idle time is 2 ticks.
+
+Delaying a W costs memory, because a micro-batch's activations are needed until its W is done. Under 1F1B, rank $r$ holds $r$ fewer micro-batches than rank 0. So rank $r$ has room to **delay each W by $r$ micro-batches**, and the fullest rank needs no more memory than before.
+Below, rank 0 does each W right after its B. Rank 1 does W0 only after B1.
+"""
+
+# %%
+draw(
+    "A split backward pass",
+    "F0   F1 B0 W0  F2 B1 W1  F3 B2 W2   B3 W3",
+    "F0 B0  F1 B1 W0  F2 B2 W1  F3 B3 W2   W3",
+)
+
+# %% [markdown]
+r"""
+The step takes 24 + 2 = 26 ticks. The paper by Qi et al. calls this schedule ZB-H1. With twice the memory, its schedule ZB-H2 fills the remaining idle time too, and that is where the name "zero bubble" comes from.
 
 ### Exercise: the schedule puzzle
 
-There are 4 ranks and 8 micro-batches. Return the four ranks' orders, such that `simulate` ends within `budget` ticks.
+Now there are 4 ranks and 8 micro-batches. Return a list of four orders, one for each rank, for which `simulate` ends within `budget` ticks.
 
-- Cut the model into 4 stages with a forward of 2 ticks, or into 8 stages with a forward of 1. Stage `s` lives on rank `s % 4`.
-- A `"B"` takes twice as long as a forward. If `may_split`, you can list a `("W", stage, i)` somewhere after it, and then each takes as long as a forward.
-- **Memory:** no rank may ever hold more than 1F1B's first rank does. That is 4 micro-batches' forwards with 4 stages, or 8 with 8, each held until its backward is wholly done.
+- Cut the model into 4 stages, each with a forward pass of 2 ticks. Or cut it into 8 stages, each with a forward pass of 1 tick. Stage `s` is on rank `s % 4`. An action has the *stage's* number, as in `("F", 5, 0)`.
+- A `"B"` takes twice as long as a forward pass. If `may_split` is true, you can also list a `("W", stage, i)` somewhere after it. Then the B and the W each take as long as a forward pass.
+- **Memory:** no rank may hold more activations than the first rank does under 1F1B. With 4 stages, that is 4 forward passes at once. With 8 stages, it is 8. A forward pass is held until its whole backward pass is done, including its W.
 
-| what can reach it | `budget` | `may_split` |
-| --- | --- | --- |
-| 1F1B | 66 | no |
-| interleaving | 57 | no |
-| a split backward | 54 | yes |
-| both | 51 | yes |
+Each rank has 48 ticks of work. The check calls your function with these four cases:
 
-Each rank has 48 ticks of work. Write the orders by a rule, or let a program choose the next action whenever a rank is free. To interleave, send the micro-batches round in groups of four, and let the memory rule set the warm-up: Megatron's own is longer, and holds more.
-The cell after the check draws your schedule unless it deadlocks. With 8 stages, each number shows twice in a row, once for each of the rank's stages.
+| the schedule | its idle time, by the formulas | `budget` | `may_split` |
+| --- | --- | --- | --- |
+| 1F1B | 3 × 6 | 66 | no |
+| interleaved | 3 × 6 / 2 | 57 | no |
+| a split backward pass | 3 × 2 | 54 | yes |
+| both together | 3 × 2 / 2 | 51 | yes |
+
+Write a program that builds the orders by the rules above. The cell after the check draws your schedule, unless it ends in a deadlock.
 """
 
 
@@ -603,6 +927,33 @@ def schedule_puzzle(budget, may_split):
 # %%
 labkit.check("schedule_puzzle", schedule_puzzle)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+The three worked examples have the same form: a warm-up, and then two lists in alternation. What changes when a rank has two stages? What changes when the backward pass is split? Start with the first case, which your `one_f_one_b` already solves.
+
+### Hint 2
+
+For each rank, list its forward actions and its backward actions, with the micro-batches in groups of four. The backward list takes the rank's stages in reverse order.
+The warm-up has one forward action for each stage after the rank's first stage. After the warm-up, add the next forward action, if one is left, and then the next B.
+
+If you may split, rank $r$ follows each B with the W of the B that came $r$ places earlier in its list. The last $r$ W actions go at the end. This rule works with one stage on a rank, and also with two.
+
+### Hint 3
+
+Here is how rank 1 starts in each case. With 8 stages, F0 is `("F", 1, 0)`, and F0' is `("F", 5, 0)`.
+
+    66:  F0 F1 | F2 B0  F3 B1  F4 B2 ...
+    57:  F0 F1 F2 F3 F0' F1' | F2' B0'  F3' B1'  F4 B2'  F5 B3'  F6 B0 ...
+    54:  F0 F1 | F2 B0  F3 B1 W0  F4 B2 W1 ...
+    51:  F0 F1 F2 F3 F0' F1' | F2' B0'  F3' B1' W0'  F4 B2' W1'  F5 B3' W2'  F6 B0 W3' ...
+
+### Why the answer works
+
+The warm-up is as long as the memory rule allows on rank 0, and one shorter on each later rank. So rank $r$ has room for exactly $r$ delayed W actions. They run at the end of the step, while the last gradient travels back through the $r$ ranks before it.
+"""
+
 # %%
 BUDGET, MAY_SPLIT = 54, True  # choose the case to draw
 try:
@@ -615,24 +966,26 @@ except (NotImplementedError, TypeError, ValueError) as error:
 
 # %% [markdown]
 r"""
-Here is PyTorch's interleaved schedule on the sleeping ranks, with two stages on each. Hold it against the 1F1B of section 4.
+Here is PyTorch's own interleaved schedule on the sleeping ranks, with two stages on each rank. Compare its idle share with that of 1F1B in section 4. The formulas give 16% and 27%.
+PyTorch follows Megatron, whose warm-up is longer than ours. That holds more activations, but a message then has more time to arrive before it is needed.
 """
 
 # %%
-rows = watch(with_sleepers, pipelining.ScheduleInterleaved1F1B, 8, 2, numbered=False)
+rows = watch(with_sleepers, pipelining.ScheduleInterleaved1F1B, 8, 2)
 plots.schedule(rows, title=f"Interleaved 1F1B with 8 micro-batches: idle for {idle_share(rows):.0%}")
 
 # %% [markdown]
 r"""
 ## 7. A whole language model
 
-Two things stand between your pipeline and a real fine-tune.
+Your pipeline needs two more things before it can fine-tune a real language model.
 
-Many small models **tie** the head to the embedding: one weight, used at both ends. In a pipeline those ends are on different ranks, so each has a copy, and each copy gets only the gradient of its own use.
+**Tied weights.** Many small models *tie* the head to the embedding, which means that both use the same weight matrix. In one process, that matrix gets the sum of two gradients, one from each use.
+In a pipeline, the embedding is on the first rank, and the head is on the last. So each of these ranks has its own copy, and each copy gets only one of the two gradients.
 
-And micro-batches have different numbers of tokens that carry loss. As in lab 02, a mean of their means is not the mean over the tokens.
+**The mean over tokens.** The micro-batches have different numbers of tokens that carry a loss. As in lab 02, the mean of the micro-batches' mean losses is not the mean over all the tokens. It gives too much weight to the tokens of a short micro-batch.
 
-> **Predict.** Which of the two mistakes changes the embedding's gradient more?
+> **Predict.** Which of these two mistakes changes the embedding's gradient more?
 """
 
 # %%
@@ -663,16 +1016,21 @@ plots.bars(
 
 # %% [markdown]
 r"""
+Neither mistake is small: each changes the gradient by tens of percent. And neither raises an error, so only a comparison with one process finds them.
+
 ### Build: a pipelined language model
 
-Every rank makes a `Pipeline` from the same transformers `model`, such as the Qwen3 above, and the same `depths`. There are at least two ranks, and a depth can be 0.
+Write the class `Pipeline`. Every rank makes one from the same transformers `model`, such as the Qwen3 above, and from the same `depths`. There are at least two ranks. A stage's depth can be 0.
 
-- It keeps only its own stage, and trains the model's own parameters, not copies of them.
-- `step(batches)` gets a list of micro-batches, the same on every rank. Each is `(input_ids, labels)`, both `[rows, tokens]`, and they differ in both sizes. As in transformers, the labels are not yet shifted, and -100 carries no loss. A micro-batch may have no loss at all.
-- It returns the mean loss over all the batch's tokens, as a number, on every rank. The gradients were empty, and afterwards this stage's are one process's for that loss. If `model.config.tie_word_embeddings` is set, that holds at both ends.
-- A rank never holds more micro-batches than under 1F1B, and never fewer, so that the pipeline stays full. The tied weight's gradient travels once in a step, and only between the two ends.
+- A `Pipeline` keeps only its own stage. It trains the model's own parameters, and not copies of them.
+- `step(batches)` gets a list of micro-batches, which is the same on every rank. Each micro-batch is a pair `(input_ids, labels)`, and both have the shape `[rows, tokens]`. The micro-batches differ in both sizes.
+- As in transformers, the labels are not yet shifted, and a label of -100 carries no loss. A micro-batch may have no loss at all.
+- `step` returns the mean loss over all the batch's tokens, as a number, on every rank.
+- The gradients are empty before `step`. Afterwards, this stage's gradients must be one process's gradients for that loss. If `model.config.tie_word_embeddings` is set, this must hold for the tied weight on both the first and the last rank.
+- A rank holds exactly as many micro-batches at once as it does under 1F1B.
+- The tied weight's gradient is sent once in a step, and only between the first and the last rank.
 
-Use any of your functions above. `model.config.hidden_size` and `model.dtype` describe what passes between the stages. Ours has about 30 lines.
+You can use `Stage` and any of your functions above. The tensors between the stages have the shape `[rows, tokens, model.config.hidden_size]`, and the dtype `model.dtype`. Our answer has about 30 lines.
 """
 
 
@@ -713,14 +1071,41 @@ class Pipeline:
 # %%
 labkit.check("pipelined_model", Pipeline)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+`run_order` and `one_f_one_b` already do the pipeline's work. What must you pass as `loss_of` and as `empty`? `run_order` computes the gradient of the *sum* of the losses, so by what must each loss be divided? And what is still missing after `run_order` returns?
+
+### Hint 2
+
+In `__init__`, make this rank's `Stage`, and a process group of the first and the last rank. Remember from lab 08 that *every* rank must call `dist.new_group`. Store the hidden size and the dtype, but not the model.
+
+In `step`, first count the shifted labels that carry a loss, in all the micro-batches. `loss_of` sums a micro-batch's cross-entropy, divides by that count, and adds the result to a running total.
+After `run_order`, the two ends all-reduce the tied weight's gradient. Then the last rank broadcasts the total.
+
+### Hint 3
+
+Take two micro-batches of one row each, with the labels [-100, 7, 8, 9] and [4, -100, 5]. A row's first label is never predicted, so they have 3 and 1 targets, and the count is 4.
+If their summed losses are 6 and 4, then `loss_of` returns 1.5 and 1.0, and `step` returns 2.5 on every rank.
+
+The logits have the shape [rows, tokens, vocabulary]. The logits of all the positions but the last predict the labels of all the positions but the first.
+
+### Why the answer works
+
+Every rank has all the labels, so each can count the tokens with no message. Each token's loss is divided by the same count, so the sum over the micro-batches is the mean over the tokens. The all-reduce adds the gradients of the tied weight's two uses, as autograd does in one process. Both copies then get the same update, and stay equal.
+"""
+
 # %% [markdown]
 r"""
 ## 8. With PyTorch's pipelining
 
-`torch.distributed.pipelining` has the same two parts as your code. A `PipelineStage` wraps a module, and owns the buffers and the messages. A schedule is an order. `step` takes the whole batch on the first rank
-and the targets on the last, and cuts both into micro-batches itself.
+The library `torch.distributed.pipelining` has the same two parts as your code. A `PipelineStage` wraps one stage's module, and takes care of the buffers and the messages. A schedule, such as `Schedule1F1B`, holds the order of the actions.
+The schedule's `step` takes the whole batch on the first rank, and the targets on the last rank. It cuts both into micro-batches itself.
 
-By default it divides the gradients by the number of micro-batches, which is the mean of means. We turn that off, and divide by the tokens ourselves. Here are four of its schedules on the model of section 2, with the default as the control:
+By default, the library divides the gradients by the number of micro-batches. With a mean loss for each micro-batch, that gives the mean of means. So we pass `scale_grads=False`, and divide by the number of tokens ourselves.
+
+The next cell runs four of the library's schedules on the model of section 2, and compares the gradients with one process. The control uses the default scaling, so it must fail.
 """
 
 # %%
@@ -761,7 +1146,13 @@ plots.differences(gaps, tolerance=1e-5, title="The worst gradient of a Qwen3 in 
 
 # %% [markdown]
 r"""
-A whole script needs two things more. Clipping takes the norm of *all* the stages' gradients, with a tied weight counted once. And no rank has the whole model, so saving must collect it. The library wants all micro-batches in one shape, so the rows are padded.
+All four schedules give one process's gradients. A schedule changes only *when* each piece of work is done.
+
+A whole training script needs three more things.
+
+- **Clipping** needs the norm of the gradients of *all* the stages. So the ranks all-reduce their sums of squares. A tied weight is on two ranks, but it must be counted only once.
+- **Saving** must collect the stages, because no rank has trained the whole model.
+- **Padding.** The library needs all the micro-batches to have the same shape, so the rows are padded to one length.
 """
 
 # %%
@@ -907,24 +1298,33 @@ plots.differences(gaps, tolerance=1e-4 if lab.device_for(2) == "cpu" else 0.05, 
 r"""
 ## On GPUs
 
-The script has not been run on GPUs. It is written for them, and your `run_order` is not quite. NCCL carries out the messages between two GPUs in the order in which each of them asked, so a send that waits also holds up the receive behind it, even after `isend`.
-Messages that cross must go into one `dist.batch_isend_irecv`, as they do in the library.
+The script is written for GPUs, but it has not been run on them.
 
-Large runs use all three axes: TP inside a node, a pipeline between nodes, and data parallelism over the GPUs that are left. Each replica is a whole pipeline with its share of the batch: 64 GPUs at TP 4 with 8 stages make two. Their strategy is usually ZeRO-1, because FSDP would gather each stage's weights again for every micro-batch.
-TRL and accelerate cannot train in a pipeline, and so labkit has no launch for one. torchtitan and Megatron-LM can. The planner still plans it:
+Your `run_order` could hang on GPUs. NCCL handles the messages between two GPUs strictly in the order in which each GPU asked for them. So a send that is still waiting also blocks the receive that comes after it, even if you used `isend`.
+When two messages cross, you must start them together, in one call of `dist.batch_isend_irecv`. The library does that.
+
+Large runs combine three kinds of parallelism, which is called **3D parallelism**:
+
+- tensor parallelism inside each node,
+- pipeline parallelism between the nodes,
+- data parallelism over the GPUs that are left. Each replica is a whole pipeline, and takes its share of the batch.
+
+For example, 256 GPUs with TP 8 and 16 stages make two replicas, because one pipeline needs 8 × 16 = 128 GPUs. The replicas usually use ZeRO-1. FSDP would gather a stage's weights again for every micro-batch, and a pipeline has many small micro-batches.
+
+TRL and accelerate cannot train with a pipeline, so labkit cannot launch one. torchtitan and Megatron-LM can. The planner can still estimate such a run. Here is that example for Llama-3.1-405B:
 """
 
 # %%
 labkit.plan(
-    "Llama-3.1-70B",
-    gpus=64,
+    "Llama-3.1-405B",
+    gpus=256,
     gpu="H100",
     strategy="zero1",
-    tp_size=4,
+    tp_size=8,
     sequence_parallel=True,
-    pp_size=8,
+    pp_size=16,
     seq_len=4096,
-    grad_accum=64,
+    grad_accum=128,
     network_gbps=400,
 )
 
@@ -934,37 +1334,43 @@ r"""
 
 Answer in a few sentences, or with a short calculation. Double-click the cell below each question to write in it.
 
-**1.** You have 64 GPUs, a TP size of 4, and a global batch of 64 sequences in micro-batches of one. The GPUs that are left over make replicas. What is the bubble with 4 stages, and with 16? Why does it change so little, and what would it be with a global batch of 16?
+**1.** You have 64 GPUs and a TP size of 4. The global batch has 64 sequences, and each micro-batch has one. The GPUs that one pipeline does not need form more replicas.
+How large is the bubble with 4 stages, and with 16 stages? Why does it change so little? How large would both bubbles be with a global batch of 16?
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_bubble"}
 r"""
 ### BEGIN SOLUTION
-With 4 stages there are 4 replicas, so m = 16 and the bubble is 3/19 = 16%. With 16 stages there is one, so m = 64 and it is 15/79 = 19%. More stages leave fewer replicas, so m grows with p, and only their ratio matters. With a batch of 16, m equals p, and the bubbles are 3/7 = 43% and 15/31 = 48%.
+With 4 stages there are 4 replicas. So m = 16, and the bubble is 3/19 = 16%. With 16 stages there is one replica. So m = 64, and the bubble is 15/79 = 19%. More stages leave fewer replicas, so m grows together with p, and the bubble depends mainly on their ratio. With a global batch of 16, m equals p, and the bubbles are 3/7 = 43% and 15/31 = 48%.
 ### END SOLUTION
 """
 
 # %% [markdown]
 r"""
-**2.** A run under 1F1B runs out of memory on its first stage, because of activations. Which of these helps: twice the stages, half as many micro-batches of the same size, micro-batches of half the size, or checkpointing? Assume that $m$ stays above $p$.
+**2.** A run under 1F1B runs out of memory on its first stage, because of the activations. Which of these four changes reduce the activations? Assume that $m$ stays larger than $p$.
+
+- Twice as many stages.
+- Half as many micro-batches, of the same size.
+- Micro-batches of half the size.
+- Activation checkpointing.
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_stage_memory"}
 r"""
 ### BEGIN SOLUTION
-The first stage holds p micro-batches of L/p layers. Twice the stages leave that product as it is, and free only model states. Fewer micro-batches change nothing while m is above p, and enlarge the bubble. Smaller micro-batches halve the activations, and checkpointing keeps only each layer's input, so those two help.
+The first stage holds p micro-batches, each for 1/p of the layers. With twice as many stages, it holds twice as many micro-batches for half as many layers, so its activations do not change. Only its model states shrink. Fewer micro-batches change nothing while m is larger than p, and they make the bubble larger. The other two changes help. Smaller micro-batches halve the activations, and activation checkpointing keeps only each layer's input.
 ### END SOLUTION
 """
 
 # %% [markdown]
 r"""
-**3.** A colleague's pipeline never sums the two gradients of a tied weight. Its first loss equals one process's, and the later ones fall nicely. The saved model is poor. Explain all three.
+**3.** A colleague's pipeline never adds up the two gradients of a tied weight. Its first loss equals one process's first loss. The later losses fall as they should. But the saved model gives bad answers. Explain all three observations.
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_tied_ends"}
 r"""
 ### BEGIN SOLUTION
-Both copies start equal, so the first forward is right. After that they get different gradients and drift apart, and the run trains a perfectly good model with an untied head. But the config still says tied, so only one copy is saved or loaded, and it then serves for a use that it was not trained for. Comparing gradients with one process's would have shown it at step one.
+Both copies of the weight start equal, so the first forward pass is right. After that, the copies get different gradients, and they drift apart. The run now trains a good model whose head is not tied, so the loss falls. But the config still says that the weights are tied, so only one copy is saved or loaded. That copy is then also used for the job that the other copy was trained for. Comparing the gradients with one process would have shown the mistake in the first step.
 ### END SOLUTION
 """
 
@@ -972,16 +1378,16 @@ Both copies start equal, so the first forward is right. After that they get diff
 r"""
 ## Remember
 
-- A pipeline sends only the residual stream at each cut, so it suits slow networks.
-- Equal stages idle for $(p-1)/(m+p-1)$ of a step. Otherwise the slowest sets the pace, so count the head.
-- 1F1B has GPipe's bubble, and holds at most $p$ micro-batches. Its messages cross, so its sends must not block.
-- Interleaving, and putting off the weights' gradients, shorten the bubble at the same batch.
-- Sum a tied weight's gradients over both ends, and divide the loss by the whole batch's tokens.
+- A pipeline sends only the residual stream and its gradient at each cut. So it suits slow networks.
+- With $p$ equal stages and $m$ micro-batches, the ranks are idle for $(p-1)/(m+p-1)$ of a step. If the stages differ, the slowest one decides the speed. Count the head when you cut the model.
+- 1F1B has the same bubble as GPipe, but it holds at most $p$ micro-batches. Its messages cross, so its sends must not block.
+- Interleaving and zero-bubble schedules make the bubble smaller without a larger batch.
+- Add up a tied weight's gradients from the first and the last rank. Divide the loss by the number of tokens in the whole batch.
 
 ## Read more
 
 - Huang et al., [GPipe](https://arxiv.org/abs/1811.06965), 2018.
-- Narayanan et al., [Efficient Large-Scale Language Model Training on GPU Clusters Using Megatron-LM](https://arxiv.org/abs/2104.04473), 2021: 1F1B, interleaving, and how to combine the axes.
+- Narayanan et al., [Efficient Large-Scale Language Model Training on GPU Clusters Using Megatron-LM](https://arxiv.org/abs/2104.04473), 2021. It explains 1F1B, interleaving and 3D parallelism.
 - Qi et al., [Zero Bubble Pipeline Parallelism](https://arxiv.org/abs/2401.10241), 2023.
 """
 

@@ -1,5 +1,7 @@
 """Wrong answers with the hints that they must get, and other right answers. docs/instructors.md has the format."""
 
+from ..common.mutants import reasons
+
 MISTAKES = {
     "one_batch": [
         ("y.backward(gradient)", "y.sum().backward()", "gradients of stage"),
@@ -66,7 +68,37 @@ MISTAKES = {
             "more than its own stage",
             "what it holds and sends",
         ),
+        (
+            "self.ends = dist.new_group([0, self.stages - 1])",
+            "self.ends = dist.new_group([0, self.stages - 1]) if self.rank != 1 or self.stages == 2 else None",
+            "Every rank must call new_group",
+        ),
     ],
 }
 
 STYLES = {"gpipe": [("in enumerate(waiting):", "in reversed(list(enumerate(waiting))):")]}
+
+RIGHT_MUTANTS = {
+    "one_batch": {
+        "in one_batch: y.detach() -> y": "A message carries only the values, so it makes no difference whether they are detached.",
+    },
+    "gpipe": {
+        "in gpipe: y.detach() -> y": "A message carries only the values, so it makes no difference whether they are detached.",
+    },
+    "run_order": {
+        "in run_order: y.detach() -> y": "A message carries only the values, so it makes no difference whether they are detached.",
+    },
+    "balance_stages": {
+        "in balance_stages: 1 -> 2 in len(costs) + 1": "It also fills in an entry for one piece more than there are, which is never read.",
+        "in balance_stages: 1 -> 2 in len(costs) + 1 (place 2)": "It also fills in an entry for one piece more than there are, which is never read.",
+    },
+    "schedule_puzzle": {
+        "in schedule_puzzle: 66 -> 67 in budget in (66, 54)": "Two stages on a rank are also within this larger budget.",
+        "in schedule_puzzle: 54 -> 55 in budget in (66, 54)": "Two stages on a rank are also within this larger budget.",
+    },
+    "pipelined_model": {
+        "in step: zeros without dtype=self.dtype": "The loss is then added up in fp32, which is precise enough.",
+        "in loss_of: loss.detach() -> loss": reasons.NO_GRADIENT_NEEDED,
+        "in empty: 0 -> 1 in batches[i][0]": "The labels have the same shape as the ids.",
+    },
+}

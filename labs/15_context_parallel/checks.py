@@ -19,6 +19,10 @@ from ..common.checks import work
 
 _LIBRARY = ("torch.distributed.tensor.experimental", "torch.nn.attention.flex_attention", "deepspeed")
 Tensor = torch.Tensor
+_STARTED_AT_ZERO = (
+    "Your running LSE starts at 0. That stands for a sum of exp(0) = 1, as if there were one more key. "
+    "An empty sum is 0, so start the LSE at -inf, or start with the result of the first block."
+)
 
 
 def _scores(q: Tensor, k: Tensor, is_seen: Tensor) -> Tensor:
@@ -113,13 +117,15 @@ def blockwise_attention(trial: Trial, tokens: int, block: int) -> None:
     demand(isinstance(out, Tensor), "Return only the output.")
     blocks = torch.arange(tokens) // block
     within = torch.arange(tokens) % block
+    want, lse = _attention(q, k, v)
     only_own_block, _ = _attention(q, k, v, _causal(tokens) & (blocks == blocks[:, None]))
     by_place_in_block, _ = _attention(q, k, v, (within <= within[:, None]) & (blocks <= blocks[:, None]))
     suspects = {
         "Each block has attended only to itself.": only_own_block,
         "Positions count from the start of the sequence, and not of the block.": by_place_in_block,
+        _STARTED_AT_ZERO: want * lse.sigmoid(),
     }
-    same(out, _attention(q, k, v)[0], "The output", suspects=suspects)
+    same(out, want, "The output", suspects=suspects)
     if tokens < 100:
         return
     demand(
@@ -207,6 +213,17 @@ def _misplaced(positions: Sequence[Tensor], rank: int, direction: int) -> Tensor
     return believed
 
 
+_SAME_BLOCK_AGAIN = "Each rank sends its own block at every hop. It must pass on the block that it has just received."
+
+
+def _with_own_block_sent_each_time(q: Tensor, k: Tensor, v: Tensor, positions: Sequence[Tensor], rank: int) -> Tensor:
+    """Return this rank's output, if every hop brought the block of the rank before it."""
+    world_size, own = len(positions), positions[rank]
+    arrived = torch.cat([own, *[positions[rank - 1]] * (world_size - 1)])
+    believed = torch.cat([positions[rank - hop] for hop in range(world_size)])
+    return _attention(q[:, :, own], k[:, :, arrived], v[:, :, arrived], believed <= own[:, None])[0]
+
+
 @exercise(_RINGS, forbidden=_LIBRARY)
 def ring_forward(trial: Trial, world_size: int, kind: str) -> None:
     (q, k, v, _), positions = _ring_problem(trial, world_size, kind)
@@ -222,13 +239,15 @@ def ring_forward(trial: Trial, world_size: int, kind: str) -> None:
     for rank, (out, lse, _, is_unchanged) in enumerate(got):
         own = positions[rank]
         hints = {
-            "After h hops, a block has come from rank - h.": 1,
+            "After h hops, a block has come from rank - h. Use that rank's positions.": 1,
             "A block's keys keep the positions of their own rank.": 0,
         }
         suspects = {
             hint: _attention(q[:, :, own], k, v, _misplaced(positions, rank, way) <= own[:, None])[0]
             for hint, way in hints.items()
         }
+        suspects[_STARTED_AT_ZERO] = (want_out * want_lse.sigmoid())[:, :, own]
+        suspects[_SAME_BLOCK_AGAIN] = _with_own_block_sent_each_time(q, k, v, positions, rank)
         same(out, want_out[:, :, own], f"The output on rank {rank}", suspects=suspects)
         _same_lse(lse, want_lse[:, :, own], f"The LSE on rank {rank}")
         demand(is_unchanged, "q, k or v has been changed in place.")
@@ -272,7 +291,7 @@ def zigzag(trial: Trial, ranks: int) -> None:
 
 @exercise({"a block that is the whole row": (6, 1), "the terms of three blocks": (12, 3)})
 def block_gradients(trial: Trial, tokens: int, blocks: int) -> None:
-    q, k, v, d_out = trial.randn(4, 2, 3, tokens, 5)
+    q, k, v, d_out = trial.randn(4, 2, 3, tokens, 5 if blocks > 1 else 3)
     if blocks > 1:
         q[..., 0], k[..., 0] = 60, 60  # which adds 1,600 to every score
     out, lse = _attention(q, k, v)
@@ -313,7 +332,10 @@ def block_gradients(trial: Trial, tokens: int, blocks: int) -> None:
         got[0],
         dq,
         "The gradient of q",
-        suspects={"The scores were divided by the root of head_dim.": dq * scale, "D is missing.": without_d @ k},
+        suspects={
+            "The scores were divided by the root of head_dim.": dq * scale,
+            "D is missing from dS.": without_d @ k,
+        },
     )
     same(got[1], dk, "The gradient of k", suspects={"The scores were divided by the root of head_dim.": dk * scale})
 
@@ -330,6 +352,8 @@ def ring_attention(trial: Trial, world_size: int, kind: str) -> None:
                 out = answer.apply(*own, positions)
             demand(isinstance(out, Tensor), "Return only the output.")
             seen: dict[str, Any] = {"out": out, "forward": tracker.peak, "saved": tracker.reset_peak()}
+            if kind == "in order":  # In a model, other layers run between a layer's forward and its backward.
+                answer.apply(*(2 * x for x in own), positions[::-1])
             with span("backward"):
                 out.backward(gradient)
         return seen | {"backward": tracker.peak, "gradients": [x.grad for x in own]}
@@ -340,7 +364,9 @@ def ring_attention(trial: Trial, world_size: int, kind: str) -> None:
         of_own_queries = _gradients(q, k, v, d_out * torch.isin(torch.arange(q.shape[2]), positions[rank])[:, None])
         for name, gradient, want, local in zip("qkv", seen["gradients"], wanted, of_own_queries, strict=True):
             suspects = {
-                "That is the next rank's. One more hop takes it home.": want[:, :, positions[(rank + 1) % world_size]],
+                "That gradient belongs to the next rank's keys. One more hop sends it to their owner.": want[
+                    :, :, positions[(rank + 1) % world_size]
+                ],
                 "That has only this rank's queries in it. Every rank adds a term.": local[:, :, positions[rank]],
                 "That adds up the terms of different keys. A key's gradient must travel with it.": sum(
                     local[:, :, own] for own in positions
@@ -355,7 +381,7 @@ def ring_attention(trial: Trial, world_size: int, kind: str) -> None:
         "Only keys and values travel, and they have met every rank after n - 1 hops.",
     )
     _require_ring(
-        trial, "backward", 4 * world_size * block.nbytes, "Only keys, values and their gradients need travel."
+        trial, "backward", 4 * world_size * block.nbytes, "Send only the keys, the values and their gradients."
     )
     if kind == "scattered":  # where scores outweigh keys
         demand(
@@ -389,7 +415,7 @@ def ulysses_attention(trial: Trial, world_size: int, heads: int, kv_heads: int) 
             out = answer(*inputs)
         demand(
             out.shape == inputs[0].shape,
-            f"The output is {list(out.shape)}, and should be {list(inputs[0].shape)}: trade back.",
+            f"The output is {list(out.shape)}, and should be {list(inputs[0].shape)}: a second all-to-all must restore the first layout.",
         )
         demand(out.requires_grad, "No gradient can flow back. Send with AllToAll.apply.")
         out.backward(own(d_out, rank))
@@ -463,7 +489,8 @@ def cut_batch(trial: Trial, ranks: int, tokens: int) -> None:
 @exercise({"the ring": ("ring",), "Ulysses": ("ulysses",), "the limits of Ulysses": ("limits",)})
 def context_bytes(trial: Trial, kind: str) -> None:
     method = "ring" if kind == "ring" else "ulysses"
-    heads, kv_heads, head_dim = 48, 4, trial.random.choice([64, 128])
+    heads, kv_heads = {"ring": (64, 8), "ulysses": (32, 16), "limits": (48, 4)}[kind]
+    head_dim = {"ring": 128, "ulysses": 96, "limits": 64}[kind]
     tokens = 96 * 1024 * trial.random.randint(1, 4)
     sizes = {"ring": [2, 8, 32], "ulysses": [2, 4], "limits": [8, 16, 32]}[kind]
     got = trial.run(lambda answer, rank: [answer(method, tokens, n, heads, kv_heads, head_dim) for n in sizes])[0]
@@ -483,8 +510,8 @@ def context_bytes(trial: Trial, kind: str) -> None:
             leaving, keys = (ranks - 1) / ranks * head, 2 * max(kv_heads, ranks)
             want = leaving * (2 * heads + keys)
             suspects = {
-                "One piece in n stays at home.": head * (2 * heads + keys),
-                "The output must be traded back too.": leaving * (heads + keys),
+                "One piece in n stays on its own rank, and is not sent.": head * (2 * heads + keys),
+                "The output needs an all-to-all too.": leaving * (heads + keys),
                 "Every rank needs a key head, so some are sent more than once.": leaving * (2 * heads + 2 * kv_heads),
             }
         same(sent, want, what, suspects=suspects)

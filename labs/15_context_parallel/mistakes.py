@@ -17,6 +17,11 @@ MISTAKES = {
             "return F.scaled_dot_product_attention(q, k, v, is_causal=True)",
             "own kernel",
         ),
+        (
+            "        for columns in blocks[:number]:",
+            "        out, lse = merge_blocks(torch.zeros_like(out), torch.zeros_like(lse), out, lse)\n        for columns in blocks[:number]:",
+            "starts at 0",
+        ),
     ],
     "ring_forward": [
         (
@@ -30,6 +35,16 @@ MISTAKES = {
             "        k, v = pass_right(k, v)",
             "        k, v = pass_right(k, v)\n        positions = [*positions, k, v]",
             "Let go of each",
+        ),
+        (
+            "    for hop in range(1, n):",
+            "    out, lse = merge_blocks(torch.zeros_like(out), torch.zeros_like(lse), out, lse)\n    for hop in range(1, n):",
+            "starts at 0",
+        ),
+        (
+            "    for hop in range(1, n):\n        k, v = pass_right(k, v)",
+            "    own = k, v\n    for hop in range(1, n):\n        k, v = pass_right(*own)",
+            "has just received",
         ),
     ],
     "zigzag": [
@@ -59,6 +74,7 @@ MISTAKES = {
             "dk, dv = (pass_right if hop < n - 1 else lambda *both: both)(dk",
             "The gradient of k",
         ),
+        ("ctx.positions", "RingAttention.positions", "The gradient of"),
     ],
     "ulysses_attention": [
         ("repeat_interleave(copies, dim=1)", "repeat(1, copies, 1, 1)", "neighbours too"),
@@ -76,7 +92,7 @@ MISTAKES = {
         ("(0, padding + 1), value=-100", "(0, padding + 1)", "have no target"),
     ],
     "context_bytes": [
-        ("(ranks - 1) / ranks * ", "", "stays at home"),
+        ("(ranks - 1) / ranks * ", "", "stays on its own rank"),
         ("max(kv_heads, ranks)", "kv_heads", "more than once"),
     ],
 }

@@ -2,18 +2,18 @@
 r"""
 # Lab 16 · Capstone
 
-**Here are a model, some data, a price list and a deadline. What will you run, and can you write it?**
+**You are given a model, some data, a price list and a deadline. Which layout will you run, and can you write its trainer?**
 
-This lab has no new technique and no scaffold. First you choose a layout for each of three jobs, and defend it in writing, as you would before spending somebody's money.
-Then you write a whole trainer, on two axes of your choice, in an empty file.
+This lab teaches no new technique, and gives you no starting code. First you choose a layout for each of three jobs. You explain each choice in writing, as you would before you spend somebody's money.
+Then you write a whole trainer in an empty file. It must combine two kinds of parallelism, which you choose.
 
 | part | marked by | points |
 | --- | --- | --- |
-| three layouts | their checks, against the best that the planner finds | 8 each |
+| three layouts | their checks, which use the planner | 8 each |
 | the trainer | its check, in eight parts | 6 each |
 | four written defences | your instructor | 7 each |
 
-*You need:* labs 05, 06, 11 and 12. Two of the jobs need the ideas of labs 13 to 15, and the trainer does not. *It takes:* 10 hours, 2 minutes of them computing.
+*You need:* labs 05, 06, 11 and 12. Two of the jobs also need the ideas of labs 13 to 15, but the trainer does not. *It takes:* 10 hours, 3 minutes of them computing.
 """
 
 # %% tags=["parameters"]
@@ -37,40 +37,39 @@ lab = labkit.start(TIER)
 r"""
 ## 1. How to choose
 
-Every technique of this course buys one thing and pays with another. So start from the plainest layout, find the limit that stops it, and take the cheapest remedy for that limit alone. Then look again, because the limit has moved.
+Every technique of this course saves one resource, and spends more of another. So do not start with the most advanced technique. Start with the simplest layout, and find the limit that stops it. Choose the cheapest technique that removes this limit.
+Then look again, because another limit now comes first.
 
 ![Five limits in the order in which to look for them, each with its remedies from the cheapest to the dearest, and the labs that teach them](figures/limits.png)
 
-Three estimates fit on an envelope, and rule out most layouts before you open a planner. For $N$ parameters, and $D$ tokens in the job:
+Before you open a planner, make three rough estimates by hand. They already rule out most layouts. Let the model have $N$ parameters, and let the job have $D$ tokens.
 
-| | formula | from |
-| --- | --- | --- |
-| the fewest GPUs that can share one copy | $16N$ bytes ÷ a card's memory. A frozen base takes $2N$ in bf16, or about $0.55N$ in NF4. Activations come on top | labs 03 and 06 |
-| the hours | $6ND$ ÷ (GPUs × peak FLOPs × MFU × 3600), if the sequences are short | lab 12 |
-| what a link allows | the seconds that a pass spends sending, against those that it spends computing | lab 12 |
+1. **How many GPUs must share one copy of the model?** Full fine-tuning needs $16N$ bytes of model states (lab 03). A frozen base model needs $2N$ bytes in bf16, or about $0.55N$ in NF4 (lab 06). Divide by the memory of one GPU, and leave room for the activations.
+2. **How many hours does it take?** With short sequences, the job has about $6ND$ FLOPs (lab 12). Divide that by the number of GPUs, their peak FLOPs a second, and the MFU that you expect.
+3. **Is the link fast enough?** For one micro-batch, compare the seconds of sending with the seconds of computing (lab 12).
 
-**A worked job.** Fully fine-tune Phi-4, of 14.7 billion parameters, on 300 million tokens, in steps of 64 sequences of 4,096. You have two nodes of eight A100s, with 100 Gb/s between them.
+**A worked example.** The job is a full fine-tune of Phi-4, which has 14.7 billion parameters, on 300 million tokens. Each step takes 64 sequences of 4,096 tokens. You have two nodes of eight A100s with 80 GB, and each node has a link of 100 Gb/s.
 
-- Its model states are 16 × 14.7 = 235 GB, so one copy needs at least three cards. DDP is out, and one node is room enough.
-- At an MFU of 45%, the hours are 6 × 14.7e9 × 300e6 ÷ (16 × 312e12 × 0.45 × 3600) = 3.3.
-- FSDP over all 16 sends the 29 GB of bf16 weights over the network twice in every pass, and then the gradients. At 12.5 GB/s, the weights alone take over 4 seconds, and a pass of one sequence computes for under 3.
+1. The model states are 16 × 14.7 = 235 GB. So one copy needs at least three GPUs. DDP cannot run, but one node has room for a whole copy.
+2. At an MFU of 45%, the job takes 6 × 14.7e9 × 300e6 ÷ (16 × 312e12 × 0.45 × 3600) = 3.3 hours.
+3. FSDP over all 16 GPUs gathers the 29 GB of bf16 weights over the network twice for every micro-batch. At 12.5 GB/s, that takes over 4 seconds, and the gradients must be sent too. A micro-batch of one sequence computes for less than 3 seconds. So the network is too slow for that layout.
 
-> **Predict.** Which of these four layouts comes near the envelope's 3.3 hours, and what holds the others back?
+> **Predict.** Which of these four layouts comes closest to 3.3 hours? What makes the others slower?
 """
 
 # %%
 job = {"model": "Phi-4", "seq_len": 4096, "tokens": "300M", "network_gbps": 100, "gpu": "A100-80GB", "gpus": 16}
 layouts = {
-    "FSDP, 4 passes of 1": {"strategy": "fsdp2", "batch": 1, "grad_accum": 4},
-    "FSDP, 1 pass of 4": {"strategy": "fsdp2", "batch": 4},
-    "HSDP, 4 passes of 1": {"strategy": "hsdp", "batch": 1, "grad_accum": 4},
-    "HSDP, 1 pass of 4": {"strategy": "hsdp", "batch": 4},
+    "FSDP, 4 micro-batches of 1": {"strategy": "fsdp2", "batch": 1, "grad_accum": 4},
+    "FSDP, 1 micro-batch of 4": {"strategy": "fsdp2", "batch": 4},
+    "HSDP, 4 micro-batches of 1": {"strategy": "hsdp", "batch": 1, "grad_accum": 4},
+    "HSDP, 1 micro-batch of 4": {"strategy": "hsdp", "batch": 4},
 }
 plans = {name: labkit.plan(**job, **layout, price=1.6) for name, layout in layouts.items()}
 plots.bars(
     {name: plan.hours for name, plan in plans.items()},
     limit=3.3,
-    limit_label="the envelope",
+    limit_label="the estimate by hand",
     title="Planned: Phi-4 on two nodes of A100s",
     xlabel="hours",
 )
@@ -78,7 +77,7 @@ plots.bars(
 
 # %%
 def side_by_side(plans):
-    """One row for each plan, with what a defence needs."""
+    """Return a table with one row for each plan. It has the figures that you need to compare layouts."""
     rows = {}
     for name, plan in plans.items():
         low, high = plan.to_dict()["ranges"]["hours"]
@@ -97,39 +96,52 @@ side_by_side(plans)
 
 # %% [markdown]
 r"""
-All four take the same steps, and learn the same. The first costs more than three times as much as the last. A **defence** of the last says, with numbers:
+All four layouts take the same steps, so the model learns the same. But the first costs more than three times as much as the last. FSDP is slow because it sends the weights over the network for every micro-batch. HSDP gathers the weights inside each node, and sends only the gradients over the network.
 
-> *The states are 235 GB, so they must be sharded, and over one node that is 29 GB a card. The network is the limit, and HSDP gathers inside the node and crosses it once a step.
-> The nearest other strategy is FSDP over both nodes, which at its best costs 116 against 92. The 44 GB leave a wide margin. The time is an estimate, of 3.1 to 4.1 hours, so I would run 20 steps first and read the tokens a second.*
+You will write a **defence** of each layout that you choose. A defence names the limit, the technique that removes it, the best alternative and why that is worse, and what could still go wrong. Here is a defence of the last layout:
 
-It names the limit, the remedy, the nearest rival and why that loses, and what could still go wrong.
+> *The model states are 235 GB, so they must be sharded. Sharded over one node, they take 29 GB of each GPU. The limit is then the network. HSDP gathers the weights inside the node, and uses the network only once in a step.
+> The best alternative is FSDP over both nodes, which costs at least 116, against our 92. The plan needs 44 GB of each GPU, which leaves a wide margin. The time is only an estimate, between 3.1 and 4.1 hours. So I would first run 20 steps, and measure the tokens a second.*
 
-## 2. Three briefs
+## 2. Three jobs
 
-For each brief, return a dict of your choices. The prices, for a GPU-hour, are made up. A node has up to eight GPUs.
+For each job, return a dict with your choices. Its keys are options of `labkit.plan`. A node has up to eight GPUs. The prices are for one GPU for one hour, and they are invented.
 
-| you choose | with |
+| you choose | with the keys |
 | --- | --- |
-| the machine | `gpu` and `gpus`, which you must give |
-| what trains, and how it is sharded | `method`, `strategy`, `shard_size`, `reshard` |
-| the other axes | `tp_size`, `sequence_parallel`, `pp_size`, `cp_size` |
-| the passes | `batch`, `grad_accum`, `checkpointing` |
+| the machine | `gpu` and `gpus`, which you must always give |
+| what is trained, and how it is sharded | `method`, `strategy`, `shard_size`, `reshard` |
+| the other kinds of parallelism | `tp_size`, `sequence_parallel`, `pp_size`, `cp_size` |
+| the micro-batches | `batch`, `grad_accum`, `checkpointing` |
 
-What you leave out stays at the planner's default: `"full"`, `"ddp"`, sizes of 1, no sequence parallelism, and both checkpointing and resharding on. The precision is mixed, and the optimizer AdamW.
-Each brief fixes the sequences in a step, because that changes what the model learns. They are the data-parallel size × `batch` × `grad_accum`. That size counts the groups that take different sequences, sharded or not, and is `gpus` ÷ (`tp_size` × `pp_size` × `cp_size`).
+A key that you leave out has the planner's default. The default method is `"full"`, the default strategy is `"ddp"`, and all the sizes are 1. Sequence parallelism is off, and activation checkpointing and resharding are on. Every job uses mixed precision and AdamW.
 
-There are four marks, and each needs those before it: the run fits (an uncertain plan does not count), it meets the deadline, it keeps to the budget, and it costs at most 5% more than the best that a search with the planner finds. All go by the planner's middle estimate.
-A layout for which labkit has no launch is allowed, since you can write your own. Explore as you like, but do the envelope first: the defence asks for it. The dict itself must be written out, with no call to labkit.
+Each job fixes its global batch, which is the number of sequences in one step, because that number changes what the model learns. Your layout must give exactly that number:
+
+> global batch = data-parallel size × `batch` × `grad_accum`
+>
+> data-parallel size = `gpus` ÷ (`tp_size` × `pp_size` × `cp_size`)
+
+Each job has four marks, and each mark needs the marks before it:
+
+1. The run fits in memory. A plan that the planner calls uncertain does not count.
+2. It meets the deadline.
+3. It stays within the budget.
+4. No other layout is *clearly* cheaper. Yours may cost up to 1.5 times as much as the cheapest layout that meets the deadline.
+
+The marks use the planner's middle estimate. A real run can easily be 1.5 times slower or faster than that estimate. So the last mark does not distinguish between layouts that are closer than this, and you should not search for the last few percent.
+
+You may choose a layout that labkit cannot launch, because you can now write your own trainer. Try as many plans as you like, but make the three estimates by hand first, because your defence needs them. Write the dict out in your answer, with no call to labkit.
 
 ### Exercise: a support bot
 
-A small company wants Qwen3-32B to answer as its support staff do. It has 60 million tokens of past conversations, and wants the adapters by the morning.
+A small company wants Qwen3-32B to answer as its support staff do. It has 60 million tokens of past conversations, and it wants the adapters by the next morning.
 
 | | |
 | --- | --- |
 | the run | `"lora"` or `"qlora"`; steps of 32 sequences of 2,048 tokens |
 | for rent | one machine of 2, 4 or 8 cards, joined by PCIe: `"RTX-4090"` at 0.7, or `"A6000"` at 0.9 |
-| the limits | 12 hours, and a budget of 38 |
+| the limits | 12 hours, and a budget of 50 |
 """
 
 # %%
@@ -147,48 +159,92 @@ def support_bot():
 # %%
 labkit.check("support_bot", support_bot)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+How large is the frozen base model in bf16, and in NF4? Does it fit on one card of 24 GB, or on one of 48 GB? And which of the two cards gives more FLOPs for its price?
+
+### Hint 2
+
+Compare the cards in `labkit.planner.CARDS` by their peak FLOPs for each unit of rent, and take the better card. If the base model does not fit on it, shard the base model.
+The cards are joined only by PCIe, so each all-gather is slow. Make the all-gathers small with the method that you choose. Make them rare with a large `batch` and a small `grad_accum`.
+
+### Hint 3
+
+The base model takes 66 GB in bf16, and about 20 GB in NF4. A 4090 has 24 GB, so even NF4 leaves no room for the activations without sharding. The 4090 gives 165 / 0.7 = 236 TFLOPs for each unit of rent, and the A6000 gives 172.
+With 8 cards, each card takes 4 of the 32 sequences. Compare one micro-batch of 4 with four micro-batches of 1, in `side_by_side`.
+
+### Why the answer works
+
+The 4090 is the cheaper card for each FLOP, and sharding the NF4 base makes the model fit on it. One micro-batch in a step means that the weights are gathered as rarely as possible. Several other layouts on 4090s cost about the same.
+"""
+
 # %% [markdown]
 r"""
 ### Exercise: a legal model
 
-A publisher wants to go on pretraining Llama-3.1-70B, with all its weights, on a billion tokens of case law. The cloud that holds its data has fast GPUs and an ordinary network.
+A publisher wants to continue the pretraining of Llama-3.1-70B on a billion tokens of court decisions, and to train all its weights. The cloud that holds its data has fast GPUs, but only an ordinary network.
 
 | | |
 | --- | --- |
-| the run | `"full"`; steps of 128 sequences of 4,096 tokens |
-| for rent | 16, 32 or 64 cards, with 100 Gb/s between nodes: `"A100-80GB"` at 1.6, or `"H100"` at 3.0 |
-| the limits | 12 hours, and a budget of 1,900 |
+| the run | `"full"`; steps of 64 sequences of 8,192 tokens |
+| for rent | 16, 32 or 64 cards, with 100 Gb/s for each node: `"A100-80GB"` at 1.6, or `"H100"` at 3.0 |
+| the limits | 20 hours, and a budget of 2,500 |
 """
 
 # %%
-legal = {"model": "Llama-3.1-70B", "seq_len": 4096, "tokens": "1B", "network_gbps": 100}
-side_by_side({"a first try": labkit.plan(**legal, gpu="H100", price=3.0, gpus=64, strategy="fsdp2", batch=2)})
+legal = {"model": "Llama-3.1-70B", "seq_len": 8192, "tokens": "1B", "network_gbps": 100}
+side_by_side({"a first try": labkit.plan(**legal, gpu="H100", price=3.0, gpus=64, strategy="fsdp2")})
 
 
 # %% nbgrader={"solution": true, "grade_id": "legal_model", "points": 8}
 def legal_model():
     ### BEGIN SOLUTION
     axes = {"tp_size": 4, "sequence_parallel": True, "pp_size": 8}
-    return {"gpu": "H100", "gpus": 64, "strategy": "zero1", **axes, "grad_accum": 64, "checkpointing": False}
+    return {"gpu": "H100", "gpus": 64, "strategy": "zero1", **axes, "grad_accum": 32}
     ### END SOLUTION
 
 
 # %%
 labkit.check("legal_model", legal_model)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+Does one copy of the model states fit in one node? If it does not, something must cross the network for every micro-batch. Which kind of parallelism sends the least across it?
+
+### Hint 2
+
+Split the layers between the nodes with a pipeline. Inside a node, use tensor parallelism with sequence parallelism, which also divides the activations. If GPUs are left over, they form replicas, and ZeRO-1 suits those.
+Then make the bubble small. Each replica needs many more micro-batches than there are stages, so keep `batch` small.
+
+### Hint 3
+
+The model states are 16 × 70.6 = 1,130 GB, and a node has 640 GB. So one copy needs well over two nodes, unless replicas share the optimizer's state.
+
+Here is how to test a layout by hand. Take 64 GPUs, TP 8 and 4 stages. They make 64 / (8 × 4) = 2 replicas, and each replica takes 32 sequences. With `batch` = 4 there are 8 micro-batches, and the bubble is 3/11. With `batch` = 1 it is 3/35.
+Then read the plan's table of times. It shows whether the bubble, TP or the replicas' traffic is the next thing to reduce.
+
+### Why the answer works
+
+One copy is larger than a node, so either weights or activations must cross the slow network. A pipeline sends only activations, which are far smaller. TP stays on NVLink inside a node. Micro-batches of one sequence keep both the bubble and the activations small.
+"""
+
 # %% [markdown]
 r"""
 ### Exercise: a code reader
 
-A tools team wants Llama-3.1-8B to read a whole repository at once. It has only 3,000 examples, each very long, so the steps must be small.
+A team wants Llama-3.1-8B to read a whole repository of code at once. It has only 3,000 examples, and each is very long. So the global batch must be small.
 
 | | |
 | --- | --- |
 | the run | `"full"`; 400 million tokens, in steps of 2 sequences of 131,072 |
-| for rent | 8, 16 or 32 cards, with 100 Gb/s between nodes: `"A100-40GB"` at 1.3, or `"H100"` at 3.0 |
-| the limits | 6 hours, and a budget of 400 |
+| for rent | 8, 16 or 32 cards, with 100 Gb/s for each node: `"A100-40GB"` at 1.3, or `"H100"` at 3.0 |
+| the limits | 7 hours, and a budget of 500 |
 
-The sliders start from this brief. They serve for the other two as well.
+The sliders below start from this job. You can also use them for the other two jobs.
 """
 
 # %%
@@ -206,44 +262,70 @@ def code_reader():
 # %%
 labkit.check("code_reader", code_reader)
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+A step has only two sequences. So how large can the data-parallel size be? What must the other GPUs split? And is $6ND$ still a good estimate for sequences this long?
+
+### Hint 2
+
+First find how many GPUs of which kind can meet the deadline, with attention's FLOPs included. At most two groups of GPUs can take different sequences, so each group must split one sequence among its GPUs.
+That split communicates in every layer, so keep it inside a node. The model states must be sharded too.
+
+### Hint 3
+
+At this length, a token costs 45 GFLOPs in the matrices, and 103 GFLOPs in causal attention. So the job has 148e9 × 400e6 = 5.9e19 FLOPs. At an MFU of 40%, one H100 would need 41 hours for that.
+Divide by 8, 16 and 32 GPUs, and add some time for activation checkpointing. For each number of GPUs, work out how many GPUs would share one sequence, and whether they fit in one node.
+
+### Why the answer works
+
+Eight H100s are too slow for the deadline. Sixteen give each of the two sequences one node, so context parallelism stays on NVLink. With 32 GPUs, each sequence would be split across the slow network, so the cost would rise much more than the speed.
+"""
+
 # %% [markdown]
 r"""
 ## 3. The trainer
 
-Now the cluster is four processes, which stand for two nodes of two GPUs. The model is too large for one of them, and the link between the nodes is slow.
+Now your cluster is four processes. They stand for two nodes with two GPUs each. The model is too large for one of these GPUs, and the link between the nodes is slow.
 
 ![Four ranks in two nodes. Each rank has a budget of 14 MB, sending inside a node is free, and each rank may send 2.5 MB to the other node in a step](figures/budgets.png)
 
 ### Build: a trainer on two axes
+
+Write the script `train.py`, which is launched like this:
 
 ```sh
 torchrun --nproc-per-node 4 train.py --model FOLDER --data train.pt --val val.pt --out FOLDER \
     --steps 30 --global-batch 16 --micro-batch 2 --lr 3e-3 --max-norm 1.0 --every 10
 ```
 
-Fully fine-tune the Qwen3 in `--model`, in fp32, on gloo. Lay the four ranks out as 2 × 2, over any two of the course's axes: replicas, shards, tensor, pipeline or context parallelism.
-Use PyTorch and transformers as you like, and no labkit. Each rank steps one `torch.optim.AdamW`, with its default settings and `--lr`.
+It must fine-tune all the weights of the Qwen3 in `--model`, in fp32, with the gloo backend. Arrange the four ranks as a 2 × 2 mesh. Each axis of the mesh is one kind of parallelism, and you choose the two: replicas, shards, tensor parallelism, pipeline parallelism or context parallelism.
+You can use PyTorch and transformers freely, but not labkit. Each rank must use one `torch.optim.AdamW`, with the learning rate `--lr` and otherwise its default settings.
 
-`--data` and `--val` each hold `input_ids` and `labels`, of shape [rows, tokens], as in lab 02. The labels are not shifted yet, and −100 means no loss. A row may have no loss at all.
+The files `--data` and `--val` each hold a dict with `input_ids` and `labels`, as in lab 02. Both tensors have the shape [rows, tokens]. The labels are not shifted yet, and a label of −100 carries no loss. A row may have no loss at all.
 
-| part | what it demands |
-| --- | --- |
-| gradients | With $G$ the global batch, step $s$, counted from 1, takes rows $(s - 1)G$ to $sG - 1$, going round when they run out. Its gradient is one process's, within 1%, for the mean loss over those rows' tokens. No pass in training takes more than `--micro-batch` rows. $G$ is a multiple of four micro-batches |
-| clipping | The whole model's gradient is clipped to `--max-norm` |
-| two axes | In a step, each rank exchanges tensors within two different groups of ranks |
-| memory | No rank's tensors exceed **14 MB**. That includes a collective's buffers and AdamW's temporaries, and both grow with your largest tensor |
-| traffic | In a step, no rank sends more than **2.5 MB** between the nodes. Ranks 0 and 1 are one node. A collective that has ranks on both counts in full, by lab 01's formulas |
-| the curve | At the end, `--out/curve.json` is a list with a dict for each step: `"loss"`, and `"grad_norm"` before clipping. After every `--every` steps, the dict also has `"val_loss"`: the mean over all the tokens of `--val`, which may have any number of rows |
-| resuming | After every `--every` steps, it also saves a checkpoint in `--out`, in any format. Killed at any moment and started again, it goes on from the last whole one, and ends with the weights and the whole curve of a run that never stopped |
-| the export | At the end, `--out/final` holds the trained model, for `from_pretrained` |
+The check has eight parts:
 
-The budgets are for the check's run. Its model has 4 layers of width 128, 4 query heads, 2 key and value heads, and a head that is not tied to the embedding. That is 919,000 parameters: 3.7 MB, or 14.7 MB with their gradients and AdamW's two means.
-It takes steps of 16 rows of 16 tokens, in micro-batches of 2. Only ordinary steps are measured, and not loading, validation, saving or the export.
+1. **Gradients.** Let $G$ be the global batch, and count the steps from 1. Step $s$ takes the rows from $(s - 1)G$ to $sG - 1$. After the last row, continue with row 0. The step's loss is the mean over all the tokens of those rows that carry a loss.
+   Its gradient must equal one process's, within 1%. No forward pass in training may take more than `--micro-batch` rows. $G$ is a multiple of four times `--micro-batch`.
+2. **Clipping.** Clip the gradient of the whole model to the norm `--max-norm`.
+3. **Two axes.** In each step, every rank exchanges tensors within two different groups of ranks, one for each axis. The four ranks must share the work: no two of them may compute the same MLP on the same tokens.
+4. **Memory.** The tensors of a rank may never take more than **14 MB**. This includes the buffers of collectives and the temporary tensors of AdamW. Both of these grow with your largest tensor.
+5. **Traffic.** In one step, no rank may send more than **2.5 MB** between the nodes. Ranks 0 and 1 are one node, and ranks 2 and 3 are the other. If a collective has ranks on both nodes, all its bytes count, by lab 01's formulas.
+6. **The curve.** At the end, write `curve.json` into `--out`. It holds a list with one dict for each step. The dict has the step's `"loss"`, and its `"grad_norm"` before clipping.
+   After every `--every` steps, the dict also has `"val_loss"`. That is the mean loss over all the tokens of `--val`, after the step's update. `--val` can have any number of rows.
+7. **Resuming.** After every `--every` steps, also save a checkpoint into `--out`, in any format. The script can be killed at any moment, even during a save, and started again.
+   It must then continue from the last complete checkpoint. It must end with the same weights and the same whole curve as a run that never stopped.
+8. **The export.** At the end, the folder `final` in `--out` must hold the trained model, so that `from_pretrained` can load it.
 
-**Work out both budgets on paper before you write any code.** Several designs meet them, and the most obvious ones miss. Each part has its own mark, though a fault in one can show in another. Start with the gradients, since
-the other marks wait until those are roughly right, and add one part at a time.
+The two budgets are for the check's main run. Its model has 4 layers of width 128, with 4 query heads and 2 key and value heads. The head is not tied to the embedding. The model has 919,000 parameters, which take 3.7 MB. With their gradients and AdamW's two states, they take 14.7 MB.
+Each step of that run takes 16 rows of 16 tokens, in micro-batches of 2 rows. The budgets apply only to ordinary steps. They do not apply to loading, validation, saving or the export.
 
-> Lab 02's DDP had `no_sync`, for the passes that need not talk. FSDP2 has two such switches: `model.set_requires_gradient_sync(False)` holds back all its reductions, and `model.set_requires_all_reduce(False)` only HSDP's, between the replicas.
+**Work out both budgets on paper before you write any code.** Several designs meet them, but the most obvious designs do not. Each part has its own mark, although a mistake in one part can also fail another.
+Start with the gradients, because the other parts are marked only when the gradients are roughly right. Then add one part at a time. The check launches your script several times, so it takes a minute or two.
+
+> Lab 02's DDP had `no_sync`, which skips the all-reduce for all the micro-batches but the last. FSDP2 has two such switches. `model.set_requires_gradient_sync(False)` skips all its reductions. `model.set_requires_all_reduce(False)` skips only HSDP's all-reduce between the replicas.
 """
 
 # %% nbgrader={"solution": true, "grade_id": "capstone_script", "points": 48}
@@ -281,7 +363,7 @@ def over_all_ranks(value):
 
 
 def backward(model, ids, labels, micro_batch):
-    """Every rank is given the whole step's rows. Returns their loss."""
+    """Every rank is given all the step's rows, and computes on its own share. Return the loss of all the rows."""
     rank, world_size = dist.get_rank(), dist.get_world_size()
     tokens = (labels[:, 1:] != -100).sum().item()
     passes = torch.arange(len(ids))[rank::world_size].split(micro_batch)
@@ -296,7 +378,7 @@ def backward(model, ids, labels, micro_batch):
 
 @torch.no_grad()
 def validate(model, ids, labels, micro_batch):
-    """Every pass gathers weights, so all ranks must take as many. Rows with no loss make up the number."""
+    """Every forward pass gathers weights, so all the ranks must do equally many. We add rows with no loss for that."""
     rank, world_size = dist.get_rank(), dist.get_world_size()
     tokens = (labels[:, 1:] != -100).sum().item()
     spare = -len(ids) % world_size
@@ -319,7 +401,7 @@ def save(model, optimizer, curve, out):
 
 
 def resume(model, optimizer, out, steps):
-    """Returns the curve so far."""
+    """Load the last complete checkpoint, if there is one. Return the curve so far."""
     whole = [step for step in range(steps + 1) if os.path.exists(f"{out}/checkpoint-{step}/curve.json")]
     if not whole:
         return []
@@ -377,11 +459,42 @@ if __name__ == "__main__":
 # %%
 labkit.check("capstone_script", "train.py")
 
+# %% [markdown] tags=["hints"]
+r"""
+### Hint 1
+
+The model states take 14.7 MB, and a rank may hold 14 MB. So how many ranks must share one copy? The whole gradient takes 3.7 MB, and a rank may send 2.5 MB to the other node. So what may cross between the nodes, and how often in a step?
+
+### Hint 2
+
+One design is lab 05's HSDP: the two ranks of a node share one copy, and the two nodes are replicas. Each rank then sends only its half of the gradient to the other node. That is within the budget if it happens once in a step, and not once for each micro-batch.
+
+All four ranks take different rows. Divide each summed loss by the number of targets in the *whole* step, and remember that FSDP averages the gradients over all four ranks.
+In validation, every forward pass gathers weights, so the ranks must do equally many passes. A checkpoint is complete only when all the ranks have written their files. So write a small marker file last, and resume only from a folder that has the marker.
+
+### Hint 3
+
+Here is an outline of that design. Run the check after each part.
+
+1. Start the process group, and make a 2 × 2 mesh whose *second* axis is the shards. Load the model, shard each layer and then the whole model, and make the optimizer.
+2. In each step, give each rank 4 of the 16 rows, in two micro-batches. Turn the all-reduce on only for the last micro-batch. If the step has 100 targets, call `backward` on each summed loss multiplied by 4/100.
+3. Clip, update, and clear the gradients. The norm that `clip_grad_norm_` returns is a DTensor. The step's loss for the curve needs an all-reduce.
+4. For validation, add rows whose labels are all −100, until the ranks have equally many rows.
+5. Save the model and the optimizer with `torch.distributed.checkpoint`, as in lab 05, into a new folder for each checkpoint. Then one rank writes the curve under a temporary name, and renames it. That file is the marker.
+6. At the start, load the newest folder that has a marker. The length of its curve says which step comes next.
+7. At the end, all the ranks gather the full state dict, and one rank saves it with `save_pretrained`.
+
+### Why the answer works
+
+Sharding over two ranks halves the model states to 7.4 MB, which leaves room for the gathered layers and the activations. All the gathering stays inside a node. Between the nodes, each rank all-reduces its half of the gradient once, which sends 1.84 MB.
+Renaming a file happens completely or not at all, so a kill can never leave a marker on an incomplete checkpoint. TP inside a node with replicas between the nodes also meets the budgets, and so does a pipeline between the nodes.
+"""
+
 # %% [markdown]
 r"""
 ## 4. Prove it yourself
 
-At work there is no check. What you have instead is the habit of every lab: run one process on the same rows, and compare. Here is that process, on the course's small task, with 21 rows held out.
+At work, nobody gives you a check. So do what every lab of this course has done: run one process on the same rows, and compare the results. The next cell is that one process. It trains on the course's small task, and holds out 21 rows for validation.
 """
 
 # %%
@@ -411,7 +524,7 @@ alone.dropna()
 
 # %% [markdown]
 r"""
-Now yours, under the real torchrun. The first launch stops after 20 steps, as if its time on the cluster had run out. The second must go on from there.
+Now run your script with the real torchrun. The first launch stops after 20 steps, as if its time on the cluster had run out. The second launch must continue from that point.
 """
 
 # %% language="bash"
@@ -443,22 +556,33 @@ if labkit.passed("capstone_script"):
 r"""
 ## On GPUs
 
-Your script is most of a real trainer. Before it spends money, change these. None of it has run on a GPU for this course.
+Your script is already most of a real trainer. Make these five changes before you run it on rented GPUs. None of this has been run on a GPU for this course.
 
-| change | how | lab |
+| change | how | labs |
 | --- | --- | --- |
-| the device | NCCL, `torch.cuda.set_device` with `LOCAL_RANK`, and a mesh whose last axis stays inside a node | 02, 05 |
-| the precision | compute in bf16, and keep the master weights and the gradients' reduction in fp32 | 05 |
-| the loading | do not read the whole model on every rank | 05, 06 |
-| the data | a chat template, a loss mask, and a shuffle that a checkpoint can take up again | 02, 11 |
-| the learning rate | raise it from 0 over the first steps and then let it fall, and save the schedule's state too | 10 |
+| the device | Use NCCL, and call `torch.cuda.set_device` with `LOCAL_RANK`. Keep the last axis of the mesh inside a node. | 02, 05 |
+| the precision | Compute in bf16. Keep the master weights in fp32, and reduce the gradients in fp32. | 05 |
+| the loading | Do not read the whole model on every rank. | 05, 06 |
+| the data | Add a chat template and a loss mask. Shuffle the rows in a way that a resumed run can repeat. | 02, 11 |
+| the learning rate | Add a warm-up and a decay. Save the schedule's state in the checkpoint too. | 10 |
 
-Then go up in steps. Compare a tiny model with one process, as you just did. Run the real model for 20 steps, and hold its memory and speed against the plan. Kill it once, and resume. Only then start the job.
+Then scale up in stages:
+
+1. Compare a tiny model with one process, as you have just done.
+2. Run the real model for 20 steps. Compare its memory and its speed with the plan.
+3. Kill that run once, and resume it.
+4. Only then start the real job.
 
 ## Defend your choices
 
-Write each as you would to the person who pays, in 100 to 200 words. A full defence has an envelope's estimate, the limit that decided the layout, the nearest rival with the figure by which it loses, and the largest risk with what you would measure first.
-The reasoning is marked, so a layout that missed its last mark can still be well defended. Double-click the cell below each question to write in it.
+Write each defence for the person who pays for the run, in 100 to 200 words. A full defence has four parts:
+
+- your own estimates of the memory and the hours, made by hand;
+- the limit that decided the layout, and how your layout removes it;
+- the best alternative, with a figure that shows how it compares;
+- the largest risk, and what you would measure first.
+
+Only the reasoning is marked here. So you can defend a layout well even if it missed a mark of its check. Double-click the cell below each question to write in it.
 
 **1.** Defend your layout for the support bot.
 """
@@ -466,9 +590,9 @@ The reasoning is marked, so a layout that missed its last mark can still be well
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 7, "grade_id": "defend_support_bot"}
 r"""
 ### BEGIN SOLUTION
-The frozen base is 66 GB in bf16, or about 20 GB in NF4 with its embeddings, so memory is the first limit. The 4090 gives 236 peak TFLOPs for each unit of rent and the A6000 gives 172, so I want 4090s, and even NF4 leaves no room on one of those: it must be sharded. LoRA takes about 4 × 32e9 × 60e6 = 7.7e18 FLOPs, which is 32 card-hours at an MFU of 40%.
-Eight 4090s with QLoRA, sharded over groups of four, need 19 GB each, and take 4.3 hours for 24. Four cards cost the same, but their 8.6 hours have a range of up to 13, which misses the morning. Plain LoRA on eight costs 27, because it gathers four times the bytes over PCIe; I would pay that if NF4 lost quality on the validation set.
-The plan's memory for QLoRA under FSDP2 has been measured only on CPUs, and these cards may not reach PCIe's full speed, so I would first run 20 steps on rows of full length.
+The frozen base model takes 66 GB in bf16, or about 20 GB in NF4. So memory is the first limit. A 4090 gives 236 peak TFLOPs for each unit of rent, and an A6000 gives 172, so I want 4090s. Even the NF4 model leaves no room on one 4090, so it must be sharded. LoRA needs about 4 × 32e9 × 60e6 = 7.7e18 FLOPs. At an MFU of 40%, that is 32 hours of one card.
+I choose eight 4090s with QLoRA, sharded over groups of four. Each card needs 19 GB, and the job takes 4.3 hours and costs 24. Four cards cost the same, but they could take up to 13 hours, which misses the morning. Plain LoRA on eight cards costs 27, which the estimate cannot tell from 24. I would switch to it if NF4 lowered the quality on the validation set.
+These cards may not reach the full speed of PCIe. So I would first run 20 steps on rows of full length, and measure the memory and the speed.
 ### END SOLUTION
 """
 
@@ -480,9 +604,9 @@ r"""
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 7, "grade_id": "defend_legal_model"}
 r"""
 ### BEGIN SOLUTION
-The states are 16 × 70.6 = 1,130 GB, which is more than a node, so HSDP within a node cannot hold them. The job is 4.2e20 FLOPs, or 6.2 hours on 64 H100s at 30%. FSDP would send 141 GB of weights over a 12.5 GB/s link twice in each pass, and takes 25 hours: the network is the limit.
-A pipeline of eight stages, one on each node, sends only activations between nodes, 67 MB for each micro-batch and each way. TP 4 with sequence parallelism stays on NVLink, and makes room to turn checkpointing off. With 64 micro-batches the bubble is 10%. That is 7.3 hours for 1,411. TP 8 halves the bubble, but its smaller matrices and longer all-reduces cost 1,712. A100s cost the same, and take 13.8 hours.
-The planner's range for a pipeline is wide, from 3.7 to 14.7 hours, and its upper end misses both limits. I would time ten steps, and look for a stage that the head makes slow.
+The model states are 16 × 70.6 = 1,130 GB. That is more than a node has, so HSDP within a node cannot hold them. The job has 4.2e20 FLOPs, which is 7.4 hours on 64 H100s at an MFU of 25%. FSDP would send 141 GB of weights over a link of 12.5 GB/s twice for each micro-batch. It takes 25 hours and costs 4,814. So the network is the limit.
+I choose a pipeline of eight stages on 64 H100s, with TP 4 and two replicas. TP stays on NVLink. Only the activations and their gradients cross the network, which is 134 MB each way for each micro-batch of a replica. With 32 micro-batches, the bubble is 18%. The job takes 9.1 hours, and costs 1,740.
+The best alternative is 32 H100s in four stages, which costs 1,387. But the estimates for pipelines are uncertain by a factor of two. That layout could take 29 hours, and mine at most 18, which still meets the deadline. I would first time ten steps, and look for a slow last stage.
 ### END SOLUTION
 """
 
@@ -494,23 +618,23 @@ r"""
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 7, "grade_id": "defend_code_reader"}
 r"""
 ### BEGIN SOLUTION
-At this length, causal attention takes 103 GFLOPs for each token against 45 in the matrices, so 6ND is three times too low: the job is 5.9e19 FLOPs, and eight H100s would take over 8 hours. A step has two sequences, so there can be only two replicas, and 16 GPUs must split each sequence eight ways.
-CP 8 keeps each ring inside a node. FSDP shards the 128 GB of states over all 16, and without resharding it gathers them over the network only once a step. That needs 39 GB, and takes 5.3 hours for 254. TP 8 is 4% cheaper, but its estimate has the wider range, and it would stop at the model's 8 key heads.
-With 32 GPUs, the split must leave the node: a ring over the network takes 47 hours, and a pipeline with one micro-batch idles half the time. No measurement backs the time of context parallelism, and the margin is 13%, so I would time five steps first.
+At this length, causal attention costs 103 GFLOPs for each token, and the matrices cost 45. So 6ND is three times too low. The job has 5.9e19 FLOPs, and eight H100s would need over 8 hours. A step has two sequences, so there can be only two replicas. With 16 GPUs, eight GPUs must therefore share each sequence.
+I choose CP 8, which keeps each ring inside a node. FSDP shards the 128 GB of model states over all 16 GPUs. Without resharding, it gathers the weights over the network only once in a step. Each GPU needs 39 GB. The job takes 5.0 hours, and costs 240. TP 8 costs 245, which the estimate cannot tell from 240.
+With 32 GPUs, each sequence must be split across two nodes, and the slow network then carries traffic in every layer. The best such layout takes 4.3 hours and costs 408. No measurement supports the planner's time for CP, and the upper end of its range misses the deadline. So I would first time five steps.
 ### END SOLUTION
 """
 
 # %% [markdown]
 r"""
-**4.** Defend your trainer's design. Work out what one rank holds, and what it sends between the nodes in a step. Name a design that misses a budget, and by how much. Would yours still be the right one for the legal model?
+**4.** Defend your trainer's design. Work out how many bytes one rank holds, and how many it sends between the nodes in one step. Name another design that misses a budget, and say by how much. Would your design also be right for the legal model?
 """
 
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 7, "grade_id": "defend_trainer"}
 r"""
 ### BEGIN SOLUTION
-I use HSDP: shards inside a node, and replicas between nodes. A rank holds half of the 14.7 MB of states, 7.4 MB. To that come the gathered embedding and head, about two gathered layers of 0.8 MB with a layer's gradient, and one micro-batch's activations, which leaves it under 14.
-Between nodes it all-reduces its half of the gradient with one other rank, which sends 2 × ½ × 1.84 = 1.84 MB, once a step. With the all-reduce in both passes that would be 3.7 MB, over the budget. FSDP over all four holds less, but sends about ¾ × 3.7 MB three times in each pass, 16 MB in all. DDP's states alone are over the memory budget.
-It would not do for the legal model, whose states do not fit in one node. There the copy itself must cross nodes, and a pipeline does that with the fewest bytes.
+I use HSDP, with shards inside a node and replicas between the nodes. A rank holds half of the 14.7 MB of model states, which is 7.4 MB. It also holds the gathered embedding and head, about two gathered layers of 0.8 MB each, one layer's gradient, and one micro-batch's activations. Together, that is less than 14 MB.
+Between the nodes, a rank all-reduces its half of the gradient with one other rank, once in a step. That sends 2 × ½ × 1.84 = 1.84 MB. An all-reduce after each of the two micro-batches would send 3.7 MB, which is over the budget. FSDP over all four ranks holds less, but it sends ¾ × 3.7 MB three times for each micro-batch, or 16 MB in a step. DDP's model states alone are over the memory budget.
+My design would not suit the legal model, because its model states do not fit in one node. There, one copy must be spread over several nodes, and a pipeline does that with the least traffic.
 ### END SOLUTION
 """
 
@@ -518,17 +642,17 @@ It would not do for the legal model, whose states do not fit in one node. There 
 r"""
 ## Remember
 
-- Fix the tokens in a step first. The layout changes what a run costs, and must not change what it learns.
-- Find the limit, and take the cheapest remedy for it. Put the axis that talks most on the fastest link.
-- An estimate has a range. Twenty real steps are worth more than any plan.
-- Trust a parallel run when its gradients equal one process's, and a checkpoint when you have killed the run and resumed it.
+- Choose the global batch first. The layout changes what a run costs, but it must not change what the model learns.
+- Find the limit, and choose the cheapest technique that removes it. Put the axis that communicates most on the fastest link.
+- An estimate has a range. Measure twenty real steps before you trust a plan.
+- Trust a parallel run only when its gradients equal one process's. Trust a checkpoint only when you have killed the run and resumed it.
 
 ## Read more
 
-- Narayanan et al., [Efficient Large-Scale Language Model Training on GPU Clusters Using Megatron-LM](https://arxiv.org/abs/2104.04473), 2021: how the axes trade against each other.
-- Liang et al., [TorchTitan](https://arxiv.org/abs/2410.06511), 2024: a trainer like yours, grown up.
-- Tazi et al., [The Ultra-Scale Playbook](https://huggingface.co/spaces/nanotron/ultrascale-playbook), 2025: thousands of layouts, measured.
-- Austin et al., [How to Scale Your Model](https://jax-ml.github.io/scaling-book/), 2025: the envelope, taken much further.
+- Narayanan et al., [Efficient Large-Scale Language Model Training on GPU Clusters Using Megatron-LM](https://arxiv.org/abs/2104.04473), 2021. It compares the costs of the kinds of parallelism.
+- Liang et al., [TorchTitan](https://arxiv.org/abs/2410.06511), 2024. It describes a full-size trainer that is built like yours.
+- Tazi et al., [The Ultra-Scale Playbook](https://huggingface.co/spaces/nanotron/ultrascale-playbook), 2025. It measures thousands of layouts.
+- Austin et al., [How to Scale Your Model](https://jax-ml.github.io/scaling-book/), 2025. It takes the estimates by hand much further.
 """
 
 # %% [markdown]
@@ -536,5 +660,5 @@ r"""
 ## Hand in
 
 Save the notebook, and run `!labkit grade 16_capstone.ipynb` in a new cell. It checks the saved file as your instructor
-will, on new inputs. Then hand in that one file. Your script travels inside it, in its `%%writefile` cell.
+will, on new inputs. Then hand in that one file. It contains your script, in the `%%writefile` cell.
 """

@@ -4,14 +4,20 @@ MISTAKES = {
     "support_bot": [
         ('"strategy": "hsdp", "shard_size": 4', '"strategy": "ddp"', "does not fit"),
         ('"batch": 4', '"batch": 2', "Yours takes 16"),
-        ('"gpus": 8', '"gpus": 4, "grad_accum": 2, "optimizer": "sgd"', "optimizer is not yours to choose"),
-        ('"RTX-4090"', '"A6000"', "more than the best"),
+        ('"gpus": 8', '"gpus": 4, "grad_accum": 2, "optimizer": "sgd"', "cannot choose optimizer"),
+        ('"RTX-4090"', '"A6000"', "times the best"),
         ('"RTX-4090"', '"H100"', "cards on offer"),
     ],
     "legal_model": [
-        ('"checkpointing": False', '"checkpointing": True', "more than the best"),
-        ('"checkpointing": False', '"checkpointing": "no"', "True or False"),
-        ('"H100"', '"A100-80GB"', "you have 12"),
+        ('"grad_accum": 32', '"batch": 2, "grad_accum": 16, "checkpointing": False', "does not fit"),
+        ('"grad_accum": 32', '"grad_accum": 32, "checkpointing": "no"', "True or False"),
+        ('**axes, "grad_accum": 32', '**axes | {"tp_size": 8}, "batch": 4, "grad_accum": 16', "times the best"),
+        ('"zero1", **axes, "grad_accum": 32', '"fsdp2"', "you have 20"),
+        (
+            '"gpus": 64, "strategy": "zero1", **axes, "grad_accum": 32',
+            '"gpus": 32, **axes, "batch": 4, "grad_accum": 16',
+            "does not fit",
+        ),
         ('"gpus": 64', '"gpus": 64, "method": "lora"', "method must be full"),
     ],
     "code_reader": [
@@ -22,6 +28,7 @@ MISTAKES = {
     "capstone_script": [
         ("(world_size * loss).backward()", "loss.backward()", "0.25x one process's"),
         ('["labels"][rows], args', '["input_ids"][rows], args', "Are the labels shifted"),
+        ('["labels"][rows], args.micro_batch', '["labels"][rows], 2', "Does it use every option?"),
     ],
 }
 STYLES = {

@@ -120,6 +120,19 @@ def test_one_axis_is_not_two():
     assert not any(name.startswith(("gradients", "clipping", "an export")) for name in failed)
 
 
+@pytest.mark.slow
+def test_a_collective_that_does_nothing_is_not_an_axis():
+    dummy = [
+        ('(2, 2), mesh_dim_names=("dp", "tp")', '(4, 1), mesh_dim_names=("dp", "tp")'),
+        ("replica::2", "replica::4"),
+        ('    parallelize_module(layer, mesh["tp"], plan)', "    pass"),
+        ("    if step % args.every == 0:", "    if False:"),
+        ("curve = []", "curve, pair = [], dist.new_subgroups(2)[0]"),
+        ("    optimizer.zero_grad()", "    optimizer.zero_grad()\n    dist.all_reduce(torch.zeros(1000), group=pair)"),
+    ]
+    assert "split only the rows" in failures("tensor_and_data", *dummy)["two axes"]
+
+
 @given(st.lists(st.sampled_from([0.0, 1.0, -1.0, 0.02, 1e6]), min_size=1, max_size=300))
 def test_weights_are_made_distinct_and_stay_near(values):
     values = torch.tensor(values)

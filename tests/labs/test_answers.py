@@ -58,24 +58,13 @@ def test_another_right_answer_gets_full_marks(exercise, style):
     assert verdict.passed, verdict
 
 
-# Wrong answers that still get full marks. Once a check catches one, its test fails until it is taken off this list.
-KNOWN_HOLES = (
-    "capstone_script__every_replica_takes_all_rows",
-    "pipelined_model__new_group_on_ends_only",
-    "shard_model__ignores_mesh",
-)
-
-
 def outside_id(path):
     return f"{lab_of(path.stem.partition('__')[0]).name}-{path.stem}"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.parent.glob("shared/cases/answers/*/*.py")), ids=outside_id)
-def test_the_outside_answers_are_judged_rightly(path, request):
-    if path.stem in KNOWN_HOLES:
-        request.applymarker(pytest.mark.xfail(reason="the check has a hole", raises=AssertionError, strict=True))
-
+def test_the_outside_answers_are_judged_rightly(path):
     def in_its_cell(ours):
         magic = ours.partition("\n")[0] + "\n" if ours.startswith("%%writefile") else ""
         return magic + path.read_text()

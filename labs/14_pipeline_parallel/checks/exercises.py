@@ -207,7 +207,8 @@ def run_order(trial: Trial, stages: int, micro_batches: int, kind: str) -> None:
     forbidden=_LIBRARY,
 )
 def pipelined_model(trial: Trial, depths: list[int], is_tied: bool, aspect: str) -> None:
-    model = tiny.model("tiny", num_hidden_layers=3, tie_word_embeddings=is_tied).double().train()
+    hidden, dtype = (32, torch.float32) if aspect == "no loss" else (64, torch.float64)
+    model = tiny.model("tiny", num_hidden_layers=3, hidden_size=hidden, tie_word_embeddings=is_tied).to(dtype).train()
     batches = []
     for i in range(5):
         ids = torch.randint(1, 512, (1 + i % 2, 5 + i))
@@ -231,7 +232,7 @@ def pipelined_model(trial: Trial, depths: list[int], is_tied: bool, aspect: str)
     loss, suspects, want = _one_process(model, batches)
     for rank, seen in enumerate(got):
         demand(seen["loss"] is not None, f"Rank {rank} returned no loss. The last stage must tell the others.")
-        same(seen["loss"], loss, f"The loss on rank {rank}", suspects=suspects, tolerance=1e-6)
+        same(seen["loss"], loss, f"The loss on rank {rank}", suspects=suspects, tolerance=1e-5)
     for rank, seen in enumerate(got):
         own = models.gradients(_modules_of_stage(want, depths, rank))
         if is_tied and rank == 0:

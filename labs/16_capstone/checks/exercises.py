@@ -17,7 +17,8 @@ from labkit.checks.trial import Trial
 from labkit.errors import UserError
 from labkit.planner import Plan, advice, cards, search
 
-MARGIN = 0.05  # how much dearer than the best a choice may be
+# A choice may cost this many times the best. The planner's usual range is that wide, so it cannot order closer plans.
+MOST_OVER_BEST = 1.5
 CHOICES = (
     *("gpu", "gpus", "method", "strategy", "shard_size", "reshard", "tp_size", "sequence_parallel"),
     *("pp_size", "cp_size", "batch", "grad_accum", "checkpointing"),
@@ -26,7 +27,7 @@ _CASES = {
     "it fits, and can run": ("memory",),
     "it meets the deadline": ("deadline",),
     "it keeps to the budget too": ("budget",),
-    "it costs at most 5% more than the best": ("best",),
+    "no other layout is clearly cheaper": ("best",),
 }
 
 
@@ -52,16 +53,16 @@ BRIEFS = {
         prices={"RTX-4090": 0.7, "A6000": 0.9},
         sizes=(2, 4, 8),
         hours=12,
-        budget=38,
+        budget=50,
     ),
     "legal_model": Brief(
-        job={"model": "Llama-3.1-70B", "seq_len": 4096, "tokens": "1B", "network_gbps": 100},
+        job={"model": "Llama-3.1-70B", "seq_len": 8192, "tokens": "1B", "network_gbps": 100},
         methods=("full",),
-        sequences=128,
+        sequences=64,
         prices={"A100-80GB": 1.6, "H100": 3.0},
         sizes=(16, 32, 64),
-        hours=12,
-        budget=1900,
+        hours=20,
+        budget=2500,
     ),
     "code_reader": Brief(
         job={"model": "Llama-3.1-8B", "seq_len": 131_072, "tokens": "400M", "network_gbps": 100},
@@ -69,8 +70,8 @@ BRIEFS = {
         sequences=2,
         prices={"A100-40GB": 1.3, "H100": 3.0},
         sizes=(8, 16, 32),
-        hours=6,
-        budget=400,
+        hours=7,
+        budget=500,
     ),
 }
 
@@ -106,14 +107,14 @@ def _judge(trial: Trial, brief: Brief, goal: str) -> None:
 
     demand(plan.cost <= brief.budget, f"It costs {plan.cost:,.1f}, and you have {brief.budget:,g}. {why}")
     if goal == "best":
-        excess = plan.cost / least_cost(brief) - 1
-        demand(excess <= MARGIN, f"It costs {plan.cost:,.1f}, which is {excess:.1%} more than the best. {why}")
+        ratio = plan.cost / least_cost(brief)
+        demand(ratio <= MOST_OVER_BEST, f"It costs {plan.cost:,.1f}, which is {ratio:.2f} times the best. {why}")
 
 
 def _where_the_time_goes(plan: Plan) -> str:
     assert plan.time_breakdown and plan.step_seconds
     largest = collections.Counter(plan.time_breakdown).most_common(4)
-    return f"A step goes on: {', '.join(f'{part} {seconds / plan.step_seconds:.0%}' for part, seconds in largest)}."
+    return f"The largest parts of a step are: {', '.join(f'{part} {seconds / plan.step_seconds:.0%}' for part, seconds in largest)}."
 
 
 def _plan_of(choice: Any, brief: Brief) -> Plan:
@@ -122,7 +123,7 @@ def _plan_of(choice: Any, brief: Brief) -> Plan:
         isinstance(choice, dict) and {"gpu", "gpus"} <= choice.keys(), "Return a dict with gpu, gpus and your layout."
     )
     for name in choice:
-        demand(name in CHOICES, f"{name} is not yours to choose here. You may set {', '.join(CHOICES)}.")
+        demand(name in CHOICES, f"You cannot choose {name} here. You may set {', '.join(CHOICES)}.")
     card = cards.name_of(str(choice["gpu"]))
     demand(card in brief.prices, f"The cards on offer are {', '.join(brief.prices)}.")
     try:

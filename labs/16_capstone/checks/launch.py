@@ -16,7 +16,7 @@ from labkit.ranks.faults import RankError
 from labkit.ranks.ledger import Call
 
 from ...common.checks import scripts
-from .task import EVERY, STEPS, Pass, Task
+from .task import Pass, Task
 from .witness import LayoutWitness, Update, updates_in
 
 RANKS, RANKS_IN_A_NODE = 4, 2
@@ -61,12 +61,13 @@ class Launch:
 
     def require_updates(self, count: int) -> None:
         """Demand that `count` updates were seen. So a later crash fails only the cases that needed more of the run."""
+        steps = self.task.counts.steps
         if len(self.updates) < count and self.error:
             raise self.error
         demand(self.updates, "Nothing was trained: every rank must step a torch.optim.AdamW.")
         demand(
-            self.error or len(self.updates) == STEPS,
-            f"With --steps {STEPS}, AdamW stepped {len(self.updates)} times. Each rank needs one, stepped once in a step.",
+            self.error or len(self.updates) == steps,
+            f"With --steps {steps}, AdamW stepped {len(self.updates)} times. Each rank needs one, stepped once in a step.",
         )
 
     @functools.cached_property
@@ -120,7 +121,7 @@ class Launch:
     def ordinary_steps(self) -> list[int]:
         """Return the steps that show the usual cost: not the first two, and none that follows a validation or a save."""
         self.require_updates(3)
-        return [step for step in range(3, len(self.updates) + 1) if (step - 1) % EVERY]
+        return [step for step in range(3, len(self.updates) + 1) if (step - 1) % self.task.counts.every]
 
     def calls_in(self, step: int, rank: int) -> list[Call]:
         """Return a rank's collectives from the start of the previous step's update to the start of this step's."""
@@ -136,7 +137,8 @@ class Launch:
             raise Wrong(f"curve.json is not valid JSON ({error}). Let only one rank write it.") from None
         is_list = isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)
         demand(is_list, "curve.json must hold a list, with a dict for each step.")
-        demand(len(entries) == STEPS, f"curve.json has {len(entries)} entries, and the whole run has {STEPS} steps.")
+        steps = self.task.counts.steps
+        demand(len(entries) == steps, f"curve.json has {len(entries)} entries, and the whole run has {steps} steps.")
         return entries
 
 

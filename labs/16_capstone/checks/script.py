@@ -1,4 +1,4 @@
-"""The check of the capstone's script. It is launched once, and each case marks one part of that run."""
+"""The check of the capstone's script. The cases share its launches, and each case marks one part of them."""
 
 from __future__ import annotations
 
@@ -19,15 +19,15 @@ from labkit.checks.trial import Trial
 from labkit.ranks.faults import RankError
 
 from ...common.checks import scripts
-from .launch import RANKS, RANKS_IN_A_NODE, Launch, bytes_between_nodes, peers
-from .task import EVERY, GLOBAL_BATCH, MICRO_BATCH, STEPS, UNCLIPPED_STEPS, Task
+from . import axes
+from .launch import RANKS, RANKS_IN_A_NODE, Launch, bytes_between_nodes
+from .task import OTHER, UNCLIPPED_STEPS, USUAL, Task
 from .witness import DIED_LATER, DIED_WRITING
 
 MEMORY_BUDGET, TRAFFIC_BUDGET = 14_000_000, 2_500_000  # bytes: at a rank's peak, and from a rank to the other node
 _TOLERANCE = 0.01  # of a parameter's gradient, as a share of its norm
-_FEW_NUMBERS = 1000  # bytes. A message of this size or less is a loss or a count, and makes no axis
 _ADAMW = [0.9, 0.999, 1e-8, 0.01]
-_KILLED_AFTER = 2 * EVERY
+_KILLED_AFTER = 2 * USUAL.every
 
 
 @dataclass
@@ -48,11 +48,34 @@ def _first_run(trial: Trial) -> Run:
             return Run(launch, launch.error or wrong)
 
 
+def _with_other_options(trial: Trial) -> tuple[Launch, Launch]:
+    """Return a launch with other options, and a second launch in the same folder after the first has ended."""
+    if "other" not in trial.shared:
+        task = Task(OTHER)
+        with scripts.workspace() as folder:
+            options = task.write(folder)
+            trial.shared["other"] = Launch.of(trial, task, folder, options), Launch.of(trial, task, folder, options)
+    return trial.shared["other"]
+
+
+def _in_both_launches(trial: Trial, run: Run, require: Callable[[Launch], None]) -> None:
+    require(run.launch)
+    try:
+        require(_with_other_options(trial)[0])
+    except Wrong as wrong:
+        flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in OTHER._asdict().items())
+        raise Wrong(f"The first launch is right, but not one with {flags}. Does it use every option? {wrong}") from None
+
+
 # The gradients
 
 
 def _gradients(trial: Trial, run: Run) -> None:
-    launch = run.launch
+    _in_both_launches(trial, run, _require_unclipped_gradients)
+
+
+def _require_unclipped_gradients(launch: Launch) -> None:
+    micro_batch = launch.task.counts.micro_batch
     launch.require_updates(1)
     for own in (own for update in launch.updates for own in update):
         rate, *settings = own["settings"].tolist()
@@ -60,8 +83,8 @@ def _gradients(trial: Trial, run: Run) -> None:
         demand(math.isclose(rate, wanted), f"The learning rate was {rate:g}, and --lr is {wanted}.")
         demand(settings == _ADAMW, "Use AdamW with its default settings.")
         demand(
-            own["most_rows"] <= MICRO_BATCH,
-            f"A forward pass took {own['most_rows']} rows, and --micro-batch is {MICRO_BATCH}. Accumulate.",
+            own["most_rows"] <= micro_batch,
+            f"A forward pass took {own['most_rows']} rows, and --micro-batch is {micro_batch}. Accumulate.",
         )
     for step in range(1, UNCLIPPED_STEPS + 1):
         _require_gradient(launch, step)
@@ -116,7 +139,7 @@ def _likely_cause(launch: Launch, step: int, got: torch.Tensor, places: torch.Te
     # If it is a weighted sum of the rows' own gradients, the weights show the mistake. They should all be 1.
     each_row = task.gradient_of_each_row[:, places].T  # [values, rows]
     weights = torch.linalg.lstsq(each_row.double(), got.double()[:, None], driver="gelsd").solution[:, 0].float()
-    if len(places) > 2 * GLOBAL_BATCH and _is_near(each_row @ weights, got):
+    if len(places) > 2 * task.counts.global_batch and _is_near(each_row @ weights, got):
         is_seen = each_row.norm(dim=0) > 0
         if missing := ((weights.abs() < 0.01) & is_seen).nonzero().flatten().tolist():
             return f"It has nothing of the rows {missing}: some ranks or passes never add theirs."
@@ -142,10 +165,10 @@ def _clipping(trial: Trial, run: Run) -> None:
     )
     demand(first < max_norm * (1 - _TOLERANCE), "Step 1's gradient is scaled to --max-norm, and should be below it.")
     try:
-        _gradients(trial, run)
+        _require_unclipped_gradients(launch)
     except Wrong:
         return  # that has cost its own mark
-    for later in range(step, STEPS + 1):
+    for later in range(step, USUAL.steps + 1):
         _require_gradient(launch, later)
 
 
@@ -159,7 +182,7 @@ def _require_right_direction(launch: Launch) -> None:
         got, places = launch.held("gradient", 1, rank)
         demand(
             torch.cosine_similarity(got, launch.one_process(1).gradient[places], dim=0) > 0.85,
-            "This counts only once the gradients point roughly where one process's do.",
+            "This part is marked only when the gradients point roughly in the same direction as one process's.",
         )
 
 
@@ -167,16 +190,8 @@ def _require_right_direction(launch: Launch) -> None:
 
 
 def _two_axes(trial: Trial, run: Run) -> None:
-    launch = run.launch
-    _require_right_direction(launch)
-    for rank in range(RANKS):
-        calls = launch.calls_in(launch.ordinary_steps()[0], rank)
-        groups = {peers(call) for call in calls if call.bytes > _FEW_NUMBERS and len(peers(call)) > 1}
-        demand(
-            len(groups) >= 2,
-            f"Rank {rank} exchanges tensors only within {[sorted(group) for group in groups]}. With two axes, each "
-            "rank is in two different groups.",
-        )
+    _require_right_direction(run.launch)
+    axes.require_two(run.launch)
 
 
 def _memory(trial: Trial, run: Run) -> None:
@@ -207,7 +222,7 @@ def _traffic(trial: Trial, run: Run) -> None:
             demand(
                 sum(sent.values()) <= TRAFFIC_BUDGET,
                 f"In one step, rank {rank} sends {sum(sent.values()) / 1e6:.2f} MB between the nodes ({parts}), and the "
-                f"budget is {TRAFFIC_BUDGET / 1e6:g}. Which axis crosses them, and does it talk in every pass?",
+                f"budget is {TRAFFIC_BUDGET / 1e6:g}. Which axis crosses them, and does it communicate in every micro-batch?",
             )
 
 
@@ -215,12 +230,15 @@ def _traffic(trial: Trial, run: Run) -> None:
 
 
 def _curve(trial: Trial, run: Run) -> None:
-    launch, want = run.launch, []
-    got = launch.curve()
-    for step in range(1, STEPS + 1):
+    _in_both_launches(trial, run, _require_curve_of_one_process)
+
+
+def _require_curve_of_one_process(launch: Launch) -> None:
+    got, want = launch.curve(), []
+    for step in range(1, launch.task.counts.steps + 1):
         loss, gradient = launch.one_process(step)
         want.append({"loss": loss, "grad_norm": gradient.norm().item()})
-        if step % EVERY == 0:
+        if step % launch.task.counts.every == 0:
             want[-1]["val_loss"] = launch.task.validation_loss(launch.whole("after", step))
     _require_curve(got, want, "one process has")
 
@@ -245,19 +263,22 @@ def _resume(trial: Trial, run: Run) -> None:
     """Compare a resumed run with the script's own unbroken run, so that a wrong gradient does not fail this case too."""
     whole, task = run.launch, run.launch.task
     _require_right_direction(whole)
-    curve, weights = whole.curve(), whole.whole("after", STEPS)
-    demand(len({str(entry.get("loss")) for entry in curve}) == STEPS, "curve.json must have each step's own loss.")
+    curve, weights = whole.curve(), whole.whole("after", USUAL.steps)
+    demand(
+        len({str(entry.get("loss")) for entry in curve}) == USUAL.steps, "curve.json must have each step's own loss."
+    )
     resumed = _kill_and_resume(trial, task)
 
-    story = f"With --every {EVERY}, it was killed while saving after step {_KILLED_AFTER}, and started again."
+    story = f"With --every {USUAL.every}, it was killed while saving after step {_KILLED_AFTER}, and started again."
     if resumed.error and resumed.curve_text is None:
         raise Wrong(
             f"{story} Did it take a half-written checkpoint for a whole one, or one that only some ranks had "
             f"finished?\n{resumed.error}"
         )
-    done = STEPS - len(resumed.updates)
+    done = USUAL.steps - len(resumed.updates)
     demand(
-        done in (EVERY, _KILLED_AFTER), f"{story} It should go on after step {EVERY}, and it went on after step {done}."
+        done in (USUAL.every, _KILLED_AFTER),
+        f"{story} It should go on after step {USUAL.every}, and it went on after step {done}.",
     )
     for rank in range(RANKS):
         got, want = resumed.updates[-1][rank]["after"], whole.updates[-1][rank]["after"]
@@ -271,6 +292,12 @@ def _resume(trial: Trial, run: Run) -> None:
         _require_curve(resumed.curve(), curve, "the run that was not killed has")
     except Wrong as wrong:
         raise Wrong(f"{story} {wrong}") from None
+    _, again = _with_other_options(trial)
+    demand(
+        len(again.updates) <= OTHER.steps - OTHER.every,
+        f"With --steps {OTHER.steps} and --every {OTHER.every}, it was started again after its last checkpoint. It should "
+        f"go on after step {OTHER.every}, but it repeated {len(again.updates)} steps.",
+    )
 
 
 def _kill_and_resume(trial: Trial, task: Task) -> Launch:
@@ -284,7 +311,7 @@ def _kill_and_resume(trial: Trial, task: Task) -> Launch:
                 return Launch.of(trial, task, folder, options)
             if error and f"status {DIED_LATER}" not in cause:
                 raise error
-    raise Wrong(f"With --every {EVERY}, it wrote no checkpoint after step {_KILLED_AFTER}.")
+    raise Wrong(f"With --every {USUAL.every}, it wrote no checkpoint after step {_KILLED_AFTER}.")
 
 
 def _export(trial: Trial, run: Run) -> None:
@@ -292,7 +319,7 @@ def _export(trial: Trial, run: Run) -> None:
     _require_right_direction(launch)
     if isinstance(run.export, Exception):
         raise run.export
-    trained = launch.whole("after", STEPS)
+    trained = launch.whole("after", USUAL.steps)
     for name, span in launch.task.spans().items():
         saved, start, end = (vector[span.start : span.stop] for vector in (run.export, launch.task.start, trained))
         demand(not saved.equal(start), f"The exported {name} is the starting one, and not what the ranks trained.")

@@ -20,9 +20,21 @@ from labkit.finetune.models import tiny
 
 SIZES = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 384, "num_hidden_layers": 4}
 LENGTH, EXAMPLES, VALIDATION_EXAMPLES = 16, 56, 7
-GLOBAL_BATCH, MICRO_BATCH, STEPS, EVERY = 16, 2, 7, 3
 UNCLIPPED_STEPS = 2  # the step after these has few tokens that carry loss, and so a large gradient
 Rows = dict[str, torch.Tensor]  # input_ids and labels, each [rows, LENGTH]
+
+
+class Counts(NamedTuple):
+    """The script's options that count something."""
+
+    global_batch: int
+    micro_batch: int
+    steps: int
+    every: int
+
+
+USUAL = Counts(global_batch=16, micro_batch=2, steps=7, every=3)  # The budgets are for these.
+OTHER = Counts(global_batch=12, micro_batch=1, steps=5, every=4)  # A script that ignores an option fails with these.
 
 
 class Pass(NamedTuple):
@@ -33,16 +45,17 @@ class Pass(NamedTuple):
 
 
 class Task:
-    def __init__(self) -> None:
+    def __init__(self, counts: Counts = USUAL) -> None:
+        self.counts = counts
         noise.quieten_hugging_face()
         self.model = tiny.model("tiny", **SIZES)
         self.start = _distinct_values(parameters_to_vector(self.model.parameters()).detach())  # [weights]
         vector_to_parameters(self.start.clone(), self.model.parameters())
-        self.learning_rate = round(0.001 + 0.002 * torch.rand(()).item(), 4)
+        self.learning_rate = round(0.0012 + 0.0018 * torch.rand(()).item(), 6)  # never AdamW's default of 0.001
 
         prompts = torch.randint(1, 11, (EXAMPLES,))
-        prompts[GLOBAL_BATCH + 5] = LENGTH  # a row with no loss at all
-        prompts[UNCLIPPED_STEPS * GLOBAL_BATCH :][:GLOBAL_BATCH] = LENGTH - 1
+        prompts[counts.global_batch + 5] = LENGTH  # a row with no loss at all
+        prompts[UNCLIPPED_STEPS * counts.global_batch :][: counts.global_batch] = LENGTH - 1
         self.training = _rows(prompts)
         self.validation = _rows(torch.tensor([1, 14, 3, 15, 8, 13, 2]))
 
@@ -56,13 +69,13 @@ class Task:
         torch.save(self.training, folder / "train.pt")
         torch.save(self.validation, folder / "val.pt")
         paths = {"model": "model", "data": "train.pt", "val": "val.pt", "out": "out"}
-        counts = {"steps": STEPS, "global_batch": GLOBAL_BATCH, "micro_batch": MICRO_BATCH, "every": EVERY}
         rates = {"lr": self.learning_rate, "max_norm": self.max_norm}
-        return {name: folder / path for name, path in paths.items()} | counts | rates
+        return {name: folder / path for name, path in paths.items()} | self.counts._asdict() | rates
 
     def one_process(self, weights: torch.Tensor, step: int) -> Pass:
         """Compute one step's loss and gradient from these weights. Steps count from 1."""
-        examples = torch.arange((step - 1) * GLOBAL_BATCH, step * GLOBAL_BATCH) % EXAMPLES
+        rows = self.counts.global_batch
+        examples = torch.arange((step - 1) * rows, step * rows) % EXAMPLES
         loss = self._losses(weights, self.training, examples).sum()
         return Pass(loss.item(), self._gradient(loss))
 
@@ -73,7 +86,7 @@ class Task:
     @functools.cached_property
     def gradient_of_each_row(self) -> torch.Tensor:
         """Return each row's part of the first step's gradient, as [rows, weights]."""
-        losses = self._losses(self.start, self.training, torch.arange(GLOBAL_BATCH))
+        losses = self._losses(self.start, self.training, torch.arange(self.counts.global_batch))
         return torch.stack([self._gradient(loss) for loss in losses])
 
     def _losses(self, weights: torch.Tensor, rows: Rows, examples: torch.Tensor) -> torch.Tensor:

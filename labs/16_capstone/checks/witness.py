@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_forward_hook
@@ -26,11 +27,46 @@ from labkit.ranks import ledger
 from labkit.ranks.memory import Tracker
 
 from ...common.checks import scripts
+from .task import LENGTH
 
 DIED_WRITING, DIED_LATER = 137, 138  # exit statuses
 _LARGEST_FILE = 20_000  # bytes: more than a log, and less than any part of a checkpoint
 _SECONDS_FOR_THE_OTHERS = 1  # to finish their own files
 Update = dict[str, Any]  # what one rank did up to one update of its optimizer, and in it
+
+
+class MlpWork:
+    """Notes what this rank computes in the model's MLPs, which shows how the ranks have split the work.
+
+    Every MLP calls `F.silu` once, on a tensor of [rows, tokens, width]. A call counts when its gradient arrives, so a
+    forward pass that activation checkpointing repeats is counted once.
+    """
+
+    def __init__(self) -> None:
+        self.shapes: list[tuple[int, int, int]] = []
+        self.layers: set[int] = set()
+        self._silu = F.silu
+        F.silu = self._noting_silu  # type: ignore[assignment]
+        register_module_forward_hook(self._after_forward)
+
+    def _noting_silu(self, x: torch.Tensor, inplace: bool = False) -> torch.Tensor:
+        output = self._silu(x, inplace)
+        if output.requires_grad:
+            local = _local(x.detach())
+            tokens = local.shape[1] if local.dim() == 3 else LENGTH
+            shape = (local.numel(), tokens, local.shape[-1])
+            output.register_hook(lambda _: self.shapes.append(shape))
+        return output
+
+    def _after_forward(self, module: nn.Module, args: Any, output: Any) -> None:
+        if type(module).__name__.endswith("MLP"):
+            self.layers.add(id(module))
+
+    def take(self) -> Update:
+        """Return what was noted since the last update: the values, tokens and width of each call, and the layers."""
+        noted = {"mlp_calls": np.array(self.shapes).reshape(-1, 3), "mlp_layers": len(self.layers)}
+        self.shapes, self.layers = [], set()
+        return noted
 
 
 class LayoutWitness:
@@ -50,6 +86,7 @@ class LayoutWitness:
         self.tracker = Tracker()
         if counts_memory:
             self.tracker.__enter__()  # until the process ends
+        self.mlp_work = MlpWork()
         register_module_forward_hook(self._after_forward)
         register_optimizer_step_pre_hook(self._before_update)
         register_optimizer_step_post_hook(self._after_update)
@@ -73,6 +110,7 @@ class LayoutWitness:
             "time": time.monotonic(),
             "peak": self.tracker.peak,  # since this moment of the last update
             "most_rows": self.most_rows,
+            **self.mlp_work.take(),
             "settings": [float(group["lr"]), *group["betas"], group["eps"], group["weight_decay"]],
             "before": _values(_trained(optimizer)),
             "gradient": _values([_gradient_of(weight) for weight in _trained(optimizer)]),
@@ -127,10 +165,14 @@ def _gradient_of(weight: Any) -> torch.Tensor:
     return weight.grad
 
 
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 @torch.no_grad()
 def _values(tensors: list[torch.Tensor]) -> np.ndarray:
     """Join this rank's parts into one array. NumPy copies them, so that they do not count as the script's memory."""
-    parts = [tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in tensors]
+    parts = [_local(tensor) for tensor in tensors]
     return np.concatenate([np.zeros(0, np.float32), *(part.detach().float().numpy().ravel() for part in parts)])
 
 

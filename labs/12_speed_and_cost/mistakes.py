@@ -62,3 +62,9 @@ STYLES = {
     "exposed_time": [("covered(communication + computation)", "covered([*computation, *communication])")],
     "cheapest_on_time": [('"reshard": False', '"optimizer": "adamw-fused", "shard_size": 8')],
 }
+
+RIGHT_MUTANTS = {
+    'cheapest_on_time': {
+        "in cheapest_on_time: False -> True in {'gpu': 'A100-80GB', 'gpus': 16, 'strategy': 'hsdp', 'batch': 1, 'grad_accum': 4, 'checkpointing': False, 'reshard': False} (place 2)": 'Resharding inside a node costs so little that this plan is within the margin too.',
+    },
+}

@@ -372,7 +372,7 @@ plots.schedule(rows, title=f"GPipe with 8 micro-batches: idle for {idle_share(ro
 
 # %% [markdown]
 r"""
-In the picture, F3 is the forward pass of micro-batch 3, and B3 is its backward pass. Let us count the idle time, in slots of one pass each.
+Each box in the picture has the number of its micro-batch. In the text, we write F3 for the forward pass of micro-batch 3, and B3 for its backward pass. Let us count the idle time, in slots of one pass each.
 
 1. The last stage waits for $p - 1$ forward passes before it can start. Then it does its own $m$. So the forward half of the step has $m + p - 1$ slots.
 2. In the same way, the first stage waits for $p - 1$ backward passes, and then does its own $m$. So the backward half also has $m + p - 1$ slots.
@@ -1016,7 +1016,7 @@ plots.bars(
 
 # %% [markdown]
 r"""
-Neither mistake is small: each changes the gradient by tens of percent. And neither raises an error, so only a comparison with one process finds them.
+The two mistakes are about equally bad: each error is more than half as large as the gradient itself. Neither mistake raises an error, so only a comparison with one process finds them.
 
 ### Build: a pipelined language model
 

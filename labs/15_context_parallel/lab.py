@@ -938,7 +938,7 @@ If several rings share a node, they also share its link, and they need more toke
 """
 
 # %%
-for own_tokens in (2048, 4096, 8192):
+for own_tokens in (2048, 8192):
     ring = labkit.plan(
         "Qwen3-8B", gpus=16, gpu="H100", strategy="fsdp2", cp_size=16, seq_len=16 * own_tokens, network_gbps=400
     )
@@ -946,7 +946,7 @@ for own_tokens in (2048, 4096, 8192):
 
 # %% [markdown]
 r"""
-The planner agrees with the formula. Below about 5,000 tokens on each rank, some of the traffic is exposed. With 8,192, all of it is hidden. A sequence that really needs CP has more tokens than that on each rank.
+The planner agrees with the formula. With 2,048 tokens on each rank, which is well below 5,000, some of the traffic is exposed. With 8,192, all of it is hidden. A sequence that really needs CP has more tokens than that on each rank.
 
 There is also a third method, and it is the simplest. Each rank all-gathers the keys and the values, and then attends to all of them with an ordinary kernel.
 

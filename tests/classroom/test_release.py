@@ -1,6 +1,7 @@
 """How a release for students is written. tests/labs shows that it holds no answer."""
 
 import re
+import sys
 
 from labkit.classroom import release
 from tests.support import command
@@ -25,3 +26,15 @@ def test_a_release_grows_and_shrinks_and_keeps_what_is_not_its_own(tmp_path, cap
     assert (tmp_path / "README.md").read_text() == "our course" and (tmp_path / ".git/HEAD").exists()
     assert "Kept your edited README.md" in capsys.readouterr().out
     assert release.main([str(tmp_path / "docs")]) == 2 == release.main([str(tmp_path), "99"])
+
+
+def test_a_release_has_hints_and_only_the_solutions_that_were_chosen(tmp_path):
+    def ask(question):
+        return command(sys.executable, "-c", f"import labkit; print(labkit.{question})", cwd=tmp_path).stdout
+
+    release.main([str(tmp_path), "01-02"])
+    assert "Hint 1 of 3" in ask("hint('global_mean')") and "no solutions for lab 01" in ask("solution('global_mean')")
+    release.main([str(tmp_path), "01-02", "--solutions", "01"])
+    assert "dist.all_reduce(totals)" in ask("solution('global_mean')")
+    assert "no solutions for lab 02" in ask("solution('shard_indices')")
+    assert release.main([str(tmp_path), "01", "--solutions", "02"]) == 2

@@ -7,9 +7,12 @@ import nbformat
 import pytest
 from nbformat.v4 import new_output
 
+import labkit
 from labkit import labs
+from labkit.checks import progress
 from labkit.checks.verdicts import CaseResult, Verdict
 from labkit.classroom import build, handing_out, jupyterlab, reading, start_page
+from tests.support.answers import answer, replacing
 
 
 def row(folder, lab):
@@ -17,7 +20,7 @@ def row(folder, lab):
 
 
 def work_on(path, passes):
-    """Save it with each check's verdict, and every question answered."""
+    """Save it with each check's verdict in its outputs, and every question answered."""
     notebook = nbformat.read(path, as_version=4)
     checks = [(cell, found[1]) for cell in notebook.cells if (found := reading.CHECK.fullmatch(cell.source))]
     for (cell, name), passed in zip(checks, passes, strict=False):
@@ -34,10 +37,36 @@ def test_the_start_page_shows_the_folders_labs_and_their_progress(tmp_path):
     assert "Next: [00" in start_page.text(tmp_path) and "[03" not in start_page.text(tmp_path)
     assert "at once? | 1 | 0 of " in row(tmp_path, "00")
 
-    first = work_on(tmp_path / "00_first_run.ipynb", [True] * 20)
-    second = work_on(tmp_path / "01_collectives.ipynb", [True, False, True])
-    assert f"all {first}" in row(tmp_path, "00") and f"| 2 of {second} | **✓ all" in row(tmp_path, "01")
-    assert "Next: [01" in start_page.text(tmp_path)
+    exercises = work_on(tmp_path / "01_collectives.ipynb", [True, False, True])
+    assert f"| 0 of {exercises}, and 2 to check again | **✓ all" in row(tmp_path, "01")
+
+
+def save_answer(path, exercise, code):
+    notebook = nbformat.read(path, as_version=4)
+    next(cell for cell in notebook.cells if cell.id == exercise).source = code
+    nbformat.write(notebook, path)
+
+
+def test_progress_follows_the_answer_that_was_checked(tmp_path, monkeypatch):
+    handing_out.copy_to(tmp_path, ["01"])
+    monkeypatch.chdir(tmp_path)
+    path, name = tmp_path / "01_collectives.ipynb", "ring_bytes_sent"
+    code = next(cell.source for cell in build.solved(labs.find("01")).cells if cell.id == name)
+    save_answer(path, name, code)
+    assert "| 0 of " in row(tmp_path, "01")
+
+    assert labkit.check(name, answer(name)).passed
+    assert "| 1 of " in row(tmp_path, "01")  # The saved notebook has no outputs.
+    save_answer(path, name, code + "\n# a comment")
+    assert "| 1 of " in row(tmp_path, "01")
+    save_answer(path, name, code.replace("return ", "return 1 + "))
+    assert "| 0 of " in row(tmp_path, "01") and "1 to check again" in row(tmp_path, "01")
+
+    assert not labkit.check(name, answer(name, replacing("return ", "return 1 + "))).passed
+    assert "| 0 of " in row(tmp_path, "01") and "to check again" not in row(tmp_path, "01")
+    for stored in (tmp_path / progress.FOLDER).iterdir():
+        stored.write_text("{")
+    assert "| 0 of " in row(tmp_path, "01")
 
 
 @pytest.mark.parametrize("damaged", ["", "{", "[]", '{"cells": [1]}', '{"cells": [{"outputs": 3}]}'])

@@ -7,6 +7,7 @@ import pytest
 import labkit
 from labkit import labs
 from labkit.checks import answers, judging
+from labkit.checks.trial import Trial
 from labkit.labs.common.answers import load_answers
 from tests.support import ROOT
 from tests.support.answers import BLANK, EXERCISES, answer, each_lab, exercises_of, lab_of, replacing, solution
@@ -56,6 +57,21 @@ def test_a_mistake_fails_with_its_hint(exercise, mistake):
 def test_another_right_answer_gets_full_marks(exercise, style):
     verdict = judge(EXERCISES[exercise], answer(exercise, replacing(*style)), seed=3)
     assert verdict.passed, verdict
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "exercise",
+    [name for name, exercise in EXERCISES.items() if exercise.small is not None],
+    ids=lambda exercise: f"{lab_of(exercise).name}-{exercise}",
+)
+def test_our_answer_passes_the_small_case_that_is_shown(exercise):
+    found = EXERCISES[exercise]
+    trial = Trial(
+        found, answers.pack(found, answer(exercise)), 1, judging.SECONDS, is_shown=True, has_whole_numbers=True
+    )
+    result = judging.try_case(trial, "small", found.small).result
+    assert result.passed, result.hint
 
 
 def outside_id(path):

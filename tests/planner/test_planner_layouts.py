@@ -138,3 +138,13 @@ def test_the_order_of_measured_layouts(others):
 def test_an_absurd_pipeline_is_refused_at_once():
     with pytest.raises(labkit.UserError, match="from 1 to 1,024"):
         labkit.plan("7B", gpus=10**8, pp_size=10**8)
+
+
+@pytest.mark.parametrize(
+    ("own_tokens", "gbps", "is_hidden"), [(8192, 400, True), (2048, 400, False), (8192, 100, False)]
+)
+def test_a_ring_is_hidden_where_lab_15s_formula_says(own_tokens, gbps, is_hidden):
+    """The formula asks for 5,000 tokens on each rank at 400 Gb/s, and for 20,000 at 100 Gb/s."""
+    options = {"gpus": 16, "gpu": "H100", "strategy": "fsdp2", "cp_size": 16, "network_gbps": gbps}
+    plan = labkit.plan("Qwen3-8B", seq_len=16 * own_tokens, **options)
+    assert (plan.time_breakdown["ring send"] == 0) == is_hidden

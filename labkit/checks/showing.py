@@ -28,11 +28,11 @@ def describe(value: Any) -> str:
         return f"tensor({_numbers(value.tolist())})"
     if isinstance(value, list | tuple):
         items = [describe(item) for item in value[:MOST_VALUES]]
-        text = ", ".join(items + ["..."] * (len(value) > MOST_VALUES))
+        text = ", ".join(items) + (", ..." if len(value) > MOST_VALUES else "")
         return f"[{text}]" if isinstance(value, list) else f"({text})"
     if isinstance(value, dict):
         items = [f"{key!r}: {describe(item)}" for key, item in list(value.items())[:_STRETCH]]
-        return "{" + ", ".join(items + ["..."] * (len(value) > _STRETCH)) + "}"
+        return "{" + ", ".join(items) + (", ...}" if len(value) > _STRETCH else "}")
     if isinstance(value, torch.nn.Linear):
         return f"Linear(weight={describe(value.weight)}, bias={describe(value.bias)})"
     if isinstance(value, float):

@@ -56,7 +56,7 @@ def unmeasured(shape: Shape, setup: Setup) -> list[str]:
         f"{packed_as} weights": packed_as is not None and not packed_as.is_qloras,
         "split experts": bool(shape.experts) and layout.tp_size > 1,
         "a pipeline with sharded weights": layout.pp_size > 1 and layout.shards_weights,
-        "tensor, pipeline or context parallelism combined": len(layout.model_axes) > 1,
+        "a combination of tensor, pipeline and context parallelism": len(layout.model_axes) > 1,
         "fp16": setup.precision == "fp16",
         "8-bit AdamW": setup.optimizer == "adamw-8bit",
         f"the {shape.traits.model_type} architecture": not shape.bare and not shape.traits.family.is_counted,
@@ -69,6 +69,7 @@ def cautions(shape: Shape, setup: Setup) -> list[str]:
     found = []
     if parts := unmeasured(shape, setup):
         found.append(
-            f"No measurement backs this plan's figures for {' or '.join(parts)}: leave a margin, and try a few steps first."
+            f"No measurement backs this plan's figures for {', or for '.join(parts)}. "
+            "Leave a margin, and try a few steps first."
         )
     return found

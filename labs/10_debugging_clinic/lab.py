@@ -551,7 +551,7 @@ Print the shapes of the tensors in the patient's `state`. In lab 05, what did a 
 
 ### Hint 2
 
-While a parameter is not in use, ZeRO-3 leaves an empty tensor in its place. The parameter is whole inside `with deepspeed.zero.GatheredParameters(p):`, and it is empty again after that block. So take a copy of its values inside the block.
+While a parameter is not in use, ZeRO-3 leaves an empty tensor in its place. The parameter is whole only inside a block of DeepSpeed's context manager `zero.GatheredParameters`, and it is empty again after that block. So take a copy of its values inside the block.
 
 ### Hint 3
 

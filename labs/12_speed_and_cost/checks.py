@@ -330,7 +330,7 @@ def step_seconds(
 _PRICES = {"L40S": 1.0, "A100-80GB": 1.3, "H100": 3.9}
 _BRIEF = {"seq_len": 4096, "tokens": 500_000_000, "network_gbps": 100}
 _CHOICES = ("gpu", "gpus", "strategy", "batch", "grad_accum", "checkpointing", "reshard", "shard_size", "optimizer")
-_SEQUENCES, _MOST_GPUS, _HOURS, _MARGIN = 64, 16, 4, 0.04
+_SEQUENCES, _MOST_GPUS, _HOURS, _MARGIN = 64, 16, 4, 0.15
 
 
 @functools.cache

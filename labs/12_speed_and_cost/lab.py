@@ -876,7 +876,7 @@ No formula includes loading, validation, checkpoints, the padding of lab 11, or 
 
 The sliders below show the memory, the time and the cost together. Try two experiments:
 
-1. Go from 8 GPUs to 16, and then set the network to 100 Gb/s. What is the bottleneck now? To remove it, you need two changes: another strategy, and one of the *More settings*.
+1. Go from 8 GPUs to 16, and then set the network to 100 Gb/s. What is the bottleneck now? (The planner's *bottleneck* is the largest part of a step. For this, it counts all the communication as one part, and names the largest kind.) To remove it, you need two changes: another strategy, and one of the *More settings*.
 2. Go back to 8 GPUs, and double the batch several times. Why does each doubling save less time than the one before? What stops you in the end?
 """
 

@@ -64,7 +64,7 @@ STYLES = {
 }
 
 RIGHT_MUTANTS = {
-    'cheapest_on_time': {
-        "in cheapest_on_time: False -> True in {'gpu': 'A100-80GB', 'gpus': 16, 'strategy': 'hsdp', 'batch': 1, 'grad_accum': 4, 'checkpointing': False, 'reshard': False} (place 2)": 'Resharding inside a node costs so little that this plan is within the margin too.',
+    "cheapest_on_time": {
+        "in cheapest_on_time: False -> True in {'gpu': 'A100-80GB', 'gpus': 16, 'strategy': 'hsdp', 'batch': 1, 'grad_accum': 4, 'checkpointing': False, 'reshard': False} (place 2)": "Resharding inside a node costs so little that this plan is within the margin too.",
     },
 }

@@ -65,7 +65,7 @@ plots.bars(
 
 # %% [markdown]
 r"""
-Even 256 cards are not safely enough, and with 1,024 the run only just reaches the limit. More GPUs shrink the model states, but the 61 GB of activations stay. They belong to the one sequence that each GPU holds, so adding GPUs does not divide them.
+Even 256 cards are not safely enough, and with 1,024 the run only just fits. More GPUs shrink the model states, but the 61 GB of activations stay. They belong to the one sequence that each GPU holds, so adding GPUs does not divide them.
 
 (All the model states take 16 × 70.6 = 1,130 GB, which is 70 GB on each of 16 GPUs. The first bar shows only 53 GB of that. The peak comes at the start of the backward pass, when the gradients do not exist yet, so only 12 of the 16 bytes are there.)
 
@@ -461,7 +461,7 @@ In **grouped-query attention** (GQA), several neighbouring query heads share one
 
 So the TP size must divide the number of key-value heads. Qwen3-8B, Llama-3.1-70B and even Llama-3.1-405B all have 8 key-value heads, which suits a node of 8 GPUs.
 
-The next cell has attention itself. It leaves out the rotary positions, which also work inside one head. The function reads the number of heads from its inputs, so it works just as well on one rank's heads.
+The next cell has attention itself. It leaves out the rotary positions of lab 05, which rotate each query and key by an angle that depends on its position. They also work inside one head, so they need no change for TP. The function reads the number of heads from its inputs, so it works just as well on one rank's heads.
 """
 
 
@@ -765,7 +765,8 @@ plots.bars(rows, title="Planned: section 1's run on 64 GPUs", xlabel="GB on each
 
 # %% [markdown]
 r"""
-With sequence parallelism, the activations are finally divided by the TP size. (In the middle bar, the part called "the rest" has grown, because TRL's loss gathers the whole output head.)
+With sequence parallelism, the activations are finally divided by the TP size. In the middle bar, the part called "the rest" has grown. That bar is planned for the trainer of the TRL library, whose loss gathers the whole output head on every rank.
+TRL has no sequence parallelism, so the last bar is planned for a loop of your own, which keeps the head split.
 
 The all-gather and the reduce-scatter take the places of $f$ and $g$. They are conjugate too, so the backward pass of each is the other one:
 """
@@ -1032,6 +1033,7 @@ The next cell has a layer of the kind that the models GPT-J and Falcon use. It h
 
 - The layer's input is an ordinary tensor with this rank's share of the tokens, in the shape `[batch, tokens / n, hidden]`. Its output must be an ordinary tensor with the same tokens.
 - All six matrices must be split among the ranks. Every parameter must get the same gradient as in one process.
+- The norm may work only on this rank's tokens.
 - The forward pass may make only **one** all-gather, and no all-reduce.
 
 The keys of a plan are the names of submodules, as `named_modules()` gives them, such as `"branches.q"`.

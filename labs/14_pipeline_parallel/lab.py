@@ -64,7 +64,7 @@ In this course, a network's speed is always the speed of a whole *node's* link. 
 networks = [25, 50, 100, 200, 400, 800, 1600, 3200]
 layouts = {
     "FSDP over all 32": {"strategy": "fsdp2", "batch": 4},
-    "8 stages, each at TP 4": {"tp_size": 4, "sequence_parallel": True, "pp_size": 8, "batch": 4, "grad_accum": 32},
+    "8 stages, each at TP 4": {"strategy": "zero1", "tp_size": 4, "sequence_parallel": True, "pp_size": 8, "batch": 4, "grad_accum": 32},
 }
 common = {"gpus": 32, "gpu": "H100", "seq_len": 4096}
 curves = {
@@ -82,7 +82,7 @@ plots.lines(
 
 # %% [markdown]
 r"""
-The pipeline is faster on networks below about 200 Gb/s. Its curve is almost flat, because it sends so little. On a faster network, FSDP is both faster and simpler. The pipeline never reaches FSDP's best MFU, because its ranks wait for each other, and because TP has a cost too.
+The pipeline is faster on networks of up to about 200 Gb/s. Its curve is almost flat, because it sends so little. On a faster network, FSDP is both faster and simpler. The pipeline never reaches FSDP's best MFU, because its ranks wait for each other, and because TP has a cost too.
 
 So a pipeline has two uses. One is a slow network. The other is a job with so many GPUs that the global batch cannot give each of them $C/W$ tokens.
 
@@ -97,8 +97,10 @@ print(f"by the planner: {pipeline.time_breakdown['pipeline send']:.2f} s, in a s
 
 # %% [markdown]
 r"""
-The planner expects about twice the formula's seconds, for two reasons. A real link does not reach its nominal speed. And each of the 64 messages has a fixed cost of about 11 ms, which the planner takes from measured runs.
-But a real step also takes about twice as long as its FLOPs alone, so the sending is again about 5% of the step.
+The planner differs from our formula in two ways. It knows that the two stages of one node exchange their tensors over NVLink, so only half of the bytes cross the network. They take 0.4 seconds.
+But it also adds a fixed cost of about 11 ms for each of the 64 messages, which it takes from measured runs. That is 0.7 seconds more. Together, the sending is 4% of the step, which is close to our 5%.
+
+(The pipeline above has only one replica, so ZeRO has nothing to shard. We still chose `"zero1"`, because it computes entirely in bf16. Under `"ddp"`, autocast keeps the residual stream in fp32, and each message is twice as large.)
 
 ## 2. Cut the model
 
@@ -833,7 +835,7 @@ In our example that is 3 ticks. The price is $v$ times as many messages. A rank'
 1. **List the forward passes.** Take the micro-batches in groups of $p$. The group goes through the rank's first stage, and then through its second. Here that gives F0 F1 F0' F1', and then F2 F3 F2' F3'. The mark ' means the rank's second stage.
    Why groups of $p$? When rank 0 has done $p$ forward passes, micro-batch 0 has just gone round all the ranks, and is back for its second stage.
 2. **List the backward passes.** The groups are the same, but a gradient reaches the second stage first: B0' B1' B0 B1, and then B2' B3' B2 B3.
-3. **Merge the two lists, as 1F1B does.** The warm-up has one forward pass for each stage after the rank's first stage. That is 3 on rank 0, and 2 on rank 1. Then the rank alternates between the two lists.
+3. **Merge the two lists, as 1F1B does.** The warm-up has one forward pass for each stage after the rank's first stage. That is 3 on rank 0, and 2 on rank 1. Then the rank alternates between the two lists, starting with a forward pass.
 
 > **Predict.** At which tick does rank 1 start its first forward pass? Under 1F1B, it started at tick 2.
 """
@@ -856,16 +858,16 @@ Lab 12 showed that a layer's backward pass consists of two matrix products, each
 The stage before waits only for the input's gradient. Nothing needs the weights' gradient until the optimizer's step. So we split the backward pass into two actions. From now on, **B** computes only the input's gradient, and **W** computes the weights' gradient.
 A W can run at any time after its B. Schedules that use this freedom are called **zero-bubble** schedules.
 
-The split helps twice. Write $t_B$ and $t_W$ for the times of the two new actions.
+Write $t_W$ for the time of a W. The B then takes $t_B - t_W$. The split helps twice:
 
-1. The gradient passes through the other ranks faster, because each of them sends it on right after its B. A rank now waits for $(p - 1)(t_F + t_B)$, with the new, shorter $t_B$.
-2. A rank can delay some of its W actions until the end of the step, where it would otherwise be idle. That saves $(p - 1)\,t_W$ more.
+1. The gradient passes through the other ranks faster, because each of them sends it on right after its B. That saves $t_W$ on each of the $p - 1$ other ranks.
+2. The last rank delays $p - 1$ of its W actions until after its last B. So the last gradient leaves that rank $(p - 1)\,t_W$ sooner. The delayed W actions run while this gradient travels back, when the rank would otherwise be idle.
 
-$$\text{idle time with a split backward pass} = (p - 1)\,(t_F + t_B - t_W)$$
+$$\text{idle time with a split backward pass} = (p - 1)\,(t_F + t_B - 2\,t_W)$$
 
-In our example, each of the three actions takes 2 ticks, so the idle time is 2 ticks.
+In our example, $t_W$ is 2 ticks, so the idle time is 2 + 4 − 4 = 2 ticks.
 
-Delaying a W costs memory, because a micro-batch's activations are needed until its W is done. Under 1F1B, rank $r$ holds $r$ fewer micro-batches than rank 0. So rank $r$ has room to **delay each W by $r$ micro-batches**, and the fullest rank needs no more memory than before.
+Delaying a W costs memory, because a forward pass's activations are needed until its W is done. Under 1F1B, rank $r$ holds $r$ fewer forward passes than rank 0. So rank $r$ has room to **do each W only after $r$ more B actions**, and the fullest rank needs no more memory than before.
 Below, rank 0 does each W right after its B. Rank 1 does W0 only after B1.
 """
 
@@ -879,6 +881,8 @@ draw(
 # %% [markdown]
 r"""
 The step takes 24 + 2 = 26 ticks. The paper by Qi et al. calls this schedule ZB-H1. With twice the memory, its schedule ZB-H2 fills the remaining idle time too, and that is where the name "zero bubble" comes from.
+
+The two ideas can be combined. Build the interleaved order, and then add the W actions by the same rule: on rank $r$, each W comes after $r$ more B actions, of either stage. Every action is $v$ times shorter, so the idle time of the last formula is divided by $v$.
 
 ### Exercise: the schedule puzzle
 

@@ -20,7 +20,7 @@ MISTAKES = {
         ("return 1 - ", "return ", "at work"),
     ],
     "one_f_one_b": [
-        ("stages - 1 - stage", "stages - stage", "would keep the later stages busy"),
+        ("stages - 1 - stage", "stages - stage", "one for each later stage"),
         ("stages - 1 - stage", "0", "run out of work"),
         ("min(stages - 1 - stage, micro_batches)", "stages - 1 - stage", "each backward once"),
     ],

@@ -289,6 +289,9 @@ def zigzag(trial: Trial, ranks: int) -> None:
     demand(runs <= 2, f"A rank has {runs} runs of consecutive, rising positions, and may have two.")
 
 
+_DIVIDE_TOO = "Divide dQ and dK by the root of head_dim too, as the scores were."
+
+
 @exercise({"a block that is the whole row": (6, 1), "the terms of three blocks": (12, 3)})
 def block_gradients(trial: Trial, tokens: int, blocks: int) -> None:
     q, k, v, d_out = trial.randn(4, 2, 3, tokens, 5 if blocks > 1 else 3)
@@ -304,6 +307,11 @@ def block_gradients(trial: Trial, tokens: int, blocks: int) -> None:
         terms = []
         for block in (c.flip(0) for c in columns):
             three = answer(q_back, k[:, :, block], v[:, :, block], rows.flip(0), block, out_back, lse_back, d_back)
+            shapes = [list(x.shape) for x in (q, k[:, :, block], v[:, :, block])]
+            demand(
+                [list(term.shape) for term in three] == shapes,
+                f"Return the gradients of q, k and v, in that order. Here their shapes must be {shapes}.",
+            )
             terms.append([term.flip(2) for term in three])
         return terms
 
@@ -333,11 +341,11 @@ def block_gradients(trial: Trial, tokens: int, blocks: int) -> None:
         dq,
         "The gradient of q",
         suspects={
-            "The scores were divided by the root of head_dim.": dq * scale,
+            _DIVIDE_TOO: dq * scale,
             "D is missing from dS.": without_d @ k,
         },
     )
-    same(got[1], dk, "The gradient of k", suspects={"The scores were divided by the root of head_dim.": dk * scale})
+    same(got[1], dk, "The gradient of k", suspects={_DIVIDE_TOO: dk * scale})
 
 
 @exercise(_RINGS, forbidden=_LIBRARY)

@@ -432,7 +432,7 @@ Let us derive the gradients. The forward pass has three steps:
 
 $$S = \frac{QK^\top}{\sqrt d} \qquad\qquad P = \text{softmax}(S) = e^{S - \ell} \qquad\qquad O = PV$$
 
-$P$ holds the attention weights, and $\ell$ is the LSE of each query over *all* the keys. We are given $dO$, the gradient of the loss with respect to $O$. We go through the three steps in reverse.
+$P$ holds the attention weights, and $\ell$ is the LSE of each query over *all* the keys. A $d$ in front of a name means the gradient of the loss with respect to that tensor. (Only the $d$ under the root is `head_dim`.) We are given $dO$, and we go through the three steps in reverse.
 
 **Step 1: through $O = PV$.** For any matrix product $Y = AB$, the gradients are $dA = dY B^\top$ and $dB = A^\top dY$. So
 
@@ -440,8 +440,8 @@ $$dP = dO\,V^\top \qquad\qquad dV = P^\top dO$$
 
 **Step 2: through the softmax.** Take one query, so that $s$ and $p$ are one row of $S$ and $P$. Its weights are $p_k = e^{s_k} / Z$. When the score $s_j$ rises by a small amount $\epsilon$, two things happen:
 
-- The numerator of $p_j$ grows by the factor $1 + \epsilon$. This raises $p_j$ by $p_j\,\epsilon$.
-- The sum $Z$ grows by the factor $1 + p_j\,\epsilon$. This lowers *every* weight $p_k$ by $p_k\,p_j\,\epsilon$.
+- The numerator of $p_j$ grows by the factor $e^\epsilon$, which is almost exactly $1 + \epsilon$. This raises $p_j$ by $p_j\,\epsilon$.
+- That numerator is also a term of the sum $Z$. So $Z$ rises by $e^{s_j}\epsilon = Z\,p_j\,\epsilon$, which means that it grows by the factor $1 + p_j\,\epsilon$. This lowers *every* weight $p_k$ by $p_k\,p_j\,\epsilon$.
 
 Multiply each change by that weight's gradient, add them up, and divide by $\epsilon$:
 
@@ -459,7 +459,7 @@ $$D = \text{rowsum}(dO \odot O) \qquad\qquad dS = P \odot (dP - D)$$
 
 $$dQ = \frac{dS\,K}{\sqrt d} \qquad\qquad dK = \frac{dS^\top Q}{\sqrt d}$$
 
-Now look at what one block of keys needs. Its columns of $P$ need only its own scores and $\ell$. Its columns of $dS$ need only its own values and $D$. So each block can be done alone. A block gives one term of $dQ$, and these queries' terms of its own $dK$ and $dV$.
+Now look at what one block of keys needs. Its columns of $P$ need only its own scores and $\ell$. Its columns of $dS$ need only its own values and $D$. So each block can be done alone. One block of queries and one block of keys together give one term of $dQ$ for those queries, and one term of $dK$ and of $dV$ for those keys.
 
 The next cell tests step 2 against autograd, for one query with three keys.
 """
@@ -713,7 +713,7 @@ r"""
 
 Besides attention, two small things in a language model also depend on the whole sequence.
 
-- **The positions.** A model numbers the tokens that it is given from 0, and uses those numbers for its rotary position embedding.
+- **The positions.** A model numbers the tokens that it is given from 0, and uses those numbers for its rotary position embedding. As lab 05 explained, that rotates each query and key by an angle that depends on its position.
 - **The targets.** When a model is given `labels`, it shifts them by one, so that each token predicts the next token.
 
 > **Predict.** We cut the row "Send three red lamps to Oslo" into two halves. Each of two ranks gives its half to the model, as `input_ids` and as `labels`. Which two things go wrong?

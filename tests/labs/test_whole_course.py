@@ -98,6 +98,7 @@ def test_the_docs_name_only_flags_that_exist():
         "--nproc-per-node",
         "--rdzv-backend",
         "--network",
+        "--only",
         "--rm",
         "--time",
         "--memory",

@@ -87,6 +87,13 @@ def _forward(layer: OneNormLayer, x: torch.Tensor, tokens: int) -> torch.Tensor:
             "rank's share of the tokens: see output_layouts.",
         )
 
+    def after_norm(module: nn.Module, args: Any, output: Any) -> None:
+        own = output.to_local() if hasattr(output, "placements") else output
+        demand(
+            own.shape[1] < tokens, "The norm works on all the tokens. Gather them after the norm, and not before it."
+        )
+
+    layer.norm.register_forward_hook(after_norm)
     for name in (*_COLUMNS, *_ROWS):
         layer.branches.get_submodule(name).register_forward_hook(after_column if name in _COLUMNS else after_row)
     try:

@@ -95,7 +95,10 @@ def one_f_one_b(trial: Trial, stages: int, micro_batches: int) -> None:
             f"{which} It needs each forward and each backward once, with its own stage's number.",
         )
         held, wanted = _most_held(got), _most_held(want)
-        demand(held <= wanted, f"{which} It holds {held} at once, and {wanted} would keep the later stages busy.")
+        demand(
+            held <= wanted,
+            f"{which} It holds {held} at once, and needs only {wanted}: one for itself, and one for each later stage.",
+        )
         demand(held >= wanted, f"{which} It holds only {held} at once, so the later stages run out of work.")
         demand(got == want, f"{which} After the warm-up, alternate, and take both kinds in order.")
 
@@ -147,6 +150,7 @@ def _least_slowest(costs: list[float], stages: int) -> float:
 
 
 RANKS, MICRO_BATCHES = 4, 8
+_ROUTES = {66: "1F1B", 57: "interleaving", 54: "a split backward pass", 51: "interleaving with a split backward pass"}
 
 
 @exercise(
@@ -177,4 +181,7 @@ def schedule_puzzle(trial: Trial, budget: int, may_split: bool) -> None:
             held <= stages,
             f"It takes {ticks:.0f} ticks, but rank {rank} holds {held} forwards at once, and may hold {stages}.",
         )
-    demand(ticks <= budget, f"It is sound, and takes {ticks:.0f} ticks. The budget is {budget}.")
+    demand(
+        ticks <= budget,
+        f"Your schedule is valid, but it takes {ticks:.0f} ticks. The budget is {budget}, which {_ROUTES[budget]} can reach.",
+    )

@@ -242,7 +242,7 @@ class Estimate:
         if textbook.quantization(shape, setup) and shape.experts and setup.expert_layout == "fused":
             share = shape.expert_params / shape.total_params
             notes.append(
-                f"NF4 leaves fused experts unquantized, and they are {share:.0%} of this model: QLoRA saves little."
+                f"This model's experts cannot be stored in 4 bits, and they are {share:.0%} of its weights. So QLoRA saves little."
             )
         padding = units.padding_factor(shape.experts, setup)
         if padding > 1.1:

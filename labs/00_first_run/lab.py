@@ -8,7 +8,7 @@ It can, and in a few minutes you will have done it. You will use the same comman
 In this lab you watch that command work, and then you imitate it in plain PyTorch. The other labs explain each of its parts,
 until you can write the whole thing yourself.
 
-*You need:* Python, and to have trained a model in PyTorch once. *It takes:* 1 hour, 2 minutes of it computing.
+*You need:* Python, and to have trained a model in PyTorch once. *It takes:* 1 hour of your time. The computer needs 2 minutes.
 The first run downloads a model of 270 MB.
 
 Run a cell with **Shift+Enter**. The folded cell below makes sure that labkit is installed. The cell after it sets the **tier**,
@@ -253,7 +253,7 @@ print(paths["ddp"].read_text())
 
 # %% [markdown]
 r"""
-Only two lines of this file matter today. `num_processes` is the world size, and `distributed_type` asks for DDP. The other lines tell the ranks how to find each other.
+Only two lines of this file matter today. `num_processes` is the world size, and `distributed_type: MULTI_GPU` is accelerate's name for DDP, also on CPUs. You can ignore the other lines.
 
 We will train with **LoRA**. LoRA freezes the model's own weights, and trains a small set of extra weights, called the *adapter*. You will build an adapter in lab 06.
 If you are offline, you have a tiny model with random weights instead. That model has learned nothing yet, so we train all its weights, and for more steps.

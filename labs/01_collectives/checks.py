@@ -30,7 +30,7 @@ def _only_neighbours(trial: Trial, world_size: int) -> None:
 
 @exercise(
     {
-        "shards of equal length": ([3000, 3000],),
+        "equal lengths": ([3000, 3000],),
         "unequal lengths, three ranks": ([2, 9, 4000],),
         "a rank with no values": ([6000, 0],),
     },
@@ -56,7 +56,8 @@ def global_mean(trial: Trial, lengths: list[int]) -> None:
     }
     is_nan = any(isinstance(mean, float | torch.Tensor) and torch.as_tensor(mean).isnan().any() for mean in got)
     demand(
-        not (is_nan and 0 in lengths), "The result is NaN. An empty shard has no mean, but it has a sum and a count."
+        not (is_nan and 0 in lengths),
+        "The result is NaN. A rank with no values has no mean, but it has a sum and a count.",
     )
     same_on_all(got, torch.cat(shards).mean(), "The mean", suspects=suspects, tolerance=1e-6)
     most_sent = max(trial.traffic(rank=rank) for rank in range(len(lengths)))
@@ -75,7 +76,7 @@ def gather_uneven(trial: Trial, lengths: list[int]) -> None:
     got = trial.run(lambda answer, rank: answer(shards[rank]), len(lengths))
     want = torch.cat(shards)
     suspects = {
-        "The padding is still there: cut each piece back to its own length.": torch.cat(
+        "The padding is still there: cut each piece back to its own length. If you do that already, check that your buffers are separate tensors: `[t] * n` repeats one tensor.": torch.cat(
             [torch.nn.functional.pad(shard, (0, max(lengths) - len(shard))) for shard in shards]
         ),
         "A real value of 0 was dropped. Remove padding by length, not by value.": want[:-1],
@@ -188,15 +189,17 @@ def ring_all_reduce(trial: Trial, world_size: int, shape: tuple[int, ...]) -> No
 def ring_bytes_sent(trial: Trial, world_size: int) -> None:
     chunk = trial.random.randint(100, 9999)
     hops = len(range(1, world_size))  # from the rank where a chunk starts to the last of the others
+    suspects = {"That is one half. Count the reduce-scatter and the all-gather.": chunk * hops}
+    if world_size > 2:  # On two ranks, these two mistakes give the same number.
+        suspects["Each half has N - 1 steps, not N."] = 2 * chunk * world_size
+        suspects["Each step sends one chunk, which is 1/N of the tensor. Count one rank only."] = (
+            2 * hops * chunk * world_size
+        )
     same(
         trial.call(chunk * world_size, world_size),
         sum(chunk for _half in ("summing", "spreading") for _step in range(hops)),
         f"ring_bytes_sent({chunk * world_size}, {world_size})",
-        suspects={
-            "That is one half. Count the reduce-scatter and the all-gather.": chunk * hops,
-            "Each half has N - 1 steps, not N.": 2 * chunk * world_size,
-            "That is all ranks together, or the whole tensor at each step.": 2 * hops * chunk * world_size,
-        },
+        suspects=suspects,
     )
 
 

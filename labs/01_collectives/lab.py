@@ -10,7 +10,7 @@ average at every step. Every method in this course moves such tensors with plain
 In this lab you use each of the five operations. You build the most important one from plain messages, and predict exactly how many bytes it sends.
 Then you design a better version of it for a real cluster.
 
-*You need:* lab 00's ranks and world size. *It takes:* 2 hours, under 1 minute of them computing.
+*You need:* lab 00's ranks and world size. *It takes:* 2 hours of your time. The computer needs under 1 minute.
 """
 
 # %% tags=["parameters"]
@@ -627,11 +627,15 @@ No all-reduce that only sends messages between the ranks can send less, because 
 </details>
 
 The number of bytes is not the whole cost. The **bandwidth** of a link is the number of bytes that it carries in a second. Each message also has a fixed delay, however small the message is.
-That delay is called the **latency**. So we expect that an all-reduce of $B$ bytes takes the time
+That delay is called the **latency**. A ring all-reduce of $B$ bytes has $2(N-1)$ steps, and each step sends one message of $B/N$ bytes. So it takes
+
+$$t = 2(N-1)\left(\text{the link's latency} + \frac{B/N}{\text{the link's bandwidth}}\right).$$
+
+For a given number of ranks, that is a fixed time, plus a time that grows in proportion to $B$. So we can also describe the *whole all-reduce* by one latency and one bandwidth:
 
 $$t = \text{latency} + \frac{B}{\text{bandwidth}}.$$
 
-The next cell times PyTorch's own all-reduce, for sizes from 4 bytes to 64 MiB. It then finds the latency and the bandwidth that fit those times best.
+The next cell times PyTorch's own all-reduce, for sizes from 4 bytes to 64 MiB. It then finds the values of these two numbers that fit the times best.
 """
 
 # %%

@@ -50,7 +50,10 @@ def shard_indices(trial: Trial, world_size: int, left_over: int, epoch: int) -> 
         len(set(lengths)) == 1,
         f"Of {size} examples the ranks got {lengths}, so some would wait for ever. {advice}",
     )
-    demand(lengths[0] <= each, f"Of {size} examples each rank got {lengths[0]}, and {each} are enough. {advice}")
+    demand(
+        lengths[0] <= each,
+        f"Of {size} examples each rank got {lengths[0]}. {advice} So {each} for each rank are enough.",
+    )
     seen = {index for shard in got for index in shard}
     demand(
         len(seen) == size,
@@ -103,7 +106,7 @@ def broadcast_state(trial: Trial, world_size: int, kind: str) -> None:
 @exercise(
     {
         "two ranks": (2, "plain"),
-        "tied weights, three ranks": (3, "tied"),
+        "one weight in two layers, three ranks": (3, "tied"),
         "a frozen weight": (2, "frozen"),
         "a layer that only one rank used": (2, "unused"),
     },
@@ -182,7 +185,7 @@ def make_buckets(trial: Trial, lengths: list[int], cap: int, frozen: int | None)
 @exercise(
     {
         "the gradients are averaged": (2, "plain", 1, "values"),
-        "tied weights, three ranks, two steps": (3, "tied", 2, "values"),
+        "one weight in two layers, three ranks, two steps": (3, "tied", 2, "values"),
         "one all_reduce for each bucket": (2, "plain", 3, "count"),
         "buckets leave during backward, and nobody waits": (2, "plain", 1, "overlap"),
     },

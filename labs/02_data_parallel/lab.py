@@ -7,7 +7,7 @@ r"""
 It is the same, apart from rounding, if you get a few details right. In this lab you prove that. You then build your own version of PyTorch's
 `DistributedDataParallel` (DDP): first one that is correct, and then one that is fast. Finally you write your first whole training script, which runs without anything from this course.
 
-*You need:* lab 01's all-reduce and broadcast. *It takes:* 3 hours, 1 minute of them computing.
+*You need:* lab 01's all-reduce and broadcast. *It takes:* 3 hours of your time. The computer needs 1 minute.
 """
 
 # %% tags=["parameters"]
@@ -265,7 +265,7 @@ r"""
 SGD moves the weight 8 times too far, but Adam moves it exactly as far as before. Adam divides each gradient by the typical size of that gradient, so a constant factor cancels out.
 
 This means that with Adam, a gradient that is $N$ times too large has almost no effect on the weights or on the loss. The mistake stays hidden until something depends on the gradient's size,
-such as gradient clipping. So when you test a distributed program, compare its gradients, and not only its loss.
+such as gradient clipping, which scales a gradient down when it is too large. So when you test a distributed program, compare its gradients, and not only its loss.
 """
 
 # %% [markdown]
@@ -330,7 +330,7 @@ This function runs after `backward()`. Replace each `p.grad` with its average ov
 - This rank's batch may not have used some layer. That layer's `p.grad` is then `None` on this rank, although the other ranks have a gradient for it.
   Every rank must still end with the average over all the ranks.
 
-You may assume that each parameter that is not frozen was used by at least one rank. (To find the layers that *no* rank has used, DDP needs one more all-reduce. Its option for that is `find_unused_parameters`.)
+You may assume that each parameter that is not frozen was used by at least one rank. (PyTorch's DDP raises an error if any rank skips a layer, unless you pass `find_unused_parameters=True`. That option costs one more all-reduce.)
 """
 
 
@@ -429,8 +429,8 @@ When communication and computation run at the same time like this, we say that t
 r"""
 Overlap can hide the communication only if the backward pass takes longer than the communication. Take a model of 1 billion parameters on eight GPUs, with 8,192 tokens on each GPU.
 
-- The backward pass does 4 operations for each parameter and token. At $4 \cdot 10^{14}$ operations a second, it takes $4 \times 10^9 \times 8192 \,/\, (4 \cdot 10^{14})$ s, which is 82 ms.
-- The gradients take 4 GB in 32 bits, and in the all-reduce each GPU sends 7 GB. Over NVLink, at 450 GB/s, that takes 16 ms, which the backward pass hides completely.
+- Of lab 00's 6 operations for each parameter and token, the forward pass does 2, and the backward pass does 4. At $4 \cdot 10^{14}$ operations a second, it takes $4 \times 10^9 \times 8192 \,/\, (4 \cdot 10^{14})$ s, which is 82 ms.
+- The gradients take 4 GB in 32 bits, and in the all-reduce each GPU sends 2 × 7/8 × 4 = 7 GB. Over NVLink, at 450 GB/s, that takes 16 ms, which the backward pass hides completely.
 - Over a link of 25 GB/s, the same all-reduce takes 280 ms. Most of that time cannot be hidden.
 
 A model that is twice as large doubles both times, so the size of the model does not decide which time is longer. What decides it is **the number of tokens on each GPU, compared with the speed of the link**.
@@ -742,7 +742,7 @@ The labels are a copy of the tokens, in which everything but the answer is repla
 You will load the model with transformers, which is Hugging Face's library of models. You need to know three things about it:
 
 - `AutoModelForCausalLM.from_pretrained(folder, use_kernels=False)` loads a model. The model is in evaluation mode until you call `.train()`. `model.save_pretrained(folder)` saves it.
-  Without `use_kernels=False`, transformers downloads GPU kernels from the Hugging Face Hub, and that fails on a cluster with no internet.
+  Without `use_kernels=False`, transformers downloads *kernels*, which are compiled functions for GPUs, from the Hugging Face Hub, and that fails on a cluster with no internet.
 - `model(input_ids).logits` has the shape `[batch, tokens, vocabulary]`. The logits at position $i$ predict the token at position $i + 1$.
   So in the loss, compare `logits[:, :-1]` with `labels[:, 1:]`.
 - Each token can look only at itself and at the tokens before it. This is called **causal** attention. Our padding is at the end of each row, so no real token can see it, and you need no attention mask.
@@ -947,7 +947,7 @@ r"""
 
 - Data parallelism gives the same result as one process, if the ranks start with equal weights and average their gradients in each step.
 - Buckets and overlap make a step faster, and do not change its result. With gradient accumulation, `no_sync` leaves out the all-reduces that are not needed.
-- Divide the loss by the number of tokens on all the ranks, and not by each rank's own number.
+- Divide the loss by the number of tokens on all the ranks, and not by each rank's own number. Then multiply it by the world size, because DDP divides the gradients by that.
 - A distributed script needs five more things than an ordinary one: its own device, `init_process_group`, the DDP wrapper, a sampler with `set_epoch`, and one rank that saves.
 - Every rank still holds the *whole* model, all its gradients and all the optimizer's state. So DDP makes training faster, but it saves no memory.
 

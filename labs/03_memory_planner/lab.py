@@ -8,7 +8,7 @@ DDP needs the whole model on every card. A model of 8 billion parameters is a do
 In this lab you find out where the memory goes. You need only arithmetic, so you can do it before you rent any GPUs. We compare that arithmetic with measurements from real GPUs,
 and at the end you write a memory planner of your own.
 
-*You need:* lab 02. *It takes:* 3 hours, under 1 minute of them computing.
+*You need:* lab 02. *It takes:* 3 hours of your time. The computer needs under 1 minute.
 
 In this course, GB always means $10^9$ bytes. The makers of GPUs count in GiB, which is $2^{30}$ bytes. So a card that is sold as "80 GB" really holds about 85 GB. The planner uses the real size when you name the card.
 """
@@ -201,8 +201,12 @@ The picture shows one layer of Qwen3-8B. The weight of a linear layer has the sh
 ![One transformer layer. Attention has a norm, three projections for queries, keys and values, the heads, and an output projection. The MLP has a norm, gate and up projections, their product, and a down projection.](figures/layer.png)
 
 A layer has two **blocks**. In the **attention** block, each token collects information from other tokens. The block does this in `num_attention_heads` separate *attention heads*, which have nothing to do with the output head.
-Each attention head makes a query of `head_dim` values for each token. Several attention heads share one key and one value, which is called *grouped-query attention*.
+For each token, an attention head makes three vectors of `head_dim` values. The *query* says what the token is looking for, the *key* says what it offers, and the *value* is what it passes on to a token whose query matches its key.
+Several attention heads share one key and one value, which is called *grouped-query attention*.
 So the matrices for the keys and the values have only `num_key_value_heads` heads, and are smaller than the matrix for the queries.
+
+Each block starts with a **norm**. That is a small layer which rescales each token's vector to a standard length, and has one weight for each value of the vector.
+Qwen3 has two more norms, `q_norm` and `k_norm`, which the picture leaves out. They rescale each head's query and key.
 
 The second block is the **MLP**. It works on each token separately, and it holds most of the parameters. Each block adds its result to its own input. This running sum, which passes through the whole model, is called the **residual stream**.
 
@@ -463,9 +467,9 @@ Plain attention keeps about four times as much, because both sides of the square
 
 Take Qwen3-8B with one sequence of 8,192 tokens, in bf16. One layer's squares would take 32 heads × 8,192² × 2 bytes = 4.3 GB, and there are 36 layers.
 With FlashAttention, a layer's attention keeps only its queries, keys, values and output, which take 0.17 GB. The layer's MLP keeps 0.87 GB.
-So in today's models, most activations are in the MLP. They grow in proportion to **the number of tokens on a GPU**, which is the batch size times the sequence length.
+So in today's models, the MLP keeps much more than attention does. All these activations grow in proportion to **the number of tokens on a GPU**, which is the batch size times the sequence length.
 
-Over 36 layers, those two parts still add up to 37 GB for the one sequence. The usual remedy is **activation checkpointing**, which is also called gradient checkpointing or recomputation:
+Over 36 layers, those two parts still add up to 37 GB for the one sequence. The norms also keep their inputs in fp32, and with those the total is over 60 GB. The usual remedy is **activation checkpointing**, which is also called gradient checkpointing or recomputation:
 
 ![Four layers. Without checkpointing each keeps its input and everything inside it. With checkpointing each keeps only its input, and the inside of one layer at a time is made again.](figures/checkpointing.png)
 
@@ -520,7 +524,7 @@ r"""
 
 In a real run, three more things can decide the peak.
 
-- **The logits.** There is one logit for each token of the batch and each entry of the vocabulary. The loss makes fp32 copies of them, so each logit takes 14 bytes in total.
+- **The logits.** There is one logit for each token of the batch and each entry of the vocabulary. Each takes 2 bytes in bf16. The loss and its backward pass make three fp32 tensors of the same shape, so each logit takes 2 + 3 × 4 = 14 bytes in total.
   Qwen3's vocabulary has 152,000 entries, so the logits of 8,192 tokens take 17 GB. A **fused loss** computes the logits and the loss together, for a few tokens at a time, and so never holds all the logits.
 - **Gathered layers and buckets.** Before a sharded layer can run, its weights must be all-gathered. And DDP's buckets are a second copy of all the gradients.
 - **The optimizer's temporary tensors.** During its step, plain AdamW makes one more tensor for every weight. *Fused* AdamW does the whole update in one operation, and makes none.
@@ -580,7 +584,7 @@ The planner knows four methods of training. You will build the last three in lab
 | `qlora` | is LoRA with the frozen model stored in 4 bits, which is about half a byte for each parameter |
 | `moe-lora` | is LoRA with adapters on the experts too |
 
-It also has one strategy that you have not met. `hsdp` shards the model inside each group of GPUs, and every group holds its own copy.
+It also has two strategies that you have not met. `hsdp` shards the model inside each group of GPUs, and every group holds its own copy. `fsdp1` is the older version of `fsdp2`.
 
 Two things in the planner's chart may surprise you:
 

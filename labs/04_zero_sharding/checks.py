@@ -216,6 +216,9 @@ def zero3(trial: Trial, world_size: int, trained: bool, aspect: str) -> None:
             suspects = {
                 "Summed, not averaged?": _in_rows(summed, world_size)[rank],
                 "That is cut from this rank's own gradient.": own,
+                "The weight's gradient is transposed. It must have the weight's shape, [outputs, inputs].": _in_rows(
+                    summed.T.reshape(summed.shape) / world_size, world_size
+                )[rank],
             }
             same(
                 shard_grad,
@@ -342,14 +345,14 @@ def zero3_trainer(trial: Trial, world_size: int, depth: int, aspect: str) -> Non
     if aspect == "resting":
         demand(
             max(resting) / one_layer <= shards + 1,
-            f"Between steps a rank holds as much as {max(resting) / one_layer:.1f} of the {depth} layers. Its shards, with "
-            f"their gradients and means, make {shards:.0f}.",
+            f"Between steps, a rank holds {max(resting) / one_layer / shards:.1f} times as much as its shards need, with "
+            "their gradients and AdamW's states. Do the layers still hold their own whole weights?",
         )
     if aspect == "peak":
         demand(
             max(peaks) / one_layer <= shards + depth / 2,
-            f"At its peak a rank holds {max(peaks) / one_layer - shards:.0f} layers' worth beside its shards, "
-            f"and the model has {depth}. What keeps the gathered weights, or their gradients, alive?",
+            f"At its peak, a rank holds its shards and also as much as {max(peaks) / one_layer - shards:.0f} whole layers. "
+            f"The model has {depth}. What keeps whole weights, or their gradients, alive?",
         )
     if aspect == "sent":
         counts = Counter(call.kind for call in trial.calls(within="step"))

@@ -7,7 +7,7 @@ r"""
 Lab 03 counted how much memory sharding would save, but it did not show how training can work with sharded tensors. In this lab you build the three stages of ZeRO, each in about ten lines.
 You prove that each stage still trains exactly the model that one process would train. Then you measure PyTorch's own versions, and write a small FSDP that works for any kind of layer.
 
-*You need:* the collectives of lab 01, the hooks of lab 02 and the stages of lab 03. *It takes:* 3 hours, 1 minute of them computing.
+*You need:* the collectives of lab 01, the hooks of lab 02 and the stages of lab 03. *It takes:* 3 hours of your time. The computer needs 1 minute.
 """
 
 # %% tags=["parameters"]
@@ -165,7 +165,7 @@ r"""
 
 Keep no other tensors between steps. In one step, send each gradient once and each weight once.
 
-(We set a large `eps` on purpose. With the usual `eps`, AdamW makes the same update from a gradient that is $N$ times too large, and the check could not see that mistake.)
+(`eps` is a small number that AdamW adds to its divisor. We set a large `eps` on purpose. With the usual `eps`, AdamW makes the same update from a gradient that is $N$ times too large, and the check could not see that mistake.)
 """
 
 
@@ -231,6 +231,7 @@ r"""
 ## 3. Stage 2: shard the gradients
 
 In stage 1, each rank received the whole average gradient, and then used only its own shard of it. A reduce-scatter gives each rank only that shard, and it sends half as many bytes as an all-reduce.
+Stage 1 can use a reduce-scatter too, and DeepSpeed's stage 1 does. It then sends no more than DDP.
 
 That saves traffic, but it does not yet save memory. If we wait until the backward pass has ended, then every rank already holds a whole gradient for every parameter.
 
@@ -562,7 +563,7 @@ r"""
 - Stage 2 has the cost 2, the same as DDP. So it saves memory and sends no extra bytes.
 - Stage 3 gathers the weights twice, so its cost is 3.
 - PyTorch's stage 1 also has the cost 3, as yours did. It all-reduces the whole gradient, and then sends the new weights as well.
-- HSDP has the highest cost in this table, partly because the table leaves out the factor $(N-1)/N$ of lab 01, which is smaller for a small group. Its advantage is that only its small all-reduce goes outside the group.
+- HSDP has the highest cost in this table, but only because the table leaves out the factor $(N-1)/N$ of lab 01. With that factor, HSDP's groups of two send 4 × 1/2 = 2, and FSDP2's group of four sends 3 × 3/4 = 2.25. HSDP's real advantage is that only its small all-reduce goes outside the group.
   On a cluster, the group is a node, so everything else uses the fast links.
 
 Do not draw conclusions from the times. On a CPU, gloo carries out a reduce-scatter as a whole all-reduce, and your four ranks may be sharing two cores.
@@ -687,7 +688,7 @@ One flat tensor for each layer means one message for each gather, and one flat g
 
 # %% [markdown]
 r"""
-The next cell trains four transformer layers with your class and with PyTorch's FSDP2, and compares their messages and their results. With FSDP2, the two calls of `fully_shard` do everything that your class does.
+The next cell trains four transformer layers with your class and with PyTorch's FSDP2, and compares their messages and their results. FSDP2's function `fully_shard`, which lab 05 explains, does everything that your class does. It is called on each layer, and then on the whole model.
 """
 
 

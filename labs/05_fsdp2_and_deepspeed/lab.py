@@ -9,7 +9,7 @@ In lab 04 you built ZeRO yourself. At work you will use one of two libraries for
 In the first half you learn the parts of FSDP2. You write a training script that shards the model, uses mixed precision, and can continue after a crash.
 In the second half you write the same loop for DeepSpeed. Then you choose between the two libraries with a config file, on one node and on several.
 
-*You need:* lab 04, and your script from lab 02. *It takes:* 5 hours, 3 minutes of them computing.
+*You need:* lab 04, and your script from lab 02. *It takes:* 5 hours of your time. The computer needs 3 minutes.
 """
 
 # %% tags=["parameters"]
@@ -321,6 +321,7 @@ torchrun --nproc-per-node N train_fsdp.py --model FOLDER --data tokens.pt --out 
 - After every `--save-every` steps, the script writes a distributed checkpoint, each in its own folder inside `--out`.
 - If the script is started again with the same `--out`, it continues from the last **complete** checkpoint. The number of ranks may then be different.
 - At the end, `--out/final` holds the model in a form that `from_pretrained` can load.
+- Print the loss on rank 0 every 20 steps, so that you can compare runs. The check does not read it.
 
 The check kills your script in the middle of a save, and starts it again on three ranks. Our answer has about 60 lines.
 """
@@ -543,7 +544,7 @@ r"""
 
 Write `train_deepspeed.py`, which trains with DeepSpeed at ZeRO stage 3, in fp32. It has the same options as your FSDP2 script, except for `--save-every` and `--bf16`. It needs no checkpoints and no activation checkpointing.
 The model on disk may again be stored in bf16.
-It must take the same examples in each step, clip in the same way, and save the same `--out/final`.
+It must take the same examples in each step, clip in the same way, print its loss in the same way, and save the same `--out/final`.
 
 You need four facts about DeepSpeed:
 
@@ -638,7 +639,7 @@ The `if` for rank 0 is inside the `with` block, because entering the block is a 
 
 # %% [markdown]
 r"""
-The two scripts use different libraries, but they take the same examples in the same steps. So their losses should be equal. Compare the next cell's output with that of your FSDP2 run above.
+The two scripts use different libraries, but they take the same examples in the same steps. So their losses should be equal. Compare the output of the launch below with that of your FSDP2 run above.
 """
 
 # %%
@@ -826,7 +827,7 @@ Go through section 6's file one line at a time. Does the line still hold for thi
 
 ### Hint 2
 
-Set the numbers of processes and machines, and the precision. Remove anything that asks for the CPU. In the section `fsdp_config`, look for the key that frees a layer after its forward pass,
+Set the numbers of processes and machines, and the precision. In the section `fsdp_config`, look for the key that frees a layer after its forward pass,
 the key about RAM while loading, and the key that says which kind of state dict is saved.
 
 ### Hint 3
@@ -834,6 +835,7 @@ the key about RAM while loading, and the key that says which kind of state dict 
 | the demand | the key |
 | --- | --- |
 | 16 ranks in total, on 2 nodes | `num_processes` and `num_machines` |
+| bf16 | `mixed_precision` |
 | FSDP2, with one unit for each layer | `distributed_type`, `fsdp_version` and `fsdp_auto_wrap_policy` |
 | one gather for both passes | `fsdp_reshard_after_forward`, which in FSDP2 is true or false |
 | little RAM | `fsdp_cpu_ram_efficient_loading`, `fsdp_state_dict_type` and `fsdp_offload_params` |
@@ -855,7 +857,7 @@ But if the GPUs of one node together have room for the model states, there is no
 ![A mesh of two nodes with four ranks each. Along a row, the ranks hold four different quarters of the model. Down a column they hold the same quarter, and all-reduce its gradient.](figures/hsdp.png)
 
 This is the same idea as your two-level all-reduce in lab 01. The gradients are reduce-scattered inside each node, and then only each rank's shard is all-reduced between the nodes.
-Take Qwen3-8B on two nodes of eight GPUs. The all-gathers stay on NVLink, and each slow link carries only an eighth of the gradient, which is 4 GB in fp32. The price is memory: the model
+Take Qwen3-8B on two nodes of eight GPUs. The all-gathers stay on NVLink, and each slow link carries only an eighth of the gradient. In fp32, that is 4 GB of the gradient's 33 GB. The price is memory: the model
 states are divided by 8, and not by 16.
 
 To get HSDP, you only have to give `fully_shard` a mesh with two dimensions. It keeps copies along the first dimension, and shards along the second.
@@ -936,7 +938,7 @@ def load_once(rank, world_size):
     model.to_empty(device="cpu")  # memory for this rank's shards, with nothing in it yet
     model.model.rotary_emb = type(model.model.rotary_emb)(config)  # RoPE's table is in no file, so make it again
 
-    whole = AutoModelForCausalLM.from_pretrained("task/model", dtype=torch.float32).state_dict() if rank == 0 else {}
+    whole = AutoModelForCausalLM.from_pretrained("task/model", dtype=torch.float32, use_kernels=False).state_dict() if rank == 0 else {}
     read = labkit.bytes_in(whole)
     set_model_state_dict(model, whole, options=StateDictOptions(full_state_dict=True, broadcast_from_rank0=True))
     logits = model(torch.arange(8)[None]).logits.detach()

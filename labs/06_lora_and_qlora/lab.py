@@ -7,7 +7,7 @@ r"""
 Sharding spreads the 16 bytes of each parameter over more GPUs, but you still have to rent memory for all of them. This lab removes most of those bytes. LoRA reduces them to 2 bytes for each parameter, and QLoRA to
 about half a byte. You will build both methods, and check that they match the real libraries. Then you write the kind of script with which most fine-tuning is done.
 
-*You need:* labs 03 and 05. *It takes:* 4 hours, 3 minutes of them computing.
+*You need:* labs 03 and 05. *It takes:* 4 hours of your time. The computer needs 3 minutes.
 """
 
 # %% tags=["parameters"]
@@ -54,7 +54,7 @@ r"""
 Take a column vector and a row vector. Their product is a matrix of a very simple kind. Any matrix can be written as a sum of such simple pieces, and the smallest number of pieces that it needs is called the **rank** of the matrix.
 (This meaning of the word has nothing to do with the rank of a process.)
 
-The *singular value decomposition* finds these pieces, and sorts them from the largest to the smallest. So we can ask how much of a matrix is explained by its first $r$ pieces.
+The *singular value decomposition* finds these pieces, and sorts them from the largest to the smallest. We measure the size of a matrix by the sum of the squares of its values. The pieces' sizes add up to the size of the whole matrix. So we can ask which share of it the first $r$ pieces *explain*.
 
 > **Predict.** We take one MLP matrix, which has 576 pieces. How much of the *weight* will the first 16 pieces explain? And how much of the *change* that training has made to that weight?
 """
@@ -117,6 +117,7 @@ plots.bars(
 r"""
 The adapter has 2 × 16 × 4,096 parameters, which is less than 1% of the weight's. Only the adapter needs gradients and optimizer state, so those parts almost vanish from the chart.
 The frozen weights need no fp32 master copy either, so they take 2 bytes each.
+Section 4 explains the last bar. It counts every weight as 4 bits. In practice the embedding and the head stay in 16 bits, which adds about 2 GB.
 """
 
 # %% [markdown]
@@ -252,6 +253,7 @@ Second, the bell curve has no ends, so the outermost levels are placed where abo
 
 # %% tags=["setup"]
 shares = torch.cat([torch.linspace(0.0322917, 0.5, 8), torch.linspace(0.5, 0.9677083, 9)[1:]])  # of the bell curve's area
+# ndtri(p) is the point that has the share p of the normal distribution to its left.
 NF4 = torch.special.ndtri(shares) / torch.special.ndtri(shares[-1])
 
 
@@ -593,7 +595,7 @@ The warning gives the usual advice, which is to store the codes in a floating-po
 4. Before each all-gather, FSDP2 copies its shards into a buffer. On a CPU, that copy keeps every bit. On a GPU, the copy replaces every NaN with one standard pattern.
    For a 16-bit float that pattern is `0x7FFF` ([seen on a card](https://github.com/bitsandbytes-foundation/bitsandbytes/issues/1945)).
 
-Each hexadecimal digit of that pattern is one code, and the low byte `FF` is stored before the high byte `7F`. So after the copy, that float holds the codes 15, 15, 7 and 15, whichever four codes it held before.
+Each hexadecimal digit of that pattern is one code, and the low byte `FF` is stored before the high byte `7F`. So every float that looked like a NaN holds the codes 15, 15, 7 and 15 after the copy.
 One process and DDP are safe, because they never make this copy.
 
 ![Four 4-bit codes fill two bytes. Stored as two uint8 values, they come through the copy unchanged. Stored as one bfloat16 value, they read as a NaN, and the GPU's copy replaces them with other codes.](figures/storage.png)

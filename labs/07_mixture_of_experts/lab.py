@@ -7,7 +7,7 @@ r"""
 It can if each token uses only some of the parameters. Many of the largest open models are built in this way, so sooner or later you will fine-tune one. In this lab you build the layer that makes it possible.
 You see how its training can fail, and how to prevent that. Then you put LoRA adapters on such a model, without adding a billion parameters.
 
-*You need:* labs 03 and 06. *It takes:* 3 hours, 2 minutes of them computing.
+*You need:* labs 03 and 06. *It takes:* 3 hours of your time. The computer needs 2 minutes.
 """
 
 # %% tags=["parameters"]
@@ -72,7 +72,7 @@ Qwen3-30B-A3B has 128 experts in each layer, and $k = 8$. So each token uses one
 
 # %%
 (gradient,) = torch.autograd.grad(block(x[None, :1]).square().sum(), block.gate.weight)
-sizes = gradient.norm(dim=1) / gradient.norm()
+sizes = gradient.norm(dim=1) / gradient.norm(dim=1).sum()
 print("token 0 chose", chosen[0].tolist())
 print("the share of the gradient in each row:", [round(size, 2) for size in sizes.tolist()])
 
@@ -466,7 +466,7 @@ plots.bars({name: plan.trainable_params / 1e6 for name, plan in counts.items()},
 r"""
 They have 0.83 billion parameters, which need 13 GB of model states. The reason is that each of the 128 experts in each of the 48 layers gets its own adapters.
 
-Such large adapters are not needed. Each expert sees only one token in sixteen, so it has much less data to learn from. So we divide the rank among the experts.
+Such large adapters are not needed. Each expert sees only one token in sixteen, so it has much less data to learn from. So we divide the rank among all the experts. Their adapters together are then about as large as one adapter of the full rank, except that a rank cannot be less than 1.
 """
 
 # %% [markdown]
@@ -515,6 +515,8 @@ And each family of models has different names for those parameters.
 
 We try three LoRA configs on two families of models. The loss would fall in all six runs, so it cannot tell us what was trained. Instead, we train for a few steps, merge the adapter, and measure how much each part of the model has changed.
 
+The runs use Qwen3-MoE and Granite, which is IBM's family of MoE models.
+
 > **Predict.** Which of the six runs will train the experts, and leave the router unchanged?
 """
 
@@ -555,7 +557,7 @@ plots.heatmap({"": list(found.values())}, rows=list(found), columns=["attention"
 r"""
 Three runs do that: the two with `experts.*`, and Qwen3 with `mlp.experts.*`. The other three go wrong with no error:
 
-- `all-linear` trains the experts *and* the router in Qwen3. In Granite it trains neither of them.
+- `all-linear` trains the experts *and* the router in Qwen3. Older versions of transformers stored Qwen3's experts and router as `nn.Linear` modules, and PEFT has a special rule that still treats them so. It has no such rule for Granite, so there it trains neither of them.
 - `mlp.experts.*` matches nothing in Granite, whose block is not called `mlp`. So only the attention is trained.
 
 So before every run, print the names of the trainable parameters. After the run, check that those weights have changed.

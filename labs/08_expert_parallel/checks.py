@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from labkit.checks.catalogue import exercise
-from labkit.checks.compare import demand, same
+from labkit.checks.compare import Wrong, demand, same
 from labkit.checks.trial import Trial
 from labkit.ranks import memory
+from labkit.ranks.faults import RankError
 from labkit.ranks.recording import span
 
 from ..common.checks import groups, work
@@ -30,7 +33,9 @@ def make_groups(trial: Trial, world_size: int, ep_size: int) -> None:
         return [dist.get_process_group_ranks(group) for group in answer(ep_size)]
 
     grid = torch.arange(world_size).view(-1, ep_size)
-    for rank, (ep, dp) in enumerate(trial.run(observe, world_size)):
+    with _hang_explained("Every rank must call new_group for every group, in the same order."):
+        got = trial.run(observe, world_size)
+    for rank, (ep, dp) in enumerate(got):
         row = grid[rank // ep_size].tolist()
         column = grid[:, rank % ep_size].tolist()
         same(
@@ -45,6 +50,17 @@ def make_groups(trial: Trial, world_size: int, ep_size: int) -> None:
             f"Rank {rank}'s DP group",
             suspects={"The DP group is only the ranks with the same experts.": grid.flatten()},
         )
+
+
+@contextlib.contextmanager
+def _hang_explained(advice: str) -> Iterator[None]:
+    """Add this advice to the report, if some ranks waited in vain for others."""
+    try:
+        yield
+    except RankError as error:
+        if error.fault.exception or error.reason == "died":
+            raise
+        raise Wrong(f"{error}\n{advice}") from None
 
 
 def _routing(tokens: int, among: int, k: int = 2) -> torch.Tensor:
@@ -279,7 +295,9 @@ def expert_parallel_layer(trial: Trial, world_size: int, ep_size: int, aspect: s
             "down": layer.down.grad,
         }
 
-    got = trial.run(observe, world_size)
+    advice = "A rank that skips its experts also skips the backward all-to-all. Run every expert, even on zero rows."
+    with _hang_explained(advice) if aspect == "idle" else contextlib.nullcontext():
+        got = trial.run(observe, world_size)
     want = block(torch.stack(xs))  # [rank, tokens, hidden]
     _, weights, chosen = block.gate(torch.cat(xs[:ep_size]))  # of the first EP group
     mixed_up = block.experts(torch.cat(xs[:ep_size]), _as_if_sorted(chosen, ep_size, expert_count), weights)[

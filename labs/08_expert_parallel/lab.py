@@ -7,7 +7,7 @@ r"""
 In **expert parallelism** (EP), each rank holds a few of the experts permanently. The tokens are sent to the ranks that hold their experts, and the results are sent back.
 Until now, every rank computed the whole model. In this lab, different ranks compute with *different* parts of it. You will build the way out and the way back, and prove that the result trains the same model as one process.
 
-*You need:* lab 01's all-to-all, and labs 02 and 07. *It takes:* 4 hours, 1 minute of them computing.
+*You need:* lab 01's all-to-all, and labs 02 and 07. *It takes:* 4 hours of your time. The computer needs 1 minute.
 """
 
 # %% tags=["parameters"]
@@ -473,7 +473,7 @@ plots.timeline(recording.within("step"), "One layer, with a hot expert")
 
 # %% [markdown]
 r"""
-They do not. They need their results from rank 0, so they wait in the second all-to-all until rank 0 has done its work. A step takes as long as its *busiest* rank.
+They do not. They need their results from rank 0, so they wait until rank 0 has done its work. They wait in the last all-to-all, which brings the results back. A step takes as long as its *busiest* rank.
 
 The busiest rank also needs memory for all those tokens. So a run can go well for hours, and then run out of memory on one very uneven batch. In lab 07, an even load was about the model's quality. Under EP it is also about speed and memory.
 That is why some systems set a capacity, although it drops tokens.
@@ -483,7 +483,7 @@ That is why some systems set a capacity, although it drops tokens.
 r"""
 ### Exercise: a shared batch
 
-Some programs give the *same* batch to every rank of an EP group. (That is the right thing to do in tensor parallelism, which is where the habit comes from.) Different EP groups
+Some programs give the *same* batch to every rank of an EP group. (The habit comes from lab 13's tensor parallelism, where it is right.) Different EP groups
 still get different batches. The gradients are correct, but some of the work is done more than once. Return the share of all the work that is only a repeat, as a number from 0 to 1.
 """
 

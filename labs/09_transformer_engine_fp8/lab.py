@@ -8,7 +8,7 @@ When no rank has to wait for messages, almost all of a step's time goes into mat
 
 A laptop cannot give you that speed, but it can round numbers to the same formats. In this lab you write that rounding, and train with it. Then you look closely at a published benchmark, to see where its speed-up really comes from.
 
-*You need:* lab 06's quantization, and lab 08. *It takes:* 3 hours, 2 minutes of them computing.
+*You need:* lab 06's quantization, and lab 08. *It takes:* 3 hours of your time. The computer needs 2 minutes.
 """
 
 # %% tags=["parameters"]
@@ -119,7 +119,7 @@ for length in [32, 4096]:
 
 # %% [markdown]
 r"""
-The long sum has about the same relative error as the short one. Values are rounded up as often as down, so the errors do not all add up in one direction. The hardware also does the additions in a wider type.
+The long sum has about the same relative error as the short one. Values are rounded up as often as down, so the errors partly cancel. But the products have random signs and partly cancel too. So both the sum and its error grow like the square root of the length. The hardware also does the additions in a wider type.
 
 What remains is a few percent of random noise, and training can tolerate that. The gradients of two different batches differ from each other by much more.
 """
@@ -176,7 +176,7 @@ Take the largest absolute value, and give it a tiny lower limit so that it is ne
 
 ### Hint 3
 
-Take `x` = [0.0001, -0.000896]. The scale is 0.000896 / 448 = 0.000002. Divided by that scale, `x` is [50, -448]. Near 50 the step is 4, so you return [48, -448] and 0.000002.
+Take `x` = [0.000098, -0.000896]. The scale is 0.000896 / 448 = 0.000002. Divided by that scale, `x` is [49, -448]. Near 49 the step is 4, so you return [48, -448] and 0.000002.
 
 ### Why the answer works
 
@@ -193,7 +193,7 @@ Both methods have the same weakness. In large models, a few activations and grad
 ![On the left one scale covers a whole tensor with an outlier in it. On the right the tensor is cut into blocks of 32 values, each with a power of two as its scale, and the outlier affects one block.](figures/blocks.png)
 
 NVIDIA's next generation of cards is called Blackwell, and includes the B200 and the B300. These cards can compute in the format **MXFP8**, where MX stands for microscaling. In MXFP8, each block of 32 neighbouring values has its own scale.
-To keep the scales small, each scale is a power of two, $2^e$, and only its exponent $e$ is stored, in one byte. That format of scale is called **E8M0**. A value then takes 8 + 8/32 = 8.25 bits.
+So that the scales take little memory, each scale is a power of two, $2^e$, and only its exponent $e$ is stored, in one byte. That format of scale is called **E8M0**. A value then takes 8 + 8/32 = 8.25 bits.
 
 There are two rules for choosing a block's exponent $e$. The first rule is in the format's standard, which comes from the Open Compute Project (OCP). It **rounds the scale down**:
 
@@ -373,8 +373,8 @@ Your `mx_quantize` always makes its blocks along the *last* dimension. What can 
 
 ### Hint 2
 
-Write two helpers. The first pads the rows of a matrix to a multiple of 32, and returns 8-bit values and exponents. The second turns those back into floats.
-Write every product as a left matrix times a *transposed* right matrix. Then both matrices are summed along their rows, and the same helpers serve for all six factors. In `forward`, quantize the transpose of `x` too, and save only that version.
+Write two helpers. The first adds zeros at the end of each row of a matrix, until the row's length is a multiple of 32. It returns 8-bit values and exponents. The second turns those back into floats.
+Write every product as a left matrix times a *transposed* right matrix. Then the sum runs over the last dimension of both matrices, and the same helpers serve for all six factors. In `forward`, quantize the transpose of `x` too, and save only that version.
 
 ### Hint 3
 
@@ -388,7 +388,7 @@ With 45 tokens, both matrices of the last product are padded to 64 columns. The 
 
 ### Why the answer works
 
-With both factors summed along their rows, one pair of helpers puts every block in the right direction. The backward pass needs $x$ only with blocks along the tokens, so `forward` makes that version from the original, and saves it in one byte for each value.
+When the sum runs over the last dimension of both factors, one pair of helpers puts every block in the right direction. The backward pass needs $x$ only with blocks along the tokens, so `forward` makes that version from the original, and saves it in one byte for each value.
 The weight is saved in fp32, so that the backward pass can round it in the other direction without rounding it twice.
 """
 

@@ -15,7 +15,7 @@ def triage(s: Sheet) -> None:
         ),
         (
             "Does it equal the\nsimplest version?",
-            "The fault is in the recipe. Take\naway padding, packing and\n16 bits, one at a time.",
+            "The fault is in the data or the\nprecision. Take away padding,\npacking and 16 bits in turn.",
         ),
     ]
     for place, (question, advice) in enumerate(questions):

@@ -9,7 +9,7 @@ For each patient, look at the symptom, collect evidence, and say what is wrong. 
 
 Finding the fault is the skill that this lab teaches, so open the hints only after you have tried. At the end you build a test that finds many of these faults before anyone rents a GPU.
 
-*You need:* labs 02, 05 and 07. *It takes:* 4 hours, 1 minute of them computing.
+*You need:* labs 02, 05 and 07. *It takes:* 4 hours of your time. The computer needs 1 minute.
 """
 
 # %% tags=["parameters"]
@@ -38,7 +38,7 @@ Trying out guesses is slow when each try needs a cluster. So first make the run 
 
 Next, ask the three questions in the picture, in their order. Each answer rules out a whole family of causes. Wards A, B and C of this lab follow the three questions.
 
-![Three questions in a row. If the run does not finish, the ranks disagree or one has died. If it does not equal one process, the fault is in the parallelism. If it does not equal the simplest version, the fault is in the recipe.](figures/triage.png)
+![Three questions in a row. If the run does not finish, the ranks disagree or one has died. If it does not equal one process, the fault is in the parallelism. If it does not equal the simplest version, the fault is in the data or the precision.](figures/triage.png)
 
 You have four tools:
 
@@ -288,10 +288,10 @@ All three patients had the same kind of fault. Something that differs between th
 
 # %% [markdown]
 r"""
-## Ward B · Right on one rank, wrong on two
+## Ward B · It differs from one process
 
 The next four programs finish with no error, and their loss falls. But a falling loss proves very little. It also falls with half of the data, with the wrong learning rate, and with gradients of the wrong size.
-So run each program on one rank and on two, and compare things that tell you more: the weights on each rank, the examples that each rank takes, the learning rate, and the saved file.
+So compare each program with the plain one-process program that it should equal. Compare things that tell you more: the weights on each rank, the examples that each rank takes, the learning rate, and the saved file.
 """
 
 # %% [markdown]
@@ -383,7 +383,7 @@ r"""
 ### Exercise: cure patient 5
 
 Return one list for each of the `epochs`, with the examples that this rank takes in that epoch, as a correct run would take them. In every epoch, the ranks together must take all of `data`.
-An example must not go to the same rank in every epoch.
+Each epoch must shuffle the data in a new way.
 """
 
 
@@ -569,7 +569,7 @@ r"""
 
 A comparison with one process cannot find the next three faults, because one process is wrong too. Compare with the *simplest* version of the program instead. That version takes one example at a time, with no padding, no packing and full precision.
 
-Batching, padding, packing and low precision are there only for speed, and none of them should change the result. So if the result changes when you remove one of them, you have found the fault.
+Batching, padding, packing and low precision are there only for speed, and none of them should change the result by more than rounding. So if the result changes when you remove one of them, you have found the fault.
 """
 
 # %% [markdown]
@@ -747,6 +747,7 @@ The patient's gradient is not zero, so the update is lost somewhere. What is the
 
 Near 1, the bf16 values are about 0.008 apart, so an update of 0.001 is rounded away. Lab 03's remedy was to keep master weights. Keep an fp32 copy of the weight for the whole loop, and apply the updates to that copy.
 In each step, give `gradient_of` a bf16 version of the copy.
+(DeepSpeed makes such a copy by itself. FSDP updates the weights in the type in which they were loaded. That is why the two differ.)
 
 ### Hint 3
 
@@ -1242,7 +1243,7 @@ if labkit.passed("preflight"):
 
         return preflight(small_model().double(), batches_of(rank, 1)[0][: rows[rank]].double(), mean_square, backward)
 
-    uses = {"as intended": ([8, 8], True), "round the wrapper": ([8, 8], False), "with batches of 8 and 3 rows": ([8, 3], True)}
+    uses = {"as intended": ([8, 8], True), "without the wrapper": ([8, 8], False), "with batches of 8 and 3 rows": ([8, 3], True)}
     for name, use in uses.items():
         print(f"{name:<30}{labkit.spawn(examine_ddp, *use)[0]}")
 
@@ -1250,7 +1251,7 @@ if labkit.passed("preflight"):
 r"""
 <details><summary>Open this when you have decided</summary>
 
-Used as intended, DDP is `"ok"`. If the forward pass goes round the wrapper, nothing is averaged, so the word is `"disagree"`. With batches of 8 and 3 rows, the word is `"wrong"`.
+Used as intended, DDP is `"ok"`. If the forward pass skips the wrapper, nothing is averaged, so the word is `"disagree"`. With batches of 8 and 3 rows, the word is `"wrong"`.
 DDP gives both ranks the same weight, so each of the 3 rows counts more than each of the 8, as in section 6 of lab 02.
 
 </details>

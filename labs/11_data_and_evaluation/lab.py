@@ -9,7 +9,7 @@ So far you were given the tokens, and a run was right if it matched one process.
 On the way from your file to the loss, a row passes through a chat template, a loss mask, a length limit and padding. Each of these can go wrong without an error message. In this lab you build them, and break them on purpose on a real model.
 Then you learn to evaluate a run: on rows that the model has never seen, and on the skills that it had before.
 
-*You need:* labs 02, 05 and 06. *It takes:* 5 hours, 3 minutes of them computing.
+*You need:* labs 02, 05 and 06. *It takes:* 5 hours of your time. The computer needs 3 minutes.
 """
 
 # %% tags=["parameters"]
@@ -919,6 +919,8 @@ pd.DataFrame(losses).round(3)
 
 # %% [markdown]
 r"""
+(The clean set's losses are a little higher than the trainer's. The trainer also counts the line break after the stop token, which is easy to predict.)
+
 The clean set prefers the best checkpoint, as it should. But the leaked set prefers the overfitted checkpoint, because that one has memorised the bays of these very orders.
 So leakage makes the validation loss too low, and it also makes early stopping choose the wrong checkpoint.
 
@@ -939,7 +941,7 @@ r"""
 
 `texts` is a list of strings. Return a list of all the pairs `(i, j)`, with `i < j`, for which the Jaccard similarity of the two texts' n-grams is at least `threshold`. The pairs may be in any order.
 
-Use the given helper `words_of` to normalise a text. An n-gram that appears twice in one text counts only once. A text with fewer than `n` words has exactly one n-gram, which is the whole list of its words.
+Use the given helper `words_of` to normalise a text. An n-gram that appears twice in one text counts only once. A text with fewer than `n` words has exactly one n-gram, which is the whole list of its words. This also holds for a text with no words. The order of the words in an n-gram matters.
 """
 
 # %% tags=["setup"]
@@ -984,7 +986,7 @@ Divide the size of the two sets' intersection by the size of their union.
 ### Hint 3
 
 Take $n = 2$, and the texts "a b c d", "A, b c e" and "a". The first has the n-grams (a, b), (b, c) and (c, d). The second has (a, b), (b, c) and (c, e). They share 2 n-grams, and have 4 in total, so their similarity is 0.5.
-With the threshold 0.5, the result is [(0, 1)]. The third text is too short for a pair of words, so its one n-gram is (a). For sets, `&` is the intersection and `|` is the union.
+With the threshold 0.5, the result is [(0, 1)]. The third text is too short for a pair of words, so its one n-gram is the tuple `("a",)`. For sets, `&` is the intersection and `|` is the union.
 
 ### Why the answer works
 
@@ -1087,8 +1089,8 @@ pd.DataFrame(for_both_checkpoints(on_the_task))
 
 # %% [markdown]
 r"""
-The honest probability for any bay is 10%, and the last checkpoint is much more confident than that. This false confidence is what raised its validation loss. On the part of the slip that can be known, the two checkpoints are much closer.
-So the loss and the task metric can disagree. Decide on your task metric before you train, and watch it together with the loss.
+The honest probability for any bay is 10%, and the last checkpoint is much more confident than that. This false confidence is what raised its validation loss. So that loss has almost doubled, but the share of right slips has fallen much less. Forty rows are too few to be sure that it has fallen at all.
+A loss does not tell you how well a model does its task. Decide on your task metric before you train, and watch it together with the loss.
 
 We scored the model on a third set of orders, which is called a **test set**. We needed it because we used the validation set to choose the best of six checkpoints. The winner may have been lucky on those rows, so its validation loss is a little too optimistic.
 

@@ -77,6 +77,8 @@ MISTAKES = {
         ("len(ngrams[i] | ngrams[j])", "min(len(ngrams[i]), len(ngrams[j]))", "size of the union"),
         (">= threshold", "> threshold", "equals the threshold"),
         ("len(words) - n + 1", "len(words) - n", "last n-gram is missing"),
+        ("tuple(words[start", "frozenset(words[start", "order of the words"),
+        ("tuple(words[start", '"".join(words[start', "exactly one n-gram", "texts that are shorter than an n-gram"),
     ],
 }
 STYLES = {

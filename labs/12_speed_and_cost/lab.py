@@ -9,7 +9,7 @@ Lab 03 told you whether a run fits in memory. Usually a dozen set-ups fit, and t
 But the time of a step comes from only three things: the arithmetic, the bytes that a GPU moves inside its own memory, and the bytes that it sends to other GPUs. In this lab you count each of them, and build a formula for the time of a step.
 You test the formula on your own machine, and on published runs with up to 512 GPUs. Then you use it to price a job.
 
-*You need:* labs 03 and 04, and lab 06's LoRA. *It takes:* 4 hours, 2 minutes of them computing. Measured times vary from one run to the next, so no check measures a time.
+*You need:* labs 03 and 04, and lab 06's LoRA. *It takes:* 4 hours of your time. The computer needs 2 minutes. Measured times vary from one run to the next, so no check measures a time.
 """
 
 # %% tags=["parameters"]

@@ -8,7 +8,7 @@ They can. In **tensor parallelism** (TP), each rank keeps a slice of every weigh
 
 In this lab you split a whole transformer in this way, from the embedding to the loss, and prove that it is still the same model. You also find out why tensor parallelism is seldom used on more than eight GPUs.
 
-*You need:* labs 01, 04 and 12. *It takes:* 6 hours, 2 minutes of them computing.
+*You need:* labs 01, 04 and 12. *It takes:* 6 hours of your time. The computer needs 2 minutes.
 """
 
 # %% tags=["parameters"]

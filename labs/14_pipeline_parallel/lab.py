@@ -7,7 +7,7 @@ r"""
 In **pipeline parallelism** (PP), each rank keeps several whole layers that follow each other. It sends its output to the rank with the next layers. Very little data is sent.
 The price is that the ranks must wait for each other. In this lab you build a pipeline, and you learn to order each rank's work so that the waiting is short.
 
-*You need:* lab 01's send and receive, and labs 02, 12 and 13. *It takes:* 6 hours, 2 minutes of them computing.
+*You need:* lab 01's send and receive, and labs 02, 12 and 13. *It takes:* 6 hours of your time. The computer needs 2 minutes.
 """
 
 # %% tags=["parameters"]

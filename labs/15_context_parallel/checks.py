@@ -335,7 +335,10 @@ def block_gradients(trial: Trial, tokens: int, blocks: int) -> None:
         "The gradient of v",
         suspects={"The weights need the LSE of the whole row, and not the block's own.": own_softmax.mT @ d_out},
     )
-    without_d = scores.softmax(dim=-1) * (d_out @ v.mT) / scale
+    weights = scores.softmax(dim=-1)
+    without_d = weights * (d_out @ v.mT) / scale
+    blocks_own_d = [weights[..., c] * without_d[..., c].sum(dim=-1, keepdim=True) for c in columns]
+    with_own_d = without_d - torch.cat(blocks_own_d, dim=-1)
     same(
         got[0],
         dq,
@@ -343,6 +346,7 @@ def block_gradients(trial: Trial, tokens: int, blocks: int) -> None:
         suspects={
             _DIVIDE_TOO: dq * scale,
             "D is missing from dS.": without_d @ k,
+            "D is a sum over all the keys, and not over this block's. Compute it from out and d_out.": with_own_d @ k,
         },
     )
     same(got[1], dk, "The gradient of k", suspects={_DIVIDE_TOO: dk * scale})

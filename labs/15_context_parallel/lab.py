@@ -8,7 +8,7 @@ In **context parallelism** (CP), each rank keeps a part of every sequence, throu
 
 You first learn to compute attention in pieces. That is the idea inside FlashAttention, which you met in lab 03. Then you spread attention over ranks in two different ways: ring attention and Ulysses.
 
-*You need:* lab 01's ring and all-to-all, and labs 12 and 13. *It takes:* 6 hours, 1 minute of them computing.
+*You need:* lab 01's ring and all-to-all, and labs 12 and 13. *It takes:* 6 hours of your time. The computer needs 1 minute.
 """
 
 # %% tags=["parameters"]

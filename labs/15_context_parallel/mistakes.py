@@ -56,6 +56,7 @@ MISTAKES = {
         (" / math.sqrt(q.shape[-1])", "", "root of head_dim"),
         (" - of_row", "", "D is missing"),
         ("k_positions) - lse).exp()", "k_positions)).softmax(dim=-1).nan_to_num()", "whole row"),
+        ("(d_out * out).sum", "(weights * (d_out @ v.mT)).sum", "from out and d_out"),
     ],
     "ring_attention": [
         (

@@ -13,7 +13,7 @@ Then you write a whole trainer in an empty file. It must combine two kinds of pa
 | the trainer | its check, in eight parts | 6 each |
 | four written defences | your instructor | 7 each |
 
-*You need:* labs 05, 06, 11 and 12. Two of the jobs also need the ideas of labs 13 to 15, but the trainer does not. *It takes:* 10 hours, 3 minutes of them computing.
+*You need:* labs 05, 06, 11 and 12. Two of the jobs also need the ideas of labs 13 to 15, but the trainer does not. *It takes:* 10 hours of your time. The computer needs 3 minutes.
 """
 
 # %% tags=["parameters"]
@@ -97,11 +97,12 @@ side_by_side(plans)
 # %% [markdown]
 r"""
 All four layouts take the same steps, so the model learns the same. But the first costs more than three times as much as the last. FSDP is slow because it sends the weights over the network for every micro-batch. HSDP gathers the weights inside each node, and sends only the gradients over the network.
+That all-reduce can overlap only with the *last* backward pass of a step. One large micro-batch hides all of it, but the last of four small micro-batches hides only a part.
 
 You will write a **defence** of each layout that you choose. A defence names the limit, the technique that removes it, the best alternative and why that is worse, and what could still go wrong. Here is a defence of the last layout:
 
 > *The model states are 235 GB, so they must be sharded. Sharded over one node, they take 29 GB of each GPU. The limit is then the network. HSDP gathers the weights inside the node, and uses the network only once in a step.
-> The best alternative is FSDP over both nodes, which costs at least 116, against our 92. The plan needs 44 GB of each GPU, which leaves a wide margin. The time is only an estimate, between 3.1 and 4.1 hours. So I would first run 20 steps, and measure the tokens a second.*
+> The best other strategy is FSDP over both nodes. It costs 116, or 103 without resharding, against our 92. The plan needs 44 GB of each GPU, which leaves a wide margin. The time is only an estimate, between 3.1 and 4.1 hours. So I would first run 20 steps, and measure the tokens a second.*
 
 ## 2. Three jobs
 
@@ -115,6 +116,7 @@ For each job, return a dict with your choices. Its keys are options of `labkit.p
 | the micro-batches | `batch`, `grad_accum`, `checkpointing` |
 
 A key that you leave out has the planner's default. The default method is `"full"`, the default strategy is `"ddp"`, and all the sizes are 1. Sequence parallelism is off, and activation checkpointing and resharding are on. Every job uses mixed precision and AdamW.
+Under `"ddp"`, mixed precision means autocast, which keeps the residual stream in fp32. So TP and a pipeline send more bytes under `"ddp"` than under the other strategies, even with one replica.
 
 Each job fixes its global batch, which is the number of sequences in one step, because that number changes what the model learns. Your layout must give exactly that number:
 
@@ -217,12 +219,12 @@ Does one copy of the model states fit in one node? If it does not, something mus
 
 ### Hint 2
 
-Split the layers between the nodes with a pipeline. Inside a node, use tensor parallelism with sequence parallelism, which also divides the activations. If GPUs are left over, they form replicas, and ZeRO-1 suits those.
+Split the layers between the nodes with a pipeline. Inside a node, use tensor parallelism with sequence parallelism, which also divides the activations. If GPUs are left over, they form replicas. ZeRO-1 suits a pipeline, even with only one replica, because it sends bf16.
 Then make the bubble small. Each replica needs many more micro-batches than there are stages, so keep `batch` small.
 
 ### Hint 3
 
-The model states are 16 × 70.6 = 1,130 GB, and a node has 640 GB. So one copy needs well over two nodes, unless replicas share the optimizer's state.
+The model states are 16 × 70.6 = 1,130 GB, and a node has 640 GB. So the states alone almost fill two nodes, and the activations need more.
 
 Here is how to test a layout by hand. Take 64 GPUs, TP 8 and 4 stages. They make 64 / (8 × 4) = 2 replicas, and each replica takes 32 sequences. With `batch` = 4 there are 8 micro-batches, and the bubble is 3/11. With `batch` = 1 it is 3/35.
 Then read the plan's table of times. It shows whether the bubble, TP or the replicas' traffic is the next thing to reduce.
@@ -271,12 +273,14 @@ A step has only two sequences. So how large can the data-parallel size be? What 
 ### Hint 2
 
 First find how many GPUs of which kind can meet the deadline, with attention's FLOPs included. At most two groups of GPUs can take different sequences, so each group must split one sequence among its GPUs.
-That split communicates in every layer, so keep it inside a node. The model states must be sharded too.
+Use lab 15's formula to see whether a ring could cross this network. The model states must be sharded too.
 
 ### Hint 3
 
-At this length, a token costs 45 GFLOPs in the matrices, and 103 GFLOPs in causal attention. So the job has 148e9 × 400e6 = 5.9e19 FLOPs. At an MFU of 40%, one H100 would need 41 hours for that.
-Divide by 8, 16 and 32 GPUs, and add some time for activation checkpointing. For each number of GPUs, work out how many GPUs would share one sequence, and whether they fit in one node.
+At this length, a token costs 45 GFLOPs in the matrices. Lab 12's formula adds 206 GFLOPs for attention, but a causal kernel skips half of them. So the job has 148e9 × 400e6 = 5.9e19 FLOPs.
+With activation checkpointing, an H100 does about 250 TFLOPs of them a second, so one H100 would need 66 hours. Divide that by 8, 16 and 32 GPUs.
+
+At 100 Gb/s, a ring hides its traffic only with about 20,000 tokens on each rank. CP 16 would give each rank 8,192.
 
 ### Why the answer works
 
@@ -310,7 +314,7 @@ The check has eight parts:
 1. **Gradients.** Let $G$ be the global batch, and count the steps from 1. Step $s$ takes the rows from $(s - 1)G$ to $sG - 1$. After the last row, continue with row 0. The step's loss is the mean over all the tokens of those rows that carry a loss.
    Its gradient must equal one process's, within 1%. No forward pass in training may take more than `--micro-batch` rows. $G$ is a multiple of four times `--micro-batch`.
 2. **Clipping.** Clip the gradient of the whole model to the norm `--max-norm`.
-3. **Two axes.** In each step, every rank exchanges tensors within two different groups of ranks, one for each axis. The four ranks must share the work: no two of them may compute the same MLP on the same tokens.
+3. **Two axes.** In each step, every rank exchanges tensors within two different groups of ranks, one for each axis. The four ranks must share the work: no two of them may repeat the same computation in an MLP. Each takes other rows, other tokens, other layers, or another slice of the matrices.
 4. **Memory.** The tensors of a rank may never take more than **14 MB**. This includes the buffers of collectives and the temporary tensors of AdamW. Both of these grow with your largest tensor.
 5. **Traffic.** In one step, no rank may send more than **2.5 MB** between the nodes. Ranks 0 and 1 are one node, and ranks 2 and 3 are the other. If a collective has ranks on both nodes, all its bytes count, by lab 01's formulas.
 6. **The curve.** At the end, write `curve.json` into `--out`. It holds a list with one dict for each step. The dict has the step's `"loss"`, and its `"grad_norm"` before clipping.
@@ -467,7 +471,7 @@ The model states take 14.7 MB, and a rank may hold 14 MB. So how many ranks must
 
 ### Hint 2
 
-One design is lab 05's HSDP: the two ranks of a node share one copy, and the two nodes are replicas. Each rank then sends only its half of the gradient to the other node. That is within the budget if it happens once in a step, and not once for each micro-batch.
+One design is lab 05's HSDP. Each node holds one copy of the model, sharded over its two ranks, and the two nodes are replicas. Each rank then sends only its half of the gradient to the other node. That is within the budget if it happens once in a step, and not once for each micro-batch.
 
 All four ranks take different rows. Divide each summed loss by the number of targets in the *whole* step, and remember that FSDP averages the gradients over all four ranks.
 In validation, every forward pass gathers weights, so the ranks must do equally many passes. A checkpoint is complete only when all the ranks have written their files. So write a small marker file last, and resume only from a folder that has the marker.
@@ -618,7 +622,7 @@ r"""
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 7, "grade_id": "defend_code_reader"}
 r"""
 ### BEGIN SOLUTION
-At this length, causal attention costs 103 GFLOPs for each token, and the matrices cost 45. So 6ND is three times too low. The job has 5.9e19 FLOPs, and eight H100s would need over 8 hours. A step has two sequences, so there can be only two replicas. With 16 GPUs, eight GPUs must therefore share each sequence.
+At this length, attention costs 103 GFLOPs for each token, if the masked half is skipped, and the matrices cost 45. So 6ND is three times too low. The job has 5.9e19 FLOPs, and eight H100s would need over 8 hours. A step has two sequences, so there can be only two replicas. With 16 GPUs, eight GPUs must therefore share each sequence.
 I choose CP 8, which keeps each ring inside a node. FSDP shards the 128 GB of model states over all 16 GPUs. Without resharding, it gathers the weights over the network only once in a step. Each GPU needs 39 GB. The job takes 5.0 hours, and costs 240. TP 8 costs 245, which the estimate cannot tell from 240.
 With 32 GPUs, each sequence must be split across two nodes, and the slow network then carries traffic in every layer. The best such layout takes 4.3 hours and costs 408. No measurement supports the planner's time for CP, and the upper end of its range misses the deadline. So I would first time five steps.
 ### END SOLUTION

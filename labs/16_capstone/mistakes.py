@@ -16,7 +16,7 @@ MISTAKES = {
         (
             '"gpus": 64, "strategy": "zero1", **axes, "grad_accum": 32',
             '"gpus": 32, **axes, "batch": 4, "grad_accum": 16',
-            "does not fit",
+            "whether it fits",
         ),
         ('"gpus": 64', '"gpus": 64, "method": "lora"', "method must be full"),
     ],

@@ -125,7 +125,7 @@ def test_the_printed_command_gives_the_same_plan(cli):
 
 def test_the_verdict_names_the_change_and_the_catch():
     assert "use the fused loss" in planner.verdict(labkit.plan("Qwen3-8B", gpu=24, method="lora", batch=2, loss="full"))
-    assert "fused experts unquantized" in planner.verdict(labkit.plan("Qwen3-30B-A3B", gpu=24, method="qlora"))
+    assert "cannot be stored in 4 bits" in planner.verdict(labkit.plan("Qwen3-30B-A3B", gpu=24, method="qlora"))
 
 
 def test_fit_is_ordered(cli):

@@ -113,7 +113,12 @@ def finite_losses(trial: Trial, world_size: int, many: bool) -> None:
         torch.nn.utils.clip_grad_norm_(alone.parameters(), 1.0)
         optimizer.step()
         losses.append(loss.item())
-    same_on_all([own for own, _ in got], losses, "The losses", tolerance=1e-5)
+    same_on_all(
+        [own for own, _ in got],
+        losses,
+        "The losses, compared with those of the same examples without any padding,",
+        tolerance=1e-5,
+    )
     same_on_all([weights for _, weights in got], dict(alone.state_dict()), "The weights", tolerance=1e-5)
 
 
@@ -176,6 +181,20 @@ def _backward_with(fault: str, rows: list[int], size: float) -> Any:
     return backward
 
 
+_FAULTS = {
+    "ok": "a backward pass with no fault",
+    "start": "weights that differ on the last rank",
+    "missing": "a gradient that is None on the last rank",
+    "nan": "a gradient that is not finite on the last rank",
+    "disagree": "a gradient that differs on the last rank",
+    "scale": "gradients with the right direction and the wrong size",
+    "wrong": "gradients in which the last rank's rows count too much",
+}
+_ON_SMALL_GRADIENTS = (
+    " These gradients are very small. Compare relative to their norm, because allclose has an absolute tolerance."
+)
+
+
 @exercise(
     {
         "weights that differ, and gradients that differ": (["start", "disagree"], [4, 4], 1.0),
@@ -205,4 +224,8 @@ def preflight(trial: Trial, faults: list[str], rows: list[int], size: float) -> 
         return words
 
     for wanted, words in zip(patients, zip(*trial.run(observe, len(rows)), strict=True), strict=True):
-        demand(set(words) == {wanted}, f"For code that deserves {wanted!r}, the ranks returned {list(words)}.")
+        advice = _ON_SMALL_GRADIENTS if size < 1 and "ok" in words else ""
+        demand(
+            set(words) == {wanted},
+            f"The check gave you {_FAULTS[wanted]}. That deserves {wanted!r}, but the ranks returned {list(words)}.{advice}",
+        )

@@ -14,6 +14,7 @@ from labkit.checks.trial import Trial
 _WORDS = ("send", "two", "red", "lamps", "to", "oslo", "please", "ship", "six", "green", "hats", "lima", "now", "and")
 _MISTAKES = {
     "raw": "Normalise each text with words_of first.",
+    "order": "The order of the words in an n-gram matters, and so do the gaps between them. Make each n-gram a tuple.",
     "last": "A text's last n-gram is missing. A text of k words has k - n + 1 of them.",
     "repeats": "An n-gram that appears twice in a text counts once. Use sets.",
     "smaller": "Divide by the size of the union, and not by the size of one text's set.",
@@ -24,6 +25,8 @@ _MISTAKES = {
 def _ngrams(text: str, n: int, mistake: str) -> Counter[str]:
     words = text.split() if mistake == "raw" else re.findall(r"\w+", text.lower())
     found = [" ".join(run) for run in zip(*(words[skip:] for skip in range(n)), strict=False)] or [" ".join(words)]
+    if mistake == "order":
+        found = [" ".join(sorted(ngram.split())) for ngram in found]
     if mistake == "last":
         found = found[:-1] or found
     return Counter(found if mistake == "repeats" else set(found))
@@ -43,9 +46,9 @@ def _texts(trial: Trial, n: int, kind: str) -> list[str]:
         texts += [" ".join(words), f"{', '.join(words).upper()}!"]
         for kept in range(n + 1, len(words)):
             texts += [" ".join(words[:kept]), " ".join([*words[:kept], "thanks"])]
-        texts += [" ".join(words[:4] * 3), " ".join(words[:4] * 2)]
+        texts += [" ".join(words[:4] * 3), " ".join(words[:4] * 2), " ".join(reversed(words))]
     if kind == "short":
-        texts += ["Oslo", "OSLO!", "Lima", "to Oslo", "to Lima", "...", "?"]
+        texts += ["Oslo", "OSLO!", "Lima", "to Oslo", "to Lima", "Oslo to", "toOslo", "...", "?"]
     trial.random.shuffle(texts)
     return texts
 
@@ -70,11 +73,14 @@ def near_duplicates(trial: Trial, n: int, threshold: float, kind: str) -> None:
     wrong = pairs() ^ set(got)
     if not wrong:
         return
-    i, j = min(wrong, key=lambda pair: len(texts[pair[0]]) + len(texts[pair[1]]))
+    with_words = [pair for pair in wrong if all(re.search(r"\w", texts[index]) for index in pair)]
+    i, j = min(with_words or wrong, key=lambda pair: len(texts[pair[0]]) + len(texts[pair[1]]))
     similarity = _similarity(texts[i], texts[j], n)
     hint = next((hint for mistake, hint in _MISTAKES.items() if pairs(mistake) == set(got)), "")
     if not hint and similarity == threshold:
         hint = "A similarity that equals the threshold is enough."
+    if not hint and min(len(texts[i].split()), len(texts[j].split())) < n:
+        hint = "A text with fewer than n words has exactly one n-gram, which holds all its words in order."
     verb = "lists" if (i, j) in got else "leaves out"
     raise Wrong(
         f"With n = {n}, the texts {texts[i]!r} and {texts[j]!r} have the similarity {similarity}. "

@@ -265,7 +265,7 @@ def wasted_share(trial: Trial, ep_size: int) -> None:
     forbidden=_LIBRARY,
 )
 def expert_parallel_layer(trial: Trial, world_size: int, ep_size: int, aspect: str) -> None:
-    expert_count, k = (9, 3) if ep_size == 3 else (EXPERTS, 2)
+    expert_count, k = (12, 3) if ep_size == 3 else (EXPERTS, 2)
     block = moe_block(expert_count, k, hidden=32, inner=64)
     xs = [trial.randn(24, 32) / 4 for _ in range(world_size)]
     if aspect == "idle":

@@ -304,7 +304,7 @@ torchrun --nproc-per-node 4 train.py --model FOLDER --data train.pt --val val.pt
     --steps 30 --global-batch 16 --micro-batch 2 --lr 3e-3 --max-norm 1.0 --every 10
 ```
 
-It must fine-tune all the weights of the Qwen3 in `--model`, in fp32, with the gloo backend. Arrange the four ranks as a 2 × 2 mesh. Each axis of the mesh is one kind of parallelism, and you choose the two: replicas, shards, tensor parallelism, pipeline parallelism or context parallelism.
+It must fine-tune all the weights of the Qwen3 in `--model`, which is stored in fp32. Train in fp32, with the gloo backend. Arrange the four ranks as a 2 × 2 mesh. Each axis of the mesh is one kind of parallelism, and you choose the two: replicas, shards, tensor parallelism, pipeline parallelism or context parallelism.
 You can use PyTorch and transformers freely, but not labkit. Each rank must use one `torch.optim.AdamW`, with the learning rate `--lr` and otherwise its default settings.
 
 The files `--data` and `--val` each hold a dict with `input_ids` and `labels`, as in lab 02. Both tensors have the shape [rows, tokens]. The labels are not shifted yet, and a label of −100 carries no loss. A row may have no loss at all.

@@ -1,5 +1,7 @@
 """Wrong answers with the hints that they must get, and other right answers. docs/instructors.md has the format."""
 
+from ..common.mutants import reasons
+
 MISTAKES = {
     "support_bot": [
         ('"strategy": "hsdp", "shard_size": 4', '"strategy": "ddp"', "does not fit"),
@@ -39,4 +41,26 @@ STYLES = {
         )
     ],
     "code_reader": [('"fsdp2", "cp_size": 8, "reshard": False', '"zero1", "tp_size": 8, "sequence_parallel": True')],
+}
+
+RIGHT_MUTANTS = {
+    "capstone_script": {
+        "in backward: dist.get_world_size() is fixed": "The brief fixes four ranks.",
+        "in backward: world_size is fixed": "The brief fixes four ranks.",
+        "in validate: dist.get_world_size() is fixed": "The brief fixes four ranks.",
+        "in validate: world_size is fixed": "The brief fixes four ranks.",
+        "in summed_loss: model without use_cache=False": "The cache is filled and dropped, which changes no result.",
+        "in over_all_ranks: tensor without dtype=torch.float64": "These sums are precise enough in fp32.",
+        "in validate: -len(ids) -> len(ids)": "The number of rows is still even, so the two ranks that share the weights do equally many passes.",
+        "in validate: model.reshard() -> pass": "The next step then starts with the root's weights already gathered, and they have not changed.",
+        "in save: 0 -> 1 in dist.get_rank() == 0": "Any one rank can write the marker.",
+        "in resume: 1 -> 2 in range(steps + 1)": "It also looks for a checkpoint after the last step, and there is none.",
+        "in resume: set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments) -> pass": "dcp.load has already filled these tensors in place.",
+        "in main: dist.init_process_group('gloo') -> pass": "init_device_mesh then starts the process group itself.",
+        "in main: from_pretrained without dtype=torch.float32": "The check's model is stored in fp32.",
+        "in main: from_pretrained without use_kernels=False": reasons.ONLY_ON_A_GPU,
+        "in main: StateDictOptions without cpu_offload=True": "The weights are on the CPU anyway. The other ranks then also get a copy.",
+        "in main: dist.barrier() -> pass": reasons.CLEAN_EXIT,
+        "in main: dist.destroy_process_group() -> pass": reasons.CLEAN_EXIT,
+    },
 }

@@ -198,3 +198,32 @@ def test_a_lab_shows_its_drawing_and_folds_its_hint_in_a_dark_theme(jupyter, tmp
         page.locator("summary", has_text="Hint").click()
         expect(hint).to_be_visible()
         page.screenshot(path=tmp_path / "lab.png")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
+def test_hints_open_one_at_a_time_below_a_failed_check(jupyter, tmp_path):
+    from playwright.sync_api import expect, sync_playwright
+
+    address, token = jupyter
+    lab = reading.read(labs.find("01").notebook, whole=True)
+    (hints,) = [cell for cell in lab.cells if cell.id == "hints-global_mean"]
+    wrong = "def global_mean(values):\n    total = values.sum()\n    dist.all_reduce(total)\n    return total + 1\n"
+    code = f"import torch.distributed as dist\nimport labkit\n{wrong}labkit.check('global_mean', global_mean)"
+    notebook = new_notebook(cells=[new_code_cell(code), hints], metadata={"kernelspec": reading.KERNEL})
+    nbformat.write(notebook, tmp_path / "a.ipynb")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=CHROMIUM_FLAGS)
+        page = browser.new_page(viewport={"width": 1300, "height": 1100})
+        page.set_default_timeout(180_000)
+        expect.set_options(timeout=180_000)
+        page.goto(f"{address}/lab/tree/a.ipynb?token={token}")
+        page.get_by_text("Python 3 (ipykernel) | Idle").wait_for()
+        page.locator(".jp-CodeCell .cm-content").first.click()
+        page.keyboard.press("Control+Enter")
+        expect(page.locator(".jp-OutputArea")).to_contain_text("A small case that also fails")
+        titles = page.locator(".jp-RenderedMarkdown summary:visible")
+        for step in range(3):
+            expect(titles).to_have_count(step + 1)
+            titles.last.click()
+        page.screenshot(path=tmp_path / "hints.png")

@@ -88,6 +88,7 @@ def _plain_script() -> None:
     data = load_dataset("json", data_files="chats.jsonl", split="train", cache_dir="cache")
     trainer = SFTTrainer("model", config, train_dataset=data)
     trainer.train()
+    trainer.accelerator.wait_for_everyone()
     trainer.accelerator.end_training()
 
 

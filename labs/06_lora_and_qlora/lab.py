@@ -676,7 +676,8 @@ data = datasets.load_dataset("json", data_files=..., split="train")
 trainer = trl.SFTTrainer(model, config, train_dataset=data, peft_config=adapter)  # puts the adapters on the model
 trainer.train()  # shards the model, and then trains it
 trainer.save_model(...)  # on every rank: it gathers the shards, and then rank 0 writes
-trainer.accelerator.end_training()  # the barrier, and the end of the process group
+trainer.accelerator.wait_for_everyone()  # the barrier. Without it, a rank can crash as it exits
+trainer.accelerator.end_training()  # ends the process group
 ```
 
 - Make the `SFTConfig` before you load the model, because making it starts the process group.
@@ -773,6 +774,7 @@ for layer in trainer.model.modules():
         layer.weight = torch.nn.Parameter(layer.weight.data, requires_grad=False)
 trainer.train()
 trainer.save_model(args.out)
+trainer.accelerator.wait_for_everyone()
 trainer.accelerator.end_training()
 ### END SOLUTION
 

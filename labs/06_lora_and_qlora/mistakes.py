@@ -75,6 +75,7 @@ RIGHT_MUTANTS = {
         "from_pretrained without use_kernels=False": reasons.ONLY_ON_A_GPU,
         "LoraConfig without task_type='CAUSAL_LM'": "PEFT then wraps the model in its general class, which trains the same adapter.",
         "layer.quant_state = layer.weight.quant_state -> pass": "bitsandbytes has already put the scales on the layer.",
+        "trainer.accelerator.wait_for_everyone() -> pass": reasons.CLEAN_EXIT,
         "trainer.accelerator.end_training() -> pass": reasons.CLEAN_EXIT,
     },
     "lora_linear": {

@@ -631,6 +631,7 @@ data = load_dataset("json", data_files=args.data, split="train")
 trainer = SFTTrainer(model, config, train_dataset=data, peft_config=adapter)
 trainer.train()
 trainer.save_model(args.out)
+trainer.accelerator.wait_for_everyone()
 trainer.accelerator.end_training()
 ### END SOLUTION
 

@@ -93,6 +93,7 @@ RIGHT_MUTANTS = {
         "from_pretrained without use_kernels=False": reasons.ONLY_ON_A_GPU,
         "0 -> 1 in name.endswith(fused[0])": "Both fused tensors have one matrix for each expert.",
         "LoraConfig without task_type='CAUSAL_LM'": "PEFT then wraps the model in its general class, which trains the same adapter.",
+        "trainer.accelerator.wait_for_everyone() -> pass": reasons.CLEAN_EXIT,
         "trainer.accelerator.end_training() -> pass": reasons.CLEAN_EXIT,
     },
 }

@@ -54,7 +54,7 @@ def mutants(cell: Cell, passes: Callable[[str], bool]) -> Iterator[Mutant]:
 def _uses(cell: Cell) -> dict[str, list[Any]]:
     """Return the places where the solution reads each argument, option and size."""
     found = defaultdict(list)
-    probed = set()
+    probed: set[ast.AST] = set()
     for node in cell.solution_nodes():
         is_read = isinstance(node, ast.expr) and isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
         if not is_read or probed.intersection(cell.above(node)):

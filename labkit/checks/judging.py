@@ -55,14 +55,25 @@ def judge(
     verdict = Verdict(exercise.name, [outcome.result for outcome in outcomes])
     if verdict.passed:
         return verdict
-    if cause := (verdict_of and _earlier_fault(exercise, answer, verdict_of)) or answer.slip:
+    if cause := verdict_of and _earlier_fault(exercise, answer, verdict_of):
         for case in verdict.failures:
             case.hint = case.mistake = cause
+    elif answer.slip:
+        for case in verdict.failures:
+            _name_slip(case, answer.slip)
     elif unexplained := [outcome for outcome in outcomes if outcome.has_no_known_cause]:
         first = unexplained[0].result
         first.mistake = first.mistake or first.hint
         first.hint += _smallest_failing_case(unexplained)
     return verdict
+
+
+def _name_slip(case: CaseResult, slip: str) -> None:
+    """A slip explains a wrong result, or Python's complaint about a None. Any other failure keeps its own hint."""
+    if case.kind == "wrong" or "NoneType" in case.hint:
+        case.hint = case.mistake = slip
+    elif case.kind == "exception":
+        case.hint += f"\n\nAlso: {slip}"
 
 
 def first_failure(exercise: Exercise, answer: Answer, seed: int) -> CaseResult | None:

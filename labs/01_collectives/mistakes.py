@@ -64,7 +64,7 @@ MISTAKES = {
     ],
     "ring_bytes_sent": [
         ("return 2 * (world_size - 1)", "return (world_size - 1)", "one half"),
-        ("return 2 * (world_size - 1)", "return 2 * world_size", "N - 1 steps"),
+        ("return 2 * (world_size - 1)", "return 2 * world_size", "N - 1 steps", "eight ranks"),
     ],
     "two_level_all_reduce": [
         ("    my_node = [", "    return ring_all_reduce(x)\n    my_node = [", "to other nodes"),

@@ -15,6 +15,11 @@ def verdict_on(exercise, edit):
     return repr(verdict)
 
 
+def test_a_missing_return_does_not_hide_an_exception():
+    said = verdict_on("global_mean", solution(r"\1values.no_such_method()"))
+    assert "no_such_method" in said and "has no `return`" in said
+
+
 def test_a_missing_return_is_named_once():
     said = verdict_on("global_mean", replacing("return ", ""))
     assert said.count("has no `return`") == 1 and 'labkit.hint("global_mean")' in said

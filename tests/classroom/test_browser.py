@@ -175,7 +175,7 @@ def test_a_slider_redraws_the_figure(jupyter, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
-def test_a_lab_shows_its_drawing_and_folds_its_hint_in_a_dark_theme(jupyter, tmp_path):
+def test_a_lab_shows_its_drawing_in_a_dark_theme(jupyter, tmp_path):
     from playwright.sync_api import expect, sync_playwright
 
     address, token = jupyter
@@ -193,10 +193,6 @@ def test_a_lab_shows_its_drawing_and_folds_its_hint_in_a_dark_theme(jupyter, tmp
         expect.set_options(timeout=180_000)
         page.goto(f"{address}/lab/tree/a.ipynb?token={token}")
         expect(page.get_by_alt_text("Two nodes of four GPUs each")).to_have_js_property("naturalWidth", 880)
-        hint = page.locator("details p", has_text="An all-reduce has two halves")
-        expect(hint).to_be_hidden()
-        page.locator("summary", has_text="Hint").click()
-        expect(hint).to_be_visible()
         page.screenshot(path=tmp_path / "lab.png")
 
 

@@ -57,7 +57,6 @@ def _plain_script() -> None:
     trainer = SFTTrainer("large", config, train_dataset=data, peft_config=adapter)
     trainer.train()
     trainer.accelerator.wait_for_everyone()  # A rank that exits straight after FSDP's last collective can abort.
-    trainer.accelerator.wait_for_everyone()
     trainer.accelerator.end_training()
 
 

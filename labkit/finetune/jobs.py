@@ -32,6 +32,8 @@ def plan(
         if epochs is not None or reading:
             raise UserError("Epochs, columns and the other options for reading data need a dataset: name one.")
         return planned
+    if planned.setup.objective != "sft":
+        raise UserError("A dataset sets the time of a job, and only supervised fine-tuning has a time estimate.")
     if planned.setup.total_tokens or planned.setup.mean_length:
         raise UserError(
             "A dataset already decides the tokens and the rows' mean length: give either the dataset or those."

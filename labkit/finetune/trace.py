@@ -49,6 +49,8 @@ def _require_traceable(plan: Plan) -> None:
     layout = plan.layout
     if layout.engine not in ("ddp", "fsdp2") or setup.method == "qlora" or layout.offload or layout.ep_size > 1:
         raise UserError("--trace covers ddp, fsdp2 and hsdp, without QLoRA, offload or expert parallelism.")
+    if setup.objective != "sft":
+        raise UserError("--trace follows only supervised fine-tuning: leave out --trace or --objective.")
     if layout.model_axes:
         raise UserError("--trace cannot follow tensor, pipeline or context parallelism.")
     if plan.shape.traits.packed_as or setup.packing or setup.fused_kernels:

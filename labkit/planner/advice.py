@@ -36,6 +36,8 @@ def _settings(plan: Estimate) -> Iterator[_Remedy]:
         yield _Remedy("use the fused loss", {"loss": "fused"})
     if setup.optimizer == "adamw":
         yield _Remedy("use fused AdamW", {"optimizer": "adamw-fused"})
+    if setup.objective == "dpo" and setup.runs_reference and setup.trains_base:
+        yield _Remedy("precompute the reference's log-probabilities", {"reference": "precomputed"})
     if not setup.checkpointing:
         yield _Remedy("turn on checkpointing", {"checkpointing": True})
     if setup.selective != "none":
@@ -75,6 +77,9 @@ def _costly_changes(plan: Estimate) -> Iterator[list[_Remedy]]:
         if setup.precision == "fp32" == setup.precision_for_card:  # on this card, only the expert loop needs fp32
             common.append(_Remedy("train in fp16", {"precision": "fp16"}))
         yield common
+
+    if setup.objective == "grpo" and setup.generator != "server":
+        yield [_Remedy("generate with a vLLM server on other GPUs", {"generator": "server"})]
 
     methods = []
     if setup.trains_base and plan.shape.experts:
@@ -158,6 +163,8 @@ def verdict(plan: Estimate) -> str:
         )
     elif plan.fits_host is False:
         sentences.append("It needs a machine with more host memory.")
+    elif plan.is_too_large and not plan.refusal and plan.setup.objective != "sft":
+        sentences.append("It needs a shorter sequence, fewer sequences in a step, or a larger card.")
     elif plan.is_too_large and not plan.refusal:
         sentences.append("It needs a shorter sequence, a larger card, or more of --tp-size, --pp-size or --cp-size.")
     return " ".join([*sentences, *plan.notes])

@@ -97,6 +97,9 @@ def obstacle(plan: Estimate) -> str | None:
         return plan.refusal
     if plan.no_launch:
         return plan.no_launch
+    if setup.objective != "sft":
+        topic = "preference tuning" if setup.objective == "dpo" else "reinforcement learning"
+        return f"labkit has no trainer for {setup.objective.upper()}: start from train_{setup.objective}.py, in the lab on {topic}"
     if _model_to_load(plan.shape.name) is None:
         return f"{plan.shape.name} describes a model, and a run needs its weights: name its Hub id, or its whole folder"
     if layout.engine == "fsdp1":

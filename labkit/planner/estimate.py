@@ -19,6 +19,7 @@ from labkit.planner import (
     headroom,
     links,
     loading,
+    post_training,
     stages,
     step,
     textbook,
@@ -74,7 +75,7 @@ class Estimate:
             model_state_bytes=_number(sum(on_card.values(), Fraction(0))),
             host_bytes=_number(on_host),
             moments=its_moments,
-            traffic_bytes=round(sum(t.sent for t in traffic.between_ranks(fullest.shape, setup, setup.tokens))),
+            traffic_bytes=round(_sent_bytes(fullest.shape, setup)),
             fullest_stage=fullest.first,
         )
 
@@ -132,6 +133,9 @@ class Estimate:
     @property
     def traffic_by_axis(self) -> dict[str, dict[str, int]]:
         """Split `traffic_bytes` by the kind of parallelism, and by whether its group stays within a node."""
+        if self.setup.objective != "sft":  # it has only data parallelism
+            link = "between nodes" if self.layout.nodes > 1 else "within a node"
+            return {"data": {link: self.traffic_bytes}} if self.traffic_bytes else {}
         (stage,) = [stage for stage in stages.of(self.shape, self.setup) if stage.first == self.fullest_stage]
         found: dict[str, dict[str, int]] = {}
         for transfer in traffic.between_ranks(stage.shape, self.setup, self.setup.tokens):
@@ -266,14 +270,14 @@ class Estimate:
             notes.append("It trains in fp16 with loss scaling, for cards that have no bf16.")
         if self.refusal:
             return notes  # it cannot run, so cautions about running it would only distract
-        return notes + _notes_on_axes(self) + evidence.cautions(shape, setup)
+        return notes + post_training.notes(shape, setup) + _notes_on_axes(self) + evidence.cautions(shape, setup)
 
     # Time and cost. Each figure is None without a named card. `hours` also needs the job's tokens, and `cost` a price.
 
     @property
-    def flops(self) -> dict[str, float]:
-        """Return one rank's FLOPs in one step."""
-        return flops.per_step(self.shape, self.setup)
+    def flops(self) -> dict[str, float] | None:
+        """Return one rank's FLOPs in one step of supervised fine-tuning. Other objectives have no such count."""
+        return flops.per_step(self.shape, self.setup) if self.setup.objective == "sft" else None
 
     @cached_property
     def speed(self) -> Speed | None:
@@ -319,10 +323,19 @@ class Estimate:
 
 def _fullest_stage(shape: Shape, setup: Setup) -> tuple[stages.Stage, list[step.Moment]]:
     """Return the pipeline stage with the highest peak, and its moments."""
+    if setup.objective != "sft":
+        (only_stage,) = stages.of(shape, setup)
+        return only_stage, post_training.moments_of(shape, setup)
     candidates = []
     for stage in stages.of(shape, setup):
         candidates.append((stage, moments(stage.shape, setup, stages.in_flight(stage, setup))))
     return max(candidates, key=lambda candidate: max(moment.total for moment in candidate[1]))
+
+
+def _sent_bytes(shape: Shape, setup: Setup) -> float:
+    if setup.objective != "sft":
+        return post_training.sent_bytes(shape, setup)
+    return sum(transfer.sent for transfer in traffic.between_ranks(shape, setup, setup.tokens))
 
 
 def _notes_on_axes(plan: Estimate) -> list[str]:

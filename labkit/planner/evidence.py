@@ -14,7 +14,9 @@ IN_WORDS = {
 
 def stack(setup: Setup) -> str:
     """Name the software that the plan describes. Another trainer lays out its memory in another way."""
-    if setup.layout.engine == "fsdp1":
+    if setup.objective != "sft":
+        software = f"TRL's {setup.objective.upper()}Trainer with transformers 5"
+    elif setup.layout.engine == "fsdp1":
         software = "transformers 4's Trainer"
     elif setup.in_expert_loop:
         software = "labkit.expert_sft"
@@ -40,7 +42,8 @@ def _is_like_published(shape: Shape, setup: Setup) -> bool:
     same_settings = same_settings and setup.selective == "none" and not (layout.offload or layout.uses_deepspeed)
     same_experts = not shape.experts or setup.expert_layout == "separate"
     same_family = shape.traits.family.has_published_peaks
-    return same_layout and not layout.model_axes and same_settings and same_experts and same_family
+    is_supervised = setup.objective == "sft"
+    return is_supervised and same_layout and not layout.model_axes and same_settings and same_experts and same_family
 
 
 def unmeasured(shape: Shape, setup: Setup) -> list[str]:
@@ -57,6 +60,9 @@ def unmeasured(shape: Shape, setup: Setup) -> list[str]:
         "split experts": bool(shape.experts) and layout.tp_size > 1,
         "a pipeline with sharded weights": layout.pp_size > 1 and layout.shards_weights,
         "a combination of tensor, pipeline and context parallelism": len(layout.model_axes) > 1,
+        "vLLM": setup.generator != "transformers",
+        f"{setup.objective.upper()} with offload, experts or 4-bit weights": setup.objective != "sft"
+        and bool(layout.offload or shape.experts or packed_as),
         "fp16": setup.precision == "fp16",
         "8-bit AdamW": setup.optimizer == "adamw-8bit",
         f"the {shape.traits.model_type} architecture": not shape.bare and not shape.traits.family.is_counted,

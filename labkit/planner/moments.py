@@ -21,7 +21,11 @@ def moments(shape: Shape, setup: Setup, in_flight: int = 1) -> list[Moment]:
         first = moments(shape, setup.but(grad_accum=1), in_flight)
         second = moments(shape, setup, in_flight - 1)
         return [max(pair, key=lambda moment: moment.total) for pair in zip(first, second, strict=True)]
-    step = ZeroStep(shape, setup) if setup.layout.uses_deepspeed else Step(shape, setup)
+    return in_order(step_of(shape, setup), in_flight)
+
+
+def in_order(step: Step, in_flight: int = 1) -> list[Moment]:
+    shape = step.shape
     in_pass = [step.end_of_forward()]
     if shape.has_head:
         in_pass += step.loss()
@@ -33,6 +37,10 @@ def moments(shape: Shape, setup: Setup, in_flight: int = 1) -> list[Moment]:
         waiting = round((in_flight - 1) * step.saved_at_head())
         in_pass = [replace(m, parts=m.parts | {"activations": m.parts["activations"] + waiting}) for m in in_pass]
     return [step.loading(), step.at_rest(), *in_pass, step.optimizer_step()]
+
+
+def step_of(shape: Shape, setup: Setup) -> Step:
+    return ZeroStep(shape, setup) if setup.layout.uses_deepspeed else Step(shape, setup)
 
 
 def _ends_of_runs(shape: Shape) -> list[int]:

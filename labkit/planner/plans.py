@@ -157,12 +157,15 @@ def _heading(plan: Plan) -> str:
     if setup.selective != "none":
         checkpointing = f"selective ({setup.selective})"
     where = "in each replica" if plan.layout.model_axes else "on each GPU"
+    method = setup.method if setup.objective == "sft" else f"{setup.objective.upper()}, {setup.method}"
+    batch = f"{setup.batch} pair(s)" if setup.objective == "dpo" else setup.batch
     return (
         f"{plan.shape.name}: {counts}, {plan.trainable_params:,} trained\n"
-        f"{setup.method}, {setup.precision} precision, batch {setup.batch} x {setup.seq_len} tokens {where}, "
+        f"{method}, {setup.precision} precision, batch {batch} x {setup.seq_len} tokens {where}, "
         f"checkpointing {checkpointing}, {setup.loss} loss\n{textwrap.fill(plan.stack, 100)}\n"
     )
 
 
 def _gigabytes(size: float) -> str:
-    return f"{size / 1e9:>9,.2f}"
+    decimals = 2 if size < 1e12 else 0  # so that a space stays between two columns
+    return f"{size / 1e9:>9,.{decimals}f}"

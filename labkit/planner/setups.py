@@ -86,7 +86,7 @@ class Setup(Options):
         label="LoRA targets",
     )
     adapter_fraction: float = option(0.005, FRACTION, "The adapters' share of a model that is given only as a size.")
-    batch: int = option(1, _COUNT, "The sequences of each replica in one forward pass.", slider=_powers(1, 128))
+    batch: int = option(1, _COUNT, "The sequences of each replica in one forward pass. DPO counts pairs.", slider=_powers(1, 128))
     seq_len: int = option(
         2048, _COUNT, "The tokens in the longest sequence.", label="Length", slider=_powers(128, 2**17)
     )
@@ -151,6 +151,29 @@ class Setup(Options):
         1, _COUNT, "Context parallelism: the GPUs that split each sequence.", label="CP size", slider=_powers(1, 64)
     )
     sequence_parallel: bool = option(False, SWITCH, "A TP group also splits the tokens, between attention and the MLP.")
+    objective: str = option(
+        "sft",
+        Choice("sft", "dpo", "grpo"),
+        "Supervised fine-tuning, preference tuning on pairs of answers, or reinforcement learning.",
+    )
+    reference: str = option(
+        "auto",
+        Choice("auto", "model", "precomputed"),
+        "Whether a reference model runs in each step. With auto, as in TRL, DPO has one and GRPO has none.",
+    )
+    generator: str = option(
+        "transformers",
+        Choice("transformers", "vllm", "server"),
+        "What generates GRPO's completions: the model itself, vLLM on the same GPUs, or a server on other GPUs.",
+    )
+    completion_length: int | None = option(
+        None,
+        _COUNT,
+        "How many of a sequence's tokens GRPO generates. The rest are the prompt.",
+        default_help="half of them",
+        label="Completion",
+        slider=_powers(64, 2**16),
+    )
 
     @classmethod
     def of(cls, *, layout: Layout | None = None, **options: Any) -> Setup:
@@ -178,9 +201,30 @@ class Setup(Options):
             raise UserError("sequence_parallel needs tensor parallelism: raise tp_size, or leave it out.")
         if self.selective != "none" and not self.checkpointing:
             raise UserError("selective is a kind of checkpointing: turn checkpointing on, or leave selective out.")
+        self._require_suited_to_objective()
         _ = self.layout  # raises if the sizes do not divide the GPUs
         if self.gpu is not None:
             cards.memory_of(self.gpu)  # raises for an unknown card
+
+    def _require_suited_to_objective(self) -> None:
+        if self.objective == "sft" and self.reference != "auto":
+            raise UserError("Supervised fine-tuning has no reference model: leave out --reference, or set --objective.")
+        if self.objective != "grpo" and (self.generator != "transformers" or self.completion_length):
+            raise UserError("Only GRPO generates text: leave out --generator and --completion-length, or plan grpo.")
+        if self.objective == "sft":
+            return
+        if self.objective == "grpo" and self.reference == "precomputed":
+            raise UserError("GRPO's completions are new in every step, so their reference cannot be precomputed.")
+        if self.objective == "grpo" and not 0 < self.completion_tokens < self.seq_len:
+            raise UserError(
+                f"seq_len counts the prompt and the completion together. So {self.seq_len:,} is too short "
+                f"for a completion of {max(1, self.completion_tokens):,} token(s)."
+            )
+        is_in_plan = {f"--{axis.replace('_', '-')}": getattr(self, axis) > 1 for axis in (*MODEL_AXES, "ep_size")}
+        is_in_plan |= {"--packing": self.packing, "--loss full": self.loss == "full", "fsdp1": self.strategy == "fsdp1"}
+        for name, is_there in is_in_plan.items():
+            if is_there:
+                raise UserError(f"The planner cannot plan {self.objective.upper()} with {name}: leave one of them out.")
 
     @cached_property
     def layout(self) -> Layout:
@@ -221,6 +265,15 @@ class Setup(Options):
     def trains_base(self) -> bool:
         """Return whether the model's own weights train, and not adapters beside them."""
         return self.method == "full"
+
+    @property
+    def runs_reference(self) -> bool:
+        """Return whether each step has a forward pass of the reference model."""
+        return self.reference == "model" or (self.reference == "auto" and self.objective == "dpo")
+
+    @property
+    def completion_tokens(self) -> int:
+        return self.completion_length or self.seq_len // 2
 
     @property
     def ends_in_root(self) -> bool:

@@ -27,9 +27,9 @@ class Speed:
 
     @classmethod
     def of(cls, shape: Shape, setup: Setup) -> Speed | None:
-        """Return None unless the set-up names a card. `why_none` then says why."""
+        """Return None unless the set-up is supervised and names a card. `why_none` then says why."""
         card = cards.named(setup.gpu)
-        if card is None:
+        if card is None or setup.objective != "sft":
             return None
         return cls(shape, setup, card, timing.of(shape, setup, card, Efficiency()))
 
@@ -105,6 +105,8 @@ class Speed:
 
 
 def why_none(setup: Setup) -> str:
+    if setup.objective != "sft":
+        return f"There is no time estimate for {setup.objective.upper()}: the planner counts only its memory and its traffic."
     if setup.gpu is None:
         return "There is no time estimate without a card: name one, such as H100."
     return f"There is no time estimate for {setup.gpu}, because a memory size says nothing of speed: name the card, such as L4."

@@ -48,8 +48,9 @@ def _gathered_bytes(setup: Setup) -> int:
 def _optimizer_bytes(setup: Setup) -> int:
     """Return the bytes of the optimizer's state for one updated parameter."""
     moments = textbook.moment_bytes(setup.optimizer, master_bytes(setup))
-    if setup.layout.uses_deepspeed:
-        return moments + FP32  # it updates a second copy of each weight, even if the first is in fp32 too
+    layout = setup.layout
+    if layout.uses_deepspeed and not (layout.stage == 3 and setup.precision == "fp32"):
+        return moments + FP32  # It updates a second copy of each weight. Only ZeRO-3 skips that if the first is in fp32.
     return moments
 
 

@@ -7,12 +7,16 @@ import shlex
 from html import escape
 
 from labkit import palette, planner
-from labkit.planner import Plan, commands, speed_text, step
+from labkit.planner import Plan, commands, post_training, speed_text, step
 from labkit.planner.speed_text import A_BILLION, rounded
 from labkit.widgets import charts, fields
 from labkit.widgets.charts import Bar
 
-MEMORY_COLOURS = dict(zip(step.PARTS, palette.COLOURS, strict=True)) | {"headroom": "#cccccc"}
+MEMORY_COLOURS = {
+    **dict(zip(step.PARTS, palette.COLOURS, strict=True)),
+    **dict(zip(post_training.PARTS, ("#332288", "#882255", "#999933"), strict=True)),  # from Paul Tol's muted colours
+    "headroom": "#cccccc",
+}
 _WAITING = "exposed communication"
 _TIME = {
     "matrix products": palette.BLUE,
@@ -69,6 +73,8 @@ def _estimate_tile(question: str, value: float, unit: str, plan: Plan) -> str:
 
 
 def _time_tile(plan: Plan) -> str:
+    if plan.setup.objective != "sft":
+        return _tile(fields.TIME, "Unknown", "Only supervised fine-tuning has a time estimate")
     if plan.speed is None:
         return _tile(fields.TIME, "Unknown", "Name a card: its memory alone does not tell its speed")
     hours = plan.speed.hours_for(plan.setup.total_tokens or A_BILLION)

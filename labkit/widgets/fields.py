@@ -21,7 +21,11 @@ FIRST_OPTIONS = {"gpus": 8, "gpu": "H100", "strategy": "fsdp2"}
 
 # The controls that are in view from the start. All others are under "More settings".
 _IN_VIEW = {
-    FIT: ("model", "own_model", "method", "gpu", "own_gpu", "gpus", "strategy", "shard_size", "seq_len", "batch"),
+    FIT: (
+        *("model", "own_model", "objective", "method", "reference", "generator"),
+        *("gpu", "own_gpu", "gpus", "strategy", "shard_size"),
+        *("seq_len", "completion_length", "batch"),
+    ),
     TIME: ("total_tokens", "network_gbps"),
     COST: ("price",),
 }
@@ -123,7 +127,8 @@ def _applying(values: Values, shape: Shape | None) -> list[Field]:
     strategy = values["strategy"]
     has_adapters = values["method"] != "full"
     has_experts = shape is not None and shape.experts > 0
-    has_speed = cards.named(_card(values)) is not None
+    is_supervised = values["objective"] == "sft"
+    has_speed = is_supervised and cards.named(_card(values)) is not None
     applies = {
         "own_model": values["model"] == OWN,
         "own_gpu": values["gpu"] == OWN,
@@ -131,13 +136,17 @@ def _applying(values: Values, shape: Shape | None) -> list[Field]:
         "reshard": strategy in ("fsdp1", "fsdp2", "hsdp"),
         "wrap": strategy in ("fsdp2", "hsdp"),
         "offload": strategy != "ddp",
-        "sequence_parallel": values["tp_size"] > 1,
+        "sequence_parallel": is_supervised and values["tp_size"] > 1,
         "selective": bool(values["checkpointing"]),
         "lora_rank": has_adapters,
         "lora_targets": has_adapters,
         "adapter_fraction": has_adapters and shape is not None and shape.bare,
-        "ep_size": has_experts,
+        "ep_size": is_supervised and has_experts,
         "expert_layout": has_experts,
+        **dict.fromkeys(["tp_size", "pp_size", "cp_size", "packing", "loss"], is_supervised),
+        "reference": not is_supervised,
+        "generator": values["objective"] == "grpo",
+        "completion_length": values["objective"] == "grpo",
         "total_tokens": has_speed,
         "price": has_speed,
         "mean_length": has_speed,

@@ -50,6 +50,7 @@ def after_loading(plan):
         {"strategy": "zero2", "seq_len": 16, "precision": "fp32"},
         {"strategy": "zero2", "seq_len": 256, "method": "lora", "checkpointing": False},
         {"strategy": "zero3", "seq_len": 16},
+        {"strategy": "zero3", "seq_len": 16, "precision": "fp32"},
         {"strategy": "zero3", "seq_len": 64, "method": "lora"},
         {"strategy": "fsdp2", "seq_len": 32, "method": "qlora"},
         {"strategy": "fsdp2", "seq_len": 256, "method": "qlora", "checkpointing": False},

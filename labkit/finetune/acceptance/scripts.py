@@ -6,6 +6,7 @@ A lab lists its scripts in `on_gpu.py`. Only the course's repository has that fi
 from __future__ import annotations
 
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -32,6 +33,9 @@ class Script:
     needs: tuple[str, ...] = ()  # optional libraries
     needs_bf16: bool = False
     least_cards: int = 1
+    # A task other than the built-in one has a function that writes model/, the data and tokens.pt into a folder.
+    save_task: Callable[[Path], None] | None = None
+    tolerance: float = LOSS_TOLERANCE
 
 
 def checks(rig: Rig) -> list[Check]:
@@ -61,15 +65,16 @@ def _compare(rig: Rig, lab: labs.Lab, script: Script, ranks: int) -> Finding:
         require(library)
     if script.needs_bf16 and not rig.has_bf16:
         raise Skipped("this card has no bf16")
-    task = rig.folder / script.model
-    rig.once(task, partial(rig.call, tiny.save_task, task, script.model, on_cpu=True))
+    task = rig.folder / (f"task-{lab.number}" if script.save_task else script.model)
+    save_task = script.save_task or partial(tiny.save_task, name=script.model)
+    rig.once(task, partial(rig.call, save_task, task, on_cpu=True))
     on_cards = _train(rig, lab, script, ranks, task, on_cpu=False)
     on_cpu = _train(rig, lab, script, ranks, task, on_cpu=True)
 
     before, wanted, loss = rig.call(_losses, task, [task / "model", on_cpu, on_cards], on_cpu=True)
     if not wanted < before:
         raise RuntimeError("The script has learned nothing on the CPU, so there is nothing to compare with.")
-    measure = Measure("loss", abs(loss - wanted) / (before - wanted), LOSS_TOLERANCE)
+    measure = Measure("loss", abs(loss - wanted) / (before - wanted), script.tolerance)
     return Finding([measure], {"loss_before": before, "loss_on_cpu": wanted, "loss": loss})
 
 

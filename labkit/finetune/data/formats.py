@@ -165,7 +165,8 @@ def _require_no_preference_pair(row: dict[str, Any]) -> None:
         flags = f"--prompt-column {prompts[0] if prompts else 'NAME'} --completion-column {chosen[0]}"
     raise OtherKindOfData(
         "this is preference data, with a chosen and a rejected answer. It is meant for preference tuning, as with TRL's "
-        f"DPOTrainer, and not for supervised fine-tuning. To train on the chosen answers alone, pass {flags}."
+        "DPOTrainer, which the lab on preference tuning teaches. It is not meant for supervised fine-tuning. "
+        f"To train on the chosen answers alone, pass {flags}."
     )
 
 

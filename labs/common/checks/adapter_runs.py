@@ -133,7 +133,7 @@ class AdapterTask:
 
 
 def _prepare_rank(folder: Path) -> None:
-    _stay_in(folder)
+    stay_in(folder)
     rewrite_nans_as_cuda_does()
 
 
@@ -150,7 +150,7 @@ def rewrite_nans_as_cuda_does() -> None:
     torch._foreach_copy_ = copy_rewriting_nans  # type: ignore[assignment]
 
 
-def _stay_in(folder: Path) -> None:
+def stay_in(folder: Path) -> None:
     """Work offline in this folder, so that the check needs no network and leaves nothing in the student's cache."""
     import datasets
     import huggingface_hub

@@ -17,7 +17,7 @@ from labkit.planner.textbook import BF16, FP32
 from labkit.planner.zero_step import ZeroStep
 
 PARTS = ("reference", "generator", "KV cache")
-GENERATION = "generation"
+GENERATION, PRECOMPUTING = "generation", "precomputing"
 PADDED_TO = 128  # on an H100 or a B200, TRL pads a row, or a prompt and a completion each, to a multiple of this
 VLLM_SHARE = 0.3  # TRL's `vllm_gpu_memory_utilization`: vLLM takes this share of the card when it starts
 SAMPLING_COPIES = 4  # of [rows, vocabulary] in fp32: the logits, a copy of them, the probabilities, and random numbers
@@ -69,6 +69,8 @@ def moments_of(shape: Shape, setup: Setup) -> list[Moment]:
     step = _step(shape, setup)
     loaded, at_rest, forward, *later = moments.in_order(step)
     before = []
+    if _precomputes_with_a_copy(setup):
+        before = [_precomputing(step, setup)]
     if setup.objective == "grpo" and setup.generator == "transformers":
         before = _generation(step, setup)
     if setup.runs_reference:
@@ -167,11 +169,29 @@ def _gathered_reference(shape: Shape, setup: Setup) -> float:
     return 2 * shape.total_params * setup.compute_bytes
 
 
+def _precomputes_with_a_copy(setup: Setup) -> bool:
+    """Return whether TRL loads a reference model only to precompute. It does so under FSDP, and else uses the policy."""
+    is_sharded = setup.layout.uses_fsdp and setup.layout.state_shards > 1
+    return setup.reference == "precomputed" and setup.trains_base and is_sharded
+
+
+def _precomputing(step: Step, setup: Setup) -> Moment:
+    """Return the peak of the pass over the data before training. The policy is not yet on the card."""
+    shard = step.shape.total_params * units.stored_bytes(setup) / setup.layout.state_shards
+    parts = {"reference": shard, "gathered": _gathered_reference(step.shape, setup), "temporaries": _pass_bytes(step)}
+    return Moment(PRECOMPUTING, _with(dict.fromkeys(step.at_rest().parts, 0), parts), PRECOMPUTING)
+
+
+def _pass_bytes(step: Step) -> float:
+    """Return the activations of the reference's forward pass, at their largest: in a layer, or in the fused head."""
+    tile = step.fused_loss()[0].parts["logits"]
+    return max(tile, _forward_without_gradients(step, step.setup.batch, step.setup.seq_len)) + _cast_weights(step)
+
+
 def _reference_pass(step: Step, setup: Setup) -> Moment:
-    shape, rows = step.shape, step.setup
+    shape = step.shape
     at_head = step.fused_loss()[0].parts
-    tile = at_head["logits"]
-    working = max(tile, _forward_without_gradients(step, rows.batch, rows.seq_len)) + _cast_weights(step)
+    working = _pass_bytes(step)
     gathered = step.gathered_at_head() + step.all_gather_buffers()
     if _gathers_reference_whole(setup):
         gathered = _gathered_reference(shape, setup)
@@ -255,12 +275,11 @@ def sent_bytes(shape: Shape, setup: Setup) -> float:
 
 def notes(shape: Shape, setup: Setup) -> list[str]:
     found = []
-    if _gathers_reference_whole(setup):
+    if _gathers_reference_whole(setup) or _precomputes_with_a_copy(setup):
         size = _gathered_reference(shape, setup) / 1e9
-        way_out = "Set --reference precomputed, or train" if setup.objective == "dpo" else "Train"
         found.append(
             f"TRL gathers the whole reference model at once, which takes {size:,.1f} GB however many GPUs there are. "
-            f"{way_out} adapters, to avoid that."
+            "With adapters, there is no second model to gather."
         )
     if setup.objective != "sft" and setup.trains_base and _accumulates_whole_gradients(setup):
         size = _whole_gradients(_step(shape, setup)) / 1e9

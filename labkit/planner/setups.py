@@ -86,7 +86,9 @@ class Setup(Options):
         label="LoRA targets",
     )
     adapter_fraction: float = option(0.005, FRACTION, "The adapters' share of a model that is given only as a size.")
-    batch: int = option(1, _COUNT, "The sequences of each replica in one forward pass. DPO counts pairs.", slider=_powers(1, 128))
+    batch: int = option(
+        1, _COUNT, "The sequences of each replica in one forward pass. DPO counts pairs.", slider=_powers(1, 128)
+    )
     seq_len: int = option(
         2048, _COUNT, "The tokens in the longest sequence.", label="Length", slider=_powers(128, 2**17)
     )

@@ -50,7 +50,9 @@ def _optimizer_bytes(setup: Setup) -> int:
     moments = textbook.moment_bytes(setup.optimizer, master_bytes(setup))
     layout = setup.layout
     if layout.uses_deepspeed and not (layout.stage == 3 and setup.precision == "fp32"):
-        return moments + FP32  # It updates a second copy of each weight. Only ZeRO-3 skips that if the first is in fp32.
+        return (
+            moments + FP32
+        )  # It updates a second copy of each weight. Only ZeRO-3 skips that if the first is in fp32.
     return moments
 
 

@@ -665,4 +665,6 @@ r"""
 
 Save the notebook, and run `!labkit grade 16_capstone.ipynb` in a new cell. It checks the saved file as your instructor
 will, on new inputs. Then hand in that one file. It contains your script, in the `%%writefile` cell.
+
+Next: [Lab 17 · Preference tuning](17_preference_tuning.ipynb), which starts the three labs on post-training.
 """

@@ -25,7 +25,12 @@ def moment(of, name):
 
 def test_a_pair_is_two_rows():
     pairs = plan(objective="dpo", batch=2, reference="precomputed")
-    assert pairs.peak_bytes == plan(batch=4, packing=True).peak_bytes
+    assert moment(pairs, "forward").total == moment(plan(batch=4, packing=True), "forward").total
+
+
+def test_under_fsdp_precomputing_still_gathers_the_reference():
+    assert plan(objective="dpo", reference="precomputed").peak.name == post_training.PRECOMPUTING
+    assert plan(objective="dpo", reference="precomputed", strategy="zero2").peak.name != post_training.PRECOMPUTING
 
 
 def test_more_gpus_do_not_shrink_trls_gathered_reference():
@@ -69,7 +74,7 @@ def test_fsdp_gathers_the_weights_for_each_generated_token():
 
 
 def test_the_advice_is_to_precompute_the_reference():
-    assert "precompute the reference" in planner.verdict(plan(objective="dpo", gpu="48GB"))
+    assert "precompute the reference" in planner.verdict(plan(objective="dpo", gpu="56GB"))
 
 
 def test_there_is_no_launch_and_no_time_estimate():

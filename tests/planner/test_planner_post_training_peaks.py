@@ -37,10 +37,12 @@ def plan_and_peaks(folder, sizes, **options):
 
 
 def planned_peaks(plan):
-    after_loading = plan.moments[1:]
-    generating = [moment.total for moment in after_loading if moment.phase == post_training.GENERATION]
-    training = [moment.total for moment in after_loading if moment.phase != post_training.GENERATION]
-    return {"generating": max(generating, default=0), "training": max(training)}
+    phases = {post_training.GENERATION: "generating", post_training.PRECOMPUTING: "precomputing"}
+    peaks = {"generating": 0, "precomputing": 0, "training": 0}
+    for moment in plan.moments[1:]:  # the first is the loading
+        phase = phases.get(moment.phase, "training")
+        peaks[phase] = max(peaks[phase], moment.total)
+    return peaks
 
 
 def require_close(folder, sizes, options):

@@ -2,7 +2,7 @@
 
     accelerate launch --config_file CONFIG post_training_peak.py MODEL OPTIONS_AS_JSON
 
-Each rank writes peak-RANK.json, with its peak while it generates and its peak in the rest of a step.
+Each rank writes peak-RANK.json, with its peaks while it precomputes, while it generates, and in the rest of a step.
 """
 
 import gc
@@ -24,7 +24,7 @@ from labkit.planner.setups import Setup
 from labkit.ranks import memory
 
 tracker = memory.Tracker()
-peaks = {"generating": 0, "training": 0}
+peaks = {"generating": 0, "precomputing": 0, "training": 0}
 
 
 def end_phase(name):
@@ -39,6 +39,14 @@ class Counter(TrainerCallback):
             tracker.follow([found for found in gc.get_objects() if issubclass(type(found), torch.Tensor)])
             tracker.reset_peak()
             peaks.update(generating=0, training=0)
+
+
+class CountedDPOTrainer(DPOTrainer):
+    def _precompute_ref_logps(self, *args):
+        tracker.reset_peak()
+        dataset = super()._precompute_ref_logps(*args)
+        end_phase("precomputing")
+        return dataset
 
 
 class CountedGRPOTrainer(GRPOTrainer):
@@ -60,7 +68,7 @@ def dpo(setup, shared):
     if config.process_index == 0:
         Dataset.from_list([pair] * 3 * setup.gpus * setup.batch * setup.grad_accum).save_to_disk("pairs")
     config.distributed_state.wait_for_everyone()
-    return DPOTrainer, config, {"train_dataset": load_from_disk("pairs")}
+    return CountedDPOTrainer, config, {"train_dataset": load_from_disk("pairs")}
 
 
 def grpo(setup, shared):
@@ -99,7 +107,9 @@ def main():
         PartialState().distributed_type = DistributedType.MULTI_GPU
         torch._C._get_accelerator = lambda: torch.device("cpu")
     is_stored_in_bf16 = setup.precision == "bf16" or (setup.is_mixed and not setup.trains_base)
-    model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.bfloat16 if is_stored_in_bf16 else torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(
+        sys.argv[1], dtype=torch.bfloat16 if is_stored_in_bf16 else torch.float32
+    )
     adapter = None if setup.trains_base else LoraConfig(r=setup.lora_rank, target_modules="all-linear")
 
     register_optimizer_step_pre_hook(counted._update_all_at_once)

@@ -1,0 +1,79 @@
+"""Wrong answers with the hints that they must get, and other right answers. docs/instructors.md has the format."""
+
+
+MISTAKES = {
+    "reinforce_loss": [
+        ("return -(", "return (", "Change the sign"),
+        ("(logps * mask)", "logps", "that the mask marks"),
+        (".sum(dim=1)", ".sum(dim=1) / mask.sum(dim=1)", "not their mean"),
+    ],
+    "group_advantages": [
+        (" + 1e-4", "", "Add 1e-4"),
+        ("own.std()", "own.std(correction=0)", "n - 1"),
+        ("(own - own.mean()) / (own.std()", "(own - rewards.mean()) / (rewards.std()", "its own mean"),
+    ],
+    "clipped_loss": [
+        ("torch.maximum", "torch.minimum", "not the smaller"),
+        ("torch.maximum(-ratio * advantages, -clipped * advantages)", "-clipped * advantages", "always the clipped"),
+        (
+            "torch.maximum(-ratio * advantages, -clipped * advantages)",
+            "-torch.minimum(ratio, clipped) * advantages",
+            "by the advantage first",
+        ),
+    ],
+    "grpo_loss": [
+        (
+            "(losses + beta * kl)[mask].mean()",
+            "(((losses + beta * kl) * mask).sum(1) / mask.sum(1)).mean()",
+            "rows' means",
+        ),
+        ("reference_logps - logps", "logps - reference_logps", "reference comes first"),
+        ("[mask].mean()", ".mean()", "must not count"),
+    ],
+    "advantages_across_ranks": [
+        (
+            "    shares = [None] * n",
+            "    return group_advantages(rewards, groups)\n    shares = [None] * n",
+            "only its own rewards",
+        ),
+        (".split([len(share) for share in all_rewards])", ".chunk(n)", "has 5 rollouts"),
+    ],
+    "generate_in_step": [
+        ("        dist.all_reduce(unfinished)\n", "", "all_gather", "one rank finishes first"),
+        ("unfinished == 0", "False", "had ended after"),
+        ("            if EOS not in completion:", "            if True:", "first EOS"),
+    ],
+    "grpo_backward": [
+        ("advantages_across_ranks(", "group_advantages(", "only its own rewards"),
+        ("    dist.all_reduce(tokens)\n", "    tokens = tokens * dist.get_world_size()\n", "over its own tokens"),
+        ("(dist.get_world_size() * loss)", "loss", "FSDP2 averages"),
+        (
+            "        logps, mask =",
+            "        if not own_advantages.any():\n            continue\n        logps, mask =",
+            "rank",
+            "a rank whose groups have no variance",
+        ),
+    ],
+    "grpo_script": [
+        ("text == wanted", "text == wanted[::-1]", "Is the reward 1", "one process"),
+        ("float(text == wanted)", "1.0", "reward function", "one process"),
+        ("allow_fsdp_on_cpus()\nmodel", "model", "holds the whole model", "two ranks with FSDP2"),
+    ],
+}
+
+STYLES = {
+    "clipped_loss": [
+        (
+            "torch.maximum(-ratio * advantages, -clipped * advantages)",
+            "-torch.min(ratio * advantages, clipped * advantages)",
+        )
+    ],
+    "grpo_backward": [
+        (
+            "-(own_advantages[:, None] * logps)[mask].sum()",
+            "grpo_loss(logps, logps.detach(), logps.detach(), mask, own_advantages, 0.2, 0) * mask.sum()",
+        )
+    ],
+}
+
+RIGHT_MUTANTS = {}

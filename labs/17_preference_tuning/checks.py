@@ -287,7 +287,7 @@ def dpo_backward(trial: Trial, counts: tuple[int, ...], batch: int) -> None:
     got = trial.run(observe, world_size, preload=digits.PRELOAD)
     losses = _losses(policy, reference, [pair for share in shares for pair in share], beta)
 
-    def gradient_of(loss: Tensor) -> Tensor:
+    def gradient_of(loss: Any) -> Tensor:
         return digits.flat(torch.autograd.grad(loss, list(policy.parameters()), retain_graph=True))
 
     own_means = sum(part.mean() for part in losses.split(list(counts)) if len(part)) / world_size

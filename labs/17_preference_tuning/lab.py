@@ -885,11 +885,19 @@ At work, you would use TRL's `DPOTrainer` with a `DPOConfig`. They are used like
 - You pass no reference model. TRL loads a second copy of the model from the same folder.
 - The config has the setting `beta`, whose default is 0.1.
 
-As in lab 06, CPU ranks need `use_cpu=True`, and a few lines that stop accelerate from falling back to DDP. Those lines are already in the cell.
+As in lab 06, CPU ranks need `use_cpu=True`, and a few lines that stop accelerate from falling back to DDP. Copy this function into your script:
+
+```python
+def allow_fsdp_on_cpus():
+    # Call this after you make the config, and before you make the trainer. On GPUs it does nothing.
+    if not torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_FSDP") == "true":
+        accelerate.PartialState().distributed_type = accelerate.DistributedType.MULTI_GPU
+        torch._C._get_accelerator = lambda: torch.device("cpu")
+```
 
 ### Exercise: a DPO script
 
-Complete `train_dpo.py`. It trains all the weights of the model in the folder `--model`, on the JSON Lines file `--data`.
+Write `train_dpo.py`. It trains all the weights of the model in the folder `--model`, on the JSON Lines file `--data`.
 
 - It takes `--steps` steps, with `--batch` pairs on each rank, the learning rate `--lr`, and `--beta`. Leave the optimizer, its schedule and the gradient clipping at their defaults.
 - It loads the weights in fp32. It computes in bf16 on a GPU, and in fp32 on a CPU.
@@ -899,6 +907,7 @@ Complete `train_dpo.py`. It trains all the weights of the model in the folder `-
 
 # %% nbgrader={"solution": true, "grade_id": "dpo_script"}
 # %%writefile train_dpo.py
+### BEGIN SOLUTION
 import argparse
 import os
 
@@ -922,7 +931,6 @@ for name, kind in {"model": str, "data": str, "out": str, "steps": int, "batch":
 args = parser.parse_args()
 on_gpu = torch.cuda.is_available()
 
-### BEGIN SOLUTION
 config = DPOConfig(
     output_dir=args.out,
     max_steps=args.steps,
@@ -956,7 +964,7 @@ Open your script of lab 06. Which of its lines are about LoRA or 4-bit weights, 
 
 ### Hint 2
 
-Make the config, and call `allow_fsdp_on_cpus`. Load the model and the data. Make the trainer, and pass the config by the keyword `args`. Train, and save on every rank. Last, let the ranks wait for each other before they exit.
+Read the options with `argparse`. Make the config, and call `allow_fsdp_on_cpus`. Load the model and the data. Make the trainer, and pass the config by the keyword `args`. Train, and save on every rank. Last, let the ranks wait for each other before they exit.
 
 ### Hint 3
 

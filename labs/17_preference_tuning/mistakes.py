@@ -1,6 +1,5 @@
 """Wrong answers with the hints that they must get, and other right answers. docs/instructors.md has the format."""
 
-
 MISTAKES = {
     "bradley_terry_loss": [
         (

@@ -191,7 +191,7 @@ def _follow_a_script(model: Any) -> None:
 
     After that it writes digits and EOS in turn, so a completion must be cut at the first.
     """
-    seen = {}
+    seen: dict[str, Tensor] = {}
 
     def scripted(_: Any, inputs: Any, logits: Tensor) -> Tensor:
         tokens = torch.tensor([_scripted_token(row) for row in seen["ids"].tolist()])

@@ -1,5 +1,7 @@
 """The drawings of this lab. `make figures` saves each function's drawing in figures/, under the function's name."""
 
+from collections.abc import Sequence
+
 from labkit.palette import BLUE, GREEN, GREY, RED
 
 from ..common.drawing import Sheet, drawing
@@ -26,7 +28,7 @@ def split_group(s: Sheet) -> None:
     rewards = [1, 0, 0, 0, 1, 1, 0, 0, 0, 1, 1, 1]
     alone = ["1.5", "-0.5", "-0.5", "-0.5", "0", "0", "0", "0", "-1.5", "0.5", "0.5", "0.5"]
     together = [*alone[:4], "0.87", "0.87", "-0.87", "-0.87", *alone[8:]]
-    rows = [
+    rows: list[tuple[str, Sequence[object], str]] = [
         ("group", [number // 4 for number in range(12)], BLUE),
         ("reward", rewards, BLUE),
         ("advantage, alone", alone, RED),

@@ -788,17 +788,18 @@ TRL's `GRPOTrainer` and `GRPOConfig` do the whole loop: they generate, call your
 
 ### Exercise: a GRPO script
 
-Complete `train_grpo.py`. It trains all the weights of the model in the folder `--model`. Each row of the JSON Lines file `--data` has a `prompt` and a `solution`.
+Write `train_grpo.py`. It trains all the weights of the model in the folder `--model`. Each row of the JSON Lines file `--data` has a `prompt` and a `solution`.
 
 - The reward is 1 if the completion's text equals the solution, and 0 otherwise.
 - It takes `--steps` steps with the learning rate `--lr`, and has `--batch` rollouts on each rank. A group has `--group` rollouts of at most `--length` tokens. Leave the other settings of the method and of the optimizer at their defaults.
 - It loads the weights in fp32. It computes in bf16 on a GPU, and in fp32 on a CPU.
 - It saves the trained model in `--out`.
-- It works in one process, and under `accelerate launch` with FSDP2.
+- It works in one process, and under `accelerate launch` with FSDP2. On CPUs, that needs `use_cpu=True` and lab 17's function `allow_fsdp_on_cpus`.
 """
 
 # %% nbgrader={"solution": true, "grade_id": "grpo_script"}
 # %%writefile train_grpo.py
+### BEGIN SOLUTION
 import argparse
 import os
 
@@ -825,7 +826,6 @@ args = parser.parse_args()
 on_gpu = torch.cuda.is_available()
 
 
-### BEGIN SOLUTION
 def is_right(completions, solution, **kwargs):
     return [float(text == wanted) for text, wanted in zip(completions, solution, strict=True)]
 

@@ -112,8 +112,14 @@ def intervals(
     return figure
 
 
-def differences(gaps: Mapping[str, float], *, tolerance: float, title: str = "") -> Picture:
-    """Draw each run's largest difference from one process, on a log scale, beside the tolerance."""
+def differences(
+    gaps: Mapping[str, float],
+    *,
+    tolerance: float,
+    title: str = "",
+    xlabel: str = "largest difference from one process",
+) -> Picture:
+    """Draw each run's difference from one process, on a log scale, beside the tolerance."""
     figure, (ax,) = style.canvas(title, 1.2 + 0.36 * len(gaps))
     floor = min([tolerance * 1e-5, *(gap / 10 for gap in gaps.values() if gap > 0)])
     for row, gap in enumerate(gaps.values()):
@@ -128,7 +134,7 @@ def differences(gaps: Mapping[str, float], *, tolerance: float, title: str = "")
     ax.set(
         xscale="log",
         xlim=(floor, 300 * max(tolerance, *gaps.values())),
-        xlabel="largest difference from one process",
+        xlabel=xlabel,
     )
     ax.invert_yaxis()
     style.legend(ax)

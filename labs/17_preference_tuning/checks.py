@@ -332,7 +332,7 @@ def dpo_script(trial: Trial, world_size: int) -> None:
         pairs.append({"prompt": prompt, "chosen": chosen, "rejected": digits.row_of("", text["rejected"])[1]})
 
     with scripts.workspace() as folder:
-        digits.save(model, folder / "model")
+        trl_runs.save_in_bf16(model, folder / "model")
         digits.write_lines(folder / "pairs.jsonl", texts)
         ranks = trl_runs.launch(
             trial, folder, options | {"data": folder / "pairs.jsonl", "beta": beta}, world_size, "dpo"

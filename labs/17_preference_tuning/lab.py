@@ -872,7 +872,8 @@ if has_dpo and labkit.passed("dpo_backward"):
     for name, (step, shares) in runs.items():
         got = labkit.spawn(gradient_on_ranks, policy, sft_model, shares, step, world_size=len(shares))[0]
         gaps[name] = ((got - wanted).norm() / wanted.norm()).item()
-    display(plots.differences(gaps, tolerance=1e-4, title="The gradient of a DPO step"))
+    xlabel = "norm of the difference ÷ norm of one process's gradient"
+    display(plots.differences(gaps, tolerance=1e-4, title="The gradient of a DPO step", xlabel=xlabel))
 
 # %% [markdown]
 r"""

@@ -1,5 +1,7 @@
 """Wrong answers with the hints that they must get, and other right answers. docs/instructors.md has the format."""
 
+from ..common.mutants import reasons
+
 MISTAKES = {
     "bradley_terry_loss": [
         (
@@ -61,4 +63,17 @@ STYLES = {
     "dpo_backward": [("losses[: len(own)].sum()", "losses.sum() * bool(own)")],
 }
 
-RIGHT_MUTANTS = {}
+RIGHT_MUTANTS = {
+    "dpo_backward": {"in dpo_backward: loss.detach() -> loss": "The brief does not say that the returned loss must be detached."},
+    "dpo_script": {
+        "in allow_fsdp_on_cpus: not on_gpu and os.environ.get('ACCELERATE_USE_FSDP') == 'true' -> not on_gpu or os.environ.get('ACCELERATE_USE_FSDP') == 'true'": reasons.ONLY_ON_A_GPU,
+        "in allow_fsdp_on_cpus: torch._C._get_accelerator = lambda: torch.device('cpu') -> pass": reasons.ONLY_ON_A_MAC,
+        "DPOConfig without output_dir=args.out": "The model is saved to --out by name, so the trainer's own folder is not used.",
+        "DPOConfig without logging_steps=40": reasons.ONLY_PRINTED,
+        "DPOConfig without save_strategy='no'": "The trainer then also writes a checkpoint, which the brief allows.",
+        "DPOConfig without disable_tqdm=True": reasons.ONLY_PRINTED,
+        "from_pretrained without use_kernels=False": reasons.ONLY_ON_A_GPU,
+        "trainer.accelerator.wait_for_everyone() -> pass": reasons.CLEAN_EXIT,
+        "trainer.accelerator.end_training() -> pass": reasons.CLEAN_EXIT,
+    },
+}

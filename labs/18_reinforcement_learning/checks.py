@@ -351,7 +351,7 @@ def grpo_script(trial: Trial, world_size: int, group: int, length: int) -> None:
     options = {"steps": steps, "batch": batch, "group": group, "length": length}
     learning_rate = round(trial.random.uniform(0.001, 0.002), 4)
     with scripts.workspace() as folder:
-        digits.save(model, folder / "model")
+        trl_runs.save_in_bf16(model, folder / "model")
         digits.write_lines(folder / "prompts.jsonl", [{"prompt": p, "solution": digits.solution(p)} for p in prompts])
         ranks = trl_runs.launch(
             trial, folder, options | {"data": folder / "prompts.jsonl", "lr": learning_rate}, world_size, "grpo"

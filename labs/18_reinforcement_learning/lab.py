@@ -771,7 +771,8 @@ if has_grpo and labkit.passed("advantages_across_ranks") and labkit.passed("grpo
     for name, backward in runs.items():
         got = labkit.spawn(gradient_on_ranks, sft_model, shares, backward, world_size=3)[0]
         gaps[name] = ((got - wanted).norm() / wanted.norm()).item()
-    display(plots.differences(gaps, tolerance=1e-4, title="The GRPO gradient on 3 ranks"))
+    xlabel = "norm of the difference ÷ norm of one process's gradient"
+    display(plots.differences(gaps, tolerance=1e-4, title="The GRPO gradient on 3 ranks", xlabel=xlabel))
 
 # %% [markdown]
 r"""

@@ -1,5 +1,7 @@
 """Wrong answers with the hints that they must get, and other right answers. docs/instructors.md has the format."""
 
+from ..common.mutants import reasons
+
 MISTAKES = {
     "reinforce_loss": [
         ("return -(", "return (", "Change the sign"),
@@ -75,4 +77,16 @@ STYLES = {
     ],
 }
 
-RIGHT_MUTANTS = {}
+RIGHT_MUTANTS = {
+    "grpo_script": {
+        "in allow_fsdp_on_cpus: not on_gpu and os.environ.get('ACCELERATE_USE_FSDP') == 'true' -> not on_gpu or os.environ.get('ACCELERATE_USE_FSDP') == 'true'": reasons.ONLY_ON_A_GPU,
+        "in allow_fsdp_on_cpus: torch._C._get_accelerator = lambda: torch.device('cpu') -> pass": reasons.ONLY_ON_A_MAC,
+        "GRPOConfig without output_dir=args.out": "The model is saved to --out by name, so the trainer's own folder is not used.",
+        "GRPOConfig without logging_steps=30": reasons.ONLY_PRINTED,
+        "GRPOConfig without save_strategy='no'": "The trainer then also writes a checkpoint, which the brief allows.",
+        "GRPOConfig without disable_tqdm=True": reasons.ONLY_PRINTED,
+        "from_pretrained without use_kernels=False": reasons.ONLY_ON_A_GPU,
+        "trainer.accelerator.wait_for_everyone() -> pass": reasons.CLEAN_EXIT,
+        "trainer.accelerator.end_training() -> pass": reasons.CLEAN_EXIT,
+    },
+}

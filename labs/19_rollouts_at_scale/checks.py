@@ -46,7 +46,7 @@ def decode_seconds(trial: Trial, rows: int, longest: int) -> None:
         "With this many rows, the arithmetic takes longer than the reading.": weights + cache,
         "A token costs 2 FLOPs for each parameter.": computing / 2,
     }
-    same(trial.call(model, card, lengths), max(weights + cache, computing), "The seconds", suspects=suspects)
+    same(trial.call(model, card, lengths), max(weights + cache, computing), "The seconds", suspects=suspects, tolerance=1e-6)
 
 
 def _continuous(lengths: list[int], slots: int) -> list[int]:
@@ -100,9 +100,10 @@ def hand_over(trial: Trial, trainers: int, count: int) -> None:
     lengths = [
         trial.random.randint(*(40, 50) if n % trainers == 0 and n < 0.7 * count else (1, 4)) for n in range(count)
     ]
-    rollouts = [{"prompt": [n], "completion": [3] * length, "advantage": n / 7} for n, length in enumerate(lengths)]
+    # The tokens rise with the rollout's number, so an answer that sorts by the tokens leaves the order as it is.
+    rollouts = [{"prompt": [n], "completion": [3 + n] * length, "advantage": n / 7} for n, length in enumerate(lengths)]
     *shares, kept = trial.run(lambda answer, rank: answer(rollouts if rank == trainers else None), trainers + 1)
-    demand(kept == [], "On the generator, return an empty list.")
+    demand(kept == [], f"On the generator, return an empty list. You returned {kept!r:.80}.")
     for rank, share in enumerate(shares):
         is_sound = isinstance(share, list) and all(isinstance(one, dict) for one in share)
         demand(is_sound, f"Trainer {rank} must return a list of rollouts. The scatter puts that list inside `output`.")
@@ -178,7 +179,12 @@ def sync_weights(trial: Trial, trainers: int, dtype: torch.dtype, is_tied: bool,
         is_in_place = places == [p.data_ptr() for p in model.parameters()]
         return digits.flat(model.parameters()), tracker.peak - before, is_in_place
 
-    got = trial.run(observe, trainers + 1, preload=digits.PRELOAD)
+    try:
+        got = trial.run(observe, trainers + 1, preload=digits.PRELOAD)
+    except RankError as error:
+        if error.reason != "exception":
+            error.args = (f"All the trainers must gather each weight, but only one of them may send it.\n{error}",)
+        raise
     weights, _, is_in_place = got[-1]
     suspects = {"They have not changed. Copy what you receive into them.": digits.flat(old.parameters())}
     same(weights, want.to(dtype), "The generator's weights", suspects=suspects)
@@ -211,25 +217,26 @@ def sync_weights(trial: Trial, trainers: int, dtype: torch.dtype, is_tied: bool,
 def corrected_loss(trial: Trial, spread: float, tokens: int) -> None:
     generator_logps, advantages, upstream = trial.randn(3, tokens)
     generator_logps, cap = -generator_logps.abs() - 3, trial.random.uniform(2.3, 4)
-    weights = (spread * torch.linspace(-1, 1, tokens, dtype=torch.float64)).exp()
-    logps = generator_logps + weights.log()
+    ratios = (spread * torch.linspace(-1, 1, tokens, dtype=torch.float64)).exp()
+    logps = generator_logps + ratios.log()
 
     def observe(answer: Any, rank: int) -> Any:
         own = logps.clone().requires_grad_()
         losses = answer(own, generator_logps, advantages, cap)
         demand(isinstance(losses, Tensor) and losses.shape == logps.shape, "Return one loss for each token.")
-        demand(losses.requires_grad, "No gradient can flow back. Detach logps only inside the weight.")
+        demand(losses.requires_grad, "No gradient can flow back. Detach logps only inside the ratio.")
         losses.backward(upstream)
         return own.grad / upstream
 
-    truncated, is_below = weights.clamp(max=cap), weights < cap
+    truncated, is_below = ratios.clamp(max=cap), ratios < cap
     factors = {
-        "The weight is missing.": torch.ones(tokens),
-        "The weight is not cut at cap.": weights,
-        "Cut the weight only from above.": weights.clamp(1 / cap, cap),
-        "The weight has the trainers' probability on top.": (1 / weights).clamp(max=cap),
-        "Autograd has passed through the weight too. Detach it.": truncated + is_below * weights * logps,
-        "A token with a truncated weight must keep its gradient.": is_below * weights,
+        "The ratio is missing.": torch.ones(tokens),
+        "The ratio is not cut at cap.": ratios,
+        "Use the argument cap. It is not always 2.": ratios.clamp(max=2),
+        "Cut the ratio only from above.": ratios.clamp(1 / cap, cap),
+        "The ratio has the trainers' probability on top.": (1 / ratios).clamp(max=cap),
+        "Autograd has passed through the ratio too. Detach it.": truncated + is_below * ratios * logps,
+        "A token with a truncated ratio must keep its gradient.": is_below * ratios,
         "A loss is the negative of what we want to raise. Change the sign.": -truncated,
     }
     suspects = {hint: -factor * advantages for hint, factor in factors.items()}
@@ -313,7 +320,8 @@ def _batch_with(trial: Trial, fault: str, strength: float) -> list[Tensor]:
         of_generator = logits + (0.055 + 0.8 * strength**2) * torch.randn_like(logits)
     if fault == "top-p":
         if strength < 0.7:
-            logits[0, :, 0] = 40  # The model is sure of this rollout.
+            sure_rows = rows - 1 if strength == 0 else 1  # With so many, the mean gap is tiny.
+            logits[:sure_rows, :, 0] = 40  # The model is sure of these rollouts.
         ordered, order = logits.softmax(dim=2).sort(dim=2, descending=True)
         is_dropped = ordered.cumsum(dim=2) - ordered >= 0.99 - 0.49 * strength
         of_generator = logits.masked_fill(is_dropped.scatter(2, order, is_dropped), -torch.inf)
@@ -325,6 +333,8 @@ def _batch_with(trial: Trial, fault: str, strength: float) -> list[Tensor]:
             gaps[row, 2] = 1.2 + 8 * strength * trial.random.random()
             if strength > 0.3:  # The tokens after the changed one have another context too.
                 gaps[row, 3:] = 2 * torch.randn(9)
+    if fault == "top-p" and strength == 0:
+        gaps[-1] = gaps[-1].clamp(max=1e-3)
     return [gap[: trial.random.randint(5, 12)] for gap in gaps]
 
 
@@ -332,7 +342,7 @@ _SIGNS = {
     "no fault": "Every gap in it is below 1e-4 in size.",
     "stale weights": "Every rollout in it has gaps, in both directions, and their mean size is above 0.03.",
     "bf16": "Its gaps go in both directions, and their mean size is below 0.02.",
-    "top-p": "None of its gaps is negative, beyond the rounding, and none is above 1.",
+    "top-p": "Some of its gaps are above 1e-4. None is negative, beyond the rounding, and none is above 1.",
     "re-tokenizing": "Some of its rollouts have no gap, and others have a gap above 1.",
 }
 
@@ -351,7 +361,8 @@ def diagnose_gap(trial: Trial, fault: str) -> None:
         figures = f"a mean size of {every.abs().mean():.2g}, from {every.min():.2g} to {every.max():.2g}"
         demand(
             name == wanted,
-            f"A batch whose gaps have {figures}, was called {name!r}, and is {wanted!r}. {_SIGNS[wanted]}",
+            f"Each case has batches of two kinds. One batch's gaps have {figures}. "
+            f"You called it {name!r}, and it is {wanted!r}. {_SIGNS[wanted]}",
         )
 
 
@@ -364,7 +375,8 @@ def diagnose_gap(trial: Trial, fault: str) -> None:
 )
 def split_gpus(trial: Trial, kind: str) -> None:
     chance = trial.random
-    for gpus, generating_share in [(16, 0.7), (40, 0.98), (24, 0.01), (5, 0.5)]:
+    # In the last two, the whole number that is nearest to the ideal split is not the best one.
+    for gpus, generating_share in [(16, 0.7), (40, 0.98), (24, 0.01), (5, 0.5), (4, 0.645), (8, 0.17)]:
         total = chance.uniform(1000, 3000)
         generating, training = total * generating_share * chance.uniform(0.98, 1), total * (1 - generating_share)
         longest = 3 * total / gpus if kind == "longest" else 1.0
@@ -375,17 +387,20 @@ def split_gpus(trial: Trial, kind: str) -> None:
         what = f"split_gpus({gpus}, {generating:.1f}, {training:.1f}, {longest:.1f}, {fewest})"
         got = trial.call(gpus, generating, training, longest, fewest)
         demand(
-            isinstance(got, list | tuple) and len(got) == 2,
-            "Return the number of generators, and the seconds of a step.",
+            isinstance(got, list | tuple) and len(got) == 2 and got[0] % 1 == 0,
+            "Return the number of generators first, as a whole number, and then the seconds of a step.",
         )
         demand(
             got[0] in times,
             f"{what} gave {got[0]} generators. There must be at least one, and at least {fewest} trainer(s).",
         )
-        hint = "The two sides overlap, so a step takes the largest of the three times."
+        hint = f"Your number makes a step take {times[got[0]]:.1f} seconds, and that one {seconds:.1f}."
         if got[0] in equally_good:
-            hint = "Of several equally good numbers, return the smallest."
-        elif kind == "longest":
-            hint = "The generators cannot be faster than the longest answer."
+            hint = "Because of the longest answer, several numbers are equally good. Return the smallest."
         demand(got[0] == equally_good[0], f"{what} gave {got[0]} generators, and should give {equally_good[0]}. {hint}")
-        same(got[1], seconds, f"The seconds of {what}")
+        both_sides = generating / got[0], training / (gpus - got[0])
+        suspects = {
+            "The generators cannot be faster than the longest answer.": max(both_sides),
+            "The two sides overlap, so a step takes the largest of the three times.": sum(both_sides),
+        }
+        same(got[1], seconds, f"The seconds of {what}", suspects=suspects, tolerance=1e-6)

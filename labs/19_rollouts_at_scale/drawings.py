@@ -5,7 +5,7 @@ from labkit.palette import BLUE, GREEN, GREY, ORANGE
 from ..common.drawing import Sheet, drawing
 
 
-@drawing(33)
+@drawing(36)
 def decode(s: Sheet) -> None:
     for x, title in [(25.5, "tokens in"), (53, "the pass reads"), (82, "the KV cache afterwards")]:
         s.text(x, 2, title)
@@ -19,6 +19,7 @@ def decode(s: Sheet) -> None:
         s.box(39, y, 25, 5, f"all weights + {old} entries" if old else "all weights", BLUE, 8.5)
         s.arrow((64, y + 2.5), (68, y + 2.5))
         s.cells(68, y, 4.4, 5, cached[: 4 + number], [GREY] * old + [GREEN] * len(new))
+    s.note(50, 34, "Each pass also chooses one new token, which is the input of the next pass.")
 
 
 @drawing(31)

@@ -139,8 +139,8 @@ if labkit.passed("decode_seconds"):
 
 # %% [markdown]
 r"""
-A few more rows are almost free, because they share the reading of the weights. So 8 rows get 6 to 8 times as many tokens as one row. But long rows never reach the limit of the arithmetic, because each brings its own cache to read.
-They stay below a tenth of it. And only about 100 rows of 4,096 tokens fit into this GPU's memory. In lab 12's words, **decode is memory-bound**.
+A few more rows are almost free, because they share the reading of the weights. So 8 rows get 6 to 8 times as many tokens as one row. Some hundred short rows come close to the limit of the arithmetic. But long rows never do, because each brings its own cache to read.
+They stay below a tenth of that limit. And only about 100 rows of 4,096 tokens fit into this GPU's memory. In lab 12's words, **decode is memory-bound**.
 
 ## 2. The longest answer
 
@@ -219,7 +219,7 @@ r"""
 Continuous batching keeps the places full while requests are waiting. But at the end, a few long requests run almost alone. No schedule and no number of GPUs can finish sooner than **the longest answer**.
 At 200 tokens a second, one answer of 16,000 tokens takes 80 seconds, and in lab 18's loop every GPU would wait for it.
 
-transformers has a real engine with continuous batching, in the method `generate_batch`. To try it, we need lab 18's model that sometimes sorts digits. The next two cells make it again. (The ten tokens from `00` to `99` are for section 6.)
+transformers has a real engine with continuous batching, in the method `generate_batch`. To try it, we need lab 18's model that sometimes sorts digits. The next two cells train that model again, which takes some seconds. Its vocabulary has ten more tokens, `00`, `11`, …, `99`. Section 6 uses them.
 """
 
 
@@ -290,7 +290,8 @@ print(f"held-out accuracy: {accuracy(sft_model):.0%}")
 r"""
 An engine cannot know in advance how long a completion will be. So it stores the KV cache in *pages* of a fixed number of tokens, and gives a request one more page whenever it needs one. This is called a **paged KV cache**.
 
-The next cell gives the engine 32 prompts and 8 places. It compares the results with those of `generate`, and draws the time for which each request was running.
+The next cell gives the engine 32 prompts. Its KV cache has 32 pages (`num_blocks`) of 16 tokens (`page_size`). One pass through the model may take 64 tokens (`max_batch_tokens`), from at most 8 requests (`max_requests_per_batch`). So the engine has 8 places.
+The cell compares the results with those of `generate`, and draws the time for which each request was running.
 """
 
 # %%
@@ -347,7 +348,7 @@ def take_role(model):
 
 # %% [markdown]
 r"""
-Two things must travel in each step. The rollouts go from the generator to the trainers. They are small: a million tokens take a few megabytes.
+From here on, a *step* means one training step: one batch of rollouts, and one update. Two things must travel in each step. The rollouts go from the generator to the trainers. They are small: a million tokens take a few megabytes.
 The generator has all the rewards of each group, so it can compute the advantages first. Then the rollouts can be shared out in any way.
 
 ### Exercise: hand over the rollouts
@@ -407,6 +408,8 @@ After each update, the generator needs the new weights. This is called **weight 
 Two simple ways are both bad. If we gather the whole model and send it at once, a trainer needs memory for the whole model, and FSDP exists to avoid that.
 If we send each tensor alone, we pay the fixed cost of a message hundreds of times, and many tensors are tiny. So we do what DDP did in lab 02: we join neighbouring tensors into **buckets**.
 
+With LoRA, only the adapter changes. The trainers then send either the adapter alone, or each weight with the adapter merged into it, as lab 06 merged it. Sending the frozen weights alone would change nothing.
+
 ### Exercise: plan the buckets
 
 `sizes` lists the bytes of each tensor. Return a list of buckets, where a bucket is a list of indices into `sizes`.
@@ -462,7 +465,7 @@ On both sides, `model.parameters()` gives the same weights in the same order, an
 
 Make the generator's weights equal to the trainers'. Return nothing.
 
-- Send the weights as `dtype`, in your buckets of `budget` bytes. The generator receives one message for each bucket. `dtype.itemsize` is the bytes of one value.
+- Send the weights as `dtype`, in your buckets of `budget` bytes. The generator receives one message for each bucket, from one of the trainers. `dtype.itemsize` is the bytes of one value.
 - On each rank, only a few buckets may exist at the same time.
 - Copy into the generator's existing tensors, because an engine keeps pointers to them. Do not change the trainers' weights.
 """
@@ -535,7 +538,7 @@ if labkit.passed("sync_weights"):
 
 # %% [markdown]
 r"""
-A larger budget needs fewer messages and more memory. A budget in the middle avoids most of both costs. Real systems use buckets of some hundred megabytes. Qwen3-8B has 16 GB in bf16, so it takes a third of a second on a link of 50 GB/s.
+A larger budget needs fewer messages and more memory. Sending all at once needs twice the model's size, because the gathered weights and their joined copy exist at the same time. A budget in the middle avoids most of both costs. Real systems use buckets of some hundred megabytes. Qwen3-8B has 16 GB in bf16, so it takes a third of a second on a link of 50 GB/s.
 
 Now we can close the loop. `generate_rollouts` is lab 18's sampling, and it also computes the advantages. It does one new thing: for each token, it records the log-probability with which the generator sampled that token. Sections 5 and 6 need those values.
 """
@@ -582,7 +585,7 @@ def update(model, optimizer, rollouts, loss_of, trainers=None):
 
 # %% [markdown]
 r"""
-The simplest loop takes turns. It is called **synchronous**. The function `run_loop` runs it on one generator and two trainers, and gives it the three jobs as functions.
+The simplest loop takes turns. It is called **synchronous**. The function `run_loop` runs it on one generator and two trainers, and gives it the three jobs as functions. Our generator keeps its weights in fp32, so that we can later compare the results exactly.
 
 > **Predict.** What do the trainers do while the generator samples? And what does the generator do while they train?
 """
@@ -635,8 +638,9 @@ if has_two_sides:
 
 # %% [markdown]
 r"""
-Each side waits while the other works. In the gaps where neither works, the weights are being synchronized.
-So most of the time, one side's GPUs are paid for and do nothing.
+Each side waits while the other works. In the pauses where neither works, the rollouts or the weights are being sent. So at every moment, at least one side's GPUs are paid for and do nothing.
+
+Our completions have at most 8 tokens, so generating them is quick. With thousands of tokens, the generator's bars would be by far the longest.
 
 ## 5. One step behind
 
@@ -649,13 +653,13 @@ The policy gradient is an average over samples from the *current* policy $\pi$. 
 
 $$\nabla J = \sum_y \pi(y)\,A\,\nabla\log\pi(y) = \sum_y \mu(y)\;\frac{\pi(y)}{\mu(y)}\;A\,\nabla\log\pi(y)$$
 
-So we multiply each token's gradient by the weight $w = \pi/\mu$. If the generator chose a token with the probability 0.4, and the trainers now give it 0.2, then it appears twice as often as it should, and its weight is 0.5.
+So we multiply each token's gradient by the ratio $\rho = \pi/\mu$. If the generator chose a token with the probability 0.4, and the trainers now give it 0.2, then it appears twice as often as it should, and its ratio is 0.5.
 
-A rare token can get a huge weight, and one such token would dominate the step. So we cut the weight at a limit $C$, which is usually 2 or 3. This is called **truncated importance sampling**. It accepts a small bias in return for much less noise:
+A rare token can get a huge ratio, and one such token would dominate the step. So we cut the ratio at a limit $C$, which is usually 2 or 3. This is called **truncated importance sampling**. It accepts a small bias in return for much less noise:
 
-$$\text{the token's gradient} = \min(w, C)\;A\,\nabla\log\pi$$
+$$\text{the token's gradient} = \min(\rho, C)\;A\,\nabla\log\pi$$
 
-This differs from lab 18's clipping. A clipped token has no gradient. A token with a truncated weight still has one.
+This differs from lab 18's clipping. A clipped token has no gradient. A token with a truncated ratio still has one.
 
 ### Exercise: the importance correction
 
@@ -668,8 +672,8 @@ Return a loss for each token. Its gradient must be the negative of the formula a
 # %% nbgrader={"solution": true, "grade_id": "corrected_loss"}
 def corrected_loss(logps, generator_logps, advantages, cap=2.0):
     ### BEGIN SOLUTION
-    weights = (logps.detach() - generator_logps).exp().clamp(max=cap)
-    return -weights * advantages * logps
+    ratios = (logps.detach() - generator_logps).exp().clamp(max=cap)
+    return -ratios * advantages * logps
     ### END SOLUTION
 
 
@@ -680,17 +684,17 @@ labkit.check("corrected_loss", corrected_loss)
 r"""
 ### Hint 1
 
-Start from `plain_loss`. In the formula, the $\nabla$ applies only to $\log\pi$. But the weight is computed from `logps` too. How do you keep autograd out of the weight?
+Start from `plain_loss`. In the formula, the $\nabla$ applies only to $\log\pi$. But the ratio is computed from `logps` too. How do you keep autograd out of the ratio?
 
 ### Hint 2
 
-Compute the weight from a detached copy of `logps`. Limit it from above only. Then multiply the plain loss by it.
+Compute the ratio from a detached copy of `logps`. Limit it from above only. Then multiply the plain loss by it.
 
 ### Hint 3
 
 With $A$ = 1 and `cap` = 2:
 
-| $\pi$ | $\mu$ | $w$ | the gradient of the loss with respect to `logps` |
+| $\pi$ | $\mu$ | $\rho$ | the gradient of the loss with respect to `logps` |
 | --- | --- | --- | --- |
 | 0.2 | 0.4 | 0.5 | -0.5 |
 | 0.3 | 0.3 | 1 | -1 |
@@ -698,12 +702,12 @@ With $A$ = 1 and `cap` = 2:
 
 ### Why the answer works
 
-The weight only says how much this sample should count, so it must be a constant for autograd. When the generator is up to date, every weight is 1, and the loss is the plain policy gradient again.
+The ratio only says how much this sample should count, so it must be a constant for autograd. When the generator is up to date, every ratio is 1, and the loss is the plain policy gradient again.
 """
 
 # %% [markdown]
 r"""
-The next cell uses a policy with three completions, so that we know the true gradient. The generator is far behind: it still prefers the first completion. We average over its samples exactly, so any error is a bias and not noise.
+The next cell uses a policy with three completions, so that we know the true gradient. The generator is far behind: it still prefers the first completion. The cell does not sample. It computes the gradient for each completion, and averages the three with the generator's probabilities. That is what endless sampling would give, so any error that remains is a bias.
 """
 
 # %%
@@ -725,7 +729,7 @@ if labkit.passed("corrected_loss"):
 
 # %% [markdown]
 r"""
-Without a cap, the correction is exact. The cap brings back a part of the bias. For real completions the correction is only approximate even without a cap. A token's weight corrects for the choice of that token, but not for the choice of the tokens before it. So keep the lag small.
+Without a cap, the correction is exact. The cap brings back a part of the bias. For real completions the correction is only approximate even without a cap. A token's ratio corrects for the choice of that token, but not for the choice of the tokens before it. So keep the lag small.
 
 ### Build: a loop that runs behind
 
@@ -741,7 +745,7 @@ Write the asynchronous loop. All the ranks call it, with the same `steps` and `l
 - Batch `k` is generated with the weights after exactly `max(0, k - lag)` updates. At the start, the generator's weights are not yet those of the trainers.
 - The two sides overlap: the generator samples batch `k + lag` at the same time as the trainers learn from batch `k`.
 
-Use your `hand_over` to move the rollouts. Our answer has about 10 lines.
+Use your `hand_over` to move the rollouts. Both `hand_over` and `sync` need all the ranks, so each call of them makes the two sides wait for each other. Our answer has about 10 lines.
 """
 
 
@@ -769,7 +773,7 @@ labkit.check("asynchronous_loop", asynchronous_loop)
 r"""
 ### Hint 1
 
-`hand_over` and `sync` need all the ranks, so each of them makes the two sides wait for each other. Which two calls must lie between the *same* two of those meetings? And what must the generator do before the first update can start?
+The two sides meet in `hand_over` and in `sync`. Which two calls must lie between the *same* two meetings? And what must the generator do before the first update can start?
 
 ### Hint 2
 
@@ -778,12 +782,12 @@ In each step, hand over the oldest batch of the queue. Then the trainers train o
 
 ### Hint 3
 
-With `steps` = 3 and `lag` = 1, where each row ends with `sync()`:
+With `steps` = 3 and `lag` = 1, where each row ends with `sync()`. The generator samples batch 0 between the first row and the second.
 
 | handed over | the generator | the trainers |
 | --- | --- | --- |
-| nothing | | |
-| batch 0, which is sampled first | samples batch 1, after 0 updates | learn from batch 0 |
+| nothing | waits for the weights | do nothing |
+| batch 0 | samples batch 1, after 0 updates | learn from batch 0 |
 | batch 1 | samples batch 2, after 1 update | learn from batch 1 |
 | batch 2 | has nothing left to do | learn from batch 2 |
 
@@ -794,7 +798,7 @@ No collective of all the ranks lies between the hand-over and the synchronizatio
 
 # %% [markdown]
 r"""
-The next cell draws the timeline of your loop. Then it proves the loop against one process. That process keeps the weights of every step, and samples each batch from the weights of one update before. The control samples from the newest weights.
+The next cell draws the timeline of your loop. Then it checks that your loop changes the weights exactly as one process would. That process keeps the weights of every step, and samples each batch from the weights of one update before. The control samples from the newest weights, so it must give another result.
 """
 
 # %%
@@ -821,11 +825,12 @@ def trained_behind(steps):
 if has_two_sides and labkit.passed("corrected_loss") and labkit.passed("asynchronous_loop"):
     show_timeline(lambda *jobs: asynchronous_loop(6, 1, *jobs), corrected_loss, "Measured: one step behind")
 
-    got, gaps = change_in(trained_behind(4)), {}
+    got, errors = change_in(trained_behind(4)), {}
     for name, lag in {"one process, one step behind": 1, "control: one process, no lag": 0}.items():
         wanted = change_in(in_one_process(4, lag))
-        gaps[name] = ((got - wanted).norm() / wanted.norm()).item()
-    display(plots.differences(gaps, tolerance=1e-3, title="Your loop's change to the weights, in 4 steps"))
+        errors[name] = ((got - wanted).norm() / wanted.norm()).item()
+    title = "Your loop's change to the weights, in 4 steps"
+    display(plots.differences(errors, tolerance=1e-3, title=title, xlabel="norm of the difference ÷ norm of one process's change"))
 
     trained = copy.deepcopy(sft_model)
     trained.load_state_dict(trained_behind(50))
@@ -833,19 +838,21 @@ if has_two_sides and labkit.passed("corrected_loss") and labkit.passed("asynchro
 
 # %% [markdown]
 r"""
-The generator now works while the trainers do, and the policy still learns. With three ranks on a few CPU cores, the two sides also compete for those cores. On separate GPUs, a step takes only as long as the slower side.
+The generator's bars now overlap the trainers' bars, and the policy still learns. The whole run may be no faster here, because our three ranks compete for a few CPU cores. On separate GPUs, a step takes only as long as the slower side, plus the synchronization.
 
 ## 6. Find the fault from the gap
 
 There are now two copies of the policy, which run in different programs. If they disagree, nothing crashes. The reward only rises more slowly, or it collapses after many hours.
 
-There is a cheap test. The generator reports the log-probability of each token that it sampled, and the trainers compute the same number again. The generator's value minus the trainers' value is the **gap**. With the same weights on both sides, it should be almost 0. Four faults are common:
+There is a cheap test. The generator reports the log-probability of each token that it sampled, and the trainers compute the same number again. The generator's value minus the trainers' value is the **gap**. With the same weights on both sides, it should be almost 0.
+
+A lag causes a gap too, and that gap is no fault. So this section looks at a loop with no lag. Four faults are common:
 
 | fault | what happens |
 | --- | --- |
 | stale weights | The synchronization fails silently, or it misses some weights. The generator is many updates behind. |
 | a bf16 generator | The generator rounds differently from the trainers. Different kernels have the same effect. |
-| top-p | The generator samples only from the likeliest tokens, whose probabilities add up to $p$. It scales those probabilities up, so that they add up to 1. The trainers know nothing of this. Many models turn top-p on in their `generation_config.json`. |
+| top-p | The generator keeps only the fewest likeliest tokens whose probabilities add up to at least $p$. It scales their probabilities up, so that they add up to 1. With $p$ = 0.8, the probabilities [0.6, 0.3, 0.1] become [0.67, 0.33, 0]. The trainers know nothing of this, so the gap is log(0.67 / 0.6) = 0.1. Many models turn top-p on in their `generation_config.json`. |
 | re-tokenizing | The generator returns text, and the trainers tokenize it again. One text can be spelled with different tokens, so the trainers may get tokens that were never sampled. |
 
 To cause the last fault, we use a second tokenizer, which prefers the one token `77` to the two tokens `7` and `7`. Real tokenizers have thousands of such choices.
@@ -885,16 +892,16 @@ for fault, gaps in GAPS.items():
 
 # %% [markdown]
 r"""
-Top-p only ever scales probabilities *up*, so its gap is never negative. With $p$ = 0.8, the gap is at most $-\log 0.8$ = 0.22. Re-tokenizing leaves many rollouts exactly right, and gives the others huge gaps.
+Top-p only ever scales probabilities *up*, so its gap is never negative. With $p$ = 0.8, the gap is at most $-\log 0.8$ = 0.22. Re-tokenizing leaves many rollouts exactly right. In the others, the generator reports the probability of a likely token such as `7`, while the trainers compute that of `77`, which this model never writes. That gives a huge gap.
 Stale weights and bf16 both disturb almost every token in both directions, but by very different amounts.
 
 ### Exercise: diagnose the gap
 
-`gaps` is a list like those in `GAPS`, with one tensor for each rollout. The batch has at most one fault. Return its name, as the table spells it: `"no fault"`, `"stale weights"`, `"bf16"`, `"top-p"` or `"re-tokenizing"`.
+`gaps` is a list like those in `GAPS`, with one tensor for each rollout. The batch has at most one fault. Return one of these five strings: `"no fault"`, `"stale weights"`, `"bf16"`, `"top-p"` or `"re-tokenizing"`.
 
 The check's batches come from other models, so use the shape of the gaps and not the exact numbers above. You can rely on these facts:
 
-- A gap whose size is below 1e-4 is only fp32's rounding. Treat it as 0.
+- A gap whose size is below 1e-4 is only fp32's rounding. Treat it as 0. Any larger gap means that there is a fault.
 - bf16 and stale weights give every rollout a gap, and some gaps are negative. The mean size of the gap is below 0.02 for bf16, and above 0.03 for stale weights. The other two faults can have any mean.
 - $p$ is at least 0.5. Top-p can also leave a rollout with no gap, if the model is very sure of all its tokens.
 - Re-tokenizing changes at least one rollout, and leaves at least one as it is. A changed rollout has a gap above 1 somewhere. Stale weights can give such gaps too.
@@ -953,9 +960,9 @@ if labkit.passed("diagnose_gap"):
 r"""
 Each fault has its own remedy:
 
-- **Stale weights:** fix the synchronization. To test it, measure the gap of a batch that was sampled directly after one.
+- **Stale weights:** fix the synchronization. To test it, synchronize, sample a batch, and measure that batch's gap before the trainers update again. This test also works in a loop with a lag.
 - **bf16:** on GPUs, this gap never goes away. The importance correction of section 5 handles it, so use that correction even in a synchronous loop.
-- **Top-p:** turn it off for training, and top-k too. No weight can correct for tokens that are never sampled.
+- **Top-p:** turn it off for training. Also turn off *top-k*, which keeps only the $k$ likeliest tokens. No ratio can correct for tokens that are never sampled.
 - **Re-tokenizing:** send the token ids, and never the text.
 
 ## 7. How many GPUs for each side?
@@ -965,7 +972,7 @@ In the asynchronous loop, a step takes as long as the slower side. Let one step 
 - The trainers need $T / (n - g)$ seconds.
 - The generators need $G / g$ seconds, but never less than the $L$ seconds of the longest answer.
 
-If we ignore $L$, the best split makes both times equal, so $g / n = G / (G + T)$. But $g$ must be a whole number, and the trainers must have enough memory between them.
+If we ignore $L$, the best split makes both times equal, so $g / n = G / (G + T)$. But $g$ must be a whole number, and the nearest whole number is not always the best one. The trainers must also have enough memory between them.
 
 ### Exercise: split the GPUs
 
@@ -1019,6 +1026,7 @@ More generators shorten one side and lengthen the other, so the best split is ne
 # %% [markdown]
 r"""
 Let us size a real run. Qwen3-8B trains on 1,024 rollouts in each step. A completion has 4,000 tokens on average, and the longest has 16,000. We ignore the short prompts.
+A row that is running is half finished on average. But long rows keep their places longer, so most running rows are long ones. We therefore assume 4,000 tokens in each running row's KV cache.
 Your `decode_seconds` gives the generator's speed, and the planner gives the trainers' speed and the fewest GPUs that hold them.
 
 > **Predict.** With 16 GPUs, which side gets more of them? And how much faster is a step with 128 GPUs than with 64?
@@ -1027,7 +1035,7 @@ Your `decode_seconds` gives the generator's speed, and the planner gives the tra
 # %%
 if labkit.passed("decode_seconds") and labkit.passed("split_gpus"):
     tokens = 1024 * 4000
-    rows = 100  # A GPU's KV cache holds about this many rows. The rows that are running have about 4,000 tokens each.
+    rows = 100  # A GPU's KV cache holds about this many rows of 4,000 tokens.
     generating = tokens / rows * decode_seconds(QWEN3_8B, H100, [4000] * rows)
     longest = sum(decode_seconds(QWEN3_8B, H100, [length]) for length in range(16_000))
 
@@ -1043,10 +1051,10 @@ if labkit.passed("decode_seconds") and labkit.passed("split_gpus"):
 
 # %% [markdown]
 r"""
-Generation gets more of the 16 GPUs, although it has only a third of the FLOPs. And 128 GPUs are no faster than 64, or even than 32, because the longest answer decides the time.
+Generation gets more of the 16 GPUs, although training does three times as many FLOPs. And 128 GPUs are no faster than 64, or even than 32, because the longest answer decides the time.
 Our figures for generation are lower limits, since a real engine does not reach the full bandwidth. So measure $G$ and $L$ before you rent many GPUs.
 
-To get past the longest answer, the largest systems give up whole batches. The trainers take whichever rollouts have finished, and a long rollout goes on under newer weights. That raises the lag, so the importance correction matters even more.
+To get past the longest answer, the largest systems no longer wait for a whole batch. The trainers take whichever rollouts have finished, and a long rollout goes on under newer weights. That raises the lag, so the importance correction matters even more.
 
 ## 8. A script
 
@@ -1072,7 +1080,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForCausalLM, AutoTokenizer, ContinuousBatchingConfig, GenerationConfig
 
 BUCKET_BYTES = 200 * 10**6
-CAP = 2.0  # of the importance weights
+CAP = 2.0  # the limit of the importance ratios
 PAGE = 256  # the tokens in one page of the KV cache
 
 
@@ -1133,8 +1141,8 @@ def train(model, optimizer, rollouts, batch, trainers, device):
         generator_logps = torch.tensor([logp for one in own for logp in one["logps"]], device=device)
         advantages = torch.tensor([one["advantage"] for one in own for _ in one["completion"]], device=device)
         logps = token_logps(model, own, device)
-        weights = (logps.detach() - generator_logps).exp().clamp(max=CAP)
-        loss = -(weights * advantages * logps).sum() / tokens
+        ratios = (logps.detach() - generator_logps).exp().clamp(max=CAP)
+        loss = -(ratios * advantages * logps).sum() / tokens
         (trainers.size() * loss).backward()  # FSDP averages, and we want the sum.
         gap += (generator_logps - logps.detach()).abs().sum() / tokens
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -1281,6 +1289,8 @@ CUDA_VISIBLE_DEVICES=4,5,6,7 VLLM_SERVER_DEV_MODE=1 vllm serve Qwen/Qwen3-8B --h
     --weight-transfer-config '{"backend": "nccl"}' --logprobs-mode processed_logprobs --max-logprobs 100
 ```
 
+`--data-parallel-size 4` runs one copy of the model on each GPU. `VLLM_SERVER_DEV_MODE` and `--weight-transfer-config` let the trainers send new weights over NCCL. The last two flags make the server report the log-probabilities with which it really sampled.
+
 In your script, set `use_vllm=True`, `vllm_mode="server"` and `vllm_server_host="127.0.0.1"`. Then launch it on the other four GPUs, from a second terminal:
 
 ```sh
@@ -1337,7 +1347,7 @@ r"""
 - Decode is memory-bound. Each step reads all the weights and the whole KV cache, to make one token for each row.
 - Continuous batching keeps the places full, but a batch cannot finish before its longest answer.
 - The generator has its own copy of the policy. Gather and send the weights in buckets, in the generator's type.
-- A generator that runs one step behind keeps both sides busy. Weigh each token by the truncated ratio of the two sides' probabilities.
+- A generator that runs one step behind keeps both sides busy. Multiply each token's gradient by the truncated ratio of the two sides' probabilities.
 - Always log the gap between the two sides' log-probabilities. Send token ids, and sample without top-p.
 
 ## Read more

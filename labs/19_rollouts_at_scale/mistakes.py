@@ -12,6 +12,7 @@ MISTAKES = {
     ],
     "hand_over": [
         ('sorted(rollouts, key=lambda one: len(one["completion"]))', "rollouts", "Sort by length"),
+        ('len(one["completion"])', 'one["completion"]', "Sort by length"),
         ("return output[0]", "return output", "empty list"),
     ],
     "weight_buckets": [
@@ -20,6 +21,7 @@ MISTAKES = {
     ],
     "sync_weights": [
         ("weight.copy_(values.view_as(weight))", "weight.data = values.view_as(weight)", "new tensors"),
+        ("if dist.get_rank() == 0:", "if True:", "only one of them may send", "two trainers"),
         ("weight.numel() * dtype.itemsize", "weight.numel()", "the budget is"),
         ("weight.numel() * dtype.itemsize", "weight.numel() * 4", "bytes in dtype"),
         (
@@ -31,6 +33,7 @@ MISTAKES = {
     ],
     "corrected_loss": [
         ("logps.detach()", "logps", "Detach it"),
+        ("max=cap", "max=2.0", "not always 2"),
         (".clamp(max=cap)", "", "not cut at cap"),
         ("logps.detach() - generator_logps", "generator_logps - logps.detach()", "probability on top"),
     ],
@@ -45,11 +48,17 @@ MISTAKES = {
         ),
     ],
     "diagnose_gap": [
+        ("every.abs().max() < 1e-4:", "every.abs().mean() < 1e-4:", "above 1e-4", "top-p"),
         ("every.min() > -1e-4", "every.min() >= 0", "beyond the rounding"),
         ("every.max() > 1 and any(gap.abs().max() < 1e-4 for gap in gaps)", "every.max() > 1", "Every rollout in it"),
     ],
     "split_gpus": [
         ("generators, longest, training", "generators, training", "smallest"),
+        (
+            "min(range(1, gpus - fewest_trainers + 1), key=step_seconds)",
+            "min(max(1, round(gpus * generating / (generating + training))), gpus - fewest_trainers)",
+            "makes a step take",
+        ),
         ("gpus - fewest_trainers + 1", "gpus", "trainer(s)"),
     ],
 }
@@ -60,4 +69,7 @@ STYLES = {
     "asynchronous_loop": [("        sync()\n", "        if step + lag + 1 < steps:\n            sync()\n")],
 }
 
-RIGHT_MUTANTS = {}
+RIGHT_MUTANTS = {
+    "sync_weights": {"in sync_weights: recv without src=0": "Only one rank sends, so the generator may accept any sender."},
+    "asynchronous_loop": {"in asynchronous_loop: waiting = [] -> pass": "Only the generator uses the queue, and it makes its own."},
+}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +14,14 @@ from safetensors.torch import load_file
 from labkit.checks.compare import demand
 from labkit.checks.trial import Trial
 
-from . import adapter_runs, scripts
+from . import adapter_runs, digits, scripts
+
+
+def save_in_bf16(model: Any, folder: Path) -> None:
+    """Save a model in bf16, as real ones are published. `model` stays in fp32, and gets the same rounded values."""
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16().float()
+    digits.save(copy.deepcopy(model).bfloat16(), folder)
 
 
 def launch(
@@ -40,7 +48,7 @@ def launch(
     step = ranks[0][0]
     rate = step["learning_rate"]
     demand(math.isclose(rate, options["lr"]), f"The first step's rate was {rate:g}, and --lr is {options['lr']}.")
-    demand(step["master_types"] == ["torch.float32"], "Load the weights in fp32.")
+    demand(step["master_types"] == ["torch.float32"], "Load the weights in fp32. The model's files are in bf16.")
     demand(step["compute_types"] == ["torch.float32"], "On a CPU it should compute in fp32, and some layers used bf16.")
     whole = sum(weight.numel() for weight in load_file(folder / "model/model.safetensors").values())
     demand(

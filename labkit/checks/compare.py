@@ -133,8 +133,8 @@ def _numeric_difference(got: Any, want: Any, tolerance: float) -> str | None:
     ratio = ((ours * theirs).sum() / (theirs * theirs).sum()).item()  # the factor that fits best, by least squares
     factor_explains_it = (ours - ratio * theirs).abs().max() <= 1e-4 * abs(ratio) * scale
     if ours.any() and factor_explains_it and abs(ratio - 1) > 1e-3:
-        return f"the values are {ratio:.3g}x the reference"
-    return f"the values differ from the reference by up to {gap:.2g}"
+        return f"the values are {ratio:.3g}x the expected ones"
+    return f"the values differ from the expected ones by up to {gap:.2g}"
 
 
 def _show(values: torch.Tensor) -> str:

@@ -24,7 +24,7 @@ def stack(setup: Setup) -> str:
         software = "a PyTorch loop over transformers 5's model"
     else:
         software = "TRL's SFTTrainer with transformers 5, as labkit.sft runs it"
-    kernels = "fused or compiled kernels" if setup.fused_kernels else "no compiled or fused layers"
+    kernels = "fused or compiled kernels" if setup.fused_kernels else "the model's own layers, not compiled"
     return f"This plan is for {software}, with {kernels}."
 
 

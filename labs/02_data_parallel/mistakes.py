@@ -26,7 +26,7 @@ MISTAKES = {
         (
             "dist.all_reduce(p.grad, dist.ReduceOp.AVG)",
             "dist.all_reduce(p.grad)",
-            "2x the reference. Summed, not averaged?",
+            "2x the expected ones. Summed, not averaged?",
         ),
         ("p.grad = torch.zeros_like(p)", "continue", "rank 1 skipped all_reduce"),
         ("        if p.requires_grad:", "        if True:", "frozen weight"),

@@ -44,7 +44,7 @@ MISTAKES = {
         (
             "out[rows] = expert(x[rows])",
             "out[rows] = expert(x[rows]) + 1e-3 * expert(x).sum()",
-            "differ from the reference",
+            "differ from the expected ones",
         ),
         ("out[rows] = expert(x[rows])", "out[rows] = expert(x)[rows]", "every expert gets every token"),
     ],
@@ -77,7 +77,7 @@ MISTAKES = {
     ],
     "finite_losses": [
         (" | itself", "", "NaN"),
-        ("(earlier & real[:, None, :]) | itself", "earlier", "differ from the reference"),
+        ("(earlier & real[:, None, :]) | itself", "earlier", "differ from the expected ones"),
     ],
     "lean_steps": [
         ("with wrapped.no_sync():", "if True:", "4 times the model"),

@@ -13,7 +13,7 @@ MISTAKES = {
     ],
     "reduce_from_group": [
         ("x.clone()", "x.detach()", "Clone it first"),
-        ("return gradient, None", "return 2 * gradient, None", "2x the reference"),
+        ("return gradient, None", "return 2 * gradient, None", "2x the expected ones"),
     ],
     "column_parallel_linear": [
         ("CopyToGroup.apply(x, self.group)", "x", "through CopyToGroup"),

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from labkit.checks.catalogue import exercise
-from labkit.checks.compare import demand, same, same_on_all
+from labkit.checks.compare import close, demand, same, same_on_all
 from labkit.checks.trial import Trial
 from labkit.ranks import memory
 
@@ -35,11 +35,33 @@ def _with_gradients(result: Tensor, inputs: Sequence[Tensor], weights: Tensor) -
     return list(torch.autograd.grad((result * weights).sum(), inputs, materialize_grads=True))
 
 
+def _same_losses(losses: Tensor, margins: Tensor, suspects: dict[str, Tensor]) -> None:
+    want = _margin_loss(margins)
+    is_capped = bool(((want > 50) & (losses > 5) & (losses < 50)).any())
+    suspects = suspects | {
+        "A small number added to the sigmoid limits the loss. Use F.logsigmoid.": losses if is_capped else None
+    }
+    same(losses, want, "The losses", suspects=suspects, tolerance=1e-5)
+
+
+def _same_gradients(gradients: list[Tensor], factors: Tensor, margins: Tensor, what: str) -> None:
+    """`factors` multiply the derivative of each pair's loss."""
+    slope = factors * (-margins).sigmoid()
+    want, hint = (
+        [-slope, slope],
+        "The gradient is wrong where the margin is exactly 0, as in DPO's first step. Use F.logsigmoid.",
+    )
+    is_right_elsewhere = close([side[margins != 0] for side in gradients], [side[margins != 0] for side in want], 1e-5)
+    same(gradients, want, what, suspects={hint: gradients if is_right_elsewhere else None}, tolerance=1e-5)
+
+
 @exercise({"ordinary rewards": (1, 5), "margins in the thousands": (2000, 8)}, forbidden=_LIBRARY, small=(1, 2))
 def bradley_terry_loss(trial: Trial, scale: float, pairs: int) -> None:
     chosen, rejected, weights = trial.randn(3, pairs)
     if scale > 1:
         chosen = chosen + torch.linspace(-scale, scale, pairs)
+    elif pairs > 2:
+        chosen[1] = rejected[1]  # Every margin is 0 in DPO's first step.
 
     def observe(answer: Any, rank: int) -> Any:
         inputs = [x.clone().requires_grad_() for x in (chosen, rejected)]
@@ -55,9 +77,8 @@ def bradley_terry_loss(trial: Trial, scale: float, pairs: int) -> None:
         "The loss is the negative of the log-probability.": -_margin_loss(margins),
         "Take the logarithm of the sigmoid.": -margins.sigmoid(),
     }
-    same(losses, _margin_loss(margins), "The losses", suspects=suspects)
-    slope = weights * (-margins).sigmoid()
-    same(gradients, [-slope, slope], "The gradients of the two rewards", tolerance=1e-7)
+    _same_losses(losses, margins, suspects)
+    _same_gradients(gradients, weights, margins, "The gradients of the two rewards")
 
 
 @exercise({"an ordinary beta": (0.5, 3, 4), "a very small beta": (0.001, 2, 7)}, small=(0.5, 1, 2))
@@ -137,6 +158,8 @@ def dpo_loss(trial: Trial, scale: float, pairs: int) -> None:
     if scale > 1:
         logps[0] -= torch.linspace(0, 2 * scale, pairs)
         logps[1] -= scale
+    elif pairs > 2:
+        logps[2:, 1] = logps[:2, 1]  # as in the first step, where the policy is the reference
     beta = 0.5 if trial.has_whole_numbers else trial.random.uniform(0.15, 0.6)
 
     def observe(answer: Any, rank: int) -> Any:
@@ -161,9 +184,8 @@ def dpo_loss(trial: Trial, scale: float, pairs: int) -> None:
         "The margin is the chosen reward minus the rejected one.": _margin_loss(-margins),
         "The rewards already contain beta.": _margin_loss(beta * margins),
     }
-    same(losses, _margin_loss(margins), "The losses", suspects=suspects)
-    slope = beta * weights * (-margins).sigmoid()
-    same(gradients, [-slope, slope], "The gradients of the policy's log-probabilities", tolerance=1e-7)
+    _same_losses(losses, margins, suspects)
+    _same_gradients(gradients, beta * weights, margins, "The gradients of the policy's log-probabilities")
 
 
 # The reference model
@@ -234,7 +256,7 @@ def precompute_reference(trial: Trial, world_size: int, count: int, batch: int) 
         passes = digits.passes_of(model)
         return answer(digits.shard(model), pairs, batch), passes
 
-    got, want = trial.run(observe, world_size, preload=digits.PRELOAD), _pair_logps(model, pairs).T.detach()
+    got, want = digits.run_sharded(trial, observe, world_size), _pair_logps(model, pairs).T.detach()
     for rank, (table, passes) in enumerate(got):
         demand(
             isinstance(table, Tensor) and table.shape == want.shape,
@@ -284,7 +306,7 @@ def dpo_backward(trial: Trial, counts: tuple[int, ...], batch: int) -> None:
         demand(isinstance(loss, float), "Return the loss as a Python float.")
         return loss, digits.flat_gradient(policy), passes, of_reference
 
-    got = trial.run(observe, world_size, preload=digits.PRELOAD)
+    got = digits.run_sharded(trial, observe, world_size)
     losses = _losses(policy, reference, [pair for share in shares for pair in share], beta)
 
     def gradient_of(loss: Any) -> Tensor:

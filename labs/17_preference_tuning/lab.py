@@ -31,6 +31,7 @@ import labkit
 from labkit import configs, plots
 
 lab = labkit.start(TIER)
+torch.set_num_threads(1)  # Our model is so small that more threads would only wait for each other.
 
 # %% [markdown]
 r"""
@@ -39,7 +40,7 @@ r"""
 We need a task that a very small model can learn in seconds. The **prompt** is a few digits and an equals sign, such as `3142=`. The model's answer is called the **completion**. The right completion has the same digits in rising order: `1234`.
 Each character is one token. A completion may end with some exclamation marks. They stand for polite words that add nothing, and they do not make an answer wrong.
 
-The next cell defines the task. We never train on the 256 *held-out* prompts, so they show whether the model has learned the rule.
+The next cell defines the task. Data that we never train on is called *held-out*. Our 256 held-out prompts show whether the model has learned the rule.
 """
 
 # %%
@@ -185,7 +186,7 @@ $$\text{loss} = -\log \sigma(r_c - r_r)$$
 
 ### Exercise: the Bradley-Terry loss
 
-Both arguments have the shape `[pairs]`. Return the loss of each pair, also with the shape `[pairs]`. A margin can be in the thousands, and it can be negative. The loss and its gradient must be right there too.
+Both arguments have the shape `[pairs]`. Return the loss of each pair, also with the shape `[pairs]`. A margin can be exactly 0, and it can be in the positive or the negative thousands. The loss and its gradient must be right in all these cases.
 """
 
 
@@ -230,22 +231,28 @@ r"""
 A **reward model** is a language model whose output head gives one number, and which is trained with this loss. The classic recipe has two stages. First it trains a reward model on the pairs.
 Then it trains the language model to get high rewards, with reinforcement learning, which is the subject of lab 18. This recipe is called **reinforcement learning from human feedback** (RLHF).
 
+The drawing uses two more names. The language model that we train is the **policy**. A frozen copy of that model, from before this training, is the **reference model**.
+
 ![RLHF trains a reward model on the pairs, and then trains the policy on its own samples, which the reward model scores. DPO trains the policy directly on the pairs. Both compare the policy with a frozen reference model.](figures/two_ways.png)
 
 DPO reaches the same goal in one stage, with no reward model and no sampling. To see how, we must first say what that goal is.
 
 ## 3. The best policy
 
-The model that we train is called the **policy**. We write $\pi(y)$ for the probability that the policy gives to the whole completion $y$. (Everything also depends on the prompt $x$, which we leave out of the formulas.)
+We write $\pi(y)$ for the probability that the policy gives to the whole completion $y$. (Everything also depends on the prompt $x$, which we leave out of the formulas.)
 
 We want a policy with a high expected reward. But learned rewards are reliable only for completions like those in the data. A policy that moves far away can find nonsense with a high reward.
-So we keep a frozen copy of the SFT model, which is called the **reference model** $\pi_\text{ref}$. The policy pays a penalty for moving away from the reference:
+That is why we keep the reference model $\pi_\text{ref}$, which is a frozen copy of the SFT model. The policy pays a penalty for moving away from the reference:
 
 $$J(\pi) = \underbrace{\sum_y \pi(y)\, r(y)}_{\text{expected reward}} \;-\; \beta \underbrace{\sum_y \pi(y) \log\frac{\pi(y)}{\pi_\text{ref}(y)}}_{\text{KL divergence}}$$
 
 The **KL divergence** measures how much two distributions differ. It is 0 if they are equal, and positive otherwise. The number $\beta$ sets the strength of the penalty. Which policy has the highest $J$? We can find it in three steps.
 
-**Step 1.** Write $r$ as $\beta \log e^{r/\beta}$, and join the two logarithms:
+**Step 1.** Both sums have the factor $\pi(y)$, so we can write them as one sum. We also take the factor $-\beta$ out of it:
+
+$$J(\pi) = -\beta \sum_y \pi(y) \Big(\log\frac{\pi(y)}{\pi_\text{ref}(y)} - \frac{r(y)}{\beta}\Big)$$
+
+Now write $r/\beta$ as $\log e^{r/\beta}$. The difference of two logarithms is the logarithm of a fraction:
 
 $$J(\pi) = -\beta \sum_y \pi(y) \log\frac{\pi(y)}{\pi_\text{ref}(y)\, e^{r(y)/\beta}}$$
 
@@ -325,7 +332,9 @@ The term $\beta \log Z$ is the same for all the completions of one prompt. So it
 
 $$\hat r(y) = \beta\,\big(\log\pi(y) - \log\pi_\text{ref}(y)\big)$$
 
-So every policy is also a reward model. It "rewards" the completions that it has made likelier than the reference did. We train that reward model with the Bradley-Terry loss, and this is the **DPO loss**:
+A completion has a positive implicit reward if the policy makes it likelier than the reference does. Which policy is the best one for these rewards? Put $\hat r$ into step 2. Then $\pi_\text{ref}\, e^{\hat r/\beta}$ is just $\pi$, so $Z$ is 1, and the best policy is $\pi$ itself.
+
+So one model plays both parts of RLHF. It defines a reward, and it is already the best policy for that reward. We only need to train the implicit reward with the Bradley-Terry loss. This is the **DPO loss**:
 
 $$\text{loss} = -\log\sigma\big(\hat r(y_c) - \hat r(y_r)\big)$$
 
@@ -388,7 +397,7 @@ The first four arguments are log-probabilities of completions, each with the sha
 2. The implicit rewards of the chosen completions.
 3. The implicit rewards of the rejected completions.
 
-Trainers log the two rewards, because they show what the loss hides. As before, a margin can be very large.
+Trainers log the two rewards, because they show what the loss hides. As before, a margin can be exactly 0, or very large.
 """
 
 
@@ -429,7 +438,7 @@ What does this loss do to the weights? The derivative of $-\log\sigma(m)$ is $-\
 
 $$\beta\;\sigma(-\text{margin})\;\big(\nabla\log\pi(y_c) - \nabla\log\pi(y_r)\big)$$
 
-The step makes the chosen completion likelier, and the rejected one less likely. The factor $\sigma(-\text{margin})$ becomes small when a pair has a large margin, so training stops pushing on that pair. A larger $\beta$ reaches that margin sooner, and so keeps the policy nearer to the reference.
+The step aims to make the chosen completion likelier, and the rejected one less likely. The factor $\sigma(-\text{margin})$ becomes small when a pair has a large margin, so training stops pushing on that pair. A larger $\beta$ reaches that margin sooner, and so keeps the policy nearer to the reference.
 
 The function `pair_logps` puts all the chosen rows and all the rejected rows into one batch. So $n$ pairs need one forward pass with $2n$ rows.
 """
@@ -445,7 +454,7 @@ def pair_logps(model, pairs):
 
 # %% [markdown]
 r"""
-Now we train. The policy starts as a copy of the SFT model, and the SFT model is the reference. We keep 128 pairs out of the training, and follow how their log-probabilities change. (The option `sft_weight` is for section 5.)
+Now we train. The policy starts as a copy of the SFT model, and the SFT model is the reference. We also hold out 128 pairs, and follow how their log-probabilities change. (The option `sft_weight` is for section 5.)
 
 > **Predict.** What is the loss in the very first step? You need no computer for this.
 """
@@ -458,11 +467,14 @@ def train_with_dpo(pairs, beta, lr, sft_weight=0.0):
     policy = copy.deepcopy(sft_model)
     optimizer = torch.optim.AdamW(policy.parameters(), lr=lr)
     curve, moved = [], {"chosen": [], "rejected": []}
-    for step in range(81):
-        if step % 10 == 0:
-            with torch.no_grad():
-                for side, now, before in zip(moved, pair_logps(policy, held_out), pair_logps(sft_model, held_out), strict=True):
-                    moved[side].append((now - before).mean().item())
+
+    @torch.no_grad()
+    def measure():
+        for side, now, before in zip(moved, pair_logps(policy, held_out), pair_logps(sft_model, held_out), strict=True):
+            moved[side].append((now - before).mean().item())
+
+    measure()
+    for step in range(1, 81):
         batch = order.sample(training, 32)
         with torch.no_grad():
             of_reference = pair_logps(sft_model, batch)
@@ -473,6 +485,8 @@ def train_with_dpo(pairs, beta, lr, sft_weight=0.0):
         optimizer.step()
         optimizer.zero_grad()
         curve.append(losses.mean().item())
+        if step % 10 == 0:
+            measure()
     return policy, curve, moved
 
 
@@ -491,13 +505,13 @@ if has_dpo:
 r"""
 The first loss is log 2 = 0.693. The policy still equals the reference, so every implicit reward is 0. Check this number at the start of every DPO run. If it differs clearly, the two models are not the same, or dropout is on.
 
-The accuracy has risen a lot, although the model saw no completion that it had not written itself. The chosen completions have become a little likelier, and the rejected ones much less likely.
+The accuracy has risen a lot, although the model saw no completion that it had not written itself. The curves show changes of a logarithm. So +1 means that the chosen completions have become about 3 times as likely, and -2 means that the rejected ones have about a seventh of their old probability.
 
 ## 5. Two ways in which DPO goes wrong
 
 ### Both likelihoods fall
 
-The loss sees only the *margin*. So the loss also improves if the chosen completion becomes less likely, as long as the rejected one falls faster. The two completions of a pair are often similar, so a step that pushes one of them down also pushes the other down.
+A completion's **likelihood** is the probability that the policy gives to it. The loss sees only the *margin*. So the loss also improves if the chosen completion becomes less likely, as long as the rejected one falls faster. The two completions of a pair are often similar, so a step that pushes one of them down also pushes the other down.
 
 We now train harder, with a smaller $\beta$ and a higher learning rate. A second run does the same, but adds the ordinary SFT loss of the chosen completions.
 
@@ -518,8 +532,9 @@ r"""
 It falls. With DPO alone, both curves are below 0, although the loss has improved. The probabilities of all completions add up to 1, so the lost probability has gone to completions that are in *no* pair. The loss says nothing about those, and here they are wrong answers.
 This effect is called **likelihood displacement**.
 
-So never judge a DPO run by its loss or its margin. Watch the chosen completions' implicit reward, and test what the model generates. If that reward falls far, raise $\beta$, lower the learning rate, or add the SFT loss.
-The SFT loss keeps the chosen completions likely, and here it gives a much better model.
+So never judge a DPO run by its loss or its margin. Test what the model generates, and watch the chosen completions' implicit reward. **Divide that reward by $\beta$**, to get the change of the log-probability. With $\beta$ = 0.03, a reward of -0.3 looks harmless. But it means a change of -10, so the chosen completions have only 1/22,000 of their old probability.
+
+There are two remedies. One is to add the SFT loss, which keeps the chosen completions likely. The other is to train more gently, with a larger $\beta$ *and* a lower learning rate, as in section 4. On this task, changing only one of those two settings is not enough.
 
 ### A bias for length
 
@@ -545,13 +560,16 @@ if has_dpo:
     for name, pairs in {"after DPO": biased, "after DPO on pairs of equal length": same_length}.items():
         policy, _, _ = train_with_dpo(pairs, beta=0.5, lr=3e-4)
         marks[name] = mean_marks(complete(policy, HELD_OUT))
+        print(f"{name}: {len(pairs):,} pairs, and a held-out accuracy of {accuracy(policy):.0%}")
     display(plots.bars(marks, title="A judge who likes long answers", xlabel="exclamation marks in a completion"))
 
 # %% [markdown]
 r"""
 The policy writes far more marks than even the chosen completions have. SFT would only copy their length. DPO learns the *rule* that longer is better, and it follows that rule beyond the data. The same judge would even say that the new model is better.
 
-So compare the lengths of the chosen and the rejected completions before you train, and report the length beside every score. One remedy is to keep only pairs of similar length, which removes most of the growth in the last bar. Another is to subtract a penalty for each token from the reward.
+So compare the lengths of the chosen and the rejected completions before you train, and report the length beside every score.
+
+One remedy is to keep only the pairs whose two completions have about the same length. The last bar shows that this removes most of the growth. But it throws away most of the pairs, so the model also learns less about sorting. Another remedy is to subtract a penalty for each token from the judge's scores, before you choose the better completion.
 
 ## 6. What the reference model costs
 
@@ -647,7 +665,7 @@ plots.bars(rows, limit=whole, limit_label="the whole model", title="Measured: a 
 
 # %% [markdown]
 r"""
-It is far above. FSDP2 gathers a unit into one buffer, and then copies each weight out of that buffer. So with a single unit, a rank holds *two* whole copies beside its own shards. For Qwen3-8B in bf16, that is 33 GB, however many GPUs you have.
+It is far above. FSDP2 gathers a unit into one buffer, and then copies each weight out of that buffer. So with a single unit, a rank holds *two* whole copies beside its own shards. Our model is small, so that is only some megabytes. But Qwen3-8B in bf16 has 16.4 GB of weights, so the two copies take about 33 GB, however many GPUs you have.
 This is a common reason why a DPO run does not fit on GPUs where SFT did.
 
 ### Way 2: precompute it
@@ -747,23 +765,28 @@ The planner knows all three ways, as TRL does them. Here is Qwen3-8B on 8 GPUs, 
 """
 
 # %%
-def peak_of(**options):
-    parts = labkit.plan("Qwen3-8B", gpus=8, strategy="fsdp2", **options).peak.parts
-    shown = {"reference's shards": parts.get("reference", 0), "gathered weights": parts["gathered"]}
-    return {name: size / 1e9 for name, size in {"the rest": sum(parts.values()) - sum(shown.values()), **shown}.items()}
-
-
-rows = {
-    "SFT": peak_of(batch=2),
-    "DPO, sharded reference": peak_of(objective="dpo"),
-    "DPO, precomputed": peak_of(objective="dpo", reference="precomputed"),
-    "DPO with LoRA": peak_of(objective="dpo", method="lora"),
+setups = {
+    "SFT": {"batch": 2},
+    "DPO, sharded reference": {"objective": "dpo"},
+    "DPO, precomputed": {"objective": "dpo", "reference": "precomputed"},
+    "DPO with LoRA": {"objective": "dpo", "method": "lora"},
 }
+rows = {}
+for name, options in setups.items():
+    peak = labkit.plan("Qwen3-8B", gpus=8, strategy="fsdp2", **options).peak
+    parts = {"reference's shards": peak.parts.get("reference", 0), "gathered weights": peak.parts["gathered"]}
+    parts = {"the rest": sum(peak.parts.values()) - sum(parts.values()), **parts}
+    rows[f"{name}\n(peak at: {peak.name})"] = {part: size / 1e9 for part, size in parts.items()}
 plots.bars(rows, title="Planned: Qwen3-8B under FSDP2 on 8 GPUs", xlabel="peak GB on each GPU", digits=0)
 
 # %% [markdown]
 r"""
-With a precomputed reference, a DPO *step* needs no more memory than an SFT step. But TRL still gathers the reference whole while it precomputes, and that moment is now the peak. Your own two functions would avoid it.
+Each bar shows the moment at which that run needs the most memory, and those moments differ.
+
+- **SFT** has its peak in the optimizer's step, when no weights are gathered.
+- **With a sharded reference**, the peak is the reference's forward pass, with its two whole copies.
+- **With a precomputed reference**, a DPO step needs no more memory than an SFT step. But TRL still gathers the reference whole while it precomputes, and that moment is now the peak. The policy is not yet on the GPU then, so the bar has almost nothing else. Your own two functions would avoid this peak.
+- **With LoRA**, there is no second model, and only the adapter has gradients and optimizer state. So it is by far the cheapest.
 
 Precomputing also saves time if you train for several epochs. But it works only if the completions are known in advance, and in lab 18 they are not.
 
@@ -815,7 +838,7 @@ labkit.check("dpo_backward", dpo_backward)
 r"""
 ### Hint 1
 
-Which two numbers must a rank learn from the others before it starts? One decides what it divides by, and the other decides how many passes it makes. And how can a dummy pair take part in a backward pass without changing the gradient?
+Which two numbers must a rank learn from the others before it starts? One decides what it divides by, and the other decides how many batches it runs. And how can a dummy pair take part in a backward pass without changing the gradient?
 
 ### Hint 2
 
@@ -825,9 +848,9 @@ Add up the batch's losses, and divide by the number of pairs on all the ranks. M
 
 ### Hint 3
 
-Take two ranks with 3 pairs and 1 pair, and `batch` = 2. Both ranks make two passes.
+Take two ranks with 3 pairs and 1 pair, and `batch` = 2. Both ranks run two batches.
 
-| pass | rank 0 calls backward on | rank 1 calls backward on |
+| batch | rank 0 calls backward on | rank 1 calls backward on |
 | --- | --- | --- |
 | 1 | 2 × (a + b) / 4 | 2 × d / 4 |
 | 2 | 2 × c / 4 | 0 × the dummy's loss |
@@ -877,6 +900,8 @@ if has_dpo and labkit.passed("dpo_backward"):
 
 # %% [markdown]
 r"""
+Your gradient differs from one process's only by rounding. The control's gradient is far off, because each of its 3 pairs on rank 1 counts three times as much as each of its 9 pairs on rank 0. No error tells you so.
+
 ## 8. DPO with TRL
 
 At work, you would use TRL's `DPOTrainer` with a `DPOConfig`. They are used like the `SFTTrainer` and the `SFTConfig` of lab 06. These things are different:
@@ -885,6 +910,7 @@ At work, you would use TRL's `DPOTrainer` with a `DPOConfig`. They are used like
 - `per_device_train_batch_size` counts pairs.
 - You pass no reference model. TRL loads a second copy of the model from the same folder.
 - The config has the setting `beta`, whose default is 0.1.
+- With `logging_first_step=True`, the log shows the first loss, which must be 0.693.
 
 As in lab 06, CPU ranks need `use_cpu=True`, and a few lines that stop accelerate from falling back to DDP. Copy this function into your script:
 
@@ -901,7 +927,7 @@ def allow_fsdp_on_cpus():
 Write `train_dpo.py`. It trains all the weights of the model in the folder `--model`, on the JSON Lines file `--data`.
 
 - It takes `--steps` steps, with `--batch` pairs on each rank, the learning rate `--lr`, and `--beta`. Leave the optimizer, its schedule and the gradient clipping at their defaults.
-- It loads the weights in fp32. It computes in bf16 on a GPU, and in fp32 on a CPU.
+- It loads the weights in fp32. It computes in bf16 on a GPU, and in fp32 on a CPU. (The check runs on CPUs, so it cannot test your choice for GPUs.)
 - It saves the trained model in `--out`.
 - It works in one process, and under `accelerate launch` with FSDP2.
 """
@@ -941,6 +967,7 @@ config = DPOConfig(
     bf16=on_gpu,
     use_cpu=not on_gpu,
     logging_steps=40,
+    logging_first_step=True,
     save_strategy="no",
     disable_tqdm=True,
 )
@@ -1025,13 +1052,13 @@ Choose the method by the data that you have.
 | pairs, and the need to score *new* completions | a reward model | `RewardTrainer` | It trains a model that gives one number, with your Bradley-Terry loss. |
 | a program or a model that scores any completion | reinforcement learning | `GRPOTrainer` | It samples new completions in every step. This is lab 18. |
 
-**KTO** (Kahneman-Tversky optimization) suits feedback such as a thumbs-up button, where no prompt has two answers. It has no second completion to compare with, so it compares each implicit reward with an estimate of the policy's average. It needs a reference model, just as DPO does.
+**KTO** (Kahneman-Tversky optimization) suits feedback such as a thumbs-up button, where no prompt has two answers. It has no second completion to compare with, so it compares each implicit reward with an estimate of the average implicit reward of the policy's own completions. It needs a reference model, just as DPO does.
 
-DPO and KTO are **offline** methods: they learn only from a fixed set of completions. As the policy changes, those completions become less like what it writes, and its new mistakes are in no pair. A reward model can score the new completions too. That is why the more expensive recipe is still in use.
+DPO and KTO are **offline** methods: they learn only from a fixed set of completions. As the policy changes, those completions become less like what it writes, and its new mistakes are in no pair. A reward model can score the new completions too. That is why RLHF is still in use, although it is more expensive.
 
 ## On GPUs
 
-Nothing in this lab has been run on GPUs. Your script needs no change for them. The next cell plans it for Qwen3-8B.
+Nothing in this lab has been run on GPUs. Your script needs no change for them. The next cell plans it for Qwen3-8B. "Fused loss" in the plan means that TRL never holds the logits of all the tokens at once, as lab 03 explains.
 """
 
 # %%
@@ -1050,7 +1077,7 @@ accelerate launch --config_file configs/fsdp2.yaml --fsdp_state_dict_type FULL_S
 - **Use a small learning rate.** For a full fine-tune with DPO, about 5e-7 is usual. That is far below the rate of SFT. Such small updates are lost in bf16 weights, and that is why the script loads the weights in fp32.
 - **Set `max_length`.** TRL cuts rows at 1,024 tokens by default. If two completions differ only after the cut, their pair teaches nothing.
 - **Choose how to pay for the reference.** `precompute_ref_log_probs=True` in the config is way 2. Passing a `peft_config` to the trainer is way 3.
-- **Add the SFT loss** with `loss_type=["sigmoid", "sft"]`, if `rewards/chosen` falls far. "sigmoid" is TRL's name for the DPO loss.
+- **Add the SFT loss** with `loss_type=["sigmoid", "sft"]`, if `rewards/chosen` divided by $\beta$ falls to several units below 0. "sigmoid" is TRL's name for the DPO loss.
 
 ## Review
 
@@ -1062,7 +1089,7 @@ Answer in a few sentences, or with a short calculation. Double-click the cell be
 # %% [markdown] nbgrader={"solution": true, "grade": true, "points": 2, "grade_id": "review_falling_rewards"}
 r"""
 ### BEGIN SOLUTION
-The margin is 3, so the loss is -log σ(3) = 0.049, which looks very good. But the chosen completion's log-probability has changed by -2 / 0.1 = -20, so its probability is e^-20, or about 2e-9, times the reference's. The probability has moved to completions that are in no pair, and the loss cannot tell whether those are good. I would read and score what the model generates. If it is worse, I would raise β, lower the learning rate, or add the SFT loss.
+The margin is 3, so the loss is -log σ(3) = 0.049, which looks very good. But the chosen completion's log-probability has changed by -2 / 0.1 = -20, so its probability is e^-20, or about 2e-9, times the reference's. The probability has moved to completions that are in no pair, and the loss cannot tell whether those are good. I would read and score what the model generates. If it is worse, I would add the SFT loss, or train again with both a larger β and a lower learning rate.
 ### END SOLUTION
 """
 

@@ -11,6 +11,16 @@ MISTAKES = {
         ),
         ("chosen_rewards - rejected_rewards", "rejected_rewards - chosen_rewards", "chosen reward minus"),
         ("- rejected_rewards)", "- rejected_rewards).mean()", "one loss for each pair"),
+        (
+            "-F.logsigmoid(chosen_rewards - rejected_rewards)",
+            "-((chosen_rewards - rejected_rewards).sigmoid() + 1e-8).log()",
+            "limits the loss",
+        ),
+        (
+            "-F.logsigmoid(chosen_rewards - rejected_rewards)",
+            "F.relu(rejected_rewards - chosen_rewards) + (-(chosen_rewards - rejected_rewards).abs()).exp().log1p()",
+            "margin is exactly 0",
+        ),
     ],
     "optimal_policy": [
         (".log_softmax(dim=1)", "", "not yet divided by Z"),
@@ -39,7 +49,7 @@ MISTAKES = {
         (
             "        with torch.no_grad():",
             "        if not own:\n            continue\n        with torch.no_grad():",
-            "all_gather",
+            "same forward and backward passes",
             "fewer pairs than ranks",
         ),
     ],
@@ -64,12 +74,15 @@ STYLES = {
 }
 
 RIGHT_MUTANTS = {
-    "dpo_backward": {"in dpo_backward: loss.detach() -> loss": "The brief does not say that the returned loss must be detached."},
+    "dpo_backward": {
+        "in dpo_backward: loss.detach() -> loss": "The brief does not say that the returned loss must be detached."
+    },
     "dpo_script": {
         "in allow_fsdp_on_cpus: not on_gpu and os.environ.get('ACCELERATE_USE_FSDP') == 'true' -> not on_gpu or os.environ.get('ACCELERATE_USE_FSDP') == 'true'": reasons.ONLY_ON_A_GPU,
         "in allow_fsdp_on_cpus: torch._C._get_accelerator = lambda: torch.device('cpu') -> pass": reasons.ONLY_ON_A_MAC,
         "DPOConfig without output_dir=args.out": "The model is saved to --out by name, so the trainer's own folder is not used.",
         "DPOConfig without logging_steps=40": reasons.ONLY_PRINTED,
+        "DPOConfig without logging_first_step=True": reasons.ONLY_PRINTED,
         "DPOConfig without save_strategy='no'": "The trainer then also writes a checkpoint, which the brief allows.",
         "DPOConfig without disable_tqdm=True": reasons.ONLY_PRINTED,
         "from_pretrained without use_kernels=False": reasons.ONLY_ON_A_GPU,

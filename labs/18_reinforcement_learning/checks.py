@@ -19,6 +19,7 @@ from ..common.checks import digits, scripts, trl_runs
 Tensor = torch.Tensor
 Rollout = dict[str, Any]
 _LIBRARY = ("trl",)
+_GROUP_OF_ONE = "The standard deviation of one value is NaN. Use the rewards of the whole group, wherever they are."
 
 
 def _value_and_gradient(trial: Trial, logps: Tensor, *others: Any, weights: Tensor | None = None) -> list[Tensor]:
@@ -72,7 +73,9 @@ def _advantages(rewards: Tensor, groups: Tensor, correction: int = 1, small: flo
 
 def _same_advantages(got: Any, rewards: Tensor, groups: Tensor, own: slice, what: str, **more: Tensor) -> None:
     demand(isinstance(got, Tensor), "Return a tensor.")
-    demand(not got.isnan().any(), "There is a NaN. A group with equal rewards must get the advantage 0.")
+    has_equal_rewards = bool((_advantages(rewards, groups)[own] == 0).any())
+    cause = "A group with equal rewards must get the advantage 0." if has_equal_rewards else _GROUP_OF_ONE
+    demand(not got.isnan().any(), f"There is a NaN. {cause}")
     suspects = {
         "Each group needs its own mean and standard deviation.": _advantages(rewards, 0 * groups),
         "Use the default standard deviation, which divides by n - 1.": _advantages(rewards, groups, correction=0),
@@ -120,6 +123,7 @@ def clipped_loss(trial: Trial, spread: float, rows: int, tokens: int) -> None:
     suspects = {
         "A loss is the negative of what we want to raise. Change the sign.": -want,
         "Nothing is clipped.": unclipped,
+        "Use the epsilon that you are given, and not always 0.2.": _clipped(logps, old_logps, advantages, 0.2),
         "That is always the clipped loss. Take the larger of the clipped and the unclipped loss.": clipped,
         "Take the larger of the two losses, and not the smaller.": unclipped.minimum(clipped),
         "Multiply by the advantage first, and only then compare the two.": -advantages * ratio.clamp(max=1 + epsilon),
@@ -142,6 +146,7 @@ def grpo_loss(trial: Trial, has_kl: int, rows: int, tokens: int) -> None:
     logps = logps.clone().requires_grad_()
     clipped, d = _clipped(logps, old_logps, advantages[:, None], epsilon), reference_logps - logps
     each = clipped + beta * (d.exp() - 1 - d)
+    usual = _clipped(logps, old_logps, advantages[:, None], 0.2)
     suspects = {
         "That is a mean of the rows' means. Take one mean over all the tokens.": (
             (each * mask).sum(1) / mask.sum(1)
@@ -149,6 +154,7 @@ def grpo_loss(trial: Trial, has_kl: int, rows: int, tokens: int) -> None:
         "The prompts and the padding must not count.": each.mean(),
         "Divide by the number of marked tokens, and not by all the positions.": (each * mask).mean(),
         "Divide by the number of marked tokens.": each[mask].sum(),
+        "Use the epsilon that you are given, and not always 0.2.": (each - clipped + usual)[mask].mean(),
         "The KL term is missing.": clipped[mask].mean(),
         "The KL term is a penalty, so add it to the loss.": (2 * clipped - each)[mask].mean(),
         "In d, the reference comes first.": (clipped + beta * ((-d).exp() - 1 + d))[mask].mean(),
@@ -229,7 +235,7 @@ def generate_in_step(trial: Trial, lengths: list[list[int]], limit: int) -> None
         passes = digits.passes_of(model)
         return answer(digits.shard(model), torch.tensor(prompts[rank]), limit), len(passes)
 
-    got = trial.run(observe, len(lengths), preload=digits.PRELOAD)
+    got = digits.run_sharded(trial, observe, len(lengths))
     needed = min(limit, 1 + max(map(max, lengths)))
     for rank, (completions, passes) in enumerate(got):
         is_sound = isinstance(completions, list) and len(completions) == len(prompts[rank])
@@ -271,6 +277,11 @@ def _loss_of_each(model: Any, rollouts: Sequence[Rollout], groups: Tensor | None
     return -_advantages(rewards, groups) * (logps * mask).sum(dim=1), mask.sum(dim=1)
 
 
+def _has_dummy_in(error: Tensor, of_dummy: Tensor) -> bool:
+    """Tell whether a gradient's error is a multiple of the dummy's own gradient."""
+    return bool(F.cosine_similarity(error, of_dummy, dim=0).abs() > 0.99)
+
+
 @exercise(
     {
         "a group that is split": ((6, 6), 6, None),
@@ -298,7 +309,7 @@ def grpo_backward(trial: Trial, counts: tuple[int, ...], batch: int, without_var
     def gradient_of(loss: Any) -> Tensor:
         return digits.flat(torch.autograd.grad(loss, list(policy.parameters()), retain_graph=True))
 
-    got = trial.run(observe, len(counts), preload=digits.PRELOAD)
+    got = digits.run_sharded(trial, observe, len(counts))
     losses, tokens = _loss_of_each(policy, rollouts)
     want = gradient_of(losses.sum() / tokens.sum())
     ranks = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
@@ -317,17 +328,22 @@ def grpo_backward(trial: Trial, counts: tuple[int, ...], batch: int, without_var
         "A loss is the negative of what we want to raise. Change the sign.": -want,
         "The ratio has no gradient if old_logps is logps itself. Detach old_logps.": 0 * want,
     }
+    of_dummy = gradient_of(digits.token_logps(policy, [([2], [digits.EOS])])[0].sum())
     for gradient, passes in got:
         demand(gradient is not None, "The policy has no gradient. Call backward, and do not clear the result.")
+        suspects["The dummy must not change the gradient. Give it the advantage 0."] = (
+            gradient if _has_dummy_in(gradient - want, of_dummy) else None
+        )
         same(gradient, want, "The gradient", suspects=suspects, tolerance=1e-4)
         digits.require_small_passes(passes, batch)
 
 
 @functools.cache
 def _half_trained() -> tuple[Any, list[str]]:
-    """Return a model that sorts these prompts about half of the time. Its longest answers have four digits."""
+    """Return a model that sorts these prompts about half of the time."""
     prompts = ["21=", "31=", "42=", "312=", "241=", "3142="]
-    return digits.half_trained(prompts, 100), prompts
+    # A reward that accepts any text with the solution in it would pay for the last way.
+    return digits.half_trained(prompts, 100, ["{rising}", "{rising}", "{falling}", "{rising}!"]), prompts
 
 
 def _rollout_in(row: list[int]) -> Rollout:

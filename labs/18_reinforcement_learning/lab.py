@@ -4,7 +4,7 @@ r"""
 
 **A program can tell whether an answer is right. How can a model learn from that alone, and get the same gradient on any number of ranks?**
 
-In **reinforcement learning** (RL), nobody gives the model any answers. The model writes its own, each answer gets a score, and training makes the answers with high scores likelier. Models are trained in this way to solve mathematics problems and to write code.
+In **reinforcement learning** (RL), the model does not copy given answers. It writes its own, each answer gets a score, and training makes the answers with high scores likelier. Models are trained in this way to solve mathematics problems and to write code.
 
 You derive and build **group relative policy optimization** (GRPO), which is the most common method for this. Then you run it on several ranks, where it has four traps that supervised training does not have.
 
@@ -29,6 +29,7 @@ import labkit
 from labkit import configs, plots
 
 lab = labkit.start(TIER)
+torch.set_num_threads(1)  # Our model is so small that more threads would only wait for each other.
 EOS = 1  # the id of the end-of-sequence token
 
 # %% [markdown]
@@ -139,6 +140,8 @@ print(f"held-out accuracy: {accuracy(sft_model):.0%}")
 r"""
 The policy is right only some of the time. That is enough, because RL can strengthen whatever the policy sometimes does. If the policy were never right, RL would have nothing to strengthen. That is why SFT comes first.
 
+The drawing shows one step of RL. A rollout's *advantage* says how much better it is than the others of its group. Section 3 gives the formula.
+
 ![One step of reinforcement learning. The policy samples a group of completions for a prompt. A program gives each a reward. The rewards are compared within the group, and the update makes the better completions likelier.](figures/loop.png)
 
 ## 2. The policy gradient
@@ -203,7 +206,7 @@ The rewards are constants, so the gradient passes only through the log-probabili
 r"""
 ## 3. Baselines and advantages
 
-The estimate is right on average, but it is noisy. Suppose that almost every sample is right. Then almost every sample is pushed up, and most of those pushes only cancel each other.
+The estimate is right on average, but it is noisy. Suppose that almost every sample is right. Then the estimate tries to make almost every sample likelier. But the probabilities add up to 1, so they cannot all rise. The samples that happened to be drawn more often gain, and the others lose. That movement is only noise.
 
 We can subtract a number $b$, called the **baseline**, from every reward. That does not change the true gradient, because the probabilities always add up to 1:
 
@@ -298,10 +301,10 @@ We can correct for that with **importance sampling**. Multiply and divide by $\p
 
 $$\sum_y \pi(y)\,A(y) = \sum_y \pi_\text{old}(y)\;\frac{\pi(y)}{\pi_\text{old}(y)}\,A(y)$$
 
-So we can average over the old samples, if we multiply each by the **ratio** $\rho = \pi / \pi_\text{old}$. The ratio of a whole completion is a product over hundreds of tokens, and is very noisy. So GRPO uses one ratio for each token.
+So we can average over the old samples, if we multiply each by the **ratio** $\rho = \pi / \pi_\text{old}$. The ratio of a whole completion is a product over hundreds of tokens, and is very noisy. So GRPO uses one ratio for each token. This is no longer an exact correction, but it is close while the two policies are close.
 Every token gets the advantage of its completion, and the token's loss is $-\rho A$.
 
-In the first update $\rho$ is 1, but its gradient is not 0. It is $\nabla\pi / \pi_\text{old} = \nabla\log\pi$. So the first update follows the same gradient as REINFORCE.
+In the first update $\rho$ is 1, but its gradient is not 0. The old policy is a constant, so $\nabla\rho = \nabla\pi / \pi_\text{old}$. In the first update $\pi_\text{old}$ has the same value as $\pi$, so this is $\nabla\pi / \pi = \nabla\log\pi$. So the first update follows the same gradient as REINFORCE.
 
 The correction is good only while $\pi$ stays near $\pi_\text{old}$. So PPO **clips** the ratio to the range from $1 - \epsilon$ to $1 + \epsilon$, and GRPO does the same. The usual $\epsilon$ is 0.2. The token's loss is the *worse* of the clipped and the unclipped loss:
 
@@ -370,11 +373,11 @@ Only above 1.2, where its loss is flat. Once a good token has become 20% likelie
 
 Clipping limits how far one batch can move the policy. Over many batches, the policy can still drift a long way. As in lab 17, we can add a penalty for moving away from a frozen reference model: $\beta$ times the KL divergence.
 
-At one position, the exact KL divergence is a sum over the whole vocabulary. That would need all the logits of both models. We prefer an estimate that uses only the sampled token. Write $d = \log\pi_\text{ref} - \log\pi$ for that token.
+At one position, the exact KL divergence is a sum over the whole vocabulary. That would need all the logits of both models. We prefer an estimate that uses only the sampled token. In this section, $\pi$ and $\pi_\text{ref}$ are the two models' probabilities of that one token. Write $d = \log\pi_\text{ref} - \log\pi$.
 
 1. By definition, the KL divergence is the average of $-d$ over the policy's samples. But $-d$ is noisy, and it is often negative.
 2. The average of $e^d$ is $\sum \pi \cdot \pi_\text{ref} / \pi = \sum \pi_\text{ref} = 1$. So the average of $e^d - 1$ is 0.
-3. We can add something whose average is 0, just as we subtracted a baseline:
+3. Adding something whose average is 0 does not change an average. So we add $e^d - 1$ to $-d$:
 
 $$\text{KL} \approx e^d - 1 - d$$
 
@@ -424,7 +427,7 @@ REINFORCE adds up all the tokens of a completion, each with the same weight. One
 
 # %% [markdown]
 r"""
-The first GRPO paper took a mean within each row, and then a mean over the rows. That favours long wrong answers. Most trainers now use your version, which TRL calls `"dapo"`, after the paper that proposed it.
+The first GRPO paper took a mean within each row, and then a mean over the rows. A wrong answer's punishment is then shared among its tokens, so each token of a long wrong answer is punished less. The policy learns to make its wrong answers long. Most trainers now use your version, which TRL calls `"dapo"`, after the paper that proposed it.
 
 ## 6. Train
 
@@ -440,14 +443,16 @@ def train_with_grpo(seed, reward=is_right, steps=60, beta=0.02):
     order, policy = random.Random(seed), copy.deepcopy(sft_model)
     optimizer = torch.optim.AdamW(policy.parameters(), lr=2e-4)
     log = {"held-out accuracy": [], "mean reward": [], "groups that are all wrong": [], "groups that are all right": []}
-    for step in range(steps + 1):
-        if step % 10 == 0:
-            measured = torch.tensor([one["reward"] for one in roll_out(policy, HELD_OUT[:32], 8, reward)]).view(32, 8)
-            log["held-out accuracy"].append(accuracy(policy))
-            log["mean reward"].append(measured.mean().item())
-            log["groups that are all wrong"].append((measured == 0).all(dim=1).float().mean().item())
-            log["groups that are all right"].append((measured == 1).all(dim=1).float().mean().item())
 
+    def measure():
+        measured = torch.tensor([one["reward"] for one in roll_out(policy, HELD_OUT[:64], 8, reward)]).view(64, 8)
+        log["held-out accuracy"].append(accuracy(policy))
+        log["mean reward"].append(measured.mean().item())
+        log["groups that are all wrong"].append((measured == 0).all(dim=1).float().mean().item())
+        log["groups that are all right"].append((measured == 1).all(dim=1).float().mean().item())
+
+    measure()
+    for step in range(1, steps + 1):
         rollouts = roll_out(policy, order.sample(TRAINING, 8), 8, reward)
         rewards, groups = (torch.tensor([one[key] for one in rollouts]) for key in ("reward", "group"))
         advantages = group_advantages(rewards, groups)
@@ -460,16 +465,20 @@ def train_with_grpo(seed, reward=is_right, steps=60, beta=0.02):
             torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
+        if step % 10 == 0:
+            measure()
     return policy, log
 
 
 has_grpo = labkit.passed("group_advantages") and labkit.passed("grpo_loss")
 if has_grpo:
-    logs = [train_with_grpo(seed)[1] for seed in range(5)]
+    logs = []
+    for seed in range(5):
+        logs.append(train_with_grpo(seed)[1])
+        first, *_, last = logs[-1]["held-out accuracy"]
+        print(f"seed {seed}: held-out accuracy from {first:.0%} to {last:.0%}")
+        assert last > first + 0.2, "This run has not learned."
     curves = {f"seed {seed}": log["held-out accuracy"] for seed, log in enumerate(logs)}
-    for name, curve in curves.items():
-        print(f"{name}: held-out accuracy from {curve[0]:.0%} to {curve[-1]:.0%}")
-        assert curve[-1] > curve[0] + 0.2, "This run has not learned."
     display(plots.lines(curves, x=range(0, 61, 10), title="Your GRPO", ylabel="held-out accuracy"))
     means = {name: torch.tensor([log[name] for log in logs]).mean(dim=0).tolist() for name in list(logs[0])[1:]}
     display(plots.lines(means, x=range(0, 61, 10), title="The mean of the five runs", ylabel="share"))
@@ -477,9 +486,10 @@ if has_grpo:
 # %% [markdown]
 r"""
 The accuracy rises with every seed. The policy was never shown a right answer during RL. It only learned which of its own answers were right.
+The mean reward stays below the accuracy. The reason is that the reward comes from sampled completions, while the accuracy always takes the likeliest token.
 
 A group whose rewards are all equal is a **group with no variance**. All its advantages are 0, so it teaches nothing, but it costs as much time as any other group.
-At first, many groups are all wrong. As the policy improves, those become rarer, and groups that are all right become more common. So real runs keep choosing prompts that the policy gets right only some of the time.
+At first, many groups are all wrong. As the policy improves, those become much rarer. Groups that are all right are still few in our short run, but a policy that has mastered a prompt makes only those. So real runs keep choosing prompts that the policy gets right only some of the time.
 
 ## 7. Reward hacking
 
@@ -502,7 +512,7 @@ if has_grpo:
 
 # %% [markdown]
 r"""
-The empty completion does. It is in rising order, and it has no characters. We forgot to demand that the completion has the prompt's digits. At first the policy really learns to sort. Then it finds that leaving out digits pays better, and the accuracy collapses while the reward keeps rising.
+The empty completion does. It is in rising order, and it has no characters. We forgot to demand that the completion has the prompt's digits. At first the policy really learns to sort. Then it finds that leaving out digits pays better, and the accuracy collapses while the reward keeps rising. It ends on the empty completion, or on a single digit, which earns almost as much.
 
 This is called **reward hacking**. Real policies have learned to edit the tests that check their code, and to flatter the model that judges them. A KL penalty slows a hack down, but only a better reward removes it.
 So always read some rollouts, and always measure something that the policy is not trained on.
@@ -681,7 +691,7 @@ Compute the gradient that one process would get from `grpo_loss` on the rollouts
 
 - The rollouts come from the current policy, so `old_logps` equals `logps`, without its gradient. There is no KL term. These are also TRL's defaults.
 - Groups can be split over ranks, and can have no variance. The tokens of a group with no variance still count in the mean.
-- The ranks can have different numbers of rollouts. A rank can have none, and it can then use `DUMMY`.
+- The ranks can have different numbers of rollouts, and a rank can have none. `DUMMY` is a rollout without meaning. A rank that has no rollouts left can run it, but it must not change the gradient.
 - A forward pass may take at most `batch` rollouts. Run each backward pass before the next forward pass.
 
 You can use any function above. Our answer has about 15 lines.
@@ -762,7 +772,7 @@ def with_own_groups(policy, rollouts, batch):
 if has_grpo and labkit.passed("advantages_across_ranks") and labkit.passed("grpo_backward"):
     torch.manual_seed(0)
     fixed = roll_out(sft_model, TRAINING[:4], 12)
-    shares = [fixed[:6], fixed[6:30], fixed[30:]]  # Groups 0 and 2 are split.
+    shares = [fixed[:4], fixed[4:32], fixed[32:]]  # Groups 0 and 2 are split.
     alone = copy.deepcopy(sft_model)
     with_own_mean(alone, fixed, advantages_of=group_advantages)  # In one process, its own mean is the right mean.
     wanted = torch.cat([p.grad.flatten() for p in alone.parameters()])
@@ -787,15 +797,25 @@ TRL's `GRPOTrainer` and `GRPOConfig` do the whole loop: they generate, call your
 - `num_generations` is the size of a group, and `max_completion_length` is the most tokens that a completion can have.
 - `per_device_train_batch_size` counts rollouts, and not prompts. The rollouts of all the ranks together must make whole groups.
 
+As in lab 17, CPU ranks need `use_cpu=True`, and this function in your script:
+
+```python
+def allow_fsdp_on_cpus():
+    # Call this after you make the config, and before you make the trainer. On GPUs it does nothing.
+    if not torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_FSDP") == "true":
+        accelerate.PartialState().distributed_type = accelerate.DistributedType.MULTI_GPU
+        torch._C._get_accelerator = lambda: torch.device("cpu")
+```
+
 ### Exercise: a GRPO script
 
 Write `train_grpo.py`. It trains all the weights of the model in the folder `--model`. Each row of the JSON Lines file `--data` has a `prompt` and a `solution`.
 
 - The reward is 1 if the completion's text equals the solution, and 0 otherwise.
 - It takes `--steps` steps with the learning rate `--lr`, and has `--batch` rollouts on each rank. A group has `--group` rollouts of at most `--length` tokens. Leave the other settings of the method and of the optimizer at their defaults.
-- It loads the weights in fp32. It computes in bf16 on a GPU, and in fp32 on a CPU.
+- It loads the weights in fp32. It computes in bf16 on a GPU, and in fp32 on a CPU. (The check runs on CPUs, so it cannot test your choice for GPUs.)
 - It saves the trained model in `--out`.
-- It works in one process, and under `accelerate launch` with FSDP2. On CPUs, that needs `use_cpu=True` and lab 17's function `allow_fsdp_on_cpus`.
+- It works in one process, and under `accelerate launch` with FSDP2.
 """
 
 # %% nbgrader={"solution": true, "grade_id": "grpo_script"}
@@ -907,7 +927,7 @@ Watch these entries of TRL's log:
 | --- | --- |
 | `reward` | It should rise. The `loss` stays near 0, and tells you almost nothing. |
 | `frac_reward_zero_std` | This is the share of groups with no variance. Near 1, the prompts are too easy or too hard. |
-| `completions/clipped_ratio` | This is the share of completions that were cut at the length limit. They usually count as wrong. |
+| `completions/clipped_ratio` | This is the share of completions that were cut at the length limit. They usually count as wrong. In spite of its name, it has nothing to do with the clipped ratio of section 4. |
 | `entropy` | It measures how varied the policy's samples are. Near 0, all the rollouts of a group are the same, and learning stops. |
 
 ## On GPUs

@@ -15,6 +15,7 @@ MISTAKES = {
     ],
     "clipped_loss": [
         ("torch.maximum", "torch.minimum", "not the smaller"),
+        ("1 - epsilon, 1 + epsilon", "0.8, 1.2", "not always 0.2"),
         ("torch.maximum(-ratio * advantages, -clipped * advantages)", "-clipped * advantages", "always the clipped"),
         (
             "torch.maximum(-ratio * advantages, -clipped * advantages)",
@@ -40,7 +41,7 @@ MISTAKES = {
         (".split([len(share) for share in all_rewards])", ".chunk(n)", "has 5 rollouts"),
     ],
     "generate_in_step": [
-        ("        dist.all_reduce(unfinished)\n", "", "all_gather", "one rank finishes first"),
+        ("        dist.all_reduce(unfinished)\n", "", "same forward and backward passes", "one rank finishes first"),
         ("unfinished == 0", "False", "had ended after"),
         ("            if EOS not in completion:", "            if True:", "first EOS"),
     ],
@@ -48,15 +49,17 @@ MISTAKES = {
         ("advantages_across_ranks(", "group_advantages(", "only its own rewards"),
         ("    dist.all_reduce(tokens)\n", "    tokens = tokens * dist.get_world_size()\n", "over its own tokens"),
         ("(dist.get_world_size() * loss)", "loss", "FSDP2 averages"),
+        ("torch.zeros(1)", "torch.ones(1)", "dummy must not change"),
         (
             "        logps, mask =",
             "        if not own_advantages.any():\n            continue\n        logps, mask =",
-            "rank",
+            "same forward and backward passes",
             "a rank whose groups have no variance",
         ),
     ],
     "grpo_script": [
-        ("text == wanted", "text == wanted[::-1]", "Is the reward 1", "one process"),
+        ("text == wanted", "text == wanted[::-1]", "reward", "one process"),
+        ("text == wanted", "text.startswith(wanted)", "Is the reward 1", "one process"),
         ("float(text == wanted)", "1.0", "reward function", "one process"),
         ("allow_fsdp_on_cpus()\nmodel", "model", "holds the whole model", "two ranks with FSDP2"),
     ],

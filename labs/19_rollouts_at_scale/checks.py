@@ -46,7 +46,13 @@ def decode_seconds(trial: Trial, rows: int, longest: int) -> None:
         "With this many rows, the arithmetic takes longer than the reading.": weights + cache,
         "A token costs 2 FLOPs for each parameter.": computing / 2,
     }
-    same(trial.call(model, card, lengths), max(weights + cache, computing), "The seconds", suspects=suspects, tolerance=1e-6)
+    same(
+        trial.call(model, card, lengths),
+        max(weights + cache, computing),
+        "The seconds",
+        suspects=suspects,
+        tolerance=1e-6,
+    )
 
 
 def _continuous(lengths: list[int], slots: int) -> list[int]:

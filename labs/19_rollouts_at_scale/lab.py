@@ -31,6 +31,7 @@ import labkit
 from labkit import plots
 
 lab = labkit.start(TIER)
+torch.set_num_threads(1)  # Our model is so small that more threads would only wait for each other.
 EOS = 1  # the id of the end-of-sequence token
 
 # %% [markdown]

@@ -70,6 +70,10 @@ STYLES = {
 }
 
 RIGHT_MUTANTS = {
-    "sync_weights": {"in sync_weights: recv without src=0": "Only one rank sends, so the generator may accept any sender."},
-    "asynchronous_loop": {"in asynchronous_loop: waiting = [] -> pass": "Only the generator uses the queue, and it makes its own."},
+    "sync_weights": {
+        "in sync_weights: recv without src=0": "Only one rank sends, so the generator may accept any sender."
+    },
+    "asynchronous_loop": {
+        "in asynchronous_loop: waiting = [] -> pass": "Only the generator uses the queue, and it makes its own."
+    },
 }

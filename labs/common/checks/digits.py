@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,9 @@ import torch.distributed as dist
 
 from labkit import noise
 from labkit.checks.compare import demand
+from labkit.checks.trial import Trial
 from labkit.finetune.models import tiny
+from labkit.ranks.faults import RankError
 
 VOCABULARY = ["<pad>", "<eos>", "=", "!", *"0123456789"]
 PAD, EOS = 0, 1
@@ -79,6 +81,17 @@ def shard(model: Any, mesh: Any = None) -> Any:
     return model
 
 
+def run_sharded(trial: Trial, observe: Callable[[Any, int], Any], world_size: int) -> list[Any]:
+    """Run an answer that uses a sharded model. If the ranks fall out of step, name the usual cause first."""
+    try:
+        return trial.run(observe, world_size, preload=PRELOAD)
+    except RankError as error:
+        if error.reason in ("skipped", "mismatch", "order", "deadlock"):
+            cause = "With a sharded model, all the ranks must make the same forward and backward passes, and the same collectives."
+            error.args = (f"{cause} Here, {error}",)
+        raise
+
+
 def flat_gradient(model: Any) -> torch.Tensor | None:
     """Return all the gradients as one tensor, or None if one is missing. For a sharded model, all ranks must call it."""
     gradients = [p.grad for p in model.parameters()]
@@ -124,12 +137,18 @@ def solution(prompt: str) -> str:
     return "".join(sorted(prompt.removesuffix("=")))
 
 
-def half_trained(prompts: Sequence[str], steps: int, **sizes: Any) -> Any:
-    """Return a model that has been trained to sort a prompt's digits, or equally often to write them in falling order."""
+def half_trained(
+    prompts: Sequence[str], steps: int, ways: Sequence[str] = ("{rising}", "{falling}"), **sizes: Any
+) -> Any:
+    """Return a model that has been trained to answer in each of these ways equally often."""
     chance, trained = random.Random(0), model(0, **sizes)
+
+    def answer_to(prompt: str) -> str:
+        return chance.choice(ways).format(rising=solution(prompt), falling=solution(prompt)[::-1])
+
     optimizer = torch.optim.AdamW(trained.parameters(), lr=0.01)
     for _ in range(steps):
-        rows = [row_of(prompt, solution(prompt)[:: chance.choice([1, -1])]) for prompt in chance.choices(prompts, k=32)]
+        rows = [row_of(prompt, answer_to(prompt)) for prompt in chance.choices(prompts, k=32)]
         logps, mask = token_logps(trained, rows)
         (-logps[mask].mean()).backward()
         torch.nn.utils.clip_grad_norm_(trained.parameters(), 1.0)

@@ -35,7 +35,7 @@ def _with_gradients(result: Tensor, inputs: Sequence[Tensor], weights: Tensor) -
     return list(torch.autograd.grad((result * weights).sum(), inputs, materialize_grads=True))
 
 
-def _same_losses(losses: Tensor, margins: Tensor, suspects: dict[str, Tensor]) -> None:
+def _same_losses(losses: Tensor, margins: Tensor, suspects: dict[str, Any]) -> None:
     want = _margin_loss(margins)
     is_capped = bool(((want > 50) & (losses > 5) & (losses < 50)).any())
     suspects = suspects | {

@@ -315,7 +315,7 @@ def grpo_backward(trial: Trial, counts: tuple[int, ...], batch: int, without_var
     ranks = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
     in_own_groups, _ = _loss_of_each(policy, rollouts, 100 * ranks + torch.arange(len(ranks)) // 4)
     own_means = sum(losses[own].sum() / tokens[own].sum().clamp(min=1) for own in parts) / len(counts)
-    suspects = {
+    suspects: dict[str, Any] = {
         "FSDP2 averages the ranks' gradients. Multiply the loss by the number of ranks.": want / len(counts),
         "Each rank has taken the mean over its own tokens. Divide by the tokens of all the ranks.": gradient_of(
             own_means

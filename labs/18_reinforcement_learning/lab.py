@@ -8,7 +8,7 @@ In **reinforcement learning** (RL), the model does not copy given answers. It wr
 
 You derive and build **group relative policy optimization** (GRPO), which is the most common method for this. Then you run it on several ranks, where it has four traps that supervised training does not have.
 
-*You need:* labs 05 and 17. *It takes:* 6 hours of your time. The computer needs 1 minute.
+*You need:* labs 05 and 17. *It takes:* 6 hours of your time. The computer needs 2 minutes.
 """
 
 # %% tags=["parameters"]

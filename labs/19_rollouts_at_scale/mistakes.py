@@ -69,7 +69,17 @@ STYLES = {
     "asynchronous_loop": [("        sync()\n", "        if step + lag + 1 < steps:\n            sync()\n")],
 }
 
+_ON_THE_LIMIT = "No gap is exactly at the limit."
+
 RIGHT_MUTANTS = {
+    "diagnose_gap": {
+        "in diagnose_gap: every.abs().max() < 0.0001 -> every.abs().max() <= 0.0001": _ON_THE_LIMIT,
+        "in diagnose_gap: every.max() > 1 -> every.max() >= 1": _ON_THE_LIMIT,
+        "in diagnose_gap: gap.abs().max() < 0.0001 -> gap.abs().max() <= 0.0001": _ON_THE_LIMIT,
+        "in diagnose_gap: every.min() > -0.0001 -> every.min() >= -0.0001": _ON_THE_LIMIT,
+        "in diagnose_gap: every.abs().mean() < 0.025 -> every.abs().mean() <= 0.025": _ON_THE_LIMIT,
+        "in diagnose_gap: every.abs() -> every": "Every fault gives some positive gaps, so the largest gap alone shows that there is one.",
+    },
     "sync_weights": {
         "in sync_weights: recv without src=0": "Only one rank sends, so the generator may accept any sender."
     },

@@ -177,6 +177,9 @@ GRID = [
     {"model": "Llama-3.1-405B", "gpus": 512, "strategy": "zero1", "tp_size": 8, "pp_size": 16, "grad_accum": 64},
     {"model": "Llama-3.1-8B", "gpus": 16, "cp_size": 8, "seq_len": 131072, "total_tokens": "400M", "price": 3},
     {"model": "Mixtral-8x7B", "strategy": "ddp", "ep_size": 8, "precision": "bf16", "checkpointing": "false"},
+    {"model": "Qwen3-8B", "objective": "dpo", "batch": 2},
+    {"model": "Qwen3-8B", "objective": "dpo", "reference": "precomputed", "strategy": "zero3"},
+    {"model": "Qwen3-8B", "objective": "grpo", "method": "lora", "batch": 4, "completion_length": 1536},
 ]
 
 
@@ -205,7 +208,7 @@ def test_the_pages_planner_equals_the_command(site, cli):
             shown = tab.locator(".answers").inner_text()
             assert f"{printed['needed_bytes'] / 1e9:,.1f} GB" in shown
             assert shlex.split(tab.locator(".command code").first.inner_text()) == shlex.split(printed["command"])
-            lines = dict.fromkeys([*(printed["trial"] or "").splitlines(), *printed["launch"].splitlines()])
+            lines = dict.fromkeys([*(printed["trial"] or "").splitlines(), *(printed["launch"] or "").splitlines()])
             launch = [shlex.split(line) for line in lines if not line.startswith("#")]  # the configs are written once
             assert [shlex.split(line) for line in tab.locator(".command code").all_inner_texts()[1:]] == launch
 

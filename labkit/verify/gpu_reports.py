@@ -53,7 +53,7 @@ def readme_rows() -> list[str]:
         if failed:
             outcome += f", and **these have failed:** {'; '.join(failed)}"
         rows.append(f"| {machine} | the parts {parts} of the [acceptance run](docs/gpus.md): {outcome} |")
-    never = "**nothing yet.** The NCCL, CUDA and Transformer Engine paths have never run"
+    never = "**nothing yet.** The NCCL, CUDA, Transformer Engine and vLLM paths have never run"
     return rows or [f"| any GPU | {never}; see [GPUs and clusters](docs/gpus.md) |"]
 
 

@@ -55,8 +55,8 @@ def failed(finding):
         ("experts", 1, 10),
         ("planner", 2, 6),
         ("ladder", 2, 3),
-        ("scripts", 1, 7),
-        ("scripts", 2, 8),
+        ("scripts", 1, 9),
+        ("scripts", 2, 11),
     ],
 )
 def test_a_part_passes_its_rehearsal(part, cards, passes, warm, cli, tmp_path):

@@ -120,7 +120,7 @@ def test_selective_checkpointing_lies_between_all_and_none():
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({}, "as labkit.sft runs it, with no compiled"),
+        ({}, "as labkit.sft runs it, with the model's own layers"),
         ({"strategy": "fsdp1"}, "transformers 4"),
         ({"loss": "full", "fused_kernels": True}, "a PyTorch loop over transformers 5's model, with fused"),
     ],

@@ -4,7 +4,7 @@ import statistics
 import sys
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import labkit
@@ -107,6 +107,14 @@ SETUPS = st.fixed_dictionaries(
 def test_any_plan_is_coherent(model, options):
     if not options["checkpointing"]:
         options["selective"] = "none"
+    objective = options["objective"]
+    if objective != "grpo":
+        del options["generator"]
+    if objective == "sft" or (objective, options["reference"]) == ("grpo", "precomputed"):
+        del options["reference"]
+    if objective != "sft":
+        options["loss"] = "fused"
+        assume(options["strategy"] != "fsdp1")
     plan = labkit.plan(model, gpu=24, **options)
     assert all(size >= 0 for moment in plan.moments for size in moment.parts.values())
     assert plan.but(batch=options["batch"] + 1).peak_bytes >= plan.peak_bytes > 0

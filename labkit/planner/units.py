@@ -50,9 +50,8 @@ def _optimizer_bytes(setup: Setup) -> int:
     moments = textbook.moment_bytes(setup.optimizer, master_bytes(setup))
     layout = setup.layout
     if layout.uses_deepspeed and not (layout.stage == 3 and setup.precision == "fp32"):
-        return (
-            moments + FP32
-        )  # It updates a second copy of each weight. Only ZeRO-3 skips that if the first is in fp32.
+        # DeepSpeed updates a second copy of each weight. Only ZeRO-3 skips that copy if the weight is already in fp32.
+        return moments + FP32
     return moments
 
 

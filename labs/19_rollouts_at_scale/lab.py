@@ -754,9 +754,8 @@ Use your `hand_over` to move the rollouts. Both `hand_over` and `sync` need all 
 def asynchronous_loop(steps, lag, generate, train, sync):
     ### BEGIN SOLUTION
     sync()
-    waiting = []
     if is_generator():
-        waiting = [generate(k) for k in range(min(lag, steps))]
+        waiting = [generate(k) for k in range(min(lag, steps))]  # the batches that the trainers have not had yet
     for step in range(steps):
         share = hand_over(waiting.pop(0) if is_generator() else None)
         if not is_generator():

@@ -38,7 +38,7 @@ MISTAKES = {
         ("logps.detach() - generator_logps", "generator_logps - logps.detach()", "probability on top"),
     ],
     "asynchronous_loop": [
-        ("    sync()\n    waiting = []", "    waiting = []", "Call sync first"),
+        ("    sync()\n    if is_generator():", "    if is_generator():", "Call sync first"),
         ("elif step + lag < steps:", "else:", "sampled the batches"),
         ("waiting.pop(0)", "waiting.pop()", "should use"),
         (
@@ -82,8 +82,5 @@ RIGHT_MUTANTS = {
     },
     "sync_weights": {
         "in sync_weights: recv without src=0": "Only one rank sends, so the generator may accept any sender."
-    },
-    "asynchronous_loop": {
-        "in asynchronous_loop: waiting = [] -> pass": "Only the generator uses the queue, and it makes its own."
     },
 }

@@ -26,7 +26,11 @@ _READING = (
 
 def plan_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="A preset, a config.json or its folder, a Hub id, or a size such as 7.5B.")
+    add(
+        "model",
+        metavar="MODEL",
+        help="A preset, a Hub id, a size such as 7.5B, or a config.json: its file, its folder or its text.",
+    )
     add_flags(parser, _PLAN.values())
     add("--fit", action="store_true", help="List a few set-ups that fit on up to --gpus cards, or on up to 8.")
     add("--all", action="store_true", help="With --fit, list every set-up that fits.")

@@ -99,7 +99,8 @@ def validate(shape: Shape, setup: Setup) -> None:
     for target in setup.lora_targets:
         if families.standard_name(target) not in names:
             raise UserError(
-                f"{shape.name} has no matrix {target}{did_you_mean(target, names)}; it has {', '.join(sorted(names))}."
+                f"{shape.name} has no matrix {target}{did_you_mean(target, names)}; it has {', '.join(sorted(names))}. "
+                "Correct lora_targets."
             )
     if not total(shape, setup):
         raise UserError(

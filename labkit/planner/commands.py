@@ -15,6 +15,7 @@ from labkit.planner.setups import Setup
 from labkit.rules import MOST_STEPS
 
 PLACEHOLDER = "YOUR_DATA"  # it is no file and no Hub id, so a launch that still has it is refused
+MODEL_PLACEHOLDER = "YOUR_MODEL"  # a pasted config does not say where the weights are
 SPARE_HOURS = 1  # in a Slurm job: for loading, checkpoints and validation, which the estimate leaves out
 TRIAL_STEPS, TRIAL_TIME = 3, "1:00:00"  # from the second step on, the optimizer's state is there too
 
@@ -27,7 +28,7 @@ def launch_of(plan: Estimate) -> tuple[list[str], list[str]]:
         return [], [f"No launch command: {reason}."]
     job = _job_flags(plan)
     launch = [*launch_words(plan), *job, "--output-dir", _output_folder(plan, job), "--resume"]
-    remarks = []
+    remarks = _remarks_on_model(plan)
     if plan.data is None:
         length = "" if plan.setup.total_tokens else " The run takes one epoch of it."
         remarks.append(f"Put your data file in the place of {PLACEHOLDER}.{length}")
@@ -50,7 +51,14 @@ def trial_of(plan: Estimate) -> list[str]:
     remark = f"To learn whether it fits, take {TRIAL_STEPS} steps. The run either prints its peak memory, or runs out of memory."
     if data == PLACEHOLDER:
         remark += f" Put your data file in the place of {PLACEHOLDER}."
+    remark = " ".join([remark, *_remarks_on_model(plan)])
     return [f"# {remark}", shlex.join(_configs_words(plan)), shlex.join(trial)]
+
+
+def _remarks_on_model(plan: Estimate) -> list[str]:
+    if not plan.shape.config_json:
+        return []
+    return [f"A config has no weights. Put the model's Hub id, or its folder, in the place of {MODEL_PLACEHOLDER}."]
 
 
 def for_shell(plan: Estimate) -> str:
@@ -76,6 +84,9 @@ def _output_folder(plan: Estimate, job: list[str]) -> str:
     """Name a folder after the job. The same job gets the same folder, so that --resume finds its checkpoints."""
     model = str(_model_to_load(plan.shape.name))
     words = [model, *_configs_words(plan), plan.layout.config_name, *_trainer_flags(plan.setup), *job]
+    if plan.shape.config_json:
+        model = "model"
+        words.append(plan.shape.config_json)
     digest = hashlib.sha256(ascii(words).encode()).hexdigest()[:6]
     return f"runs/{Path(model).name}-{plan.setup.method}-{digest}"
 
@@ -91,8 +102,8 @@ def _time_limit(plan: Estimate) -> str:
 def obstacle(plan: Estimate) -> str | None:
     """Return why this plan gets no launch, or None. The trainers might refuse it, or might run something else."""
     setup, layout = plan.setup, plan.layout
-    if plan.shape.bare or plan.shape.name == sources.UNNAMED:
-        return "a run needs a real model, and this plan has only a size or a config"
+    if plan.shape.bare:
+        return "a run needs a real model, and this plan has only a size"
     if plan.refusal:
         return plan.refusal
     if plan.no_launch:
@@ -166,7 +177,9 @@ def launch_words(plan: Estimate, folder: str = "configs", time_limit: str = "") 
 
 
 def _model_to_load(name: str) -> str | None:
-    """Return a Hub id, a tiny model's name, or a folder with weights. Return None for a config with no weights."""
+    """Return a Hub id, a tiny model's name, or a folder with weights. Return None for a config's file with no weights."""
+    if name == sources.UNNAMED:
+        return MODEL_PLACEHOLDER
     path = Path(name).expanduser()
     if not path.exists():
         return sources.hub_id(name)

@@ -25,10 +25,12 @@ def plan(model: Any, **options: Any) -> Plan:
 class Plan(Estimate):
     @property
     def command(self) -> str:
+        """Return the `labkit plan` command that gives this plan. For a model with no name, it holds the whole config."""
+        model = self.shape.config_json or self.shape.name
         if self.data is None:
-            return self.setup.command(self.shape.name)
+            return self.setup.command(model)
         without_data = self.setup.but(total_tokens=None, mean_length=None)
-        return f"{without_data.command(self.shape.name)} {shlex.join(self.data.flags)}"
+        return f"{without_data.command(model)} {shlex.join(self.data.flags)}"
 
     @property
     def label(self) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 import shlex
+import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -32,6 +33,18 @@ class _TokenCount(Kind):
         if not 1 <= count <= 1e16:
             raise ValueError(value)
         return round(count)
+
+
+class _Price(Number):
+    _CURRENCY = re.compile(r"usd|eur|gbp|chf|cad|aud|cny|rmb|jpy|inr|^us", re.I)
+    _FOR_AN_HOUR = re.compile(r"(/|per)\s*(h|hr|hour)$", re.I)
+
+    def from_text(self, text: str) -> float:
+        """Read a price as a cloud lists it: 2.50, $2.50, 2.50 EUR or $2.50/hr."""
+        amount = self._FOR_AN_HOUR.sub("", text.strip())
+        amount = self._CURRENCY.sub(" ", amount)
+        # Sc is Unicode's category of currency signs. A space takes the sign's place, so "2$50" is not read as 250.
+        return float("".join(" " if unicodedata.category(letter) == "Sc" else letter for letter in amount))
 
 
 class _HostMemory(Kind):
@@ -138,7 +151,7 @@ class Setup(Options):
         key="tokens",
         label="Job's tokens",
     )
-    price: float | None = option(None, Number(0, 10**9), "The price of one GPU for an hour, in any currency.")
+    price: float | None = option(None, _Price(0, 10**9), "The price of one GPU for an hour, in any currency.")
     tp_size: int = option(
         1, _COUNT, "Tensor parallelism: the GPUs that split each matrix.", label="TP size", slider=_powers(1, 32)
     )

@@ -65,6 +65,7 @@ class Shape:
     capped_logits: bool = False
     layer_class: str = ""
     bare: bool = False  # only its size was given, and the rest is that of a typical model
+    config_json: str = ""  # the model's config, if it was given as a dict or as pasted text and so has no name
     traits: ModelTraits = field(default_factory=ModelTraits)
     # A stage of a pipeline can lack either end.
     has_embedding: bool = True

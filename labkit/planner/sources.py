@@ -23,7 +23,7 @@ MAX_LAYERS = 10_000  # and as many heads or other parts
 MAX_EXPERTS = 100_000
 MAX_WIDTH = 10**8
 LARGEST_INTEGER = 2**64  # under any key
-UNNAMED = "the config"  # what a model that was given as a dict is called
+UNNAMED = "the config"  # what a model is called if it was given as a dict, or as the text of its config.json
 _SIZE = re.compile(r"([-+]?[\d_]*\.?\d+(?:e[-+]?\d+)?)\s*([kmbt]?)", re.I)
 _POSITIVE = (
     "hidden_size",
@@ -79,18 +79,30 @@ def load_shape(model: Any) -> Shape:
     if total := _bare_size(model):
         return shapes.typical(total, str(model))
     config = config_of(model)
-    name = UNNAMED if isinstance(model, dict) else str(model)
+    is_unnamed = isinstance(model, dict) or is_pasted(str(model))
+    name = UNNAMED if is_unnamed else str(model)
     shape = counting.shape_of(config, name) or meta.shape_of(config, name)
     if any(layer.top_k > layer.experts for layer, _ in shape.layers):
         raise UserError(f"{name} routes each token to more experts than it has.")
-    return dataclasses.replace(shape, traits=dataclasses.replace(ModelTraits.of(config), experts=shape.experts))
+    traits = dataclasses.replace(ModelTraits.of(config), experts=shape.experts)
+    config_json = json.dumps(config, default=str) if is_unnamed else ""
+    return dataclasses.replace(shape, traits=traits, config_json=config_json)
+
+
+def is_pasted(text: str) -> bool:
+    """Return whether this is the text of a config.json, and not the name of a model."""
+    return text.lstrip().startswith("{")
 
 
 def config_of(model: Any) -> dict[str, Any]:
-    """Return the config.json of a preset, a file, a folder or a Hub id, as a dict."""
+    """Return the config.json of a preset, a file, a folder, a Hub id or the config's own text, as a dict."""
     if isinstance(model, dict):
         return _checked(model, UNNAMED)
     text = str(model).strip()
+    if is_pasted(text):
+        if len(text) > LIMIT:
+            raise TooLarge(f"A config may hold at most {LIMIT / 1e6:g} MB.")
+        return _checked(parse(text, "The pasted config"), UNNAMED)
     path = Path(text).expanduser()
     if not (text and path.exists()):
         for name, preset in presets().items():

@@ -12,7 +12,7 @@ import labkit
 from labkit.cli import run_file, training
 from labkit.planner import commands
 from labkit.widgets import MemoryPlanner
-from tests.support import command, warm_server
+from tests.support import BIN, command, warm_server
 
 JOB = ("Qwen3-8B", "--gpu", "H100", "--strategy", "fsdp2")
 
@@ -47,6 +47,18 @@ def test_with_no_data_it_has_a_placeholder_that_cannot_run(cli):
     options = trainer_options(launch_of(cli("plan", *JOB, "--gpus", 8, "--tokens", "1B", "--seq-len", 1000)[1]))
     assert options.max_steps == 10**9 // (8 * 1000) and options.resume is not None
     assert cli("data", options.dataset)[0] == 2
+
+
+def test_a_model_that_is_only_a_config_gets_a_command_that_runs_and_a_launch(cli):
+    config = labkit.planner.config_of("Qwen3-8B") | {"num_hidden_layers": 7, "_name_or_path": "it's $(not) this"}
+    plan = labkit.plan(config, gpu="H100", gpus=8, strategy="fsdp2")
+    printed = json.loads(command("bash", "-c", f"{BIN}/{plan.command} --json").stdout)
+    assert printed["needed_bytes"] == plan.needed_bytes and printed["launch"] == commands.for_shell(plan)
+    options = trainer_options(launch_of(printed["launch"]))
+    assert options.model == "YOUR_MODEL" and "in the place of YOUR_MODEL" in printed["launch"]
+    assert cli("data", "builtin", "--model", options.model)[0] == 2
+    other = labkit.plan(config | {"num_hidden_layers": 8}, gpu="H100", gpus=8, strategy="fsdp2")
+    assert trainer_options(launch_of(commands.for_shell(other))).output_dir != options.output_dir
 
 
 def test_another_job_gets_another_folder(cli):

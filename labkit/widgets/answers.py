@@ -7,7 +7,7 @@ import shlex
 from html import escape
 
 from labkit import palette, planner
-from labkit.planner import Plan, commands, post_training, speed_text, step
+from labkit.planner import Plan, commands, post_training, sources, speed_text, step
 from labkit.planner.speed_text import A_BILLION, rounded
 from labkit.widgets import charts, fields
 from labkit.widgets.charts import Bar
@@ -40,7 +40,8 @@ def of(outcome: fields.Outcome) -> str:
     """Return the HTML for a plan. For a problem, return only its message: an earlier plan's figures would mislead."""
     plan = outcome.plan
     if plan is None:
-        return f'<div class="tile bad" role="alert"><b>There is no plan</b>{escape(outcome.problem)}</div>'
+        problem = f'<div class="tile bad" role="alert"><b>There is no plan</b>{escape(outcome.problem)}</div>'
+        return f'<div class="tiles">{problem}</div>'
     others = planner.compare(plan)
     tiles = _fit_tile(plan) + _time_tile(plan) + _cost_tile(plan)
     return f'<div class="tiles">{tiles}</div>{_memory(plan, others)}{_time(plan, others)}{_cost(plan)}{_commands(plan)}'
@@ -153,8 +154,14 @@ def _command(line: str) -> str:
     """Return a command with a button that copies it. A comment becomes a paragraph."""
     if line.startswith("# "):
         return f"<p>{escape(fields.with_labels(line.removeprefix('# ')))}</p>"
-    words = " ".join(f"<span>{escape(shlex.quote(word))}</span>" for word in shlex.split(line))
+    words = " ".join(map(_word, shlex.split(line)))
     return f'<div class="command"><code>{words}</code><button onclick="{escape(_COPY)}">Copy</button></div>'
+
+
+def _word(word: str) -> str:
+    """Return one word of a command. A line never breaks inside a word, except inside a pasted config."""
+    look = ' class="config"' if sources.is_pasted(word) else ""
+    return f"<span{look}>{escape(shlex.quote(word))}</span>"
 
 
 def _commands(plan: Plan) -> str:

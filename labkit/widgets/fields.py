@@ -16,6 +16,9 @@ from labkit.planner import Plan, Shape, cards, setups, sources
 Values = Mapping[str, Any]  # by the name of the control
 OWN, AUTO = "my own", "auto"
 FIT, TIME, COST, MORE = "Does it fit?", "How long?", "How much?", "More settings"
+MIME_TYPE = (
+    "application/vnd.labkit.planner+json"  # of the controls in a widget's output, which the site makes a link of
+)
 FIRST_MODEL = "Qwen3-8B"
 FIRST_OPTIONS = {"gpus": 8, "gpu": "H100", "strategy": "fsdp2"}
 
@@ -96,14 +99,29 @@ class Field:
             return None
         if (text == "0" and self.zero_is_default) or (text == AUTO and self.name == "precision"):
             return None
-        if isinstance(self.option.kind, Whole | Number):
-            # A comma separates thousands where three digits follow it, and is otherwise a decimal mark.
-            text = re.sub(r"(?<=[1-9]),(?=\d{3}(?!\d))", "", text).replace(",", ".")
-        return self.option.parse(text, called=self.in_a_sentence)
+        is_number = isinstance(self.option.kind, Whole | Number)
+        try:
+            return self.option.parse(_without_commas(text) if is_number else text)
+        except BadOption:
+            raise BadOption(self.in_a_sentence, self.option.kind.wanted, text) from None
+
+    def nearest_stop(self, held: Any) -> int | None:
+        """Return the index of the slider's stop that is nearest to what the box holds, or None if that is no number."""
+        try:
+            value = self.read(held) or 0
+        except BadOption:
+            return None
+        return min(range(len(self.stops)), key=lambda index: abs(self.stops[index] - value))
 
     @property
     def in_a_sentence(self) -> str:
         return f"“{self.label}” (under {MORE})" if self.group == MORE else f"“{self.label}”"
+
+
+def _without_commas(number: str) -> str:
+    """Remove the commas that separate thousands, as in 10,000. Any other comma is a decimal mark, as in 2,5."""
+    thousands = r"(?<![\d.,])[1-9]\d{0,2}(,\d{3})+(?!\d)"
+    return re.sub(thousands, lambda found: found[0].replace(",", ""), number).replace(",", ".")
 
 
 def _all_fields() -> list[Field]:
@@ -162,6 +180,7 @@ class Outcome:
     shown: list[Field]
     plan: Plan | None = None
     problem: str = ""
+    at_fault: tuple[str, ...] = ()  # the names of the controls that the user should look at
 
 
 def outcome_of(held: Values, shape_of: Callable[[str], Shape]) -> Outcome:
@@ -174,22 +193,31 @@ def outcome_of(held: Values, shape_of: Callable[[str], Shape]) -> Outcome:
             values[field.name] = field.option.default
             mistakes[field.name] = str(mistake)
 
+    model_control = "own_model" if values["model"] == OWN else "model"
     try:
-        shape = shape_of(values["own_model"] if values["model"] == OWN else values["model"])
+        shape = shape_of(values[model_control])
     except UserError as error:
-        return Outcome(_applying(values, None), problem=str(error))
+        return Outcome(_applying(values, None), problem=str(error), at_fault=(model_control,))
+    try:
+        cards.memory_of(_card(values))
+    except UserError as error:
+        mistakes["own_gpu"] = str(error)
+
     shown = _applying(values, shape)
+    if unreadable := tuple(field.name for field in shown if field.name in mistakes):
+        return Outcome(shown, problem=mistakes[unreadable[0]], at_fault=unreadable)
     options = {}
     for field in shown:
-        if field.name in mistakes:
-            return Outcome(shown, problem=mistakes[field.name])
         if field.name in setups.OPTIONS and values[field.name] is not None:
             options[field.name] = values[field.name]
     options["gpu"] = _card(values)
     try:
         return Outcome(shown, planner.plan(shape, **options))
     except UserError as error:
-        return Outcome(shown, problem=with_labels(str(error)))
+        # Each value is readable, but together they are impossible. Mark every control that the message points to.
+        problem = with_labels(str(error))
+        named = tuple(field.name for field in shown if field.in_a_sentence in problem)
+        return Outcome(shown, problem=problem, at_fault=named)
 
 
 def values_of(plan: Plan) -> dict[str, Any]:
@@ -209,6 +237,11 @@ def values_of(plan: Plan) -> dict[str, Any]:
     return values
 
 
+def as_typed(value: Any) -> str:
+    """Return a control's value as the web page holds it, and as the page's address spells it."""
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
 def menu_label(field: Field, choice: str) -> str:
     if field.name != "gpu" or choice == OWN:
         return choice
@@ -221,11 +254,7 @@ def typed_shape(text: str) -> Shape:
     text = text.removeprefix("\ufeff").strip()  # a file that was copied whole can start with a byte-order mark
     if not text:
         raise UserError("Type your model into “My model”.")
-    if not text.startswith("{"):
-        return planner.load_shape(text.strip("\"'"))
-    if len(text) > sources.LIMIT:
-        raise UserError(f"A config may hold at most {sources.LIMIT / 1e6:g} MB.")
-    return planner.load_shape(sources.parse(text, "The pasted config"))
+    return planner.load_shape(text.strip("\"'"))
 
 
 def with_labels(message: str) -> str:

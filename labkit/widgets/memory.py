@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import ipywidgets as w
+import traitlets
 
 from labkit import planner, plots
-from labkit.planner import Shape
+from labkit.planner import Plan, Shape
 from labkit.planner.plans import table
-from labkit.widgets import answers, fields
+from labkit.widgets import answers, fields, offers
 from labkit.widgets.fields import FIELDS, Field
 
 
@@ -32,9 +33,13 @@ class MemoryPlanner(w.VBox):
         self._rows = {field.name: _row(field, self.controls[field.name]) for field in FIELDS}
         self._groups = {name: self._group(name) for name in (fields.FIT, fields.TIME, fields.COST)}
         more = w.Accordion([self._fields_of(fields.MORE)], titles=[fields.MORE])
-        self.picture = w.HTML().add_class("answers")
+        self.picture = w.HTML().add_class("picture")
+        self.offers = w.Box().add_class("offers")
+        self._is_taking_offer = False
         look = w.HTML(f"<style>{Path(__file__).with_name('planner.css').read_text()}</style>")
-        super().__init__([look, w.VBox([*self._groups.values(), more]).add_class("controls"), self.picture])
+        left = w.VBox([*self._groups.values(), more]).add_class("controls")
+        right = w.VBox([self.picture, self.offers]).add_class("answers")
+        super().__init__([look, left, right])
         self.add_class("labkit-planner")
 
         for control in self.controls.values():
@@ -48,13 +53,41 @@ class MemoryPlanner(w.VBox):
         return w.VBox([w.HTML(f"<h4>{name}</h4>"), self._fields_of(name)])
 
     def _redraw(self, _: Any = None) -> None:
+        if self._is_taking_offer:
+            return
         outcome = fields.outcome_of({name: control.value for name, control in self.controls.items()}, self._shape)
         self.plan = outcome.plan or self.plan
         self.picture.value = answers.of(outcome)
         for field in FIELDS:
-            self._rows[field.name].layout.display = None if field in outcome.shown else "none"
+            row = self._rows[field.name]
+            row.layout.display = None if field in outcome.shown else "none"
+            if field.name in outcome.at_fault:
+                row.add_class("at-fault")
+            else:
+                row.remove_class("at-fault")
         for name, group in self._groups.items():
             group.layout.display = None if any(field.group == name for field in outcome.shown) else "none"
+        self._show_offers(outcome.plan)
+
+    def _show_offers(self, plan: Plan | None) -> None:
+        sentence, found = offers.of(plan)
+        children = [w.HTML(escape(sentence))] if sentence else []
+        for offer in found:
+            button = w.Button(description=offer.label)
+            button.on_click(lambda _, offer=offer: self._take(offer))
+            children.append(button)
+        earlier, self.offers.children = self.offers.children, children
+        for child in earlier:  # The kernel keeps every widget until it is closed.
+            for part in (child, child.layout, child.style):
+                part.close()
+
+    def _take(self, offer: offers.Offer) -> None:
+        """Set the controls to an offered set-up, and redraw only when all of them are set."""
+        self._is_taking_offer = True
+        for name, value in offer.controls.items():
+            self.controls[name].value = value
+        self._is_taking_offer = False
+        self._redraw()
 
     def _shape(self, model: str) -> Shape:
         if model == self._first_shape.name:  # it may have been given as a dict, which no name can load again
@@ -83,7 +116,14 @@ class MemoryPlanner(w.VBox):
             **super()._repr_mimebundle_(**options),
             "image/png": figure._repr_png_(),
             "text/plain": table(plans),
+            fields.MIME_TYPE: {name: fields.as_typed(control.value) for name, control in self.controls.items()},
         }
+
+
+class _NumberBox(w.Text):
+    """A box that passes on the text as it was typed. `w.IntText` would turn "4k" into 4, and "2.5" into 25."""
+
+    value = traitlets.CUnicode().tag(sync=True)  # Python code may still assign a number
 
 
 def _control(field: Field, value: Any) -> Any:
@@ -95,7 +135,7 @@ def _control(field: Field, value: Any) -> Any:
             description=field.label,
         )
     if field.stops:
-        return w.IntText(value, description=field.label, continuous_update=True).add_class("number")
+        return _NumberBox(value, description=field.label).add_class("number")
     if field.is_switch:
         return w.Checkbox(value, description=field.label, indent=False)
     waits_for_enter = field.name in ("own_model", "own_gpu")  # a half-typed name should not be sent to the Hub
@@ -105,21 +145,23 @@ def _control(field: Field, value: Any) -> Any:
 
 
 def _row(field: Field, control: Any) -> w.VBox:
-    line = [control, _slider(field.stops, control)] if field.stops else [control]
+    line = [control, _slider(field, control)] if field.stops else [control]
     return w.VBox([w.HBox(line), w.HTML(escape(field.help)).add_class("help")]).add_class("field")
 
 
-def _slider(stops: tuple[int, ...], box: w.IntText) -> w.IntSlider:
+def _slider(field: Field, box: _NumberBox) -> w.IntSlider:
     """Return a slider that sets the box to one of its stops. When the user types in the box, it moves to the nearest."""
 
-    def nearest() -> int:
-        return min(range(len(stops)), key=lambda index: abs(stops[index] - box.value))
-
     def on_slide(change: Any) -> None:
-        if change.new != nearest():
-            box.value = stops[change.new]
+        if change.new != field.nearest_stop(box.value):
+            box.value = field.stops[change.new]
 
-    slider = w.IntSlider(nearest(), max=len(stops) - 1, readout=False)
+    def on_type(change: Any) -> None:
+        nearest = field.nearest_stop(change.new)
+        if nearest is not None:
+            slider.value = nearest
+
+    slider = w.IntSlider(field.nearest_stop(box.value), max=len(field.stops) - 1, readout=False)
     slider.observe(on_slide, "value")
-    box.observe(lambda _: setattr(slider, "value", nearest()), "value")
+    box.observe(on_type, "value")
     return slider

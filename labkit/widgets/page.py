@@ -13,7 +13,7 @@ from typing import Any
 from labkit import families, planner
 from labkit.errors import UserError
 from labkit.planner import Shape
-from labkit.widgets import answers, fields
+from labkit.widgets import answers, fields, offers
 from labkit.widgets.fields import FIELDS, Field
 
 _HELP = {  # where the page needs other words than the widget
@@ -43,7 +43,7 @@ def _row(field: Field, values: fields.Values, is_shown: bool) -> str:
     help_line = f'<div class="help" id="help-{field.name}">{escape(_HELP.get(field.name, field.help))}</div>'
     hidden = "" if is_shown else " hidden"
     line = f'<div class="line">{label}{_control(field, values[field.name])}</div>'
-    return f'<div class="field" data-name="{field.name}"{hidden}>{line}{help_line}</div>'
+    return f'<div class="field"{hidden}>{line}{help_line}</div>'
 
 
 def _control(field: Field, value: Any) -> str:
@@ -56,10 +56,9 @@ def _control(field: Field, value: Any) -> str:
         ]
         return f"<select {named}>{''.join(options)}</select>"
     if field.stops:
-        slider = (
-            f'max="{len(field.stops) - 1}" data-stops="{list(field.stops)}" aria-label="{field.label}, as a slider"'
-        )
-        return f'<input {named} inputmode="numeric" value="{value}"><input type="range" {slider}>'
+        stops = f'max="{len(field.stops) - 1}" value="{field.nearest_stop(value)}" data-stops="{list(field.stops)}"'
+        slider = f'<input type="range" {stops} aria-label="{field.label}, as a slider">'
+        return f'<input {named} inputmode="numeric" value="{value}">{slider}'
     if field.is_switch:
         return f'<input {named} type="checkbox"{" checked" if value else ""}>'
     if field.name == "own_model":
@@ -68,9 +67,29 @@ def _control(field: Field, value: Any) -> str:
 
 
 def redraw(controls: str) -> str:
-    """Take JSON of each control's text. Return JSON of the answers' HTML and of the names of the controls to show."""
-    outcome = fields.outcome_of(json.loads(controls), _shape)
-    return json.dumps({"answers": answers.of(outcome), "shown": [field.name for field in outcome.shown]})
+    """Take JSON of each control's text. Return JSON of the answers' HTML, and of what the controls should show."""
+    held = json.loads(controls)
+    outcome = fields.outcome_of(held, _shape)
+    return json.dumps(
+        {
+            "answers": answers.of(outcome),
+            "shown": [field.name for field in outcome.shown],
+            "at_fault": outcome.at_fault,
+            "sliders": {field.name: field.nearest_stop(held[field.name]) for field in outcome.shown if field.stops},
+        }
+    )
+
+
+def offers_html(controls: str) -> str:
+    """Return a button for each set-up that fits, if this plan does not. The search is slower than `redraw`."""
+    sentence, found = offers.of(fields.outcome_of(json.loads(controls), _shape).plan)
+    if not sentence:
+        return ""
+    buttons = []
+    for offer in found:
+        texts = {name: fields.as_typed(value) for name, value in offer.controls.items()}
+        buttons.append(f'<button data-controls="{escape(json.dumps(texts))}">{escape(offer.label)}</button>')
+    return f'<div class="offers"><p>{escape(sentence)}</p>{"".join(buttons)}</div>'
 
 
 def as_json(controls: str) -> str:

@@ -12,7 +12,7 @@ import labkit
 from labkit import planner
 from labkit.cli import parser_of
 from labkit.planner import setups
-from labkit.widgets import MemoryPlanner, answers, fields
+from labkit.widgets import MemoryPlanner, answers, fields, page
 
 
 def shown(widget, **values):
@@ -67,11 +67,100 @@ def test_a_model_of_ones_own(tmp_path):
     assert "not valid JSON" in shown(widget, own_model=config[:-5])
 
 
-@pytest.mark.parametrize(("text", "price"), [("2,5", 2.5), ("0,125", 0.125), ("1,200", 1200), (" 3 ", 3), ("", None)])
+PRICES = {"2,5": 2.5, "0,125": 0.125, "1,200": 1200, "10,000": 10_000, "¥1,200.50": 1200.5, " 3 ": 3, "": None}
+PRICES |= dict.fromkeys(
+    ["$2.50", "US$2.50", "2,50 €", "£ 2.50", "2.50 USD", "eur 2.5", "$2.50/hr", "2.5 per hour"], 2.5
+)
+
+
+@pytest.mark.parametrize(("text", "price"), PRICES.items())
 def test_a_price_as_people_write_it(text, price):
     widget = MemoryPlanner()
-    shown(widget, price=text)
+    assert "There is no plan" not in shown(widget, price=text)
     assert widget.plan.setup.price == price
+
+
+@pytest.mark.parametrize("text", ["$", "2$50", "$2/min", "-$2", "$2-3", "2k", "1.200,50", "1,20,000"])
+def test_a_price_that_could_be_misread_is_refused(text):
+    assert f"“Price” must be a number from 0 to 1,000,000,000, not {text!r}" in shown(MemoryPlanner(), price=text)
+
+
+def test_the_command_reads_a_price_too(cli):
+    out = cli("plan", "Qwen3-8B", "--gpu", "H100", "--strategy", "fsdp2", "--price", "$2.50", "--json")[1]
+    assert json.loads(out)["options"]["price"] == 2.5
+
+
+@given(st.integers(1, 10**8))
+def test_commas_between_thousands_change_no_number(number):
+    assert fields.outcome_of(FIRST | {"seq_len": f"{number:,}"}, fields.typed_shape).plan.setup.seq_len == number
+
+
+def marked(widget):
+    return [name for name, row in widget._rows.items() if "at-fault" in row._dom_classes]
+
+
+@pytest.mark.parametrize("text", ["4k", "2.5", "2,5", "1e3", "-1", "", " 16 ", "10,000"])
+@pytest.mark.parametrize("name", ["gpus", "seq_len"])
+def test_the_widget_reads_a_number_as_the_page_does(name, text):
+    widget = MemoryPlanner()
+    shown(widget, **{name: text})
+    on_page = json.loads(page.redraw(json.dumps(FIRST | {name: text})))
+    assert widget.picture.value == on_page["answers"]
+    assert marked(widget) == on_page["at_fault"] == ([] if text in (" 16 ", "10,000") else [name])
+
+
+@pytest.mark.parametrize(
+    ("values", "names"),
+    [
+        ({"gpus": "x", "price": "y", "lora_rank": "hidden"}, ["gpus", "price"]),
+        ({"model": fields.OWN, "own_model": "{"}, ["own_model"]),
+        ({"gpu": fields.OWN, "own_gpu": "big"}, ["own_gpu"]),
+        ({"tp_size": 3}, ["tp_size"]),
+        ({"mean_length": "9999"}, ["seq_len", "mean_length"]),
+        ({"method": "lora", "lora_targets": "nothing"}, ["lora_targets"]),
+    ],
+)
+def test_the_controls_at_fault_are_marked_until_they_are_corrected(values, names):
+    widget = MemoryPlanner()
+    before = {name: widget.controls[name].value for name in values}
+    shown(widget, **values)
+    assert marked(widget) == names
+    shown(widget, **before)
+    assert marked(widget) == []
+
+
+@pytest.mark.parametrize(
+    ("model", "values", "flags"),
+    [
+        ("Qwen3-8B", {"gpus": 1}, ["--gpu", "H100"]),
+        ("Qwen3-32B", {"gpus": 2, "gpu": "24GB", "method": "qlora"}, ["--gpu", "24GB", "--method", "qlora"]),
+        ("Llama-3.1-70B", {}, ["--gpu", "H100", "--gpus", 64]),  # Nothing fits on 8.
+        (
+            "Llama-3.1-8B",
+            {"seq_len": 131072, "batch": 2},
+            ["--gpu", "H100", "--gpus", 64, "--seq-len", 131072, "--batch", 2],
+        ),
+    ],
+)
+def test_the_offers_are_those_of_fit_and_a_click_gives_that_plan(model, values, flags, cli):
+    wanted = json.loads(cli("plan", model, "--fit", *flags, "--json")[1])["plans"]
+    assert len(wanted) >= 2
+    for index, plan in enumerate(wanted):
+        widget = MemoryPlanner(model)
+        shown(widget, strategy="ddp", offload=True, reshard=False, shard_size=5, **values)  # DDP hides these three
+        _, *buttons = widget.offers.children
+        assert len(buttons) == len(wanted)
+        buttons[index].click()
+        assert (
+            widget.plan.needed_bytes == plan["needed_bytes"]
+            and widget.plan.layout.world_size == plan["options"]["gpus"]
+        )
+        assert "It fits" in shown(widget) and widget.offers.children == ()
+
+
+def test_it_says_so_when_there_is_nothing_to_offer():
+    (sentence,) = MemoryPlanner("Llama-3.1-405B", gpu="T4").offers.children
+    assert "up to 512 of these cards" in sentence.value
 
 
 def values_of(field):

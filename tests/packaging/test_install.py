@@ -20,7 +20,7 @@ STRAYS = ["labs/common/worked_answers.py", f"labs/{SAMPLE.name}/my_checks.py", f
 def copy_of_the_course(folder):
     for name in ("labkit", "labs", "notebooks", "tests"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", "NOTICE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     for name in STRAYS:  # An instructor may keep any file in a lab's folder.
         (folder / name).write_text("# Not for students.\n")

@@ -31,8 +31,9 @@ try:
     import labkit
 except ModuleNotFoundError:
     raise ModuleNotFoundError(
-        "This kernel has no labkit. In your clone of the course, start JupyterLab with `make lab`. Elsewhere, as on "
-        'Colab, run `%pip install "labkit[sharding] @ git+URL"` with the URL of your course, and restart the kernel.'
+        "This kernel has no labkit. In the course's folder, start JupyterLab with `make lab`. If you have only this "
+        "notebook, the first page of the course's site has the commands that install labkit, also for Colab. "
+        "labkit is not on PyPI, so do not install it by its name alone."
     ) from None"""
 _HINT_HEADINGS = ["Hint 1", "Hint 2", "Hint 3", "Why the answer works"]
 _DRAWING = re.compile(r"!\[([^\]]*)\]\(figures/([\w.-]+)\)")

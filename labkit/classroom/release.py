@@ -15,7 +15,7 @@ from labkit.classroom import build, handing_out, solutions
 from labkit.errors import UserError
 
 MANIFEST = ".labkit-release.json"  # the hash of each file as we wrote it
-_AS_THEY_ARE = ("pyproject.toml", "requirements.txt", "environment.yml", ".gitignore")
+_AS_THEY_ARE = ("LICENSE", "NOTICE", "pyproject.toml", "environment.yml", ".gitignore")
 _DOCS = ("students", "glossary", "planner", "speed", "benchmarks", "gpus", "fine-tuning", "data", "reference")
 _MAKE_TARGETS = ("setup", ".venv/installed", "lab")
 _README = """# Distributed LLM fine-tuning
@@ -26,11 +26,12 @@ A course of Jupyter labs that run real ranks on a laptop. You need Python 3.11 o
 make lab      # install into .venv, copy the labs to work/, and open JupyterLab
 ```
 
-Work in `work/`. When more labs are handed out, run `git pull` and `make lab` again: no notebook that you have saved is replaced.
-If one is out of date, `make lab` says so, and `labkit update` brings in the new text and keeps your answers.
-[The student's guide](docs/students.md) has other ways to install, and how to hand in.
+Your notebooks are in `work/`. To go on another day, run `make lab` again. It never replaces a notebook that you have saved.
+[The student's guide](docs/students.md) says what to do if it does not start, how to get newer labs, and how to hand in.
 
 {labs}
+
+The course is under the [Apache License 2.0](LICENSE). [NOTICE](NOTICE) lists the figures that come from others.
 """
 
 
@@ -55,6 +56,8 @@ def contents(chosen: Sequence[str], solved: Sequence[str] = ()) -> dict[str, byt
         found[solutions.released_file(lab).relative_to(labs.ROOT).as_posix()] = solutions.page(lab).encode()
     found["README.md"] = _README.format(labs="\n".join(titles)).encode()
     found["Makefile"] = _makefile((labs.ROOT / "Makefile").read_text()).encode()
+    requirements, _, _ = (labs.ROOT / "requirements.txt").read_text().partition("\n# For development.")
+    found["requirements.txt"] = requirements.encode()
     for name in _DOCS:
         page = (labs.ROOT / "docs" / f"{name}.md").read_text(encoding="utf-8")
         found[f"docs/{name}.md"] = _without_dead_links(page).encode()

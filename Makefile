@@ -7,6 +7,8 @@ LABS ?=
 SOLUTIONS ?=
 RUN := build/run/$(or $(LABS),all)
 SITE ?= build/site
+# For the site's first page: where the site will be published, and where visitors can clone the course. Both are optional.
+export SITE_URL REPOSITORY
 SITE_TOOLS := build/site-tools
 
 .PHONY: setup lab test quick lint figures notebooks solved executed mutants bench gpu-kit release site
@@ -68,7 +70,8 @@ release: setup
 
 # The site has tools of its own, and needs no torch.
 site: $(SITE_TOOLS)/installed
-	PYTHONPATH=. $(SITE_TOOLS)/bin/python website/build.py $(SITE) --packages $(SITE_TOOLS)/node_modules
+	PYTHONPATH=. $(SITE_TOOLS)/bin/python website/build.py $(SITE) --packages $(SITE_TOOLS)/node_modules \
+		--address "$$SITE_URL" --repository "$$REPOSITORY"
 
 $(SITE_TOOLS)/installed: website/requirements.txt website/package.json website/package-lock.json
 	@command -v npm >/dev/null || (echo "The site needs npm, for Pyodide and MathJax: install Node.js." && exit 1)

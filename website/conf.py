@@ -17,6 +17,7 @@ html_theme = "furo"
 html_static_path = ["_static"]
 html_extra_path = ["_extra"]
 html_css_files = ["planner.css", "site.css"]
+html_js_files = [("install.js", {"defer": "defer"})]
 html_favicon = "_static/icon.svg"
 html_copy_source = html_show_sourcelink = html_show_copyright = html_use_index = False
 html_theme_options = {

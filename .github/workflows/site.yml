@@ -17,6 +17,9 @@ jobs:
   build:
     runs-on: ubuntu-latest
     timeout-minutes: 15
+    permissions:
+      contents: read
+      pages: read
     steps:
       - uses: actions/checkout@v5
         with:
@@ -27,7 +30,13 @@ jobs:
       - uses: actions/setup-node@v5
         with:
           node-version: 22
+      - id: pages
+        uses: actions/configure-pages@v5
       - run: make site
+        env:
+          SITE_URL: ${{ steps.pages.outputs.base_url }}
+          # Visitors cannot clone a private repository, so the site does not offer one.
+          REPOSITORY: ${{ !github.event.repository.private && format('{0}/{1}', github.server_url, github.repository) || '' }}
       - uses: actions/upload-pages-artifact@v4
         with:
           path: build/site

@@ -1,77 +1,19 @@
-"""The site as `make site` builds it, served under a sub-path, in Chromium."""
+"""The site's pages as `make site` builds them, served under a sub-path."""
 
-import contextlib
-import functools
-import http.server
-import itertools
-import json
-import os
 import re
-import shlex
 import shutil
-import threading
 import urllib.parse
 import zipfile
 from html.parser import HTMLParser
 
-import filelock
 import pytest
 
-import labkit
 from labkit import labs
 from labkit.classroom import build
-from labkit.widgets import fields, page
-from tests.support import CHROMIUM, CHROMIUM_FLAGS, ROOT, command
+from tests.support import ROOT, command
+from tests.support.browsers import browsing
 
 slow = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    """Built once for all of pytest's workers."""
-    if not shutil.which("npm"):
-        pytest.skip("needs npm")
-    root = tmp_path_factory.getbasetemp()
-    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
-    folder = root / "served" / "a-course"
-    with filelock.FileLock(root / "site.lock"):
-        if not folder.exists():
-            command("make", "site", f"SITE={folder}", cwd=ROOT)
-    return folder
-
-
-class Quiet(http.server.SimpleHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
-
-
-@contextlib.contextmanager
-def browsing(site, **options):
-    """A tab, and the site's address. It fails on a script's error, a missing file or a request to another host."""
-    if not CHROMIUM:
-        pytest.skip("needs Chromium")
-    from playwright.sync_api import expect, sync_playwright
-
-    problems = []
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Quiet, directory=site.parent)) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}/{site.name}"
-        with sync_playwright() as playwright:
-            browser = playwright.chromium.launch(executable_path=CHROMIUM, args=CHROMIUM_FLAGS)
-            tab = browser.new_page(**options)
-            tab.set_default_timeout(120_000)
-            expect.set_options(timeout=120_000)
-            tab.route(
-                lambda url: not url.startswith((address, "blob:")),
-                lambda r: (problems.append(r.request.url), r.abort()),
-            )
-            tab.on("pageerror", lambda error: problems.append(str(error)))
-            tab.on("response", lambda response: response.status < 400 or problems.append(response.url))
-            try:
-                yield tab, address
-            finally:
-                server.shutdown()
-    assert problems == []
 
 
 class Links(HTMLParser):
@@ -98,7 +40,8 @@ def test_every_link_leads_somewhere_and_only_links_leave_the_site(site):
                 continue
             file = (path.parent / url.path).resolve() if url.path else path
             assert file.is_file() and file.is_relative_to(site.resolve()), (path, target)
-            assert not url.fragment or url.fragment in pages[file].ids, (path, target)
+            is_a_plan = file.name == "planner.html" and "=" in url.fragment
+            assert is_a_plan or not url.fragment or url.fragment in pages[file].ids, (path, target)
 
 
 @slow
@@ -166,107 +109,44 @@ def test_one_can_search_turn_the_pages_and_download(site):
         assert download.value.path().read_bytes() == labs.find("15").notebook.read_bytes()
 
 
-GRID = [
-    {"model": model, "gpu": gpu, "gpus": gpus, "strategy": strategy, "method": method}
-    for (model, gpu, gpus), strategy, method in itertools.product(
-        [("Qwen3-8B", "L4", 2), ("Llama-3.1-70B", "H100", 16), ("Qwen3-30B-A3B", "80GB", 8), ("Gemma-3-4B", "T4", 4)],
-        ["ddp", "zero2", "fsdp2", "hsdp"],
-        ["full", "lora", "qlora"],
-    )
-] + [
-    {"model": "Llama-3.1-405B", "gpus": 512, "strategy": "zero1", "tp_size": 8, "pp_size": 16, "grad_accum": 64},
-    {"model": "Llama-3.1-8B", "gpus": 16, "cp_size": 8, "seq_len": 131072, "total_tokens": "400M", "price": 3},
-    {"model": "Mixtral-8x7B", "strategy": "ddp", "ep_size": 8, "precision": "bf16", "checkpointing": "false"},
-    {"model": "Qwen3-8B", "objective": "dpo", "batch": 2},
-    {"model": "Qwen3-8B", "objective": "dpo", "reference": "precomputed", "strategy": "zero3"},
-    {"model": "Qwen3-8B", "objective": "grpo", "method": "lora", "batch": 4, "completion_length": 1536},
-]
+SEARCH = "words => Search._performSearch(...Search._parseQuery(words)).at(-1)?.[0]"  # the best result is the last
 
 
 @slow
-def test_the_pages_planner_equals_the_command(site, cli):
+def test_a_search_for_a_lab_or_for_a_term_finds_that_lab_first(site):
     from playwright.sync_api import expect
 
+    rows = re.findall(r"^\| (.+?)(?: \(\w+\))? \| .+ \| (\d\d) \|$", (ROOT / "docs/glossary.md").read_text(), re.M)
+    wanted = dict(rows) | {"Lab 3": "03", "lab 1": "01", "tensor parallel": "13"}
+    wanted |= {f"lab {number}": number for number in labs.everything()}
     with browsing(site) as (tab, address):
-        tab.goto(f"{address}/planner.html")
-        expect(tab.get_by_label("GPUs", exact=True)).to_be_enabled()
-        for settings in GRID:
-            changed = "h => new Promise(done => { addEventListener('hashchange', done); location.hash = h })"
-            tab.evaluate(changed, urllib.parse.urlencode(settings))
-            words = []
-            for name, value in (fields.FIRST_OPTIONS | settings).items():
-                flag = name.replace("total_", "").replace("_", "-")
-                words += [f"--no-{flag}"] if value == "false" else [value] if name == "model" else [f"--{flag}", value]
-            words.insert(0, words.pop(words.index(settings["model"])))
-            printed = json.loads(cli("plan", *words, "--json")[1])
-
-            saved = "a => { a.onclick = e => e.preventDefault(); a.click(); return fetch(a.href).then(r => r.text()) }"
-            inside = json.loads(tab.get_by_text("Download this plan").evaluate(saved))
-            wanted = flat(printed)
-            for key, value in flat(inside).items():
-                assert wanted[key] == (pytest.approx(value, rel=1e-9) if isinstance(value, float) else value), settings
-            shown = tab.locator(".answers").inner_text()
-            assert f"{printed['needed_bytes'] / 1e9:,.1f} GB" in shown
-            assert shlex.split(tab.locator(".command code").first.inner_text()) == shlex.split(printed["command"])
-            lines = dict.fromkeys([*(printed["trial"] or "").splitlines(), *(printed["launch"] or "").splitlines()])
-            launch = [shlex.split(line) for line in lines if not line.startswith("#")]  # the configs are written once
-            assert [shlex.split(line) for line in tab.locator(".command code").all_inner_texts()[1:]] == launch
-
-
-def flat(value, path=""):
-    if isinstance(value, list):
-        value = dict(enumerate(value))
-    if not isinstance(value, dict):
-        return {path: value}
-    return {key: leaf for name, part in value.items() for key, leaf in flat(part, f"{path}/{name}").items()}
+        for words, title in [("lab 13", "Tensor parallel"), ("ring attention", "Context parallel")]:
+            tab.goto(f"{address}/search.html?q={words}")
+            expect(tab.locator("#search-results li a").first).to_contain_text(title)
+        # Sphinx shows the text at each entry, and fails where there is none.
+        assert not any(re.search(r'id="index-\d+"></', path.read_text()) for path in site.glob("labs/*.html"))
+        found = {words: tab.evaluate(SEARCH, words) for words in wanted}
+    assert found == {words: f"labs/{labs.find(number).name}" for words, number in wanted.items()}
 
 
 @slow
-def test_a_plan_with_a_pasted_config_is_shared_by_its_link(site):
-    from playwright.sync_api import expect
+def test_only_a_formula_that_is_cut_off_has_a_shadow(site, tmp_path):
+    import matplotlib.image
 
-    config = labkit.planner.config_of("Qwen3-8B") | {"num_hidden_layers": 7}
+    def shadows(formula):
+        formula.screenshot(path=tmp_path / "formula.png")
+        top_row = matplotlib.image.imread(tmp_path / "formula.png")[2]
+        return [bool(top_row[column, :3].min() < 0.9) for column in (2, -3)]
+
     with browsing(site, viewport={"width": 375, "height": 740}) as (tab, address):
-        tab.goto(f"{address}/planner.html")
-        answers = tab.locator(".answers")
-        expect(tab.get_by_label("GPUs", exact=True)).to_be_enabled()
-        tab.get_by_label("GPUs, as a slider").press("ArrowRight")
-        expect(answers).to_contain_text("--gpus 16")
-        expect(tab.get_by_label("Network")).to_be_visible()
-        tab.get_by_label("Model", exact=True).select_option(fields.OWN)
-        for text, said in [("owner/name", "does not ask the Hub"), ('{"model_type": "gpt2"}', "install labkit")]:
-            tab.get_by_label("My model").fill(text)
-            expect(answers).to_contain_text(said)
-        tab.get_by_label("My model").fill("\ufeff" + json.dumps(config, indent=2).replace("\n", "\r\n"))
-        tab.get_by_label("Length", exact=True).fill("3,000")
-        tab.wait_for_url(re.compile("seq_len=3%2C000"))
-        plan = labkit.plan(config, gpus=16, gpu="H100", strategy="fsdp2", seq_len=3000)
-        expect(answers).to_contain_text(f"{plan.needed_bytes / 1e9:.1f} of 85.5 GB")
-        assert tab.evaluate("document.documentElement.scrollWidth") <= 375
-
-        link, before = tab.url, answers.inner_html()
-        tab.goto("about:blank")
-        tab.goto(link)
-        expect(tab.get_by_label("Length", exact=True)).to_be_enabled()
-        assert answers.inner_html() == before
-
-        tab.goto(f"{address}/planner.html#model=my own&own_model=<img src=x>&gpu=H9000&colour=red")
-        expect(answers).to_contain_text("<img src=x>")
-        expect(tab.get_by_role("status")).to_contain_text("gpu=H9000, colour=red")
-
-
-def redrawn(**changes):
-    values = fields.values_of(labkit.plan(fields.FIRST_MODEL, **fields.FIRST_OPTIONS)) | changes
-    texts = {name: json.dumps(value) if isinstance(value, int) else value for name, value in values.items()}
-    return json.loads(page.redraw(json.dumps(texts)))
-
-
-@pytest.mark.parametrize("text", ["", "2.5", "many", "1e3"])
-def test_a_count_that_is_no_whole_number_is_refused_unless_it_is_hidden(text):
-    assert "“GPUs” must be a whole number" in redrawn(gpus=text)["answers"]
-    assert redrawn(lora_rank=text) == redrawn()
+        tab.goto(f"{address}/labs/{labs.find('preference_tuning').name}.html")
+        tab.evaluate("MathJax.startup.promise")
+        by_width = sorted(tab.locator("article div.math:visible").all(), key=lambda f: f.evaluate("e => e.scrollWidth"))
+        assert shadows(by_width[0]) == [False, False] and shadows(by_width[-1]) == [False, True]
+        by_width[-1].evaluate("e => { e.scrollLeft = e.scrollWidth }")
+        assert shadows(by_width[-1]) == [True, False]
 
 
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint")
-def test_the_workflow_passes_actionlint():
-    command("actionlint", ROOT / ".github/workflows/site.yml")
+def test_the_workflows_pass_actionlint():
+    command("actionlint", *(ROOT / ".github/workflows").glob("*.yml"))

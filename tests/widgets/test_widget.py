@@ -138,7 +138,7 @@ def test_the_controls_at_fault_are_marked_until_they_are_corrected(values, names
         (
             "Llama-3.1-8B",
             {"seq_len": 131072, "batch": 2},
-            ["--gpu", "H100", "--gpus", 64, "--seq-len", 131072, "--batch", 2],
+            ["--gpu", "H100", "--seq-len", 131072, "--batch", 2],
         ),
     ],
 )

@@ -51,18 +51,34 @@ function writeLink(shown) {
   history.replaceState(null, "", `#${new URLSearchParams(names.map((name) => [name, textOf(controls.get(name))]))}`);
 }
 
-// The box holds the value. The slider sets it to one of its stops, and follows a typed one to the nearest.
-function moveSliders() {
-  for (const slider of form.querySelectorAll("[type=range]")) {
-    const value = Number(slider.previousElementSibling.value.replaceAll(",", ""));
-    const distances = JSON.parse(slider.dataset.stops).map((stop) => Math.abs(stop - value));
-    slider.value = Math.max(0, distances.indexOf(Math.min(...distances)));
+// "Back to top" and a heading's anchor put a fragment of their own into the address. Put the plan back.
+function keepPlanInLink({ oldURL }) {
+  if (!location.hash.includes("=") && new URL(oldURL).hash.includes("=")) history.replaceState(null, "", oldURL);
+}
+
+function showControls({ shown, at_fault, sliders }) {
+  for (const [name, control] of controls) {
+    const field = control.closest(".field");
+    field.hidden = !shown.includes(name);
+    field.classList.toggle("at-fault", at_fault.includes(name));
+    control.setAttribute("aria-invalid", at_fault.includes(name));
+    if (at_fault.includes(name)) control.closest("details")?.setAttribute("open", "");
+    // The box holds the value. The slider sets it to one of its stops, and follows a typed one to the nearest.
+    if (Number.isInteger(sliders[name])) control.nextElementSibling.value = sliders[name];
   }
+  for (const section of form.querySelectorAll("section")) section.hidden = !section.querySelector(".field:not([hidden])");
+}
+
+// The search for set-ups that fit can take a second, so it waits until the controls have stopped moving.
+let waitingSearch;
+function offerSoon(page) {
+  const offer = () => answers.querySelector(".tiles").insertAdjacentHTML("afterend", page.offers_html(settings()));
+  waitingSearch = setTimeout(offer, 250);
 }
 
 // Returns the names of the controls that apply.
 function redraw(page) {
-  moveSliders();
+  clearTimeout(waitingSearch);
   let result;
   try {
     result = JSON.parse(page.redraw(settings()));
@@ -72,8 +88,8 @@ function redraw(page) {
     return [...controls.keys()];
   }
   answers.innerHTML = result.answers;
-  for (const field of form.querySelectorAll(".field")) field.hidden = !result.shown.includes(field.dataset.name);
-  for (const section of form.querySelectorAll("section")) section.hidden = !section.querySelector(".field:not([hidden])");
+  showControls(result);
+  offerSoon(page);
   download.hidden = Boolean(answers.querySelector("[role=alert]"));
   return result.shown;
 }
@@ -90,11 +106,11 @@ async function loadPython() {
 
 async function start() {
   if (location.hash.includes("=")) answers.replaceChildren(); // what the page came with is not the link's plan
-  moveSliders();
+  window.addEventListener("hashchange", keepPlanInLink);
   say("Loading Python. It is about 13 MB, the first time.");
   const page = await loadPython();
   readLink();
-  redraw(page);
+  let shown = redraw(page);
   form.querySelector("fieldset").disabled = false;
 
   download.addEventListener("click", () => {
@@ -105,15 +121,24 @@ async function start() {
   form.addEventListener("input", ({ target }) => {
     if (target.type === "range") target.previousElementSibling.value = JSON.parse(target.dataset.stops)[target.value];
     say("");
-    const shown = redraw(page);
+    shown = redraw(page);
     clearTimeout(waitingLink); // Safari allows only a few changes of the address in a second
     waitingLink = setTimeout(() => writeLink(shown), 150);
   });
-  window.addEventListener("hashchange", () => {
-    if (!location.hash.includes("=")) return;
+  answers.addEventListener("click", ({ target }) => {
+    if (!target.dataset.controls) return;
+    clearTimeout(waitingLink);
+    writeLink(shown); // so that the browser's Back button returns to the plan that did not fit
+    history.pushState(null, "", location.href);
+    for (const [name, text] of Object.entries(JSON.parse(target.dataset.controls))) set(controls.get(name), text);
+    shown = redraw(page);
+    writeLink(shown);
+  });
+  window.addEventListener("hashchange", ({ newURL }) => {
+    if (!new URL(newURL).hash.includes("=")) return;
     clearTimeout(waitingLink);
     readLink();
-    redraw(page);
+    shown = redraw(page);
   });
 }
 

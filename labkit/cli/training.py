@@ -76,14 +76,17 @@ def data(args: argparse.Namespace) -> int:
     lengths = found["lengths"]
     packed = f"Packed, they fill {found['training_rows']:,} rows. " if options.packing else ""
     spans = found["example"]["spans"]
+    cut = _counted(found["truncated"], "row is", "rows are")
+    emptied = _counted(found["nothing_to_learn"], "has", "have")
+    steps = _counted(found["steps_per_epoch"], "step", "steps")
+    duplicates = _counted(found["duplicates"], "row is a duplicate", "rows are duplicates")
     lines = [
         f"{found['rows']:,} rows of {found['format']}, sha256 {found['sha256'][:16]}",
         f"Tokens in a row, for {options.model}: from {lengths['min']} to {lengths['max']}, median {lengths['median']:g}",
-        f"At --max-length {options.seq_len}, {found['truncated']} rows are cut short, "
-        f"and {found['nothing_to_learn']} have nothing left to learn.",
+        f"At --max-length {options.seq_len}, {cut} cut short, and {emptied} nothing left to learn.",
         f"An epoch has {found['tokens']:,} tokens, of which {found['loss_tokens']:,} carry loss.",
-        f"{packed}At a global batch of {global_batch}, an epoch is {found['steps_per_epoch']:,} steps.",
-        f"{found['duplicates']:,} rows are duplicates of an earlier row.",
+        f"{packed}At a global batch of {global_batch}, an epoch is {steps}.",
+        f"{duplicates} of an earlier row.",
         *summary.omissions_in_words(found),
         *(f"Also skipped: {row}" for row in found["bad_rows"][1:]),
         *found["notes"],
@@ -92,3 +95,7 @@ def data(args: argparse.Namespace) -> int:
     ]
     print(summary.printable("\n".join(lines)))
     return 0
+
+
+def _counted(count: int, one: str, several: str) -> str:
+    return f"{count:,} {one if count == 1 else several}"

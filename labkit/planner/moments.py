@@ -1,4 +1,4 @@
-"""List the moments of a run at which its memory can peak. This is layer 2 of the estimate in docs/planner.md."""
+"""List the moments of a run at which its memory can peak. docs/planner.md describes the parts of that peak."""
 
 from __future__ import annotations
 

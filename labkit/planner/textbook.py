@@ -1,6 +1,6 @@
 """Count the model states as the ZeRO paper does (Rajbhandari et al., 2020), in exact fractions.
 
-This is layer 1 of the estimate in docs/planner.md.
+docs/planner.md has these bytes as a table.
 """
 
 from __future__ import annotations

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 from html import escape
 from pathlib import Path
@@ -36,6 +37,7 @@ class MemoryPlanner(w.VBox):
         self.picture = w.HTML().add_class("picture")
         self.offers = w.Box().add_class("offers")
         self._is_taking_offer = False
+        self._waiting_search: asyncio.TimerHandle | None = None
         look = w.HTML(f"<style>{Path(__file__).with_name('planner.css').read_text()}</style>")
         left = w.VBox([*self._groups.values(), more]).add_class("controls")
         right = w.VBox([self.picture, self.offers]).add_class("answers")
@@ -67,7 +69,19 @@ class MemoryPlanner(w.VBox):
                 row.remove_class("at-fault")
         for name, group in self._groups.items():
             group.layout.display = None if any(field.group == name for field in outcome.shown) else "none"
-        self._show_offers(outcome.plan)
+        self._offer_soon(outcome.plan)
+
+    def _offer_soon(self, plan: Plan | None) -> None:
+        """Search for set-ups that fit when the controls have stopped moving. The search is much slower than a redraw."""
+        if self._waiting_search:
+            self._waiting_search.cancel()
+        self._show_offers(None)
+        try:
+            kernel_loop = asyncio.get_running_loop()
+        except RuntimeError:  # Outside a kernel, nobody is dragging a slider.
+            self._show_offers(plan)
+        else:
+            self._waiting_search = kernel_loop.call_later(0.25, self._show_offers, plan)
 
     def _show_offers(self, plan: Plan | None) -> None:
         sentence, found = offers.of(plan)

@@ -17,7 +17,7 @@ from labkit.notebook import Hardware
 from labkit.planner import commands
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 AT_SCALE = [
     pytest.param(ast.unparse(node), id=lab.name)
     for lab in labs.everything().values()
@@ -99,6 +99,9 @@ def test_the_docs_name_only_flags_that_exist():
         "--rdzv-backend",
         "--network",
         "--only",
+        "--private",
+        "--tasks",
+        "--host",
         "--rm",
         "--time",
         "--memory",

@@ -4,7 +4,6 @@ It uses only the public commands, and writes a folder of archives that is named 
 """
 
 import contextlib
-import importlib.util
 import json
 import os
 import random
@@ -19,9 +18,7 @@ from pathlib import Path
 import labkit
 
 OUT = Path(__file__).resolve().parent / labkit.__version__
-IS_RECENT = importlib.util.find_spec("labkit.classroom") is not None  # later than 0.2.0
-BUILD = "labkit.classroom.build" if IS_RECENT else "labkit.course.build"
-ENCODING = "--encoding cp1252" if IS_RECENT else ""
+BUILD = "labkit.classroom.build"
 
 # name: (config, ranks, trainer, options). Each run takes six steps of eight rows, and its checkpoint-2 is kept.
 RUNS = {
@@ -67,7 +64,7 @@ def notebooks():
 
 
 def runs():
-    from labkit.models import tiny
+    from labkit.finetune.models import tiny
 
     small = {"hidden_size": 8, "intermediate_size": 16, "head_dim": 4, "num_attention_heads": 2}
     for folder, name in (("dense", "tiny"), ("moe", "tiny-mixtral")):
@@ -92,7 +89,7 @@ def runs():
 
 
 def grades():
-    """Record a term of two downloads, with a roster, a sheet and adjustments that are not UTF-8."""
+    """Record a term of two downloads, with adjustments, and with a roster and a sheet that are not UTF-8."""
     run(f"python -m {BUILD} solved solved")
     run("labkit init blank")
     right = without_drawings("solved/00_first_run.ipynb")
@@ -109,9 +106,9 @@ def grades():
     Path("roster.csv").write_text("\n".join(["Name,ID", *people]), encoding="cp1252")
     sheet = ["Student,ID,Section,Lab 0 (70)", "Points Possible,,,10", *(f"{person},A," for person in people)]
     Path("sheet.csv").write_text("\n".join(sheet), encoding="cp1252")
-    run(f"labkit grade class --out grades --roster roster.csv --sheet sheet.csv --late-penalty 10 {ENCODING}")
+    run("labkit grade class --out grades --roster roster.csv --sheet sheet.csv --late-penalty 10 --encoding cp1252")
     marks = "student,lab,exercise,score,note\nnunezana,00,review_more_gpus,1.5,très bien\n"
-    Path("grades/adjustments.csv").write_text(marks, encoding="utf-8" if ENCODING else "cp1252")
+    Path("grades/adjustments.csv").write_text(marks, encoding="utf-8")
     run("labkit grade late --out grades")
     archive("grades", "class", "late", "grades")
 

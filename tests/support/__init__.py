@@ -19,6 +19,8 @@ BIN = Path(sys.executable).parent
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 CHROMIUM_FLAGS = ["--disable-gpu", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
+needs_network = pytest.mark.skipif(bool(os.environ.get("LABKIT_TEST_OFFLINE")), reason="LABKIT_TEST_OFFLINE is set")
+
 until_the_end = contextlib.ExitStack()  # conftest.py closes it after the last test
 
 

@@ -14,7 +14,7 @@ import pytest
 import labkit
 from labkit import processes
 from tests.packaging.test_install import require_only_checks
-from tests.support import BIN, ROOT, command, eventually
+from tests.support import BIN, ROOT, command, eventually, needs_network
 from tests.support.browsers import browsing
 
 pytestmark = pytest.mark.slow
@@ -58,6 +58,7 @@ def terminal(commands, folder):
         shutil.rmtree(empty)  # several GB
 
 
+@needs_network
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 @pytest.mark.parametrize("way", ["from-zip", "from-wheel"])
 def test_the_first_pages_commands_lead_to_a_passed_check(way, site, tmp_path):

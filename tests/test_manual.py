@@ -37,7 +37,7 @@ def follow(steps, folder):
 
 
 def test_the_planners_example(tmp_path):
-    follow(steps_of("docs/planner.md", "Plan a run"), tmp_path)
+    follow(steps_of("docs/planner.md", "From a model to a launch"), tmp_path)
 
 
 @pytest.mark.slow

@@ -24,6 +24,9 @@ HERE = Path(__file__).parent
 ROOT = HERE.parent
 MARKER = ".labkit-site"  # in a folder that we have built, and so may replace
 _PYODIDE = ("pyodide.asm.mjs", "pyodide.asm.wasm", "pyodide-lock.json", "python_stdlib.zip")
+_NOT_IN_SEARCH = (
+    "---\nno-search: true\n---\n"  # for pages that mention every topic, and would hide the one that explains it
+)
 _FRONT_PAGE = "the first page of the course's site"  # The manual has no address to link to, but the site has.
 
 
@@ -61,9 +64,11 @@ def gather_manual(source: Path) -> None:
         text = text.replace(_FRONT_PAGE, f"[{_FRONT_PAGE}](../index.md#start-on-your-own-machine)")
         if path.name == "glossary.md":
             text = with_links_to_labs(text, r"\d\d", "../labs")
+        if path.name == "architecture.md":
+            text = _NOT_IN_SEARCH + text
         files.write_atomic(source / "docs" / path.name, text)
     shutil.copytree(ROOT / "docs" / "images", source / "docs" / "images")
-    shutil.copy(ROOT / "CHANGELOG.md", source)
+    files.write_atomic(source / "CHANGELOG.md", _NOT_IN_SEARCH + read(ROOT / "CHANGELOG.md"))
     for name in ("LICENSE", "NOTICE"):
         files.write_atomic(source / "_extra" / f"{name}.txt", read(ROOT / name))
 

@@ -55,10 +55,12 @@ def _for_data(planned: Plan, dataset: str, epochs: float, reading: dict[str, Any
     work = workload.of_lengths(lengths, setup.batch, setup.seq_len)
 
     note = f"The data makes {work.rows:,} rows of {work.mean_tokens:,.0f} tokens, which padding brings to {work.mean_length:,}."
-    if data.skipped:
+    if data.skipped == 1:
+        note += " 1 bad row is left out."
+    elif data.skipped:
         note += f" {data.skipped:,} bad rows are left out."
     if tokenizer is None:
-        note += f" That is a guess, at {workload.CHARACTERS_IN_A_TOKEN} characters a token: the model's tokenizer could not be had."
+        note += f" That is a guess, at {workload.CHARACTERS_IN_A_TOKEN} characters a token: the model's tokenizer could not be loaded."
     tokens = max(1, round(epochs * work.rows * work.mean_length))
     priced = PricedData(_flags(dataset, epochs, reading), note)
     return dataclasses.replace(planned.but(total_tokens=tokens, mean_length=work.mean_length), data=priced)

@@ -34,7 +34,7 @@ def launch_of(plan: Estimate) -> tuple[list[str], list[str]]:
         remarks.append(f"Put your data file in the place of {PLACEHOLDER}.{length}")
     if plan.layout.nodes > 1 and plan.hours is None:
         remarks.append(
-            "Put your time limit in the place of YOUR_TIME. To have it filled in, name a card and the job's size."
+            "Put your time limit in the place of YOUR_TIME. It is filled in for a plan that has both a named card and --tokens."
         )
     return [shlex.join(_configs_words(plan)), shlex.join(launch)], remarks
 
@@ -126,7 +126,7 @@ def obstacle(plan: Estimate) -> str | None:
         return "the only selective checkpointing that labkit launches is labkit.sft's, which keeps attention's output"
     if target := adapters.target_beyond_linear_layers(plan.shape, setup):
         return f"labkit.sft's --lora-targets are linear layers, and {target} names experts or a router: use moe-lora"
-    if plan.shape.traits.context and setup.seq_len > plan.shape.traits.context:
+    if plan.is_too_long:
         return f"the model was made for up to {plan.shape.traits.context:,} tokens: lower --seq-len"
     if setup.seq_len < 2:
         return "a sequence of one token has no next token to predict: raise --seq-len"

@@ -182,6 +182,12 @@ class Estimate:
         return self.fits is False and not self.is_uncertain
 
     @property
+    def is_too_long(self) -> bool:
+        """Return whether the sequences are longer than the context that the model was made for."""
+        context = self.shape.traits.context
+        return context is not None and 0 < context < self.setup.seq_len
+
+    @property
     def job(self) -> rules.Job:
         setup = self.setup
         return rules.Job(

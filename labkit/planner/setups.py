@@ -28,6 +28,8 @@ class _TokenCount(Kind):
     def check(self, value: Any) -> int:
         """Read 50000000, 50,000,000, 5e7 or 50M."""
         without_separators = re.sub(r"[,_](?=\d{3}(?!\d))", "", str(value).strip().lower())
+        if re.fullmatch(r"\d{1,3}\.\d{3}", without_separators):
+            raise ValueError(value)  # In many countries, 500.000 is half a million.
         found = re.fullmatch(r"(\d*\.?\d+(?:e\+?\d+)?)\s*([kmbt]?)", without_separators)
         count = float(found[1]) * SUFFIXES[found[2]] if found else 0
         if not 1 <= count <= 1e16:
@@ -36,8 +38,12 @@ class _TokenCount(Kind):
 
 
 class _Price(Number):
-    _CURRENCY = re.compile(r"usd|eur|gbp|chf|cad|aud|cny|rmb|jpy|inr|^us", re.I)
+    _CURRENCY = re.compile(r"usd|eur|gbp|chf|cad|aud|cny|rmb|jpy|inr|^[a-z]{1,2}(?=\$)", re.I)
     _FOR_AN_HOUR = re.compile(r"(/|per)\s*(h|hr|hour)$", re.I)
+
+    def __init__(self) -> None:
+        super().__init__(0, 10**9)
+        self.wanted += ", written like 2.50 or 1200"
 
     def from_text(self, text: str) -> float:
         """Read a price as a cloud lists it: 2.50, $2.50, 2.50 EUR or $2.50/hr."""
@@ -151,7 +157,7 @@ class Setup(Options):
         key="tokens",
         label="Job's tokens",
     )
-    price: float | None = option(None, _Price(0, 10**9), "The price of one GPU for an hour, in any currency.")
+    price: float | None = option(None, _Price(), "The price of one GPU for an hour, in any currency.")
     tp_size: int = option(
         1, _COUNT, "Tensor parallelism: the GPUs that split each matrix.", label="TP size", slider=_powers(1, 32)
     )

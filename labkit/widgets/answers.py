@@ -53,24 +53,23 @@ def _tile(question: str, answer: str, detail: str, look: str = "") -> str:
 
 def _fit_tile(plan: Plan) -> str:
     needs = f"{plan.needed_bytes / 1e9:,.1f} of {(plan.card_bytes or 0) / 1e9:,.1f} GB"
-    context = plan.shape.traits.context
+    if plan.is_too_long:
+        return _tile(fields.FIT, "Too long", f"The model takes up to {plan.shape.traits.context:,} tokens", "bad")
     if plan.is_uncertain and not plan.refusal:
         return _tile(fields.FIT, "Uncertain", f"{plan.least_bytes / 1e9:,.1f} to {needs}", "unsure")
     if plan.is_too_large:
         return _tile(fields.FIT, "No", "The host's memory is too small" if plan.fits_host is False else needs, "bad")
     if plan.refusal:
         return _tile(fields.FIT, "It cannot run", "The reason is below", "bad")
-    if context and plan.setup.seq_len > context:
-        return _tile(fields.FIT, "Too long", f"The model takes up to {context:,} tokens", "bad")
     return _tile(fields.FIT, "Yes", needs, "good")
 
 
-def _estimate_tile(question: str, value: float, unit: str, plan: Plan) -> str:
+def _estimate_tile(question: str, value: float, unit: str, plan: Plan, remark: str = "") -> str:
     assert plan.speed is not None
     low, high = plan.speed.range_of(value)
     what = "for the job" if plan.setup.total_tokens else "for 1B tokens"
     look = "" if plan.may_run else "faded"
-    return _tile(question, rounded(value) + unit, f"{rounded(low)} to {rounded(high)}, {what}", look)
+    return _tile(question, rounded(value) + unit, f"{rounded(low)} to {rounded(high)}, {what}{remark}", look)
 
 
 def _time_tile(plan: Plan) -> str:
@@ -88,7 +87,7 @@ def _cost_tile(plan: Plan) -> str:
     gpu_hours = plan.speed.gpu_hours_for(plan.setup.total_tokens or A_BILLION)
     if plan.setup.price is None:
         return _estimate_tile(fields.COST, gpu_hours, " GPU-hours", plan)
-    return _estimate_tile(fields.COST, gpu_hours * plan.setup.price, "", plan)
+    return _estimate_tile(fields.COST, gpu_hours * plan.setup.price, "", plan, f", at {plan.setup.price:g} a GPU-hour")
 
 
 def _section(question: str, words: str, body: str = "") -> str:

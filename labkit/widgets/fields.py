@@ -237,6 +237,18 @@ def values_of(plan: Plan) -> dict[str, Any]:
     return values
 
 
+def changes_between(plan: Plan, other: Plan) -> dict[str, Any]:
+    """Return the controls to set, to go from one plan to another of the same model on the same card."""
+    before, after = values_of(plan), values_of(other)
+    shown_before = _applying(before, plan.shape)
+    changes = {}
+    for field in _applying(after, other.shape):
+        # A control that was hidden may still hold an old value, which would now apply again.
+        if after[field.name] != before[field.name] or field not in shown_before:
+            changes[field.name] = after[field.name]
+    return changes
+
+
 def as_typed(value: Any) -> str:
     """Return a control's value as the web page holds it, and as the page's address spells it."""
     return str(value).lower() if isinstance(value, bool) else str(value)

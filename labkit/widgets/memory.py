@@ -33,13 +33,13 @@ class MemoryPlanner(w.VBox):
         self.controls: dict[str, Any] = {field.name: _control(field, start[field.name]) for field in FIELDS}
         self._rows = {field.name: _row(field, self.controls[field.name]) for field in FIELDS}
         self._groups = {name: self._group(name) for name in (fields.FIT, fields.TIME, fields.COST)}
-        more = w.Accordion([self._fields_of(fields.MORE)], titles=[fields.MORE])
+        self._more = w.Accordion([self._fields_of(fields.MORE)], titles=[fields.MORE])
         self.picture = w.HTML().add_class("picture")
         self.offers = w.Box().add_class("offers")
         self._is_taking_offer = False
         self._waiting_search: asyncio.TimerHandle | None = None
         look = w.HTML(f"<style>{Path(__file__).with_name('planner.css').read_text()}</style>")
-        left = w.VBox([*self._groups.values(), more]).add_class("controls")
+        left = w.VBox([*self._groups.values(), self._more]).add_class("controls")
         right = w.VBox([self.picture, self.offers]).add_class("answers")
         super().__init__([look, left, right])
         self.add_class("labkit-planner")
@@ -98,8 +98,12 @@ class MemoryPlanner(w.VBox):
     def _take(self, offer: offers.Offer) -> None:
         """Set the controls to an offered set-up, and redraw only when all of them are set."""
         self._is_taking_offer = True
-        for name, value in offer.controls.items():
-            self.controls[name].value = value
+        for field in FIELDS:
+            control = self.controls[field.name]
+            before = control.value
+            control.value = offer.controls.get(field.name, before)
+            if field.group == fields.MORE and control.value != before:
+                self._more.selected_index = 0  # opens it, so that the user sees what has changed
         self._is_taking_offer = False
         self._redraw()
 

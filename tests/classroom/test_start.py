@@ -109,5 +109,5 @@ def test_without_labkit_a_notebooks_first_cell_says_how_to_install_it(lab, monke
     assert first.id == build.INSTALL_CELL
     exec(first.source, {})
     monkeypatch.setitem(sys.modules, "labkit", None)
-    with pytest.raises(ModuleNotFoundError, match=r"make lab.*Colab.*%pip install"):
+    with pytest.raises(ModuleNotFoundError, match=r"make lab.*first page of the course's site.*Colab"):
         exec(first.source, {})

@@ -99,6 +99,8 @@ def test_the_docs_name_only_flags_that_exist():
         "--rdzv-backend",
         "--network",
         "--only",
+        "--install",
+        "--index-url",
         "--private",
         "--tasks",
         "--host",

@@ -175,7 +175,7 @@ def test_a_dataset_gives_the_tokens_that_are_computed_on(tmp_path):
 def test_a_dataset_is_read_with_the_trainers_flags(tmp_path, cli):
     (tmp_path / "own.csv").write_text("a,b\nOne?,Yes.\nTwo?,\n")
     words = ["--dataset", tmp_path / "own.csv", "--prompt-column", "a", "--completion-column", "b", "--skip-bad-rows"]
-    assert "1 bad rows" in " ".join(cli("plan", "7B", "--gpu", "L4", *words)[1].split())
+    assert "1 bad row is" in " ".join(cli("plan", "7B", "--gpu", "L4", *words)[1].split())
 
 
 def test_enough_tokens_hide_all_of_fsdps_communication():

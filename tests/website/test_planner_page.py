@@ -180,7 +180,7 @@ def test_a_set_up_that_fits_is_one_click_away_and_back_returns(site):
 
     with browsing(site) as (tab, address):
         tab.goto(f"{address}/planner.html#model=Llama-3.1-70B&gpus=8&strategy=ddp&offload=true")  # offload is hidden
-        tab.locator(".offers button").first.click()
+        tab.get_by_role("button", name="32 GPUs, fsdp2").click()
         expect(tab.locator(".tile b").first).to_have_text("Yes")
         assert "gpus=32&strategy=fsdp2" in tab.evaluate("location.hash") and "offload" not in tab.evaluate(
             "location.hash"

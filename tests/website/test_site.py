@@ -117,7 +117,7 @@ def test_a_search_for_a_lab_or_for_a_term_finds_that_lab_first(site):
     from playwright.sync_api import expect
 
     rows = re.findall(r"^\| (.+?)(?: \(\w+\))? \| .+ \| (\d\d) \|$", (ROOT / "docs/glossary.md").read_text(), re.M)
-    wanted = dict(rows) | {"Lab 3": "03", "lab 1": "01", "tensor parallel": "13"}
+    wanted = dict(rows) | {"Lab 3": "03", "lab 1": "01", "tensor parallel": "13", "OOM": "03"}
     wanted |= {f"lab {number}": number for number in labs.everything()}
     with browsing(site) as (tab, address):
         for words, title in [("lab 13", "Tensor parallel"), ("ring attention", "Context parallel")]:

@@ -69,7 +69,7 @@ def test_a_model_of_ones_own(tmp_path):
 
 PRICES = {"2,5": 2.5, "0,125": 0.125, "1,200": 1200, "10,000": 10_000, "¥1,200.50": 1200.5, " 3 ": 3, "": None}
 PRICES |= dict.fromkeys(
-    ["$2.50", "US$2.50", "2,50 €", "£ 2.50", "2.50 USD", "eur 2.5", "$2.50/hr", "2.5 per hour"], 2.5
+    ["$2.50", "US$2.50", "R$ 2,50", "2,50 €", "£ 2.50", "2.50 USD", "eur 2.5", "$2.50/hr", "2.5 per hour"], 2.5
 )
 
 
@@ -82,7 +82,9 @@ def test_a_price_as_people_write_it(text, price):
 
 @pytest.mark.parametrize("text", ["$", "2$50", "$2/min", "-$2", "$2-3", "2k", "1.200,50", "1,20,000"])
 def test_a_price_that_could_be_misread_is_refused(text):
-    assert f"“Price” must be a number from 0 to 1,000,000,000, not {text!r}" in shown(MemoryPlanner(), price=text)
+    assert f"“Price” must be a number from 0 to 1,000,000,000, written like 2.50 or 1200, not {text!r}" in shown(
+        MemoryPlanner(), price=text
+    )
 
 
 def test_the_command_reads_a_price_too(cli):
@@ -148,7 +150,7 @@ def test_the_offers_are_those_of_fit_and_a_click_gives_that_plan(model, values, 
     for index, plan in enumerate(wanted):
         widget = MemoryPlanner(model)
         shown(widget, strategy="ddp", offload=True, reshard=False, shard_size=5, **values)  # DDP hides these three
-        _, *buttons = widget.offers.children
+        buttons = [button for button in widget.offers.children[1:] if button.description[0].isdigit()]
         assert len(buttons) == len(wanted)
         buttons[index].click()
         assert (
@@ -158,9 +160,25 @@ def test_the_offers_are_those_of_fit_and_a_click_gives_that_plan(model, values, 
         assert "It fits" in shown(widget) and widget.offers.children == ()
 
 
-def test_it_says_so_when_there_is_nothing_to_offer():
-    (sentence,) = MemoryPlanner("Llama-3.1-405B", gpu="T4").offers.children
-    assert "up to 512 of these cards" in sentence.value
+def test_the_first_offer_is_the_verdicts_advice_and_the_others_say_what_they_change():
+    widget = MemoryPlanner("Qwen3-8B", gpus=1, gpu="T4")
+    shown(widget, lora_rank=256)  # It is hidden, and the advice is for the default rank.
+    _, advised, pipeline, *_ = widget.offers.children
+    assert re.fullmatch(r"16 GPUs, ddp, TP 8, PP 2, 16 passes: .* \(labkit has no launch\)", pipeline.description)
+    advised.click()
+    assert advised.description == f"Use QLoRA: {widget.plan.needed_bytes / 1e9:.1f} GB" and widget.plan.fits
+    assert widget._more.selected_index == 0
+
+
+def test_nothing_is_offered_where_nothing_would_help():
+    (sentence,) = MemoryPlanner("Llama-3.1-405B", gpu="1GB").offers.children
+    assert "No other strategy" in sentence.value
+    too_long = MemoryPlanner("Qwen3-8B", seq_len=131072)
+    assert too_long.offers.children == () and "Too long" in shown(too_long)
+
+
+def test_a_count_of_tokens_that_could_be_misread_is_refused():
+    assert "not '500.000'" in shown(MemoryPlanner(), total_tokens="500.000")
 
 
 def values_of(field):

@@ -9,6 +9,7 @@ const controls = new Map([...form.querySelectorAll("[name]")].map((control) => [
 const ALWAYS_IN_LINK = ["model", "method", "gpu", "gpus", "strategy", "seq_len", "batch"];
 
 const textOf = (control) => (control.type === "checkbox" ? String(control.checked) : control.value);
+const reveal = (control) => control.closest("details")?.setAttribute("open", ""); // opens "More settings"
 const firstTexts = new Map([...controls].map(([name, control]) => [name, textOf(control)]));
 const settings = () => JSON.stringify(Object.fromEntries([...controls].map(([name, control]) => [name, textOf(control)])));
 
@@ -39,7 +40,7 @@ function readLink() {
     if (!controls.has(name) || !set(controls.get(name), text)) {
       refused.push(`${name}=${text}`.slice(0, 60));
     } else if (text !== firstTexts.get(name)) {
-      controls.get(name).closest("details")?.setAttribute("open", "");
+      reveal(controls.get(name));
     }
   }
   say(refused.length ? `This plan leaves out what the link says of ${refused.join(", ")}: there is no such setting.` : "");
@@ -62,7 +63,7 @@ function showControls({ shown, at_fault, sliders }) {
     field.hidden = !shown.includes(name);
     field.classList.toggle("at-fault", at_fault.includes(name));
     control.setAttribute("aria-invalid", at_fault.includes(name));
-    if (at_fault.includes(name)) control.closest("details")?.setAttribute("open", "");
+    if (at_fault.includes(name)) reveal(control);
     // The box holds the value. The slider sets it to one of its stops, and follows a typed one to the nearest.
     if (Number.isInteger(sliders[name])) control.nextElementSibling.value = sliders[name];
   }
@@ -130,7 +131,10 @@ async function start() {
     clearTimeout(waitingLink);
     writeLink(shown); // so that the browser's Back button returns to the plan that did not fit
     history.pushState(null, "", location.href);
-    for (const [name, text] of Object.entries(JSON.parse(target.dataset.controls))) set(controls.get(name), text);
+    for (const [name, text] of Object.entries(JSON.parse(target.dataset.controls))) {
+      if (text !== textOf(controls.get(name))) reveal(controls.get(name));
+      set(controls.get(name), text);
+    }
     shown = redraw(page);
     writeLink(shown);
   });

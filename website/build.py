@@ -24,9 +24,8 @@ HERE = Path(__file__).parent
 ROOT = HERE.parent
 MARKER = ".labkit-site"  # in a folder that we have built, and so may replace
 _PYODIDE = ("pyodide.asm.mjs", "pyodide.asm.wasm", "pyodide-lock.json", "python_stdlib.zip")
-_NOT_IN_SEARCH = (
-    "---\nno-search: true\n---\n"  # for pages that mention every topic, and would hide the one that explains it
-)
+# For pages that mention every topic, and so would hide the page that explains it.
+_NOT_IN_SEARCH = "---\nno-search: true\n---\n"
 _FRONT_PAGE = "the first page of the course's site"  # The manual has no address to link to, but the site has.
 
 
@@ -88,9 +87,8 @@ def gather_labs_and_front_page(source: Path, address: str, repository: str) -> N
         "evidence": section(readme, "What has run where"),
         **downloads.parts_of_front_page(address, repository),
     }
-    files.write_atomic(
-        source / "index.md", re.sub(r"\{\{(\w+)\}\}", lambda name: parts[name[1]], read(HERE / "index.md"))
-    )
+    front_page = re.sub(r"\{\{(\w+)\}\}", lambda name: parts[name[1]], read(HERE / "index.md"))
+    files.write_atomic(source / "index.md", front_page)
 
 
 def gather_planner(source: Path, packages: Path) -> None:
@@ -121,9 +119,8 @@ def build(site: Path, packages: Path, address: str, repository: str) -> int:
         source, built = Path(folder, "source"), Path(folder, "site")
         shutil.copytree(HERE / "static", source / "_static")
         shutil.copy(HERE / "conf.py", source)
-        files.write_atomic(
-            source / "_static/mathjax/tex-svg-full.js", (packages / "mathjax/es5/tex-svg-full.js").read_bytes()
-        )
+        mathjax = (packages / "mathjax/es5/tex-svg-full.js").read_bytes()
+        files.write_atomic(source / "_static/mathjax/tex-svg-full.js", mathjax)
         gather_manual(source)
         gather_labs_and_front_page(source, address, repository)
         downloads.write(source / "_extra")
